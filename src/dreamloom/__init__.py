@@ -1,0 +1,28 @@
+"""Turn an environment into a fast, learned simulator and train agents in it.
+
+Shapes follow one legend: B batch, T time, V views, N tokens, C channels, H W pixels, A actions.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dreamloom.core.errors import NonFiniteError, UserError
+
+if TYPE_CHECKING:
+    from dreamloom.recipes.run import Run, load
+    from dreamloom.recipes.train import train
+
+__all__ = ["NonFiniteError", "Run", "UserError", "load", "train"]
+
+# Imported on first use, so that `dreamloom --help` does not wait for torch.
+_LAZY = {"Run": "recipes.run", "load": "recipes.run", "train": "recipes.train"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'dreamloom' has no attribute {name!r}")
+    return getattr(import_module(f"dreamloom.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

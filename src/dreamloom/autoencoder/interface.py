@@ -1,0 +1,29 @@
+"""What the later stages ask of any autoencoder."""
+
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dreamloom.core.batched import Observation
+from dreamloom.data.windows import Windows
+
+ENCODE_BATCH = 256
+
+
+class Autoencoder(Protocol):
+    latent_shape: tuple[int, int]  # [N, C]
+
+    def encode(self, observation: Observation) -> Tensor:
+        """Fields [B, ...] to latents [B, N, C]."""
+
+    def decode(self, latents: Tensor) -> Observation:
+        """Latents to fields with the shapes and types that `encode` takes."""
+
+
+@torch.no_grad()
+def encode_rows(autoencoder: Autoencoder, windows: Windows, rows: np.ndarray) -> Tensor:
+    """The latents of stored rows, with the shape of `rows` in front."""
+    parts = np.array_split(rows.ravel(), -(-rows.size // ENCODE_BATCH))
+    return torch.cat([autoencoder.encode(windows.observations(part)) for part in parts]).unflatten(0, rows.shape)

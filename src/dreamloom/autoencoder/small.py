@@ -1,0 +1,143 @@
+"""The small autoencoder: every field of an observation in one token."""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from dreamloom.autoencoder.sprites import CELL, SpriteCodec
+from dreamloom.core.batched import Metrics, Observation
+from dreamloom.core.spec import Field, Spec
+from dreamloom.core.typed import Count, Fraction, Weight
+
+
+class _Camera(nn.Module):
+    """Works at `image_size` or below, and decodes to the camera's own size."""
+
+    background: Tensor
+    scale: Tensor
+
+    def __init__(self, field: Field, image_size: int, sprites: int, code: int, sprite_size: float) -> None:
+        super().__init__()
+        self.field = field
+        shrink = min(image_size / max(field.shape[:2]), 1)
+        height, width = (CELL * max(round(side * shrink / CELL), 2) for side in field.shape[:2])
+        side = 2 * max(round(sprite_size * max(height, width) / 2), 1)
+        self.codec = SpriteCodec((height, width, field.shape[2]), sprites, code, side)
+        self.size = self.codec.size
+        self.register_buffer("background", torch.zeros(self.codec.shape))
+        self.register_buffer("scale", torch.tensor(64.0))
+
+    def calibrate(self, frames: Tensor) -> None:
+        """The median, unlike the mean, keeps no ghost of what moves."""
+        pictures = torch.cat([_resize(part.float(), self.codec.shape) for part in frames.split(64)])
+        self.background.copy_(pictures.cpu().median(0).values)
+        self.scale.copy_((pictures - self.background).square().mean().sqrt().clamp(min=1))
+
+    def standardise(self, frames: Tensor) -> Tensor:
+        return (_resize(frames.float(), self.codec.shape) - self.background).div_(self.scale)
+
+    def encode(self, frames: Tensor) -> Tensor:
+        return self.codec.encode(self.standardise(frames))[0].flatten(1)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        pictures = self.codec.decode(latents.unflatten(1, (self.codec.sprites, -1))) * self.scale + self.background
+        return _resize(pictures, self.field.shape).round().clamp(0, 255).byte()
+
+
+class _Vector(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, field: Field) -> None:
+        super().__init__()
+        self.size = field.width
+        self.register_buffer("mean", torch.zeros(self.size))
+        self.register_buffer("std", torch.ones(self.size))
+
+    def calibrate(self, values: Tensor) -> None:
+        std = values.std(0, correction=0)
+        self.mean.copy_(values.mean(0))
+        self.std.copy_(std.where(std > 1e-6 * self.mean.abs(), self.mean.abs().clamp(min=1)))
+
+    def encode(self, values: Tensor) -> Tensor:
+        return (values - self.mean) / self.std
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return latents * self.std + self.mean
+
+
+class _Discrete(nn.Module):
+    def __init__(self, field: Field) -> None:
+        super().__init__()
+        self.field, self.size = field, field.width
+
+    def calibrate(self, values: Tensor) -> None:
+        """One-hot codes have their scale already."""
+
+    def encode(self, values: Tensor) -> Tensor:
+        return self.field.features(values)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return torch.stack([part.argmax(1) for part in latents.split(list(self.field.classes), 1)], 1)
+
+
+class SmallAutoencoder(nn.Module):
+    """Cameras become sprites, vectors are standardised, and discrete values are one-hot. Only cameras learn."""
+
+    calibrated: Tensor
+
+    def __init__(
+        self,
+        spec: Spec,
+        image_size: int,
+        sprites: Count = 6,
+        code: Count = 4,
+        sprite_size: Fraction = 0.375,
+        noise: Weight = 0.1,
+        smoothness: Weight = 0.1,
+    ) -> None:
+        super().__init__()
+        self.noise, self.smoothness = noise, smoothness
+        self.parts: dict[str, _Camera | _Vector | _Discrete] = {}
+        for index, (key, field) in enumerate(spec.observations.items()):
+            if field.kind == "image":
+                self.parts[key] = _Camera(field, image_size, sprites, code, sprite_size)
+            else:
+                self.parts[key] = _Vector(field) if field.kind == "vector" else _Discrete(field)
+            self.add_module(f"field_{index}", self.parts[key])  # A key may hold what a module's name may not.
+        self.latent_shape = (1, sum(part.size for part in self.parts.values()))
+        self.register_buffer("calibrated", torch.tensor(False))
+
+    @torch.no_grad()
+    def calibrate(self, sample: Observation) -> None:
+        """Take backgrounds and scales from a sample. Weights that came from a checkpoint keep their own."""
+        if not self.calibrated:
+            for key, part in self.parts.items():
+                part.calibrate(sample[key])
+            self.calibrated.fill_(True)
+
+    def encode(self, observation: Observation) -> Tensor:
+        """Fields [B, ...] to latents [B, 1, C]."""
+        return torch.cat([part.encode(observation[key]).float() for key, part in self.parts.items()], 1)[:, None]
+
+    def decode(self, latents: Tensor) -> Observation:
+        pieces = latents[:, 0].split([part.size for part in self.parts.values()], 1)
+        return {key: part.decode(piece) for (key, part), piece in zip(self.parts.items(), pieces, strict=True)}
+
+    def loss(self, pairs: Observation) -> tuple[Tensor, Metrics]:
+        """From pairs of consecutive observations, [B, 2, ...]."""
+        totals: Metrics = {}
+        for key, part in self.parts.items():
+            if isinstance(part, _Camera):
+                pictures = part.standardise(pairs[key].flatten(0, 1)).unflatten(0, (-1, 2))
+                for name, term in part.codec.loss(pictures, self.noise, self.smoothness).items():
+                    totals[name] = totals.get(name, 0) + term
+        return torch.stack(list(totals.values())).sum(), totals
+
+
+def _resize(pictures: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if pictures.shape[1:3] == shape[:2]:
+        return pictures
+    resized = F.interpolate(rearrange(pictures, "b h w c -> b c h w"), shape[:2], mode="bilinear", antialias=True)
+    return rearrange(resized, "b c h w -> b h w c")

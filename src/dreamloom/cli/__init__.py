@@ -1,0 +1,1 @@
+"""The dreamloom command."""

@@ -1,0 +1,83 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import dreamloom
+from dreamloom.core.errors import UserError
+from dreamloom.recipes import catalog
+
+app = typer.Typer(
+    help="Turn an environment into a fast, learned simulator and train agents in it.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that 'dreamloom train' wrote.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as eval.episodes=8.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import the code that the stored run names.")]
+
+
+@app.command()
+def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None) -> None:
+    """List the packaged recipes; with a name, print its YAML."""
+    if name is not None:
+        print(catalog.recipe_path(name).read_text(encoding="utf-8"), end="")
+        return
+    for recipe, summary in catalog.recipes().items():
+        print(f"{recipe:<12}{summary}")
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE|FILE.yaml", help="See 'dreamloom recipes'.")],
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(help="The run's folder. One that holds a run is resumed.")] = None,
+    smoke: Annotated[bool, typer.Option("--smoke", help="Shrink every stage to seconds.")] = False,
+    trust_code: TrustCode = False,
+) -> None:
+    """Train a recipe and evaluate the result."""
+    dreamloom.train(recipe, overrides, out, smoke=smoke, trust_code=trust_code)
+
+
+@app.command("eval")
+def evaluate(
+    run: RunFolder, overrides: Overrides = None, as_json: AsJson = False, trust_code: TrustCode = False
+) -> None:
+    """Score a run beside its baselines."""
+    from dreamloom.report.scores import describe_scores
+
+    _print(lambda: dreamloom.load(run, overrides, trust_code=trust_code).evaluate(), describe_scores, as_json)
+
+
+@app.command()
+def bench(run: RunFolder, overrides: Overrides = None, as_json: AsJson = False, trust_code: TrustCode = False) -> None:
+    """Measure the speed of imagination against this machine's matmul rate."""
+    from dreamloom.report.scores import describe_speed
+
+    _print(lambda: dreamloom.load(run, overrides, trust_code=trust_code).bench(), describe_speed, as_json)
+
+
+def _print(measure: Callable[[], dict[str, Any]], describe: Callable[[dict[str, Any]], str], as_json: bool) -> None:
+    from dreamloom.report.progress import showing
+
+    # What a user's environment prints must not end up in the JSON.
+    with contextlib.redirect_stdout(sys.stderr), showing():
+        result = measure()
+    print(json.dumps(result) if as_json else describe(result))
+
+
+def main() -> None:
+    try:
+        app(prog_name="dreamloom")
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

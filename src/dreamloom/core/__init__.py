@@ -1,0 +1,1 @@
+"""Configs, errors, seeds, files and the types that every other package shares."""

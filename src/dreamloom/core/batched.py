@@ -1,0 +1,68 @@
+"""The one interface of real and imagined environments."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+Observation = dict[str, Tensor]
+Metrics = dict[str, Tensor]
+
+LATENT = "@latent"
+"""The key under which an observation carries its latent, [B, N, C]."""
+
+
+class Start(NamedTuple):
+    """Where each row begins: T frames, of which the last is current and the others warm up a policy's memory."""
+
+    frames: Observation  # [B, T, ...]
+    mask: Tensor  # [B, T], false for frames from before the episode began
+
+
+class Step(NamedTuple):
+    """The result of one action in each row. Every tensor but the observations is [B].
+
+    A row whose episode ends restarts by itself, in one of Gymnasium's two ways. Either `observation` already
+    begins the next episode and `final` holds the last one, or the next step does the restart and is not `valid`.
+    """
+
+    observation: Observation
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    first: Tensor  # `observation` begins an episode
+    valid: Tensor  # the action was carried out
+    final: Observation | None = None  # what the action led to, where that differs from `observation` in some row
+
+    @property
+    def done(self) -> Tensor:
+        return self.terminated | self.truncated
+
+
+class BatchedEnv(Protocol):
+    def reset(self) -> Start: ...
+
+    def step(self, action: Tensor) -> Step: ...
+
+
+class Mapped:
+    """An environment seen through a function of its observations, such as an encoder or a decoder."""
+
+    def __init__(self, env: BatchedEnv, function: Callable[[Observation], Observation]) -> None:
+        self.env = env
+        self.function = function
+
+    def reset(self) -> Start:
+        frames, mask = self.env.reset()
+        mapped = self.function({key: value.flatten(0, 1) for key, value in frames.items()})
+        return Start({key: value.unflatten(0, mask.shape) for key, value in mapped.items()}, mask)
+
+    def step(self, action: Tensor) -> Step:
+        step = self.env.step(action)
+        final = None if step.final is None else self.function(step.final)
+        return step._replace(observation=self.function(step.observation), final=final)
+
+
+def rows_where(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """`torch.where` with a condition on the leading dimensions."""
+    return chosen.where(condition.view(*condition.shape, *[1] * (chosen.ndim - condition.ndim)), other)

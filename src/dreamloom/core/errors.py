@@ -1,0 +1,27 @@
+"""The errors that reach users as one message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in a config, a path or an environment. The message names the cause and the fix."""
+
+
+class NonFiniteError(UserError):
+    """A NaN or an infinity. The message names its source."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, with a leading space, or nothing if none is near."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.7)
+    return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
+
+
+def check_version(found: object, known: int, what: str) -> None:
+    """Refuse stored data whose format this program does not know."""
+    if not isinstance(found, int) or not 1 <= found <= known:
+        raise UserError(
+            f"{what} has format version {found}, and this dreamloom reads up to version {known}. Upgrade dreamloom."
+        )

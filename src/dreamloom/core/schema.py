@@ -1,0 +1,183 @@
+"""Every config key with its type and default. docs/config.md says what each one means."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from dreamloom.core.typed import Bounds, Count, Decay, Fraction, Natural, Positive, Weight
+
+Seed = Annotated[int, Bounds("between 0 and 4294967295", 0, 2**32 - 1)]
+
+MODEL_SECTIONS = ("stage_1", "stage_2", "policy")
+
+
+@dataclass
+class OptimizerConfig:
+    type: Literal["adamw"] = "adamw"
+    lr: Positive = 2e-4
+    betas: tuple[Decay, Decay] = (0.9, 0.95)
+    weight_decay: Weight = 0.0
+    eps: Positive = 1e-8
+    momentum: Decay = 0.95
+    nesterov: bool = True
+    adamw_lr: Positive | None = None
+    ns_use_kernels: bool = False
+    ns_coefficients_preset: str = "POLAR_EXPRESS_COEFFICIENTS"
+
+
+@dataclass
+class SchedulerConfig:
+    type: Literal["cosine", "linear"] = "cosine"
+    warmup_epochs: Weight = 1.0
+    warmup_steps: Natural | None = None
+    warmup_from_zero: bool = True
+    decay_end_epoch: Weight = 16.0
+    decay_end_steps: Natural | None = None
+    base_lr: Positive = 2e-4
+    final_lr: Weight = 2e-5
+
+
+@dataclass
+class UpdateConfig:
+    """The `training` keys that each model may set for itself."""
+
+    batch_size: Count = 32
+    global_batch_size: Count | None = None
+    grad_accum_steps: Count = 1
+    ema_decay: Decay = 0.9995
+    clip_grad: Positive | None = None
+    virtual_epoch_steps: Count | None = None
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    scheduler: SchedulerConfig | None = None
+
+
+@dataclass
+class TrainingConfig(UpdateConfig):
+    global_seed: Seed = 0
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    compile: bool = False
+    log_interval: Count = 100
+    checkpoint_seconds: Positive = 45.0
+    keep_checkpoints: Annotated[int, Bounds("at least 2, so that one damaged file loses no run", 2)] = 2
+    image_size: Annotated[int, Bounds("at least 16", 16)] = 256
+    epochs: Count = 16
+    num_workers: Natural = 4
+    checkpoint_interval: Count = 4
+    sample_every: Count = 2500
+
+
+@dataclass
+class ModelConfig:
+    target: str = ""
+    params: dict[str, Any] = field(default_factory=dict)
+    ckpt: str | None = None
+    training: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class MiscConfig:
+    latent_size: tuple[Count, Count, Count] | None = None
+    num_classes: Count = 1000
+    time_dist_shift_dim: Count | None = None
+    time_dist_shift_base: Count = 4096
+
+
+@dataclass
+class TransportConfig:
+    prediction: Literal["x", "velocity"] = "x"
+    time_dist_type: str = "logit-normal_0_1"
+    t_eps: Annotated[float, Bounds("above 0 and at most 1", 1e-9, 1)] = 0.05
+    pure_noise_share: Fraction = 0.0
+
+
+@dataclass
+class SamplerConfig:
+    num_steps: Count = 50
+    method: Literal["euler", "heun"] = "euler"
+
+
+@dataclass
+class DatasetConfig:
+    target: str | None = None
+    type: Literal["hf", "wds"] | None = None
+    data_dir: str | None = None
+    split: str = "train"
+    condition_type: Literal["label", "text", "nwm"] | None = None
+    shared_tmpdir: str | None = None
+    shuffle_buffer: Natural = 10000
+    seed: Seed = 42
+    params: dict[str, Any] = field(default_factory=dict)
+    splits: list[str] | None = None
+    subsets: list[str] | None = None
+    mix: list["DatasetConfig"] | None = None
+    weight: Positive = 1.0
+
+
+@dataclass
+class EvalDatasetConfig(DatasetConfig):
+    metrics: list[str] = field(default_factory=list)
+    reference_npz: str | None = None
+    num_samples: Count | None = None
+
+
+@dataclass
+class EvalConfig:
+    kind: Literal["all", "dynamic", "static"] = "all"
+    episodes: Count = 32
+    noop_episodes: Count = 8
+    max_episode_steps: Count = 27000
+    deterministic: bool = False
+    seed: Seed = 0
+    heldout_steps: Count = 2000
+    horizon: Count = 15
+    eval_interval: Count | None = 5000
+    eval_model: bool = False
+    eval_dir: str | None = None
+    datasets: dict[str, EvalDatasetConfig] = field(default_factory=dict)
+
+
+@dataclass
+class EnvConfig:
+    id: str = ""
+    steps: Count = 100_000
+    num_envs: Count = 1
+    action_repeat: Count = 1
+    atari_protocol: bool = False
+
+
+@dataclass
+class AgentConfig:
+    model_free: bool = False
+    warmup_steps: Count = 1000
+    warmup_hold: Annotated[float, Bounds("at least 1", 1)] = 1.0
+    round_steps: Count = 1000
+    autoencoder_updates: Natural = 1000
+    refit_rounds: list[Count] = field(default_factory=list)
+    refit_updates: Natural = 500
+    world_model_updates: Natural = 500
+    catch_up: Count = 3
+    policy_updates: Natural = 100
+    horizon: Count = 15
+    gamma: Fraction = 0.985
+    return_lambda: Fraction = 0.95
+    value_weight: Weight = 1.0
+    entropy_weight: Weight = 0.001
+    normalize_returns: bool = True
+    clip_rewards: bool = False
+
+
+@dataclass
+class Config:
+    recipe: str = ""
+    smoke: bool = False
+    env: EnvConfig = field(default_factory=EnvConfig)
+    agent: AgentConfig = field(default_factory=AgentConfig)
+    stage_1: ModelConfig = field(default_factory=ModelConfig)
+    stage_2: ModelConfig = field(default_factory=ModelConfig)
+    policy: ModelConfig = field(default_factory=ModelConfig)
+    transport: TransportConfig = field(default_factory=TransportConfig)
+    sampler: SamplerConfig = field(default_factory=SamplerConfig)
+    misc: MiscConfig = field(default_factory=MiscConfig)
+    training: TrainingConfig = field(default_factory=TrainingConfig)
+    dataset: DatasetConfig = field(default_factory=DatasetConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)

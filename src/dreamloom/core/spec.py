@@ -1,0 +1,63 @@
+"""What an environment's observations and actions look like once they are tensors."""
+
+import dataclasses
+import itertools
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Field:
+    """One array. An image is uint8 [H, W, C], a vector float32 [D], and discrete values int64 [D].
+
+    Entry d of a discrete field lies in [0, classes[d]). A continuous action is a vector in [-1, 1].
+    """
+
+    kind: Literal["image", "vector", "discrete"]
+    shape: tuple[int, ...]
+    classes: tuple[int, ...] = ()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return {"image": torch.uint8, "vector": torch.float32, "discrete": torch.int64}[self.kind]
+
+    @property
+    def width(self) -> int:
+        """The size of `features`."""
+        return sum(self.classes) if self.kind == "discrete" else self.shape[0]
+
+    def features(self, values: Tensor) -> Tensor:
+        """[..., D] as floats for a network: one one-hot code after another, or the vector itself."""
+        if self.kind != "discrete":
+            return values
+        if len(self.classes) > 1:
+            values = values + values.new_tensor([0, *itertools.accumulate(self.classes[:-1])])
+        return torch.zeros(*values.shape[:-1], self.width, device=values.device).scatter(-1, values, 1.0)
+
+    def random(self, count: int) -> Tensor:
+        """Uniform actions, [count, D]."""
+        uniform = torch.rand(count, *self.shape)
+        return (uniform * torch.tensor(self.classes)).long() if self.kind == "discrete" else 2 * uniform - 1
+
+
+@dataclass(frozen=True)
+class Spec:
+    observations: dict[str, Field]
+    action: Field
+
+    @property
+    def cameras(self) -> list[str]:
+        return [key for key, field in self.observations.items() if field.kind == "image"]
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Spec":
+        def field(entry: dict[str, Any]) -> Field:
+            return Field(entry["kind"], tuple(entry["shape"]), tuple(entry["classes"]))
+
+        return cls({key: field(entry) for key, entry in data["observations"].items()}, field(data["action"]))

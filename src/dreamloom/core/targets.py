@@ -1,0 +1,71 @@
+"""Building a model from its `target` and `params`."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any, get_type_hints
+
+from torch import nn
+
+from dreamloom.core.errors import UserError, suggest
+from dreamloom.core.schema import ModelConfig
+from dreamloom.core.typed import check_fields
+
+
+def import_user_module(name: str, key: str) -> ModuleType:
+    """Import a module that a config names. As with `python -m`, it may lie in the current folder."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except (ImportError, SyntaxError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{key} names the module '{name}', which does not import: {error}. "
+            "Install it, or run from the folder that holds it."
+        ) from error
+
+
+def build(config: ModelConfig, section: str, builtin: Mapping[str, type[nn.Module]], **offered: Any) -> Any:
+    """Call the target with its checked `params`, and with each offered argument that its signature names.
+
+    `config.params` gains the class's defaults, so that a stored run keeps them if they change.
+    """
+    cls = _find_class(config.target, section, builtin)
+    parameters = inspect.signature(cls).parameters.values()
+    named = {each.name: each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+    try:
+        hints = get_type_hints(cls.__init__, include_extras=True)
+    except NameError:  # Annotations that exist only for a type checker.
+        hints = {}
+    settable = {name: hints.get(name, Any) for name in named if name not in offered}
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        settable = dict.fromkeys(config.params, Any) | settable
+    params = check_fields(settable, config.params, f"{section}.params")
+    for name in settable:
+        if name not in params:
+            if named[name].default is inspect.Parameter.empty:
+                raise UserError(f"{config.target} needs the argument '{name}'. Set {section}.params.{name}.")
+            if config.target in builtin:
+                params[name] = named[name].default
+    config.params = params
+    return cls(**{name: value for name, value in offered.items() if name in named}, **params)
+
+
+def _find_class(target: str, section: str, builtin: Mapping[str, type[nn.Module]]) -> type[nn.Module]:
+    if target in builtin:
+        return builtin[target]
+    module_name, _, name = target.replace(":", ".").rpartition(".")
+    if not module_name:
+        raise UserError(
+            f"{section}.target must be {' or '.join(builtin)} or a class path such as my_package.MyClass, "
+            f"but is '{target}'.{suggest(target, builtin)}"
+        )
+    module = import_user_module(module_name, f"{section}.target")
+    cls = getattr(module, name, None)
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        advice = suggest(name, dir(module)) if cls is None else ""
+        raise UserError(f"{section}.target: '{module_name}' has no torch.nn.Module subclass '{name}'.{advice}")
+    return cls

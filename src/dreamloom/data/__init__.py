@@ -1,0 +1,1 @@
+"""The episode store, its cached latents and the windows drawn from them."""

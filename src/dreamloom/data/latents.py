@@ -1,0 +1,48 @@
+"""Latents on disk, one for each row of an episode store."""
+
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dreamloom.core.files import sync
+
+
+class LatentCache:
+    """The float32 latents of a store's first rows under one encoder, which `key` identifies.
+
+    The file can be deleted at any time between runs: what is missing is encoded again.
+    """
+
+    def __init__(self, store: Path, key: str, shape: tuple[int, ...], rows: int = 0) -> None:
+        """Keep at most `rows` latents of what the file already holds."""
+        self.key, self.shape = key, shape
+        self.path = store / "latents" / f"{key}.f32"
+        self.path.parent.mkdir(exist_ok=True)
+        self.path.touch()
+        row_bytes = 4 * math.prod(shape)
+        self.rows = min(rows, self.path.stat().st_size // row_bytes)
+        os.truncate(self.path, self.rows * row_bytes)
+        self._mapped: np.ndarray = np.empty((0, *shape), "<f4")
+
+    def extend(self, latents: np.ndarray) -> None:
+        with self.path.open("ab") as file:
+            file.write(latents.astype("<f4").tobytes())
+        self.rows += len(latents)
+
+    def read(self, rows: np.ndarray) -> Tensor:
+        if len(self._mapped) != self.rows:
+            self._mapped = np.asarray(np.memmap(self.path, "<f4", "r", shape=(self.rows, *self.shape)))
+        return torch.from_numpy(self._mapped[rows])
+
+    def sync(self) -> None:
+        sync(self.path)
+
+    def remove_others(self) -> None:
+        """Delete the latents of earlier encoders."""
+        for path in self.path.parent.glob("*.f32"):
+            if path != self.path:
+                path.unlink()

@@ -1,0 +1,116 @@
+"""Writing the steps of a batched environment into an episode store."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dreamloom.core.batched import LATENT, Observation, Step
+from dreamloom.data.latents import LatentCache
+from dreamloom.data.store import End, EpisodeStore, observation_name
+
+logger = logging.getLogger(__name__)
+
+CHUNK_ROWS = 64
+
+
+class Recorder:
+    """Holds back each environment's newest rows and appends them in chunks.
+
+    Where chunks begin depends on the steps alone, never on the clock, so a resumed run appends the very chunks
+    that the interrupted one wrote after its checkpoint. Latents that observations carry go to `cache`.
+    """
+
+    def __init__(self, store: EpisodeStore, num_envs: int) -> None:
+        self.store = store
+        self.cache: LatentCache | None = None
+        self._episodes: list[int | None] = [None] * num_envs
+        self._pending: list[list[dict[str, np.ndarray]]] = [[] for _ in range(num_envs)]
+
+    @property
+    def transitions(self) -> int:
+        """All that were recorded, written or not."""
+        beginnings = sum(
+            episode is None and bool(rows) for episode, rows in zip(self._episodes, self._pending, strict=True)
+        )
+        return self.store.transitions + sum(map(len, self._pending)) - beginnings
+
+    def begin(self, observation: Observation, rows: list[int] | None = None) -> None:
+        """Start a new episode in the given rows, or in all."""
+        rows = list(range(len(self._pending))) if rows is None else rows
+        field = self.store.spec.action
+        action = torch.zeros(len(self._pending), *field.shape, dtype=field.dtype)
+        arrays = self._arrays(observation, action, torch.zeros(len(action)))
+        for row in rows:
+            self._flush(row)
+            self._episodes[row] = None
+            self._pending[row].append({name: array[row] for name, array in arrays.items()})
+
+    def add(self, action: Tensor, step: Step) -> None:
+        arrays = self._arrays(step.final or step.observation, action, step.reward)
+        flags = zip(step.valid.tolist(), step.terminated.tolist(), step.truncated.tolist(), strict=True)
+        for row, (valid, terminated, truncated) in enumerate(flags):
+            if valid:
+                self._pending[row].append({name: array[row] for name, array in arrays.items()})
+                if terminated or truncated:
+                    self._flush(row, "terminated" if terminated else "truncated")
+                elif len(self._pending[row]) >= CHUNK_ROWS:
+                    self._flush(row)
+        if step.first.any():
+            self.begin(step.observation, step.first.nonzero()[:, 0].tolist())
+
+    def flush(self) -> None:
+        for row in range(len(self._pending)):
+            self._flush(row)
+
+    def abandon(self) -> None:
+        """Give up the running episodes after a resume, and keep all that was written since the checkpoint."""
+        written = self.store.sources_ahead()
+        self.store.keep_ahead()
+        for row in range(len(self._pending)):
+            if _source(row) in written:  # Its next chunk began with the rows that were pending.
+                self._pending[row] = []
+        self.flush()
+
+    def state_dict(self) -> dict[str, Any]:
+        self.store.sync()
+        pending = [_stack(rows) if rows else {} for rows in self._pending]
+        return {"chunks": self.store.chunks, "episodes": self._episodes, "pending": pending}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.store.rewind(state["chunks"])
+        self._episodes = state["episodes"]
+        self._pending = [
+            [dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)]
+            for arrays in state["pending"]
+        ]
+
+    def _arrays(self, observation: Observation, action: Tensor, reward: Tensor) -> dict[str, np.ndarray]:
+        tensors = {key if key == LATENT else observation_name(key): value for key, value in observation.items()}
+        tensors |= {"action": action, "reward": reward}
+        return {name: tensor.numpy(force=True).copy() for name, tensor in tensors.items()}
+
+    def _flush(self, row: int, end: End | None = None) -> None:
+        if not self._pending[row]:
+            return
+        arrays = _stack(self._pending[row])
+        latents = arrays.pop(LATENT, None)
+        if self.store.conflicts(arrays, self._episodes[row], end):
+            logger.warning("The steps after the checkpoint came out differently. Those already stored are kept too.")
+            self.store.keep_ahead()
+            self._episodes = [None] * len(self._episodes)
+        cache = self.cache if self.cache and self.cache.rows == self.store.rows else None
+        episode = self.store.append(arrays, self._episodes[row], end, _source(row))
+        if cache and latents is not None:
+            cache.extend(latents)
+        self._episodes[row], self._pending[row] = None if end else episode, []
+
+
+def _source(row: int) -> str:
+    return f"env {row}"
+
+
+def _stack(rows: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    return {name: np.stack([row[name] for row in rows]) for name in rows[0] if all(name in row for row in rows)}

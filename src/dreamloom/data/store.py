@@ -1,0 +1,236 @@
+"""The episode store: an append-only log of frames on disk. docs/formats.md describes its files."""
+
+import bisect
+import itertools
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+
+from dreamloom.core.errors import UserError, check_version
+from dreamloom.core.files import sync, write_text
+from dreamloom.core.spec import Spec
+
+FORMAT_VERSION = 1
+
+End = Literal["terminated", "truncated"]
+Chunk = dict[str, Any]
+
+
+def observation_name(key: str) -> str:
+    return f"observation/{key}"
+
+
+class EpisodeStore:
+    """Episodes as chunks of consecutive rows. Several episodes may grow at once, so their chunks interleave.
+
+    A row holds an observation with the action and reward that led to it; in an episode's first row these two are
+    zero. Rows are numbered in the order of writing. Each chunk names its own arrays, so episodes may differ in
+    cameras and sizes. Only the index is held in memory.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            meta = json.loads((path / "store.json").read_bytes())
+            check_version(meta["format_version"], FORMAT_VERSION, f"The episode store {path}")
+            self.spec = Spec.from_json(meta["spec"])
+        except FileNotFoundError:
+            raise UserError(f"{path} is not an episode store: it has no store.json.") from None
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{path / 'store.json'} is damaged. Restore it from a copy.") from None
+        self._data, self._index = path / "data.bin", path / "index.jsonl"
+        self._written: list[Chunk] = []
+        self._index_bytes = self._data_bytes = 0
+        self._read_index()
+        self.rewind(len(self._written))
+
+    @classmethod
+    def create(cls, path: Path, spec: Spec) -> "EpisodeStore":
+        """Open the store at `path`, making an empty one where there is none."""
+        if not (path / "store.json").exists():
+            path.mkdir(parents=True, exist_ok=True)
+            (path / "data.bin").touch()
+            (path / "index.jsonl").touch()
+            write_text(path / "store.json", json.dumps({"format_version": FORMAT_VERSION, "spec": spec.to_json()}))
+        return cls(path)
+
+    def __len__(self) -> int:
+        """The number of episodes, finished or not."""
+        return len(self._episodes)
+
+    @property
+    def rows(self) -> int:
+        return self._starts[-1]
+
+    @property
+    def chunks(self) -> int:
+        return len(self._starts) - 1
+
+    @property
+    def transitions(self) -> int:
+        return self.rows - len(self)
+
+    # Writing
+
+    def append(
+        self, arrays: Mapping[str, np.ndarray], episode: int | None = None, end: End | None = None, source: str = ""
+    ) -> int:
+        """Add rows to an episode, or begin a new one. Returns the episode's number."""
+        chunk, payload = self._pack(arrays, episode, end)
+        chunk["source"] = source
+        if self.chunks < len(self._written):
+            if not self._is_next(chunk):
+                raise ValueError("the store was rewound and holds other rows here; call keep_ahead() first")
+        else:
+            self._write(chunk, payload)
+        self._reveal()
+        return chunk["episode"]
+
+    def rewind(self, chunks: int) -> None:
+        """Show only the first chunks, as at a checkpoint. The others stay on disk and return when appended again."""
+        if chunks > len(self._written):
+            raise UserError(
+                f"The episode store {self.path} has {len(self._written)} whole chunks where the checkpoint expects "
+                f"{chunks}. Restore the folder from a copy."
+            )
+        self._starts = [0]
+        self._episodes: list[list[int]] = []
+        while self.chunks < chunks:
+            self._reveal()
+
+    def conflicts(self, arrays: Mapping[str, np.ndarray], episode: int | None, end: End | None) -> bool:
+        """Whether a rewound store holds other rows at the place where these would go."""
+        return self.chunks < len(self._written) and not self._is_next(self._pack(arrays, episode, end)[0])
+
+    def sources_ahead(self) -> set[str]:
+        """Who wrote the chunks that `rewind` has hidden."""
+        return {chunk["source"] for chunk in self._written[self.chunks :]}
+
+    def keep_ahead(self) -> None:
+        """Undo `rewind`."""
+        self.rewind(len(self._written))
+
+    def sync(self) -> None:
+        sync(self._data)
+        sync(self._index)
+
+    # Reading
+
+    def read(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """One array at the given row numbers, with their shape in front."""
+        wanted, inverse = np.unique(rows, return_inverse=True)
+        with self._data.open("rb", buffering=0) as file:
+            parts = []
+            for index, group in itertools.groupby(wanted.tolist(), self._chunk_of):
+                parts += self._read_rows(file, index, name, [row - self._starts[index] for row in group])
+        return np.stack([parts[position] for position in inverse.ravel()]).reshape(*rows.shape, *parts[0].shape)
+
+    def episode(self, number: int) -> dict[str, np.ndarray]:
+        """Every array of one episode, with T + 1 rows for T actions."""
+        chunks = self._episodes[number]
+        rows = np.concatenate([np.arange(self._starts[index], self._starts[index + 1]) for index in chunks])
+        return {name: self.read(name, rows) for name in self._written[chunks[0]]["arrays"]}
+
+    def end(self, number: int) -> End | None:
+        """How an episode ended. None if it is still running or was cut off."""
+        return self._written[self._episodes[number][-1]]["end"]
+
+    def links(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each row: the row before it in its episode (itself for a first row), and whether it is terminal."""
+        previous, terminal = np.arange(self.rows) - 1, np.zeros(self.rows, bool)
+        for number, chunks in enumerate(self._episodes):
+            last = self._starts[chunks[0]]
+            for index in chunks:
+                previous[self._starts[index]] = last
+                last = self._starts[index + 1] - 1
+            terminal[last] = self.end(number) == "terminated"
+        return previous, terminal
+
+    def _chunk_of(self, row: int) -> int:
+        if not 0 <= row < self.rows:
+            raise IndexError(f"row {row} of {self.rows}")
+        return bisect.bisect_right(self._starts, row) - 1
+
+    def _read_rows(self, file: BinaryIO, index: int, name: str, rows: list[int]) -> list[np.ndarray]:
+        chunk = self._written[index]
+        array = chunk["arrays"][name]
+        dtype, shape, start = np.dtype(array["dtype"]), array["shape"], chunk["offset"] + array["start"]
+        if "ends" not in array:
+            file.seek(start)
+            block = file.read(chunk["rows"] * int(np.prod(shape)) * dtype.itemsize)
+            return list(np.frombuffer(block, dtype).reshape(chunk["rows"], *shape)[rows])
+        frames = []
+        for row in rows:
+            begin = array["ends"][row - 1] if row else 0
+            file.seek(start + begin)
+            try:
+                frames.append(
+                    np.frombuffer(zlib.decompress(file.read(array["ends"][row] - begin)), dtype).reshape(shape)
+                )
+            except zlib.error:
+                raise UserError(f"{self._data} is damaged in episode {chunk['episode']}. Restore it.") from None
+        return frames
+
+    def _pack(self, arrays: Mapping[str, np.ndarray], episode: int | None, end: End | None) -> tuple[Chunk, bytes]:
+        lengths = {len(array) for array in arrays.values()}
+        if len(lengths) != 1 or 0 in lengths:
+            raise ValueError(f"the arrays of a chunk need one length above zero, and have {sorted(lengths)}")
+        if episode is not None and self.end(episode):
+            raise ValueError(f"episode {episode} has ended")
+        payload, entries = bytearray(), {}
+        for name, array in arrays.items():
+            entries[name] = {"dtype": array.dtype.str, "shape": list(array.shape[1:]), "start": len(payload)}
+            if array.dtype == np.uint8 and array.ndim > 2:  # Frames, each compressed alone for random access.
+                frames = [zlib.compress(frame.tobytes(), 1) for frame in array]
+                entries[name]["ends"] = list(itertools.accumulate(map(len, frames)))
+                payload += b"".join(frames)
+            else:
+                payload += array.tobytes()
+        number = len(self) if episode is None else episode
+        chunk = {"episode": number, "rows": lengths.pop(), "end": end, "arrays": entries}
+        return chunk | {"bytes": len(payload), "crc32": zlib.crc32(payload)}, bytes(payload)
+
+    def _is_next(self, chunk: Chunk) -> bool:
+        return all(self._written[self.chunks][key] == value for key, value in chunk.items())
+
+    def _write(self, chunk: Chunk, payload: bytes) -> None:
+        """The index line goes last and commits the chunk. What an interrupted write left behind is overwritten."""
+        chunk = chunk | {"offset": self._data_bytes}
+        line = json.dumps(chunk, separators=(",", ":")).encode() + b"\n"
+        for path, size, content in ((self._data, self._data_bytes, payload), (self._index, self._index_bytes, line)):
+            with path.open("r+b") as file:
+                file.truncate(size)
+                file.seek(size)
+                file.write(content)
+        self._commit(chunk, line)
+
+    def _commit(self, chunk: Chunk, line: bytes) -> None:
+        self._written.append(chunk)
+        self._data_bytes = chunk["offset"] + chunk["bytes"]
+        self._index_bytes += len(line)
+
+    def _reveal(self) -> None:
+        chunk = self._written[self.chunks]
+        if chunk["episode"] == len(self):
+            self._episodes.append([])
+        self._episodes[chunk["episode"]].append(self.chunks)
+        self._starts.append(self.rows + chunk["rows"])
+
+    def _read_index(self) -> None:
+        if not (self._data.exists() and self._index.exists()):
+            raise UserError(f"The episode store {self.path} lacks data.bin or index.jsonl. Restore it from a copy.")
+        with self._index.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                if not line.endswith(b"\n"):
+                    break
+                try:
+                    chunk = json.loads(line)
+                    if chunk["offset"] + chunk["bytes"] > self._data.stat().st_size:
+                        break
+                except (ValueError, KeyError, TypeError):
+                    raise UserError(f"{self._index} is damaged at line {number}. Restore it from a copy.") from None
+                self._commit(chunk, line)

@@ -1,0 +1,103 @@
+"""An action-conditioned flow model of the next latent, with reward and termination heads."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dreamloom.core.batched import Metrics
+from dreamloom.core.spec import Spec
+from dreamloom.core.typed import Count, Weight
+from dreamloom.data.windows import Window
+from dreamloom.flow.matching import Flow, Network
+from dreamloom.nn.blocks import RunningMoments, mlp
+from dreamloom.nn.two_hot import TwoHot
+
+# A few action inputs stand beside hundreds of latent ones, and would otherwise be slow to gain any weight.
+ACTION_GAIN = 3.0
+
+
+class Prediction(NamedTuple):
+    latent: Tensor  # [B, N, C]
+    reward: Tensor  # [B], expected given the sampled latent
+    termination: Tensor  # [B], a probability
+
+
+class MlpWorldModel(nn.Module):
+    """For compact latents. The trunk reads the context once a frame, and only the head runs at each denoising step.
+
+    The flow generates the standardised change of the latent. The outcome head reads the trunk and the flow's
+    estimate of that change, so a reward agrees with the frame that was sampled.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        latent_shape: tuple[int, int],
+        flow: Flow,
+        context: Count = 4,
+        width: Count = 384,
+        depth: Count = 2,
+        head_width: Count = 256,
+        head_depth: Count = 1,
+        context_noise: Weight = 0.1,
+        outcome_weight: Weight = 1.0,
+    ) -> None:
+        super().__init__()
+        self.flow, self.context = flow, context
+        self.context_noise, self.outcome_weight = context_noise, outcome_weight
+        size = math.prod(latent_shape)
+        self.change = RunningMoments((size,), rate=0.002)
+        self.trunk = mlp(context * (size + spec.action.width), width, depth)
+        self.condition = nn.Linear(width, head_width)
+        self.noisy_input = nn.Linear(size + 1, head_width, bias=False)
+        self.head = nn.Sequential(nn.SiLU(), mlp(head_width, head_width, head_depth - 1), nn.Linear(head_width, size))
+        self.rewards = TwoHot()
+        outcome_width = max(head_width // 2, 1)
+        self.outcome = nn.Sequential(
+            mlp(width + size, outcome_width, 1), nn.Linear(outcome_width, self.rewards.size + 1)
+        )
+
+    def loss(self, window: Window) -> tuple[Tensor, Metrics]:
+        """Learn the last transition of windows of `context` + 1 frames."""
+        latents = window.latents.flatten(2)
+        context, target = latents[:, :-1], latents[:, -1]
+        if self.training:
+            self.change.update(target - context[:, -1])
+        scale = self.change.std
+        if self.training and self.context_noise:
+            # In a rollout the context is the model's own imperfect output. Noise teaches it to steer back.
+            level = 2 * self.context_noise * torch.rand(len(context), 1, 1, device=context.device)
+            context = torch.addcmul(context, torch.randn_like(context), level * scale)
+        features = self._read(context, window.actions, scale)
+        errors, change = self.flow.loss(self._denoiser(features), (target - context[:, -1]) / scale)
+        reward_logits, termination_logit = self._outcome(features, change.detach())
+        terms = {
+            "flow": errors.mean(),
+            "reward": self.rewards.loss(reward_logits, window.rewards[:, -1]).mean(),
+            "termination": F.binary_cross_entropy_with_logits(termination_logit, window.terminated[:, -1].float()),
+        }
+        return terms["flow"] + self.outcome_weight * (terms["reward"] + terms["termination"]), terms
+
+    def predict(self, latents: Tensor, actions: Tensor) -> Prediction:
+        """Sample what follows `context` latents [B, T, N, C], given the action taken at each of them [B, T, A]."""
+        context, scale = latents.flatten(2), self.change.std
+        features = self._read(context, actions, scale)
+        change = self.flow.sample(self._denoiser(features), torch.randn_like(context[:, -1]))
+        reward_logits, termination_logit = self._outcome(features, change)
+        latent = torch.addcmul(context[:, -1], change, scale).view_as(latents[:, -1])
+        return Prediction(latent, self.rewards.mean(reward_logits), termination_logit.sigmoid())
+
+    def _read(self, context: Tensor, actions: Tensor, scale: Tensor) -> Tensor:
+        changes = context.diff(dim=1) / scale
+        return self.trunk(torch.cat([context[:, -1], changes.flatten(1), ACTION_GAIN * actions.flatten(1)], 1))
+
+    def _denoiser(self, features: Tensor) -> Network:
+        condition = self.condition(features)
+        return lambda x_t, t: self.head(condition + self.noisy_input(torch.cat([x_t, t], 1)))
+
+    def _outcome(self, features: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.outcome(torch.cat([features, change], 1)).float()
+        return logits[:, 1:], logits[:, 0]

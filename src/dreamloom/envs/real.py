@@ -1,0 +1,68 @@
+"""A Gymnasium vector environment behind the batched tensor interface."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array
+from torch import Tensor
+
+from dreamloom.core.batched import Observation, Start, Step
+from dreamloom.core.errors import NonFiniteError
+from dreamloom.envs.spaces import Spaces
+
+
+class RealEnv:
+    """Works under each of Gymnasium's autoreset modes. `reset` starts from `seed`."""
+
+    def __init__(self, env: VectorEnv, spaces: Spaces, seed: int, device: torch.device) -> None:
+        self.env, self.spaces, self.seed, self.device = env, spaces, seed, device
+        self.num_envs = env.num_envs
+        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._restarting = np.zeros(self.num_envs, bool)
+
+    def reset(self) -> Start:
+        self._restarting[:] = False
+        observation = self._tensors(self.spaces.encode(self.env.reset(seed=self.seed)[0]))
+        mask = torch.ones(self.num_envs, 1, dtype=torch.bool, device=self.device)
+        return Start({key: value[:, None] for key, value in observation.items()}, mask)
+
+    def step(self, action: Tensor) -> Step:
+        if not action.isfinite().all():
+            raise NonFiniteError("The policy gave a NaN or an infinity as its action.")
+        raw, reward, terminated, truncated, info = self.env.step(self.spaces.action.decode(action.numpy(force=True)))
+        reward = np.array(reward, np.float32)
+        if not np.isfinite(reward).all():
+            raise NonFiniteError("The environment gave a NaN or an infinity as a reward. Fix it there.")
+        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        observation, final, done = self.spaces.encode(raw), None, terminated | truncated
+        valid = ~self._restarting
+        if self._mode is AutoresetMode.NEXT_STEP:
+            first, self._restarting = self._restarting, done
+        else:
+            first = done
+            if done.any() and self._mode is AutoresetMode.DISABLED:
+                final, observation = observation, self.spaces.encode(self.env.reset(options={"reset_mask": done})[0])
+            elif done.any():
+                final = self._with_final_rows(observation, info["final_obs"], done)
+        flags = [torch.tensor(array, device=self.device) for array in (reward, terminated, truncated, first, valid)]
+        return Step._make([self._tensors(observation), *flags, final and self._tensors(final)])
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _with_final_rows(
+        self, observation: dict[str, np.ndarray], finals: Any, done: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Only the rows that ended have a final observation; ALE leaves the others uninitialised."""
+        space, ended = self.spaces.observation_space, [finals[row] for row in np.flatnonzero(done)]
+        batch: Any = create_empty_array(space, len(ended))
+        encoded = self.spaces.encode(concatenate(space, ended, batch))
+        final = {key: value.copy() for key, value in observation.items()}
+        for key, value in encoded.items():
+            final[key][done] = value
+        return final
+
+    def _tensors(self, arrays: dict[str, np.ndarray]) -> Observation:
+        return {key: torch.from_numpy(array).to(self.device) for key, array in arrays.items()}

@@ -1,0 +1,1 @@
+"""The evaluator and its benchmarks."""

@@ -1,0 +1,31 @@
+"""The one evaluator."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar, Literal, Protocol
+
+import torch
+
+from dreamloom.core.seeds import derive_seed, seeded
+
+Scores = dict[str, Any]
+
+
+class Benchmark(Protocol):
+    """A static benchmark scores outputs on a fixed set; a dynamic one plays episodes.
+
+    Each reports its trivial baselines beside its scores.
+    """
+
+    kind: ClassVar[Literal["static", "dynamic"]]
+
+    def run(self) -> Scores: ...
+
+
+def evaluate(benchmarks: Iterable[Benchmark], kind: str, seed: int) -> Scores:
+    """Run the benchmarks of one kind, or `all`. Each has its own random stream, and training's is left untouched."""
+    scores: Scores = {}
+    for benchmark in benchmarks:
+        if kind in ("all", benchmark.kind):
+            with seeded(derive_seed(seed, "evaluation", benchmark.kind)), torch.no_grad():
+                scores |= benchmark.run()
+    return scores

@@ -1,0 +1,48 @@
+"""How fast imagination runs, against what the same cores can do at best."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from dreamloom.core.devices import synchronize
+from dreamloom.evaluation.evaluator import Scores
+
+MATMUL_SIDE = 2048
+BLOCKS = 5
+BLOCK_SECONDS = 0.6
+
+
+def measure_imagination(imagine: Callable[[], object], frames: int, device: torch.device) -> Scores:
+    """`imagine` makes `frames` frames a call. The rate is the median of five blocks, and the matmul the best of five.
+
+    The two alternate, so that a change in the machine's load reaches both.
+    """
+    left, right = torch.randn(2, MATMUL_SIDE, MATMUL_SIDE, device=device)
+
+    def calls_per_second(function: Callable[[], object], seconds: float) -> float:
+        calls, began = 0, time.perf_counter()
+        while not calls or time.perf_counter() - began < seconds:
+            function()
+            synchronize(device)
+            calls += 1
+        return calls / (time.perf_counter() - began)
+
+    calls_per_second(imagine, BLOCK_SECONDS)  # Wakes the threads, and compiles where that is on.
+    products, rollouts = [], []
+    for _ in range(BLOCKS):
+        products.append(calls_per_second(lambda: left @ right, 0))
+        rollouts.append(calls_per_second(imagine, BLOCK_SECONDS))
+    with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
+        imagine()
+    frames_per_s, flops_per_frame = frames * sorted(rollouts)[BLOCKS // 2], counter.get_total_flops() / frames
+    matmul = 2 * MATMUL_SIDE**3 * max(products)
+    return {
+        "imagined_frames_per_s": frames_per_s,
+        "flops_per_frame": flops_per_frame,
+        "matmul_flops_per_s": matmul,
+        "matmul_share": frames_per_s * flops_per_frame / matmul,
+        "device": device.type,
+        "threads": torch.get_num_threads(),
+    }

@@ -1,0 +1,1 @@
+"""Flow matching, in which t = 0 is data and t = 1 is noise."""

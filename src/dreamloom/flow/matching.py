@@ -1,0 +1,77 @@
+"""The training times, the loss and the samplers of flow matching."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+Time = TypeVar("Time", float, Tensor)
+
+Network = Callable[[Tensor, Tensor], Tensor]
+"""Maps x_t and t to a prediction. t has x_t's number of dimensions, with size 1 in those that share a time."""
+
+
+def shift_time(u: Time, shift: float) -> Time:
+    """t = αu / (1 + (α − 1)u). A shift α above 1 moves times toward noise and keeps 0 and 1 in place."""
+    return shift * u / (1 + (shift - 1) * u)
+
+
+def shift_for(latent_dim: int, base_dim: int) -> float:
+    """α = √(latent_dim / base_dim): more dimensions hold more signal at one noise level."""
+    return math.sqrt(latent_dim / base_dim)
+
+
+@dataclass
+class Flow:
+    """The path x_t = (1 − t)x + tε, along which a network predicts x or the velocity ε − x."""
+
+    prediction: str = "x"
+    shift: float = 1.0
+    t_eps: float = 0.05
+    time_mean: float = 0.0
+    time_std: float = 1.0
+    pure_noise_share: float = 0.0
+    num_steps: int = 50
+    method: str = "euler"
+
+    def draw_times(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        """Shifted logit-normal times. A share of them is exactly 1, the only time that a one-step sampler visits."""
+        u = torch.sigmoid(self.time_mean + self.time_std * torch.randn(shape, device=device))
+        return shift_time(u, self.shift).masked_fill(torch.rand(shape, device=device) < self.pure_noise_share, 1.0)
+
+    def loss(self, network: Network, x: Tensor, time_dims: int = 1) -> tuple[Tensor, Tensor]:
+        """The squared velocity error of each element, and the network's estimate of x.
+
+        Each entry of the first `time_dims` dimensions draws its own time: 1 for one a sample, 2 for one a frame.
+        With x-prediction the error is (x − x̂) / max(t, t_eps), so t_eps = 1 gives the plain squared error.
+        """
+        t = self.draw_times((*x.shape[:time_dims], *[1] * (x.ndim - time_dims)), x.device)
+        noise = torch.randn_like(x)
+        x_t = torch.lerp(x, noise, t)
+        output = network(x_t, t).float()
+        if self.prediction == "x":
+            return ((output - x) / t.clamp(min=self.t_eps)).square(), output
+        return (output - (noise - x)).square(), x_t - t * output
+
+    def sample(self, network: Network, noise: Tensor) -> Tensor:
+        """Follow the velocity from `noise` at t = 1 to t = 0, on a uniform grid with the training shift."""
+
+        def velocity(x: Tensor, t: float) -> Tensor:
+            output = network(x, x.new_full((len(x), *[1] * (x.ndim - 1)), t)).float()
+            return (x - output) / t if self.prediction == "x" else output
+
+        x = noise
+        for t, t_next in itertools.pairwise(self.time_grid()):
+            slope = velocity(x, t)
+            # An x-prediction has no velocity at t = 0, so Heun's last step is Euler's.
+            if self.method == "heun" and t_next > 0:
+                slope = (slope + velocity(x + (t_next - t) * slope, t_next)) / 2
+            x = torch.add(x, slope, alpha=t_next - t)
+        return x
+
+    def time_grid(self) -> list[float]:
+        return [shift_time(1 - step / self.num_steps, self.shift) for step in range(self.num_steps + 1)]

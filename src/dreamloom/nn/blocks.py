@@ -1,0 +1,72 @@
+"""Small building blocks."""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
+
+
+def mlp(inputs: int, width: int, depth: int) -> nn.Sequential:
+    """`depth` hidden layers, each with its activation."""
+    layers: list[nn.Module] = []
+    for index in range(depth):
+        layers += [nn.Linear(width if index else inputs, width), nn.SiLU()]
+    return nn.Sequential(*layers)
+
+
+def zeroed(layer: Layer) -> Layer:
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+class ResidualBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(nn.GroupNorm(1, inputs), nn.SiLU(), nn.Conv2d(inputs, outputs, 3, padding=1))
+        self.skip = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.skip(x) + self.branch(x)
+
+
+class RunningMoments(nn.Module):
+    """Mean and deviation of each feature: of all batches at first, later of about the last 1 / `rate`."""
+
+    mean: Tensor
+    variance: Tensor
+    count: Tensor
+
+    def __init__(self, shape: tuple[int, ...], rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+        self.register_buffer("count", torch.zeros(()))
+
+    @property
+    def std(self) -> Tensor:
+        """A feature that has hardly varied borrows from the others, so that its first move is not blown up."""
+        std = self.variance.sqrt()
+        floor = 0.01 * std.mean()
+        return torch.where(floor > 0, std.clamp(min=floor), 1.0)
+
+    @torch.no_grad()
+    def update(self, x: Tensor) -> None:
+        x = x.reshape(-1, *self.mean.shape).float()
+        self.count += 1
+        weight = self.count.reciprocal().clamp(min=self.rate)
+        mean = x.mean(0)
+        between = (1 - weight) * (mean - self.mean).square()
+        self.variance.lerp_((x - mean).square().mean(0) + between, weight)
+        self.mean.lerp_(mean, weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """The mean of the entries where `mask`, of the same shape, is true."""
+    return values.where(mask, 0).sum() / mask.sum().clamp(min=1)

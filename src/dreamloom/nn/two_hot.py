@@ -1,0 +1,45 @@
+"""Regression as classification, for targets of unknown scale."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class TwoHot(nn.Module):
+    """A target is split between the two bins around it, so that the expected bin is the expected target.
+
+    Bins lie at ±(2ᵘ − 1) units for evenly spaced u. The unit is the mean size of the first nonzero targets, which
+    makes learning the same at any scale, and puts sign-clipped targets exactly on bins.
+    """
+
+    bins: Tensor
+    unit: Tensor
+    seen: Tensor
+
+    def __init__(self, octaves: int = 12, per_octave: int = 2) -> None:
+        super().__init__()
+        u = torch.arange(-octaves * per_octave, octaves * per_octave + 1) / per_octave
+        self.register_buffer("bins", u.sign() * (2 ** u.abs() - 1))
+        self.register_buffer("unit", torch.zeros(()))
+        self.register_buffer("seen", torch.zeros(len(u), dtype=torch.bool))
+
+    @property
+    def size(self) -> int:
+        return len(self.bins)
+
+    def loss(self, logits: Tensor, target: Tensor) -> Tensor:
+        """The cross-entropy of each of a batch of targets."""
+        if self.training:
+            typical = target.abs().sum() / target.count_nonzero().clamp(min=1)
+            self.unit.copy_(self.unit.where(self.unit > 0, typical))
+        x = (target / self.unit.where(self.unit > 0, 1.0)).clamp(self.bins[0], self.bins[-1])
+        above = torch.bucketize(x, self.bins).clamp(1, self.size - 1)
+        share = (x - self.bins[above - 1]) / (self.bins[above] - self.bins[above - 1])
+        pair, weights = torch.stack([above - 1, above], -1), torch.stack([1 - share, share], -1)
+        if self.training:
+            self.seen |= torch.zeros_like(self.bins).index_add(0, pair.flatten(), weights.flatten()) > 0
+        return -(F.log_softmax(logits.float(), -1).gather(-1, pair) * weights).sum(-1)
+
+    def mean(self, logits: Tensor) -> Tensor:
+        """The expectation over the bins that a target has touched. A stray 1e-5 on a far bin would swamp it."""
+        return (F.softmax(logits.float().masked_fill(~self.seen, -1e4), -1) * (self.bins * self.unit)).sum(-1)

@@ -1,0 +1,1 @@
+"""Stage 3, the actor-critic and its learning rule."""

@@ -1,0 +1,56 @@
+"""The policy's networks. How they learn is in `objective`."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from dreamloom.core.batched import Observation
+from dreamloom.core.errors import UserError
+from dreamloom.core.spec import Spec
+from dreamloom.core.typed import Count
+from dreamloom.nn.blocks import RunningMoments, mlp, zeroed
+from dreamloom.nn.distributions import MultiCategorical
+from dreamloom.policy.cores import FrameStack, Lstm
+from dreamloom.policy.encoders import LatentEncoder, PixelEncoder
+
+
+class ActorCritic(nn.Module):
+    """An encoder and a core, shared by an actor and a critic whose last layers start at zero."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        latent_shape: tuple[int, int],
+        input: Literal["latent", "pixels"] = "latent",
+        core: Literal["feedforward", "lstm"] = "feedforward",
+        frames: Count = 3,
+        width: Count = 256,
+        depth: Count = 2,
+        conv_channels: tuple[Count, ...] = (16, 32, 32),
+    ) -> None:
+        super().__init__()
+        if spec.action.kind != "discrete":
+            raise UserError("This policy takes discrete actions only. Wrap the environment to discretise them.")
+        if not conv_channels:
+            raise UserError("policy.params.conv_channels must have at least one entry.")
+        self.action, self.reads_latents = spec.action, input == "latent"
+        self.encoder = LatentEncoder(latent_shape) if self.reads_latents else PixelEncoder(spec, conv_channels, width)
+        self.core = Lstm(self.encoder.size, width) if core == "lstm" else FrameStack(self.encoder.size, frames)
+        self.inputs = RunningMoments((self.core.size,), rate=0.01)
+        self.returns = RunningMoments((), rate=0.01)
+        self.actor = nn.Sequential(mlp(self.core.size, width, depth), zeroed(nn.Linear(width, spec.action.width)))
+        self.critic = nn.Sequential(mlp(self.core.size, width, depth), zeroed(nn.Linear(width, 1)))
+
+    def initial_state(self, batch: int) -> Tensor:
+        return torch.zeros(batch, self.core.state_size, device=self.returns.mean.device)
+
+    def forward(self, observation: Observation, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Take in one observation. Returns what `distribution` and `value` read, and the next state."""
+        return self.core(self.encoder(observation).float(), state)
+
+    def distribution(self, hidden: Tensor) -> MultiCategorical:
+        return MultiCategorical(self.actor(self.inputs(hidden)), self.action.classes)
+
+    def value(self, hidden: Tensor) -> Tensor:
+        return self.critic(self.inputs(hidden))[..., 0].float() * self.returns.std + self.returns.mean.clone()

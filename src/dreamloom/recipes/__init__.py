@@ -1,0 +1,1 @@
+"""The packaged recipes, their wiring and loaded runs."""

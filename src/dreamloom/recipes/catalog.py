@@ -1,0 +1,20 @@
+"""The packaged recipes. This module is light, since listing them should not wait for torch."""
+
+from pathlib import Path
+
+from dreamloom.core.errors import UserError, suggest
+
+FOLDER = Path(__file__).parent / "yaml"
+
+
+def recipes() -> dict[str, str]:
+    """Each recipe's name and the first line of its file."""
+    paths = sorted(FOLDER.glob("*.yaml"))
+    return {path.stem: path.read_text(encoding="utf-8").splitlines()[0].lstrip("# ") for path in paths}
+
+
+def recipe_path(name: str, smoke: bool = False) -> Path:
+    if name not in recipes():
+        advice = suggest(name, recipes()) or f" The recipes are: {', '.join(recipes())}."
+        raise UserError(f"There is no recipe '{name}'.{advice}")
+    return FOLDER / ("smoke" if smoke else "") / f"{name}.yaml"

@@ -1,0 +1,115 @@
+"""The real environment as training sees it: every step is stored, counted and can be replayed."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dreamloom.core.batched import Observation, Start, Step, rows_where
+from dreamloom.core.seeds import derive_seed
+from dreamloom.data.recorder import Recorder
+from dreamloom.data.store import EpisodeStore
+from dreamloom.envs.real import RealEnv
+from dreamloom.envs.replayable import ReplayableEnv
+from dreamloom.policy.actor_critic import ActorCritic
+from dreamloom.policy.rollout import Carry, Trajectory, act, rollout
+
+logger = logging.getLogger(__name__)
+
+RECENT_EPISODES = 10
+
+
+class Experience:
+    """Plays up to `budget` steps, at random or with the policy, whose memory it keeps between stages."""
+
+    def __init__(self, env: RealEnv, store: EpisodeStore, policy: ActorCritic, budget: int) -> None:
+        self.policy, self.budget, self.num_envs = policy, budget, env.num_envs
+        self.recorder = Recorder(store, env.num_envs)
+        self.on_episode: Callable[[float, int], None] = lambda score, length: None
+        self.recent_scores: list[float] = []
+        self._env = ReplayableEnv(env)
+        self._see: Callable[[Observation], Observation] = lambda observation: observation
+        self._observation: Observation = {}
+        self._state = policy.initial_state(env.num_envs)
+        self._held = torch.zeros(env.num_envs, *store.spec.action.shape, dtype=store.spec.action.dtype)
+        self._totals = torch.zeros(2, env.num_envs, dtype=torch.float64)  # of each running episode: reward, length
+        self._live = False
+
+    @property
+    def steps(self) -> int:
+        return self.recorder.transitions
+
+    def prepare(self, see: Callable[[Observation], Observation]) -> None:
+        """Get ready to play, with observations passed through `see`."""
+        self._see = see
+        if self._live:
+            self._observation = see(self._env.observation)
+        else:
+            self.reset()
+
+    def reset(self) -> Start:
+        start = self._env.reset()
+        self._observation, self._live = self._see(self._env.observation), True
+        self._state, self._totals = torch.zeros_like(self._state), torch.zeros_like(self._totals)
+        self.recorder.begin(self._observation)
+        return start
+
+    def step(self, action: Tensor) -> Step:
+        step = self._env.step(action)
+        step = step._replace(observation=self._see(step.observation), final=step.final and self._see(step.final))
+        self._observation = step.observation
+        self.recorder.add(action, step)
+        self._totals += torch.stack([step.reward, step.valid]).cpu()
+        for row in step.done.nonzero()[:, 0].tolist():
+            score, length = self._totals[:, row].tolist()
+            self._totals[:, row] = 0
+            self.recent_scores = [*self.recent_scores, score][-RECENT_EPISODES:]
+            self.on_episode(score, int(length))
+        return step
+
+    def explore(self, hold: float) -> None:
+        """One step of random actions, each kept for `hold` steps on average so that play gets somewhere."""
+        change = (torch.rand(self.num_envs) * hold < 1) | (self._totals[1] == 0)
+        self._held = rows_where(change, self.recorder.store.spec.action.random(self.num_envs), self._held)
+        self.step(self._held)
+
+    def act(self) -> None:
+        self._state = act(self.policy, self, self._carry())[1].state
+
+    def rollout(self, steps: int) -> Trajectory:
+        trajectory, carry = rollout(self.policy, self, self._carry(), steps)
+        self._state = carry.state
+        return trajectory
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "env": self._env.state_dict(),
+            "recorder": self.recorder.state_dict(),
+            "policy_state": self._state,
+            "held": self._held,
+            "totals": self._totals,
+            "recent_scores": self.recent_scores,
+            "steps": self.steps,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._env.load_state_dict(state["env"])
+        self.recorder.load_state_dict(state["recorder"])
+        self._state = state["policy_state"].to(self._state.device)
+        self._held, self._totals, self.recent_scores = state["held"], state["totals"], state["recent_scores"]
+        if not self._env.started or self.steps + self.num_envs > self.budget:
+            return
+        logger.info("Replaying the stored actions to restore the environment")
+        self._live = self._env.replay()
+        if not self._live:
+            logger.warning(
+                "The environment does not replay the same from its seed, so new episodes begin here. "
+                "All that was stored is kept."
+            )
+            self.recorder.abandon()
+            self._env.restart(derive_seed(self._env.env.seed, self.steps))
+
+    def _carry(self) -> Carry:
+        return Carry(self._observation, self._state, torch.zeros_like(self._state))

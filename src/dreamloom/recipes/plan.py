@@ -1,0 +1,93 @@
+"""The order of an agent's training: rounds of stages, and how long those that remain will take."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from dreamloom.core.schema import Config
+
+
+class Stage(NamedTuple):
+    kind: str
+    amount: int  # real steps for the kinds that play, else updates
+
+
+PLAYING = ("explore", "collect", "model_free")
+
+# Rough seconds a unit on a laptop. Each only feeds the time left until its kind has been timed.
+_FIRST_GUESS = {"explore": 6e-4, "collect": 8e-4, "model_free": 2e-3, "autoencoder": 0.03, "world_model": 0.007}
+
+
+@dataclass
+class Position:
+    """Where a run stands. Amounts come from the config, so that overrides apply on resuming."""
+
+    round: int = 0
+    round_steps: int = 0  # real steps when the round began
+    round_rows: int = 0  # stored rows when the round began
+    stage: int = 0
+    stage_start: int | None = None  # the stage's counter when it began
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+
+@dataclass
+class Plan:
+    """Round 0 plays at random and fits every model. Each later round plays the policy and refines them."""
+
+    config: Config
+    has_autoencoder: bool
+    trains_autoencoder: bool
+
+    def __post_init__(self) -> None:
+        self._timed: dict[str, tuple[int, float]] = {}
+
+    @property
+    def least_steps(self) -> int:
+        """One step in every copy of the environment: play cannot be divided further."""
+        return self.config.env.num_envs
+
+    def stages(self, index: int, steps: int) -> list[Stage]:
+        """The stages of a round that begins after `steps` real steps; none once the budget is spent."""
+        agent, left = self.config.agent, self.config.env.steps - steps
+        if left < self.least_steps:
+            return []
+        if index == 0:
+            kind, wanted, fits = "explore", agent.warmup_steps, agent.autoencoder_updates
+        else:
+            kind, wanted = "model_free" if agent.model_free else "collect", agent.round_steps
+            fits = agent.refit_updates if index in agent.refit_rounds else 0
+        play = min(max(wanted, self.least_steps), left) // self.least_steps * self.least_steps
+        fits *= self.trains_autoencoder
+        # New latents are new data to the world model.
+        catch_up = agent.catch_up if index == 0 or fits else 1
+        return [
+            Stage(kind, play if index or self.has_autoencoder else 0),
+            Stage("calibrate", int(index == 0 and self.has_autoencoder)),
+            Stage("autoencoder", fits),
+            Stage("world_model", 0 if agent.model_free else agent.world_model_updates * catch_up),
+            Stage("policy", 0 if agent.model_free else agent.policy_updates),
+        ]
+
+    def record(self, kind: str, amount: int, seconds: float) -> None:
+        before = self._timed.get(kind, (0, 0.0))
+        self._timed[kind] = (before[0] + amount, before[1] + seconds)
+
+    def outlook(self, position: Position, done: int) -> tuple[int, float]:
+        """The last round's number and the seconds until it ends, with `done` units of the current stage made."""
+        index, steps, seconds = position.round, position.round_steps, 0.0
+        while stages := self.stages(index, steps):
+            steps += stages[0].amount
+            if index == position.round:
+                current, *later = stages[position.stage :]
+                stages = [current._replace(amount=max(current.amount - done, 0)), *later]
+            seconds += sum(stage.amount * self._unit_seconds(stage.kind) for stage in stages)
+            index += 1
+        return index - 1, seconds
+
+    def _unit_seconds(self, kind: str) -> float:
+        amount, seconds = self._timed.get(kind, (0, 0.0))
+        return seconds / amount if amount and seconds > 1 else _FIRST_GUESS.get(kind, 0.06)

@@ -1,0 +1,106 @@
+"""From a recipe, a file, overrides and perhaps a stored run to one checked config."""
+
+import dataclasses
+import fnmatch
+import logging
+from pathlib import Path
+
+from dreamloom.core.config import Layer, apply_layer, changed_keys, interpolate, read_layer, update_config
+from dreamloom.core.errors import UserError
+from dreamloom.core.schema import MODEL_SECTIONS, Config
+from dreamloom.core.typed import structure
+from dreamloom.recipes.catalog import recipe_path, recipes
+from dreamloom.training.learner import micro_batch_size
+from dreamloom.training.optim import make_schedule
+
+logger = logging.getLogger(__name__)
+
+# What the stored weights, episodes or random streams depend on.
+FIXED_ON_RESUME = (
+    "recipe",
+    "smoke",
+    "env.*",
+    "*.target",
+    "*.params.*",
+    "*.ckpt",
+    "transport.prediction",
+    "training.global_seed",
+    "training.image_size",
+    "agent.model_free",
+    "agent.clip_rewards",
+)
+# Keys of the shared sections that are for image data sets and other optimisers.
+UNUSED_BY_AGENTS = (
+    "dataset.*",
+    "eval.datasets.*",
+    "misc.num_classes",
+    *(f"training.{key}" for key in ("epochs", "num_workers", "checkpoint_interval", "sample_every")),
+    *(f"*training.optimizer.{key}" for key in ("momentum", "nesterov", "adamw_lr", "ns_*")),
+)
+
+
+def matches(key: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def read_request(recipe: str | Path) -> Layer:
+    """The layer that a recipe's name or a YAML file stands for."""
+    path = Path(recipe).expanduser()
+    if str(recipe) in recipes() or not (path.is_file() or path.suffix or len(path.parts) > 1):
+        return {"recipe": recipe_path(str(recipe)).stem}
+    if not path.is_file():
+        raise UserError(f"The config file {path} does not exist.")
+    layer = read_layer(path)
+    if not isinstance(layer.get("recipe"), str):
+        raise UserError(f"{path} must name the recipe that it builds on. Add a line such as 'recipe: atari'.")
+    return layer
+
+
+def resolve(request: Layer, overrides: Layer, smoke: bool, stored: Config | None = None) -> Config:
+    """Later layers win: the packaged recipe or the stored run, the user's file, the smoke sizes, the overrides."""
+    name = str(overrides.get("recipe", request["recipe"]))
+    packaged = read_layer(recipe_path(name))
+    layers = [request, overrides]
+    # A stored smoke run has its sizes already, with any overrides on top. Only a file could undo them.
+    if len(request) > 1 if stored and stored.smoke else smoke or overrides.get("smoke") is True:
+        layers.insert(1, read_layer(recipe_path(name, smoke=True)))
+    merged = dataclasses.asdict(stored) if stored else packaged
+    for layer in layers:
+        merged = apply_layer(merged, layer)
+    return checked(interpolate(merged))
+
+
+def checked(values: Layer) -> Config:
+    """Types and bounds, and the rules that span several keys."""
+    config = structure(Config, values)
+    for section in MODEL_SECTIONS:
+        updates = update_config(config, section)
+        micro_batch_size(updates)
+        make_schedule(updates, 1000, f"{section}.training")
+    if config.env.steps < config.env.num_envs:
+        raise UserError(f"env.steps ({config.env.steps}) must be at least env.num_envs ({config.env.num_envs}).")
+    if config.agent.model_free and update_config(config, "policy").grad_accum_steps > 1:
+        raise UserError("A model-free update takes one window of real play. Raise agent.horizon, not grad_accum_steps.")
+    if not config.env.id:
+        raise UserError("env.id is empty. Name a game or a Gymnasium environment, such as env.id=Pong.")
+    return config
+
+
+def warn_of_idle_keys(config: Config) -> None:
+    idle = [key for key in changed_keys(Config(), config) if matches(key, UNUSED_BY_AGENTS)]
+    if idle:
+        logger.warning("The recipe '%s' does not use %s.", config.recipe, ", ".join(idle))
+    for section in MODEL_SECTIONS:
+        updates = update_config(config, section)
+        if updates.scheduler and updates.optimizer.lr != Config().training.optimizer.lr:
+            logger.warning("%s has a scheduler, so %s.training.scheduler.base_lr replaces its lr.", section, section)
+
+
+def check_resumable(stored: Config, config: Config, run: Path) -> dict[str, tuple[object, object]]:
+    """The keys that a resume changes. Those that cannot change are refused by name."""
+    changes = changed_keys(stored, config)
+    fixed = [key for key in changes if matches(key, FIXED_ON_RESUME) and key != "env.steps"]
+    if fixed:
+        named = ", ".join(f"{key} (from {changes[key][0]} to {changes[key][1]})" for key in fixed)
+        raise UserError(f"The run in {run} cannot change {named}. Drop that, or train into a new --out.")
+    return changes

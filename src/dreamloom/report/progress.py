@@ -1,0 +1,81 @@
+"""The progress display, and dreamloom's messages beside it."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+
+class Progress:
+    """One live line in a terminal. In a log file or a notebook, a plain line every few seconds."""
+
+    def __init__(self, console: Console | None = None) -> None:
+        self._console = console
+        self._live = (
+            Live(console=console, auto_refresh=False, transient=True) if console and console.is_terminal else None
+        )
+        self._period = 0.25 if self._live else 10.0
+        self._shown = -self._period
+
+    @property
+    def due(self) -> bool:
+        return self._console is not None and time.monotonic() - self._shown >= self._period
+
+    def show(self, stage: str, score: float | None, seconds: float, seconds_left: float | None) -> None:
+        if self._console is None:
+            return
+        self._shown = time.monotonic()
+        status = "no episode finished yet" if score is None else f"score {score:.1f}"
+        if seconds_left is not None:
+            status += f" · about {clock(seconds_left)} left"
+        if self._live is None:
+            self._console.print(Text(f"[{clock(seconds)}] {stage} · {status}"), soft_wrap=True)
+            return
+        grid = Table.grid(padding=(0, 1))
+        grid.add_row(ProgressBar(seconds + (seconds_left or 0), seconds, width=12), Text(f"{stage} · {status}"))
+        self._live.start()
+        self._live.update(grid, refresh=True)
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}:{rest:02d}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
+
+
+class _ConsoleHandler(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self.console = console
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        text = Text(("Warning: " if warning else "") + record.getMessage(), "yellow" if warning else "")
+        self.console.print(text, soft_wrap=True)
+
+
+@contextmanager
+def showing(enabled: bool = True) -> Iterator[Progress]:
+    """Show progress and messages on standard error. Otherwise messages are left to the `logging` setup."""
+    if not enabled:
+        yield Progress()
+        return
+    console, logger = Console(stderr=True, force_jupyter=False), logging.getLogger("dreamloom")
+    handler, level, progress = _ConsoleHandler(console), logger.level, Progress(console)
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield progress
+    finally:
+        progress.close()
+        logger.removeHandler(handler)
+        logger.setLevel(level)

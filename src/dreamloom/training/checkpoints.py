@@ -1,0 +1,111 @@
+"""Checkpoints: nested state in one safetensors file each. docs/formats.md describes them."""
+
+import json
+import logging
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from dreamloom.core.errors import UserError, check_version
+from dreamloom.core.files import PARTIAL_PREFIX, atomic
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class DamagedError(Exception):
+    """A checkpoint file that is cut or altered."""
+
+
+def write_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
+    tensors: dict[str, Tensor] = {}
+
+    def pack(value: Any, name: str) -> Any:
+        if isinstance(value, Tensor):
+            tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            return {"@tensor": name}
+        if isinstance(value, np.ndarray):
+            tensors[name] = torch.tensor(value)
+            return {"@array": name}
+        if isinstance(value, Mapping):
+            return {str(key): pack(item, f"{name}/{key}".lstrip("/")) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [pack(item, f"{name}/{index}") for index, item in enumerate(value)]
+        return value
+
+    tree = json.dumps(pack(state, ""))
+    metadata = {"format_version": str(FORMAT_VERSION), "state": tree, "crc32": _checksum(tree, tensors)}
+    with atomic(path) as partial:
+        partial.write_bytes(safetensors.torch.save(tensors, metadata))
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            check_version(int(metadata["format_version"]), FORMAT_VERSION, f"The checkpoint {path}")
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+        if metadata["crc32"] != _checksum(metadata["state"], tensors):
+            raise DamagedError(path)
+    except (SafetensorError, KeyError, ValueError):
+        raise DamagedError(path) from None
+
+    def unpack(node: dict[str, Any]) -> Any:
+        if "@array" in node:
+            return tensors[node["@array"]].numpy()
+        return tensors[node["@tensor"]] if "@tensor" in node else node
+
+    return json.loads(metadata["state"], object_hook=unpack)
+
+
+class Checkpoints:
+    """A folder of numbered checkpoints, of which the newest `keep` whole ones stay."""
+
+    def __init__(self, folder: Path, keep: int = 2) -> None:
+        self.folder, self.keep = folder, keep
+        self._damaged: set[Path] = set()
+
+    def paths(self) -> list[Path]:
+        """Oldest first."""
+        numbered = (path for path in self.folder.glob("*.safetensors") if path.stem.isdecimal())
+        return sorted(numbered, key=lambda path: int(path.stem))
+
+    def save(self, state: Mapping[str, Any]) -> None:
+        paths = self.paths()
+        write_checkpoint(self.folder / f"{int(paths[-1].stem) + 1 if paths else 0:06d}.safetensors", state)
+        kept = [path for path in self.paths() if path not in self._damaged][-self.keep :]
+        for path in [*paths, *self.folder.glob(f"{PARTIAL_PREFIX}*")]:
+            if path not in kept:
+                path.unlink()
+
+    def newest(self) -> dict[str, Any] | None:
+        """The state in the newest whole checkpoint, or None if the folder has no checkpoint at all."""
+        paths = self.paths()
+        for path in reversed(paths):
+            try:
+                return read_checkpoint(path)
+            except DamagedError:
+                logger.warning("Skipping the damaged checkpoint %s", path)
+                self._damaged.add(path)
+        if paths:
+            raise UserError(
+                f"Every checkpoint in {self.folder} is damaged. Restore one from a copy, or delete that folder to "
+                "train again from the start; the stored episodes are kept."
+            )
+        return None
+
+
+def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:
+    checksum = zlib.crc32(tree.encode())
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return str(checksum)

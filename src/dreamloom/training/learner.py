@@ -1,0 +1,134 @@
+"""One model's optimisation: accumulation, clipping, the schedule and the EMA around a task's loss."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from dreamloom.core.batched import Metrics
+from dreamloom.core.errors import NonFiniteError, UserError
+from dreamloom.core.schema import UpdateConfig
+from dreamloom.training.optim import Ema, make_optimizer, make_schedule
+
+Loss = Callable[[Any], tuple[Tensor, Metrics]]
+
+
+@dataclass
+class Task:
+    """All that the loop knows of a model."""
+
+    name: str
+    module: nn.Module
+    batch: Callable[[int], Any]  # draws a micro-batch of the given size
+    loss: Loss
+    epoch_updates: int = 1
+    compilable: bool = True  # false where the loss steps an environment
+
+
+def micro_batch_size(config: UpdateConfig, processes: int = 1) -> int:
+    if config.global_batch_size is None:
+        return config.batch_size
+    size, remainder = divmod(config.global_batch_size, processes * config.grad_accum_steps)
+    if remainder:
+        raise UserError(
+            f"global_batch_size {config.global_batch_size} does not divide by grad_accum_steps "
+            f"{config.grad_accum_steps} × {processes} process(es). Make it a multiple of their product."
+        )
+    return size
+
+
+class _Objective(nn.Module):
+    """Makes the loss a `forward`, which is what accelerate wraps for precision and for several processes."""
+
+    def __init__(self, module: nn.Module, loss: Loss) -> None:
+        super().__init__()
+        self.module, self.loss = module, loss
+
+    def forward(self, batch: Any) -> tuple[Tensor, Metrics]:
+        return self.loss(batch)
+
+
+class Learner:
+    """Metrics stay on the device until they are read, so an update does not wait for a GPU."""
+
+    def __init__(self, task: Task, config: UpdateConfig, accelerator: Accelerator, compile: bool = False) -> None:
+        self.task, self.config, self.accelerator = task, config, accelerator
+        self.batch_size = micro_batch_size(config, accelerator.num_processes)
+        self.schedule = make_schedule(config, task.epoch_updates)
+        self.updates = 0
+        loss = torch.compile(task.loss) if compile and task.compilable else task.loss
+        self.ema = Ema(task.module.to(accelerator.device), config.ema_decay)
+        self._objective = accelerator.prepare(_Objective(task.module, loss))
+        self._parameters = [parameter for parameter in task.module.parameters() if parameter.requires_grad]
+        self.optimizer = make_optimizer(self._parameters, config.optimizer) if self._parameters else None
+        self._names: list[str] = []
+        self._sums: Tensor | None = None
+        self._summed = 0
+
+    def update(self) -> None:
+        assert self.optimizer is not None, f"{self.task.name} has nothing to train"
+        steps, values = self.config.grad_accum_steps, []
+        for index in range(steps):
+            with self.accelerator.no_sync(self._objective) if index < steps - 1 else nullcontext():
+                loss, metrics = self._objective(self.task.batch(self.batch_size))
+                self.accelerator.backward(loss / steps)
+            metrics = {**metrics, "loss": loss}
+            values.append(torch.stack([value.detach().float() for value in metrics.values()]))
+        norm = torch.nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None], foreach=True)
+        if self.config.clip_grad is not None:
+            torch.nn.utils.clip_grads_with_norm_(self._parameters, self.config.clip_grad, norm, foreach=True)
+        self._names = [*metrics, "grad_norm"]
+        row = torch.cat([torch.stack(values).mean(0), norm[None]])
+        # Once a sum is not finite it is left as it is, so that it still shows which term went first.
+        self._sums = row if self._sums is None else (self._sums + row).where(self._sums.isfinite().all(), self._sums)
+        self._summed += 1
+        if self.accelerator.device.type == "cpu":
+            self._check_metrics()
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.schedule(self.updates)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.ema.update(self.updates)
+        self.updates += 1
+
+    def take_metrics(self) -> dict[str, float]:
+        """The means since the last call; empty if there was no update."""
+        self._check_metrics()
+        if self._sums is None:
+            return {}
+        means = dict(zip(self._names, (self._sums / self._summed).tolist(), strict=True))
+        self._sums, self._summed = None, 0
+        return means | {"lr": self.schedule(self.updates - 1)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Refuses a state that is not finite, so a checkpoint is always a good one."""
+        self._check_metrics()
+        weights = self.task.module.state_dict(keep_vars=True)
+        for name, value in weights.items():
+            if value.isnan().any() or (isinstance(value, nn.Parameter) and value.isinf().any()):
+                raise self._not_finite(f"weight '{name}'")
+        moments = self.optimizer.state_dict()["state"] if self.optimizer else {}
+        return {"updates": self.updates, "model": weights, "ema": self.ema.module.state_dict(), "optimizer": moments}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The optimiser's settings come from the config, so that overrides apply on resuming."""
+        self.updates = state["updates"]
+        self.task.module.load_state_dict(state["model"])
+        self.ema.module.load_state_dict(state["ema"])
+        if self.optimizer:
+            moments = {int(index): entry for index, entry in state["optimizer"].items()}
+            self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+
+    def _check_metrics(self) -> None:
+        if self._sums is not None and not self._sums.isfinite().all():
+            raise self._not_finite(f"'{self._names[self._sums.isfinite().tolist().index(False)]}' term")
+
+    def _not_finite(self, source: str) -> NonFiniteError:
+        return NonFiniteError(
+            f"A NaN or an infinity arose in the {self.task.name}'s loss or weights, first in its {source}, "
+            f"by update {self.updates + 1}. A lower learning rate often helps."
+        )

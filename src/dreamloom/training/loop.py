@@ -1,0 +1,117 @@
+"""The one training loop. It knows tasks and no model."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+
+from dreamloom.core.devices import choose_device, choose_precision
+from dreamloom.core.schema import TrainingConfig, UpdateConfig
+from dreamloom.core.seeds import RandomState
+from dreamloom.training.checkpoints import Checkpoints
+from dreamloom.training.learner import Learner, Task
+from dreamloom.training.logs import MetricsLog
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training stopped on a signal, after saving."""
+
+
+class Loop:
+    """Runs learners, logs them, and checkpoints them together with whatever else is tracked."""
+
+    def __init__(self, config: TrainingConfig, run: Path, checkpoints: Checkpoints) -> None:
+        self.config = config
+        self.accelerator = _make_accelerator(config)
+        self.device = self.accelerator.device
+        self.log = MetricsLog(run)
+        self.checkpoints = checkpoints
+        self.constants: dict[str, Any] = {}  # written into every checkpoint
+        self.on_tick: Callable[[], None] = lambda: None
+        self._tracked: dict[str, Stateful] = {"log": self.log}
+        self._began = self._saved = time.monotonic()
+        self._stop = False
+
+    @property
+    def seconds(self) -> float:
+        """Training time, with that before each resume."""
+        return time.monotonic() - self._began
+
+    def add(self, task: Task, config: UpdateConfig) -> Learner:
+        learner = Learner(task, config, self.accelerator, self.config.compile)
+        self.track(task.name, learner)
+        return learner
+
+    def track(self, name: str, part: Stateful) -> None:
+        self._tracked[name] = part
+
+    def fit(self, learner: Learner, more: Callable[[], bool]) -> None:
+        """Update for as long as `more` says."""
+        while more():
+            learner.update()
+            if learner.updates % self.config.log_interval == 0 or not more():
+                self.log.write(learner.task.name, learner.updates, learner.take_metrics() | {"seconds": self.seconds})
+            self.tick()
+
+    def tick(self) -> None:
+        """Call this wherever the tracked state is consistent. It saves when that is due, and stops on a signal."""
+        self.on_tick()
+        if self._stop or time.monotonic() - self._saved >= self.config.checkpoint_seconds:
+            self.save()
+        if self._stop:
+            raise Interrupted
+
+    def save(self) -> None:
+        self._saved = time.monotonic()
+        state = {name: part.state_dict() for name, part in self._tracked.items()}
+        self.checkpoints.save(self.constants | state | {"seconds": self.seconds, "random": RandomState().state_dict()})
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for name, part in self._tracked.items():
+            part.load_state_dict(state[name])
+        # Last, since restoring an environment may draw random numbers.
+        RandomState().load_state_dict(state["random"])
+        self._saved = time.monotonic()
+        self._began = self._saved - state["seconds"]
+
+    @contextmanager
+    def saving_on_signals(self) -> Iterator[None]:
+        """Make Ctrl-C and SIGTERM stop at the next tick. A second signal stops at once."""
+
+        def request_stop(*_: object) -> None:
+            if self._stop:
+                raise KeyboardInterrupt
+            self._stop = True
+
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+        before = {number: signal.signal(number, request_stop) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+        if self._stop:
+            self.tick()
+
+
+def _make_accelerator(config: TrainingConfig) -> Accelerator:
+    device = choose_device(config.device)
+    precision = {"fp32": "no", "bf16": "bf16"}[choose_precision(config.precision, device)]
+    # accelerate keeps these choices for the life of the process, and a notebook may train twice with different ones.
+    state = AcceleratorState._shared_state
+    if state and (state.get("_mixed_precision"), AcceleratorState().device.type) != (precision, device.type):
+        AcceleratorState._reset_state(reset_partial_state=True)
+    return Accelerator(cpu=device.type == "cpu", mixed_precision=precision, gradient_accumulation_steps=1)

@@ -1,0 +1,59 @@
+"""Optimisers, learning-rate schedules and weight averaging."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import nn
+
+from dreamloom.core.errors import UserError
+from dreamloom.core.schema import OptimizerConfig, UpdateConfig
+
+
+def make_optimizer(parameters: Iterable[nn.Parameter], config: OptimizerConfig) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(parameters, config.lr, config.betas, config.eps, config.weight_decay, fused=True)
+
+
+def make_schedule(config: UpdateConfig, epoch_updates: int, key: str = "training") -> Callable[[int], float]:
+    """The learning rate of each update: a warm-up, a linear or cosine decay, and then `final_lr`."""
+    schedule = config.scheduler
+    if schedule is None:
+        return lambda update: config.optimizer.lr
+    if config.virtual_epoch_steps:
+        epoch_updates = max(config.virtual_epoch_steps // config.grad_accum_steps, 1)
+    warmup = round(schedule.warmup_epochs * epoch_updates) if schedule.warmup_steps is None else schedule.warmup_steps
+    end = schedule.decay_end_steps
+    if end is None:
+        end = round(schedule.decay_end_epoch * epoch_updates)
+    if end < warmup:
+        raise UserError(f"{key}.scheduler ends its decay at update {end}, before its warm-up ends at {warmup}.")
+
+    def rate(update: int) -> float:
+        if update < warmup:
+            return schedule.base_lr * ((update + 1) / warmup if schedule.warmup_from_zero else 1)
+        if update >= end:
+            return schedule.final_lr
+        done = (update - warmup) / (end - warmup)
+        left = 1 - done if schedule.type == "linear" else (1 + math.cos(math.pi * done)) / 2
+        return schedule.final_lr + (schedule.base_lr - schedule.final_lr) * left
+
+    return rate
+
+
+class Ema:
+    """A frozen copy of a module that follows its parameters slowly, and its buffers at once."""
+
+    def __init__(self, module: nn.Module, decay: float) -> None:
+        self.decay = decay
+        self.module = copy.deepcopy(module).requires_grad_(False).eval()
+        self._parameters = (list[torch.Tensor](self.module.parameters()), list[torch.Tensor](module.parameters()))
+        self._source = module
+
+    @torch.no_grad()
+    def update(self, updates: int) -> None:
+        """The decay ramps up over the first updates, so a short run is not held at its random start."""
+        if self._parameters[0]:
+            torch._foreach_lerp_(*self._parameters, 1 - min(self.decay, updates / (updates + 9)))
+        for mine, theirs in zip(self.module.buffers(), self._source.buffers(), strict=True):
+            mine.copy_(theirs)
