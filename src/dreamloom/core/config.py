@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -81,6 +82,15 @@ def interpolate(layer: Layer) -> Layer:
         return cast(Layer, OmegaConf.to_container(OmegaConf.create(layer), resolve=True))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {_first_line(error)}.") from None
+
+
+def escape(value: Any) -> Any:
+    """Make `interpolate` give this value back as it is."""
+    if isinstance(value, dict):
+        return {key: escape(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [escape(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def update_config(config: Config, section: str) -> UpdateConfig:

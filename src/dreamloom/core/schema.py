@@ -156,6 +156,7 @@ class AgentConfig:
     refit_updates: Natural = 500
     world_model_updates: Natural = 500
     catch_up: Count = 3
+    recency: Weight = 0.0
     policy_updates: Natural = 100
     horizon: Count = 15
     gamma: Fraction = 0.985

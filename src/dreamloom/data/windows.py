@@ -27,9 +27,11 @@ class Window(NamedTuple):
 class Windows:
     """A view of the rows that the store holds now. Draws use torch's global generator."""
 
-    def __init__(self, store: EpisodeStore, device: torch.device, clip_rewards: bool = False) -> None:
+    def __init__(
+        self, store: EpisodeStore, device: torch.device, clip_rewards: bool = False, recency: float = 0.0
+    ) -> None:
         self.store, self.device = store, device
-        self._clip_rewards = clip_rewards
+        self._clip_rewards, self._recency = clip_rewards, recency
         self._actions = np.zeros((0, *store.spec.action.shape), np.int8)
         self._rewards = np.zeros(0, np.float32)
         self.refresh()
@@ -46,8 +48,9 @@ class Windows:
             self._actions = np.concatenate([self._actions, self.store.read("action", new)])
 
     def draw(self, count: int) -> np.ndarray:
-        """Rows that an action led to, each equally likely, whatever the length of its episode."""
-        return self.transition_rows[torch.randint(len(self.transition_rows), (count,)).numpy()]
+        """Rows that an action led to. One at a fraction u of the store has weight u^recency, whatever its episode."""
+        place = torch.rand(count, dtype=torch.float64).numpy() ** (1 / (1 + self._recency))
+        return self.transition_rows.take((place * len(self.transition_rows)).astype(int), mode="clip")
 
     def rows(self, last: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """The row numbers and the mask, both [B, T], of the windows that end at `last`."""

@@ -37,6 +37,7 @@ class RunningMoments(nn.Module):
 
     mean: Tensor
     variance: Tensor
+    std: Tensor
     count: Tensor
 
     def __init__(self, shape: tuple[int, ...], rate: float) -> None:
@@ -44,27 +45,29 @@ class RunningMoments(nn.Module):
         self.rate = rate
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("variance", torch.ones(shape))
+        self.register_buffer("std", torch.ones(shape))
         self.register_buffer("count", torch.zeros(()))
-
-    @property
-    def std(self) -> Tensor:
-        """A feature that has hardly varied borrows from the others, so that its first move is not blown up."""
-        std = self.variance.sqrt()
-        floor = 0.01 * std.mean()
-        return torch.where(floor > 0, std.clamp(min=floor), 1.0)
 
     @torch.no_grad()
     def update(self, x: Tensor) -> None:
+        """Replaces the buffers, since a graph that still awaits its backward pass may hold the old ones."""
         x = x.reshape(-1, *self.mean.shape).float()
-        self.count += 1
+        self.count = self.count + 1
         weight = self.count.reciprocal().clamp(min=self.rate)
         mean = x.mean(0)
         between = (1 - weight) * (mean - self.mean).square()
-        self.variance.lerp_((x - mean).square().mean(0) + between, weight)
-        self.mean.lerp_(mean, weight)
+        self.variance = self.variance.lerp((x - mean).square().mean(0) + between, weight)
+        self.mean = self.mean.lerp(mean, weight)
+        # A feature that has hardly varied borrows from the others, so that its first move is not blown up.
+        std = self.variance.sqrt()
+        floor = 0.01 * std.mean()
+        self.std = torch.where(floor > 0, std.clamp(min=floor), 1.0)
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std
+
+    def restore(self, standardised: Tensor) -> Tensor:
+        return torch.addcmul(self.mean, standardised, self.std)
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:

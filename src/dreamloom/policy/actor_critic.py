@@ -36,21 +36,36 @@ class ActorCritic(nn.Module):
             raise UserError("policy.params.conv_channels must have at least one entry.")
         self.action, self.reads_latents = spec.action, input == "latent"
         self.encoder = LatentEncoder(latent_shape) if self.reads_latents else PixelEncoder(spec, conv_channels, width)
-        self.core = Lstm(self.encoder.size, width) if core == "lstm" else FrameStack(self.encoder.size, frames)
-        self.inputs = RunningMoments((self.core.size,), rate=0.01)
+        self.stack = FrameStack(self.encoder.size, frames)
+        self.inputs = RunningMoments((self.stack.size,), rate=0.01)
+        self.lstm = Lstm(self.stack.size, width) if core == "lstm" else None
+        size = (self.lstm or self.stack).size
         self.returns = RunningMoments((), rate=0.01)
-        self.actor = nn.Sequential(mlp(self.core.size, width, depth), zeroed(nn.Linear(width, spec.action.width)))
-        self.critic = nn.Sequential(mlp(self.core.size, width, depth), zeroed(nn.Linear(width, 1)))
+        self.actor = nn.Sequential(mlp(size, width, depth), zeroed(nn.Linear(width, spec.action.width)))
+        self.critic = nn.Sequential(mlp(size, width, depth), zeroed(nn.Linear(width, 1)))
 
     def initial_state(self, batch: int) -> Tensor:
-        return torch.zeros(batch, self.core.state_size, device=self.returns.mean.device)
+        size = self.stack.state_size + (self.lstm.state_size if self.lstm else 0)
+        return torch.zeros(batch, size, device=self.returns.mean.device)
 
     def forward(self, observation: Observation, state: Tensor) -> tuple[Tensor, Tensor]:
         """Take in one observation. Returns what `distribution` and `value` read, and the next state."""
-        return self.core(self.encoder(observation).float(), state)
+        stacked, recent = self.stack(self.encoder(observation).float(), state[:, : self.stack.state_size])
+        if self.lstm is None:
+            return self.inputs(stacked), recent
+        hidden, memory = self.lstm(self.inputs(stacked), state[:, self.stack.state_size :])
+        return hidden, torch.cat([recent, memory], 1)
 
     def distribution(self, hidden: Tensor) -> MultiCategorical:
-        return MultiCategorical(self.actor(self.inputs(hidden)), self.action.classes)
+        return MultiCategorical(self.actor(hidden), self.action.classes)
 
     def value(self, hidden: Tensor) -> Tensor:
-        return self.critic(self.inputs(hidden))[..., 0].float() * self.returns.std + self.returns.mean.clone()
+        return self.returns.restore(self.critic(hidden)[..., 0].float())
+
+    def adapt(self, hidden: Tensor, returns: Tensor | None) -> Tensor:
+        """Follow the scale of the inputs, and of the returns if given. Returns the deviation of the returns."""
+        if self.training:
+            self.inputs.update(self.inputs.restore(hidden.detach()[..., : self.stack.size]))
+            if returns is not None:
+                self.returns.update(returns)
+        return self.returns.std

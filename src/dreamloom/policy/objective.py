@@ -40,14 +40,11 @@ def actor_critic_loss(policy: ActorCritic, trajectory: Trajectory, config: Agent
     ).detach()
     error = returns - trajectory.value
     advantage = error.detach()
-    if policy.training:
-        policy.inputs.update(trajectory.hidden[-1])
+    scale = policy.adapt(trajectory.hidden, returns if config.normalize_returns else None)
     if config.normalize_returns:
-        if policy.training:
-            policy.returns.update(returns)
-        error = error / policy.returns.std
+        error = error / scale
         advantage = advantage - masked_mean(advantage, valid)
-        advantage = advantage / (masked_mean(advantage.square(), valid).sqrt() + 1e-4 * policy.returns.std)
+        advantage = advantage / (masked_mean(advantage.square(), valid).sqrt() + 1e-4 * scale)
     actor = -masked_mean(trajectory.log_prob * advantage, valid)
     value = masked_mean(error.square(), valid)
     entropy = masked_mean(trajectory.entropy, valid)

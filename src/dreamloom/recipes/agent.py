@@ -58,7 +58,7 @@ class AgentTraining:
         self.spec = env.spaces.spec
         self.store = EpisodeStore.create(path / "episodes", self.spec)
         self.store.rewind(0)
-        self.windows = Windows(self.store, self.loop.device, config.agent.clip_rewards)
+        self.windows = Windows(self.store, self.loop.device, config.agent.clip_rewards, config.agent.recency)
         self.learners = {
             name: self.loop.add(self._task(name), update_config(config, SECTIONS[name])) for name in models.named()
         }

@@ -33,7 +33,7 @@ SECTIONS = {"autoencoder": "stage_1", "world_model": "stage_2", "policy": "polic
 REQUIRED = {
     "stage_1": ("latent_shape", "encode", "decode"),
     "stage_2": ("context", "loss", "predict"),
-    "policy": ("reads_latents", "initial_state", "distribution", "value", "inputs", "returns"),
+    "policy": ("reads_latents", "initial_state", "distribution", "value", "adapt"),
 }
 
 

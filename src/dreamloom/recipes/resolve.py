@@ -5,13 +5,13 @@ import fnmatch
 import logging
 from pathlib import Path
 
-from dreamloom.core.config import Layer, apply_layer, changed_keys, interpolate, read_layer, update_config
+from dreamloom.core.config import Layer, apply_layer, changed_keys, escape, interpolate, read_layer, update_config
 from dreamloom.core.errors import UserError
 from dreamloom.core.schema import MODEL_SECTIONS, Config
 from dreamloom.core.typed import structure
 from dreamloom.recipes.catalog import recipe_path, recipes
 from dreamloom.training.learner import micro_batch_size
-from dreamloom.training.optim import make_schedule
+from dreamloom.training.optim import check_schedule
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def resolve(request: Layer, overrides: Layer, smoke: bool, stored: Config | None
     # A stored smoke run has its sizes already, with any overrides on top. Only a file could undo them.
     if len(request) > 1 if stored and stored.smoke else smoke or overrides.get("smoke") is True:
         layers.insert(1, read_layer(recipe_path(name, smoke=True)))
-    merged = dataclasses.asdict(stored) if stored else packaged
+    merged = escape(dataclasses.asdict(stored)) if stored else packaged
     for layer in layers:
         merged = apply_layer(merged, layer)
     return checked(interpolate(merged))
@@ -76,7 +76,7 @@ def checked(values: Layer) -> Config:
     for section in MODEL_SECTIONS:
         updates = update_config(config, section)
         micro_batch_size(updates)
-        make_schedule(updates, 1000, f"{section}.training")
+        check_schedule(updates.scheduler, f"{section}.training.scheduler")
     if config.env.steps < config.env.num_envs:
         raise UserError(f"env.steps ({config.env.steps}) must be at least env.num_envs ({config.env.num_envs}).")
     if config.agent.model_free and update_config(config, "policy").grad_accum_steps > 1:

@@ -8,14 +8,24 @@ import torch
 from torch import nn
 
 from dreamloom.core.errors import UserError
-from dreamloom.core.schema import OptimizerConfig, UpdateConfig
+from dreamloom.core.schema import OptimizerConfig, SchedulerConfig, UpdateConfig
 
 
 def make_optimizer(parameters: Iterable[nn.Parameter], config: OptimizerConfig) -> torch.optim.Optimizer:
     return torch.optim.AdamW(parameters, config.lr, config.betas, config.eps, config.weight_decay, fused=True)
 
 
-def make_schedule(config: UpdateConfig, epoch_updates: int, key: str = "training") -> Callable[[int], float]:
+def check_schedule(schedule: SchedulerConfig | None, key: str) -> None:
+    """Where one end is in steps and the other in epochs, a short run may simply have no decay."""
+    if schedule is None or (schedule.warmup_steps is None) != (schedule.decay_end_steps is None):
+        return
+    warmup = schedule.warmup_epochs if schedule.warmup_steps is None else schedule.warmup_steps
+    end = schedule.decay_end_epoch if schedule.decay_end_steps is None else schedule.decay_end_steps
+    if end < warmup:
+        raise UserError(f"{key} ends its decay at {end}, before its warm-up ends at {warmup}.")
+
+
+def make_schedule(config: UpdateConfig, epoch_updates: int) -> Callable[[int], float]:
     """The learning rate of each update: a warm-up, a linear or cosine decay, and then `final_lr`."""
     schedule = config.scheduler
     if schedule is None:
@@ -26,8 +36,6 @@ def make_schedule(config: UpdateConfig, epoch_updates: int, key: str = "training
     end = schedule.decay_end_steps
     if end is None:
         end = round(schedule.decay_end_epoch * epoch_updates)
-    if end < warmup:
-        raise UserError(f"{key}.scheduler ends its decay at update {end}, before its warm-up ends at {warmup}.")
 
     def rate(update: int) -> float:
         if update < warmup:

@@ -1,0 +1,81 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import torch
+
+import dreamloom
+from dreamloom.core.config import flatten
+from dreamloom.data.store import EpisodeStore
+from dreamloom.envs.real import RealEnv
+from dreamloom.envs.spaces import Spaces
+from dreamloom.training.checkpoints import Checkpoints
+
+CPU = torch.device("cpu")
+
+TINY = {
+    "env.id": "toys:Dot-v0",
+    "env.steps": 400,
+    "env.num_envs": 2,
+    "env.action_repeat": 1,
+    "agent.warmup_steps": 200,
+    "agent.round_steps": 100,
+    "agent.autoencoder_updates": 6,
+    "agent.refit_rounds": [1],
+    "agent.refit_updates": 3,
+    "agent.world_model_updates": 4,
+    "agent.policy_updates": 3,
+    "agent.horizon": 4,
+    "stage_1.training.scheduler.warmup_steps": 1,
+    "training.batch_size": 8,
+    "training.device": "cpu",
+    "eval.episodes": 2,
+    "eval.heldout_steps": 30,
+    "eval.horizon": 3,
+}
+
+
+def train_tiny(out, overrides=None, recipe="atari", **options):
+    return dreamloom.train(recipe, TINY | (overrides or {}), out, **{"progress": False} | options)
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "dreamloom", *map(str, arguments)]
+
+
+def cli(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=600, **options)
+
+
+def real_env(vector_env, seed=0):
+    return RealEnv(vector_env, Spaces(vector_env.single_observation_space, vector_env.single_action_space), seed, CPU)
+
+
+def last_state(run):
+    return Checkpoints(run / "checkpoints").newest()
+
+
+def stored_episodes(run):
+    store = EpisodeStore(run / "episodes")
+    return [(store.episode(number), store.end(number)) for number in range(len(store))]
+
+
+def metrics(run, task):
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [row for row in rows if row["task"] == task]
+
+
+def learned(run):
+    """Every tensor of the models, their EMAs and their optimisers."""
+    state = last_state(run)
+    return dict(flatten({name: state[name] for name in ("autoencoder", "world_model", "policy") if name in state}))
+
+
+def assert_same_run(one, other):
+    torch.testing.assert_close(learned(one), learned(other), rtol=0, atol=0)
+    np.testing.assert_equal(stored_episodes(one), stored_episodes(other))
+    for task in ("episode", "round"):
+        assert [row | {"seconds": 0} for row in metrics(one, task)] == [
+            row | {"seconds": 0} for row in metrics(other, task)
+        ]

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium.vector import SyncVectorEnv
+from helpers import CPU, assert_same_run, metrics, real_env, train_tiny
+from toys import Counting
+
+import dreamloom
+from dreamloom.core.spec import Field, Spec
+from dreamloom.data.store import EpisodeStore
+from dreamloom.data.windows import Windows
+from dreamloom.dynamics.world_model import Prediction
+from dreamloom.evaluation import prediction
+from dreamloom.evaluation.episodes import first_returns, random_player
+
+
+def test_each_row_counts_one_whole_episode_whatever_its_length():
+    def returns(limit):
+        scores, cut = first_returns(
+            random_player(real_env(SyncVectorEnv([lambda: Counting(2), lambda: Counting(6)]))), limit
+        )
+        return scores.tolist(), cut
+
+    assert returns(100) == ([3, 21], 0)
+    assert returns(4) == ([3, 10], 1)
+
+
+def test_doing_nothing_and_random_play_stand_beside_the_agent(tmp_path):
+    scores = train_tiny(tmp_path, {"env.id": "toys:StandStill-v0", "eval.episodes": 40}).evaluate()
+    assert scores["noop_return_mean"] == 10 and scores["random_return_mean"] == pytest.approx(2.5, abs=0.7)
+    assert scores["episodes"] == len(scores["returns"]) == 40
+    assert (scores["return_mean"], scores["return_std"]) == pytest.approx(
+        (np.mean(scores["returns"]), np.std(scores["returns"]))
+    )
+
+
+class Brightness:
+    """An autoencoder and a world model of a screen that brightens by 10 a step. The model believes in 9."""
+
+    context = 2
+
+    def encode(self, observation):
+        return observation["screen"][:, :1, 0, :1].float()
+
+    def decode(self, latents):
+        return {"screen": latents.byte()[..., None].expand(-1, 2, 2, 1)}
+
+    def predict(self, latents, actions):
+        return Prediction(latents[:, -1] + 9, None, None)
+
+
+@pytest.mark.parametrize("batch", [3, 16])
+def test_static_scores_by_hand_at_any_batch_size(tmp_path, monkeypatch, batch):
+    monkeypatch.setattr(prediction, "BATCH", batch)
+    store = EpisodeStore.create(tmp_path, Spec({"screen": Field("image", (2, 2, 1))}, Field("vector", (1,))))
+    frames = np.arange(0, 200, 10, np.uint8)[:, None, None, None] * np.ones((2, 2, 1), np.uint8)
+    store.append(
+        {"observation/screen": frames, "action": np.zeros((20, 1), np.float32), "reward": np.zeros(20, np.float32)}
+    )
+    scores = prediction.PredictionBenchmark(lambda: Windows(store, CPU), Brightness(), Brightness(), horizon=3).run()
+    expected = 20 * np.log10(255 / np.array([1, 2, 3]))
+    assert scores["psnr_by_horizon"] == pytest.approx(expected, abs=1e-3)
+    assert scores["psnr_repeat_last"] == pytest.approx(expected.mean() - 20, abs=1e-3)
+    assert scores["reconstruction_psnr"] == pytest.approx(100)
+
+
+def test_evaluating_on_the_way_does_not_change_training(tmp_path):
+    train_tiny(tmp_path / "watched", {"eval.eval_interval": 100})
+    assert [row["step"] for row in metrics(tmp_path / "watched", "eval")] == [200, 300]
+    assert_same_run(tmp_path / "watched", train_tiny(tmp_path / "plain").path)
+
+
+def test_a_loaded_run_scores_the_same_and_leaves_the_callers_random_state(tmp_path):
+    scores = train_tiny(tmp_path).evaluate()
+    state = torch.get_rng_state()
+    both = dreamloom.load(tmp_path, ["eval.eval_model=true"]).evaluate()
+    assert torch.equal(state, torch.get_rng_state())
+    assert both.pop("without_ema")["psnr"] != scores["psnr"] and both == scores
+    assert "return_mean" not in dreamloom.load(tmp_path, ["eval.kind=static"]).evaluate()
+    with pytest.raises(dreamloom.UserError, match=r"cannot change agent\.gamma"):
+        dreamloom.load(tmp_path, ["agent.gamma=0.1"])

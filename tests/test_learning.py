@@ -1,0 +1,47 @@
+"""The whole pipeline learns a toy game from pixels. The best score is about 37, and a random player's about 10."""
+
+import pytest
+from helpers import metrics, train_tiny
+
+LEARN = {
+    "env.steps": 1600,
+    "env.num_envs": 4,
+    "agent.warmup_steps": 800,
+    "agent.round_steps": 400,
+    "agent.autoencoder_updates": 150,
+    "agent.refit_rounds": [],
+    "agent.world_model_updates": 150,
+    "agent.policy_updates": 30,
+    "agent.horizon": 8,
+    "stage_1.params.sprites": 2,
+    "stage_2.params.width": 64,
+    "stage_2.params.outcome_weight": 1,
+    "policy.params.width": 32,
+    "policy.training.optimizer.lr": 3e-3,
+    "training.batch_size": 32,
+    "eval.episodes": 16,
+    "eval.heldout_steps": 200,
+}
+
+
+def test_an_agent_learns_in_imagination_and_more_steps_keep_its_score(tmp_path):
+    scores = train_tiny(tmp_path, LEARN).evaluate()
+    assert scores["return_mean"] > 33 > 2 * scores["random_return_mean"]
+    assert scores["reconstruction_psnr"] > scores["reconstruction_psnr_mean_frame"] + 1
+    assert scores["psnr"] > scores["psnr_shuffled_actions"] + 1
+    assert 0.5 < metrics(tmp_path, "round")[-1]["real_reward"] <= 1, "training sees the sign of a reward of 2"
+    longer = train_tiny(tmp_path, LEARN | {"env.steps": 2000}).evaluate()
+    assert longer["env_steps"] == 2000 and longer["return_mean"] >= scores["return_mean"] - 1
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"policy.params.core": "lstm"},
+        {"policy.params.input": "pixels", "policy.params.conv_channels": [8], "training.batch_size": 16},
+        {"agent.model_free": True, "policy.params.input": "pixels", "env.steps": 3200},
+    ],
+    ids=["lstm", "decoded pixels", "model-free"],
+)
+def test_the_other_cores_and_inputs_learn_too(tmp_path, overrides):
+    assert train_tiny(tmp_path, LEARN | overrides).evaluate()["return_mean"] > 30

@@ -1,0 +1,122 @@
+import math
+
+import pytest
+import torch
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from helpers import real_env
+from toys import Counting
+
+from dreamloom.core.batched import LATENT, Start
+from dreamloom.core.schema import AgentConfig
+from dreamloom.core.spec import Field, Spec
+from dreamloom.nn.distributions import MultiCategorical
+from dreamloom.policy.actor_critic import ActorCritic
+from dreamloom.policy.cores import FrameStack, Lstm
+from dreamloom.policy.objective import actor_critic_loss, lambda_returns
+from dreamloom.policy.rollout import Trajectory, burn_in, rollout
+
+SPEC = Spec({"observation": Field("vector", (2,))}, Field("discrete", (1,), (4,)))
+
+
+def column(*values):
+    return torch.tensor(values)[:, None]
+
+
+def test_returns_by_hand_across_a_termination_and_a_truncation():
+    returns = lambda_returns(
+        reward=column(1.0, 2, 3, 4, 5, 6),
+        next_value=column(10.0, 20, 30, 40, 50, 60),
+        terminated=column(False, True, False, False, False, False),
+        truncated=column(False, False, False, True, False, False),
+        gamma=0.5,
+        lambda_=0.8,
+    )
+    last, cut, dead = 6 + 0.5 * 60, 4 + 0.5 * 40, 2
+    expected = [1 + 0.5 * (2 + 0.8 * dead), dead, 3 + 0.5 * (6 + 0.8 * cut), cut, 5 + 0.5 * (10 + 0.8 * last), last]
+    torch.testing.assert_close(returns, column(*expected))
+
+
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+def test_a_cut_episode_is_valued_at_its_final_observation(mode):
+    env = real_env(SyncVectorEnv([lambda: Counting(2)], autoreset_mode=mode))
+    policy = ActorCritic(env.spaces.spec, (1, 1), input="pixels", frames=1)
+    policy.value = lambda hidden: 100 * hidden[..., 0] + 10 * hidden[..., 1]
+    played, _ = rollout(policy, env, burn_in(policy, env.reset()), 7 if mode is AutoresetMode.NEXT_STEP else 5)
+    returns = lambda_returns(played.reward, played.next_value, played.terminated, played.truncated, 0.5, 1.0)
+    assert returns[played.valid].tolist() == [1 + 0.5 * 2, 2, 1 + 0.5 * (2 + 0.5 * 120), 2 + 0.5 * 120, 1 + 0.5 * 210]
+
+
+def test_the_loss_and_its_gradients_by_hand():
+    log_prob, value = column(-1.0, -2.0, -9.0).requires_grad_(), column(1.0, 5.0, 9.0).requires_grad_()
+    ended = column(True, True, False)
+    played = Trajectory(
+        log_prob=log_prob,
+        entropy=column(1.0, 3.0, 9.0),
+        value=value,
+        next_value=value,
+        reward=column(3.0, 4.0, 9.0),
+        terminated=ended,
+        truncated=torch.zeros_like(ended),
+        valid=ended,
+        hidden=None,
+    )
+    config = AgentConfig(value_weight=0.5, entropy_weight=0.1, normalize_returns=False)
+    loss, terms = actor_critic_loss(ActorCritic(SPEC, (1, 2)).eval(), played, config)
+    assert loss.item() == pytest.approx(-(-1 * 2 + -2 * -1) / 2 + 0.5 * (4 + 1) / 2 - 0.1 * 2)
+    assert terms["entropy_bits"].item() == pytest.approx(2 / math.log(2))
+    loss.backward()
+    assert log_prob.grad.flatten().tolist() == [-1, 0.5, 0]
+    assert value.grad.flatten().tolist() == [-1, 0.5, 0]
+
+
+@pytest.mark.parametrize("core", ["feedforward", "lstm"])
+def test_a_new_policy_is_uniform_and_values_nothing(core):
+    policy = ActorCritic(SPEC, (1, 2), core=core)
+    hidden, _ = policy({LATENT: torch.randn(5, 1, 2)}, policy.initial_state(5))
+    torch.testing.assert_close(policy.distribution(hidden).entropy(), torch.full((5,), math.log(4)))
+    assert policy.value(hidden).eq(0).all()
+
+
+def test_the_lstm_starts_orthogonal_and_remembering():
+    cell = Lstm(3, 8).cell
+    torch.testing.assert_close(cell.weight_hh.T @ cell.weight_hh, torch.eye(8), atol=1e-5, rtol=0)
+    assert (cell.bias_ih + cell.bias_hh).tolist() == [0] * 8 + [1] * 8 + [0] * 16
+
+
+def test_the_frame_stack_gives_the_newest_changes():
+    core, outputs = FrameStack(1, 3), []
+    state = torch.zeros(1, core.state_size)
+    for x in (5.0, 6.0, 8.0, 12.0):
+        output, state = core(torch.tensor([[x]]), state)
+        outputs += output.tolist()
+    assert outputs == [[5, 0, 0], [6, 1, 0], [8, 2, 1], [12, 4, 2]]
+
+
+@pytest.mark.parametrize("core", ["feedforward", "lstm"])
+def test_burn_in_equals_having_played_and_skips_padding(core):
+    policy, frames = ActorCritic(SPEC, (1, 2), core=core), torch.randn(1, 4, 1, 2)
+    state = policy.initial_state(1)
+    for t in (1, 2):
+        _, state = policy({LATENT: frames[:, t]}, state)
+    carry = burn_in(policy, Start({LATENT: frames}, torch.tensor([[False, True, True, True]])))
+    assert torch.equal(carry.state, state) and torch.equal(carry.observation[LATENT], frames[:, 3])
+
+
+def test_memory_is_cleared_when_an_episode_ends():
+    env = real_env(SyncVectorEnv([lambda: Counting(2), lambda: Counting(3)], autoreset_mode=AutoresetMode.SAME_STEP))
+    policy = ActorCritic(env.spaces.spec, (1, 1), input="pixels", core="lstm")
+    _, carry = rollout(policy, env, burn_in(policy, env.reset()), 2)
+    assert carry.state.ne(0).any(1).tolist() == [False, True]
+
+
+def test_choices_agree_with_torch():
+    logits = torch.randn(5)
+    mine = MultiCategorical(logits.expand(50_000, 5), (2, 3))
+    theirs = [torch.distributions.Categorical(logits=part) for part in logits.split([2, 3])]
+    sample = mine.sample()
+    for index, reference in enumerate(theirs):
+        torch.testing.assert_close(sample[:, index].bincount() / 50_000, reference.probs, atol=0.01, rtol=0)
+    torch.testing.assert_close(
+        mine.log_prob(sample), theirs[0].log_prob(sample[:, 0]) + theirs[1].log_prob(sample[:, 1])
+    )
+    torch.testing.assert_close(mine.entropy()[0], theirs[0].entropy() + theirs[1].entropy())

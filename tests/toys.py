@@ -1,0 +1,122 @@
+"""Small environments and models whose right answers are known."""
+
+import itertools
+from typing import ClassVar
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from dreamloom.dynamics.world_model import MlpWorldModel
+
+
+class Counting(gym.Env):
+    """Shows [episode, step] and pays the step's number. Episodes terminate and are truncated in turn."""
+
+    observation_space = spaces.Box(0, 10_000, (2,), np.float32)
+    action_space = spaces.Discrete(256)
+
+    def __init__(self, length=3):
+        self.length, self.episode = length, -1
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.t = self.episode + 1, 0
+        return np.float32([self.episode, 0]), {}
+
+    def step(self, action):
+        self.t += 1
+        over = self.t == self.length
+        odd = self.episode % 2 == 1
+        return np.float32([self.episode, self.t]), float(self.t), over and not odd, over and odd, {}
+
+
+class Dot(gym.Env):
+    """A dot moves left or right on a 16×16 screen and is paid in the right half. Falling off the left ends it."""
+
+    observation_space = spaces.Box(0, 255, (16, 16, 3), np.uint8)
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = int(self.np_random.integers(1, 7))
+        return self.frame(), {}
+
+    def step(self, action):
+        self.x = min(self.x + (0, -1, 1)[action], 7)
+        return self.frame(), 2.0 * (self.x >= 5), self.x == 0, False, {}
+
+    def frame(self):
+        frame = np.zeros((16, 16, 3), np.uint8)
+        frame[6:10, 2 * self.x : 2 * self.x + 2] = 255
+        return frame
+
+
+class Unrepeatable(gym.Env):
+    """No two observations are the same, whatever the seed."""
+
+    observation_space = spaces.Box(0, np.inf, (1,), np.float32)
+    action_space = spaces.Discrete(2)
+    ticket = itertools.count()
+
+    def reset(self, *, seed=None, options=None):
+        return np.float32([next(self.ticket)]), {}
+
+    def step(self, action):
+        return np.float32([next(self.ticket)]), 1.0, False, False, {}
+
+
+class Poisoned(gym.Env):
+    """Gives a NaN after 130 steps."""
+
+    observation_space = spaces.Dict(speed=spaces.Box(-np.inf, np.inf, (1,), np.float32))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, where):
+        self.where, self.steps = where, 0
+
+    def reset(self, *, seed=None, options=None):
+        return {"speed": np.float32([0])}, {}
+
+    def step(self, action):
+        self.steps += 1
+        value = {"observation": float(action), "reward": 1.0} | ({self.where: np.nan} if self.steps > 130 else {})
+        return {"speed": np.float32([value["observation"]])}, value["reward"], False, False, {}
+
+
+class StandStill(gym.Env):
+    """Solved by doing nothing. It also prints, as research code does."""
+
+    observation_space = spaces.Box(0, 1, (1,), np.float32)
+    action_space = spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        print("resetting")
+        return np.float32([0]), {}
+
+    def step(self, action):
+        return np.float32([action / 4]), float(action == 0), False, False, {}
+
+
+class WideWorldModel(MlpWorldModel):
+    def __init__(self, spec, latent_shape, flow, factor: int = 1):
+        super().__init__(spec, latent_shape, flow, width=8 * factor)
+
+
+class FailingWorldModel(MlpWorldModel):
+    calls: ClassVar[list] = []
+
+    def loss(self, window):
+        total, terms = super().loss(window)
+        self.calls.append(None)
+        terms["reward"] = terms["reward"] * (torch.nan if len(self.calls) > 12 else 1)
+        return total + terms["reward"], terms
+
+
+gym.register("Counting-v0", Counting)
+gym.register("Dot-v0", Dot, max_episode_steps=20)
+gym.register("Unrepeatable-v0", Unrepeatable, max_episode_steps=7)
+gym.register("NanObservation-v0", Poisoned, max_episode_steps=10, kwargs={"where": "observation"})
+gym.register("NanReward-v0", Poisoned, max_episode_steps=10, kwargs={"where": "reward"})
+gym.register("StandStill-v0", StandStill, max_episode_steps=10)
