@@ -36,8 +36,35 @@ TINY = {
 }
 
 
+class Crash(BaseException):
+    """Stands for the death of the process."""
+
+
 def train_tiny(out, overrides=None, recipe="atari", **options):
     return dreamloom.train(recipe, TINY | (overrides or {}), out, **{"progress": False} | options)
+
+
+SMALL_CONTROL = {
+    "env.id": "toys:Slider-v0",
+    "env.steps": 1500,
+    "agent.warmup_steps": 1000,
+    "agent.world_model_updates": 100,
+    "agent.policy_updates": 50,
+    "agent.horizon": 6,
+    "agent.gamma": 0.9,
+    "stage_2.params.width": 32,
+    "stage_2.params.head_width": 64,
+    "policy.params.width": 32,
+    "policy.training.optimizer.lr": 5e-3,
+    "sampler.num_steps": 2,
+    "training.batch_size": 64,
+    "training.device": "cpu",
+    "eval.heldout_steps": 60,
+}
+
+
+def train_control(out, overrides=None, **options):
+    return dreamloom.train("control", SMALL_CONTROL | (overrides or {}), out, progress=False, **options)
 
 
 def command(*arguments):

@@ -90,7 +90,9 @@ def test_a_broken_file_is_explained(tmp_path, content, message):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_reads_the_same_however_windows_saved_it(tmp_path, encoding):
     path = tmp_path / "mön config.yaml"
-    path.write_bytes("recipe: atari\r\n# é\r\nenv:\r\n  steps: 5e4\r\nagent.gamma: 0.5\r\n".encode(encoding))
+    path.write_bytes(
+        "recipe: atari\r\n# é\r\nenv:\r\n  steps: 5e4\r\npolicy:\r\n# nothing\r\nagent.gamma: 0.5\r\n".encode(encoding)
+    )
     assert config_of(recipe=path) == config_of("env.steps=50000", "agent.gamma=0.5")
 
 

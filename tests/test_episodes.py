@@ -102,3 +102,9 @@ def test_atari_follows_the_100k_protocol():
     assert (lives == 5).all(), "nothing presses fire for the player"
     ended = [breakout.step(np.ones(2, int))[2:] for _ in range(60)]
     assert ended[-1][2]["lives"].max() < 5 and not any(step[0].any() for step in ended), "a lost life ends nothing"
+
+
+def test_draws_can_favour_recent_and_early_steps(tmp_path):
+    store = record(tmp_path, (1000,), 1000)
+    assert np.median(Windows(store, CPU, recency=2).draw(10_000)) == pytest.approx(1000 * 0.5 ** (1 / 3), abs=15)
+    assert (Windows(store, CPU, early_share=0.3).draw(10_000) <= 25).mean() == pytest.approx(0.3 + 0.7 / 40, abs=0.01)

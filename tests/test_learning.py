@@ -13,6 +13,7 @@ LEARN = {
     "agent.world_model_updates": 150,
     "agent.policy_updates": 30,
     "agent.horizon": 8,
+    "agent.clip_rewards": True,
     "stage_1.params.sprites": 2,
     "stage_2.params.width": 64,
     "stage_2.params.outcome_weight": 1,
@@ -45,3 +46,12 @@ def test_an_agent_learns_in_imagination_and_more_steps_keep_its_score(tmp_path):
 )
 def test_the_other_cores_and_inputs_learn_too(tmp_path, overrides):
     assert train_tiny(tmp_path, LEARN | overrides).evaluate()["return_mean"] > 30
+
+
+@pytest.mark.parametrize("overrides", [{"policy.params.core": "lstm"}, {"env.id": "toys:Slider-v0"}])
+def test_bfloat16_follows_float32(tmp_path, overrides):
+    losses = []
+    for precision in ("fp32", "bf16"):
+        train_tiny(tmp_path / precision, overrides | {"training.precision": precision, "env.steps": 200})
+        losses.append([metrics(tmp_path / precision, task)[0]["loss"] for task in ("world_model", "policy")])
+    assert losses[0] != losses[1] and losses[1] == pytest.approx(losses[0], rel=0.2, abs=0.2)

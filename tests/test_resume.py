@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from helpers import assert_same_run, cli, command, last_state, learned, stored_episodes, train_tiny
+from helpers import Crash, assert_same_run, cli, command, last_state, learned, stored_episodes, train_tiny
 
 import dreamloom
 from dreamloom import NonFiniteError, UserError
@@ -25,12 +25,9 @@ VARIANTS = {
     "default": {},
     "lstm on pixels": {"policy.params.core": "lstm", "policy.params.input": "pixels"},
     "model-free": {"agent.model_free": True, "policy.params.core": "lstm", "policy.params.input": "pixels"},
+    "continuous": {"env.id": "toys:Slider-v0", "policy.params.core": "lstm"},
     "model-free on latents": {"agent.model_free": True},
 }
-
-
-class Crash(BaseException):
-    pass
 
 
 def crash(monkeypatch, path, overrides, after, save_at=None):

@@ -99,6 +99,77 @@ class StandStill(gym.Env):
         return np.float32([action / 4]), float(action == 0), False, False, {}
 
 
+class Coin(gym.Env):
+    """Each step flips a coin that shows heads 30% of the time, and pays for heads."""
+
+    action_space = spaces.Discrete(2)
+    observation_space = spaces.Dict(face=spaces.Discrete(2), sign=spaces.Box(-1, 1, (1,), np.float32))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        heads = int(self.np_random.random() < 0.3)
+        return {"face": heads, "sign": np.float32([2 * heads - 1])}, float(heads), False, False, {}
+
+
+class Cue(gym.Env):
+    """Shows a side once. Six blank steps later, naming that side pays 1."""
+
+    action_space = spaces.Discrete(2)
+    observation_space = spaces.Box(-1, 1, (2,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, self.t = int(self.np_random.integers(2)), 0
+        return np.float32([2 * self.side - 1, 0]), {}
+
+    def step(self, action):
+        self.t += 1
+        over = self.t == 7
+        return np.float32([0, self.t == 6]), float(over and action == self.side), over, False, {}
+
+
+class Slider(gym.Env):
+    """A point on a line, pushed by an action in [8, 12] of which 10 is no push. It is paid for being near zero."""
+
+    action_space = spaces.Box(8, 12, (1,), np.float32)
+    observation_space = spaces.Box(-5, 5, (1,), np.float64)
+
+    def __init__(self, pay=1.0):
+        self.pay = pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.uniform(-3, 3, 1)
+        return self.x.copy(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.x = np.clip(self.x + (action - 10) / 4, -5, 5)
+        return self.x.copy(), -self.pay * abs(self.x[0]), False, False, {}
+
+
+class Sampled(gym.Env):
+    """Any two spaces, with observations drawn at random."""
+
+    def __init__(self, observation_space, action_space=None):
+        self.observation_space, self.action_space = observation_space, action_space or spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self.t = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.t += 1
+        return self.observation_space.sample(), 1.0, False, self.t == 9, {}
+
+
 class WideWorldModel(MlpWorldModel):
     def __init__(self, spec, latent_shape, flow, factor: int = 1):
         super().__init__(spec, latent_shape, flow, width=8 * factor)
@@ -115,6 +186,9 @@ class FailingWorldModel(MlpWorldModel):
 
 
 gym.register("Counting-v0", Counting)
+gym.register("Coin-v0", Coin, max_episode_steps=50)
+gym.register("Cue-v0", Cue)
+gym.register("Slider-v0", Slider, max_episode_steps=15)
 gym.register("Dot-v0", Dot, max_episode_steps=20)
 gym.register("Unrepeatable-v0", Unrepeatable, max_episode_steps=7)
 gym.register("NanObservation-v0", Poisoned, max_episode_steps=10, kwargs={"where": "observation"})

@@ -20,6 +20,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+data = typer.Typer(help="Work with episode stores.", no_args_is_help=True)
+app.add_typer(data, name="data")
+
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that 'dreamloom train' wrote.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as eval.episodes=8.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
@@ -64,6 +67,25 @@ def bench(run: RunFolder, overrides: Overrides = None, as_json: AsJson = False, 
     from dreamloom.report.scores import describe_speed
 
     _print(lambda: dreamloom.load(run, overrides, trust_code=trust_code).bench(), describe_speed, as_json)
+
+
+@data.command()
+def record(
+    env: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, module:Id or Atari game.")],
+    out: Annotated[Path, typer.Option(help="The episode store. One that exists is added to.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as env.steps=5000.")
+    ] = None,
+    episodes: Annotated[
+        int | None, typer.Option(min=1, help="Record this many episodes, in place of env.steps.")
+    ] = None,
+    policy: Annotated[Path | None, typer.Option(metavar="RUN", help="Play this run's policy, not at random.")] = None,
+    trust_code: TrustCode = False,
+) -> None:
+    """Save episodes of a random or a trained policy, for dataset.data_dir."""
+    from dreamloom.recipes.record import record
+
+    print(record(env, out, overrides, episodes, policy, trust_code))
 
 
 def _print(measure: Callable[[], dict[str, Any]], describe: Callable[[dict[str, Any]], str], as_json: bool) -> None:

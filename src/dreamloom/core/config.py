@@ -25,14 +25,17 @@ def read_layer(path: Path) -> Layer:
             layer = OmegaConf.to_container(OmegaConf.load(file))
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path} is not valid YAML{line}: {error.problem}.") from None
+        invisible = b"\t" in path.read_bytes() or "\N{NO-BREAK SPACE}".encode() in path.read_bytes()
+        advice = " The file has tabs or no-break spaces: use plain spaces." if invisible else ""
+        raise UserError(f"{path} is not valid YAML{line}: {error.problem}.{advice}") from None
     except yaml.YAMLError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, OmegaConfBaseException) as error:
         raise UserError(f"{path} cannot be read as a config: {_first_line(error)}.") from None
     if not isinstance(layer, dict):
         raise UserError(f"{path} must hold a mapping of sections, such as 'env:' and 'training:'.")
-    return _nest(cast(Layer, layer))
+    # A section whose lines are all commented out reads as null.
+    return _nest({str(key): value for key, value in layer.items() if value is not None or "." in str(key)})
 
 
 def parse_overrides(overrides: Overrides) -> Layer:

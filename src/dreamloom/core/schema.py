@@ -123,6 +123,7 @@ class EvalDatasetConfig(DatasetConfig):
 @dataclass
 class EvalConfig:
     kind: Literal["all", "dynamic", "static"] = "all"
+    actor: Literal["policy", "planner"] = "policy"
     episodes: Count = 32
     noop_episodes: Count = 8
     max_episode_steps: Count = 27000
@@ -143,6 +144,10 @@ class EnvConfig:
     num_envs: Count = 1
     action_repeat: Count = 1
     atari_protocol: bool = False
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    keys: list[str] | None = None
+    pixels: bool = False
+    parallel: bool = False
 
 
 @dataclass
@@ -157,6 +162,7 @@ class AgentConfig:
     world_model_updates: Natural = 500
     catch_up: Count = 3
     recency: Weight = 0.0
+    early_share: Fraction = 0.0
     policy_updates: Natural = 100
     horizon: Count = 15
     gamma: Fraction = 0.985
@@ -165,6 +171,16 @@ class AgentConfig:
     entropy_weight: Weight = 0.001
     normalize_returns: bool = True
     clip_rewards: bool = False
+    continuous_gradient: Literal["dynamics", "reinforce"] = "dynamics"
+    uncertainty_penalty: Weight = 0.0
+
+
+@dataclass
+class PlannerConfig:
+    horizon: Count = 20
+    samples: Count = 128
+    elites: Count = 16
+    iterations: Count = 3
 
 
 @dataclass
@@ -176,6 +192,7 @@ class Config:
     stage_1: ModelConfig = field(default_factory=ModelConfig)
     stage_2: ModelConfig = field(default_factory=ModelConfig)
     policy: ModelConfig = field(default_factory=ModelConfig)
+    planner: PlannerConfig = field(default_factory=PlannerConfig)
     transport: TransportConfig = field(default_factory=TransportConfig)
     sampler: SamplerConfig = field(default_factory=SamplerConfig)
     misc: MiscConfig = field(default_factory=MiscConfig)

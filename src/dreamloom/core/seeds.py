@@ -49,3 +49,13 @@ def seeded(seed: int) -> Iterator[None]:
         yield
     finally:
         RandomState().load_state_dict(before)
+
+
+@contextmanager
+def torch_seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Like `seeded` for torch alone, and quick enough for every step of an environment."""
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
+        yield

@@ -45,8 +45,12 @@ class Field:
 
 @dataclass(frozen=True)
 class Spec:
+    """`spaces` describes the Gymnasium spaces that the fields came from, as `envs.layout` writes them."""
+
     observations: dict[str, Field]
     action: Field
+    spaces: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
+    max_episode_steps: int | None = dataclasses.field(default=None, compare=False)
 
     @property
     def cameras(self) -> list[str]:
@@ -60,4 +64,5 @@ class Spec:
         def field(entry: dict[str, Any]) -> Field:
             return Field(entry["kind"], tuple(entry["shape"]), tuple(entry["classes"]))
 
-        return cls({key: field(entry) for key, entry in data["observations"].items()}, field(data["action"]))
+        observations = {key: field(entry) for key, entry in data["observations"].items()}
+        return cls(observations, field(data["action"]), data["spaces"], data["max_episode_steps"])

@@ -1,31 +1,15 @@
 """Building a model from its `target` and `params`."""
 
-import importlib
 import inspect
-import sys
 from collections.abc import Mapping
-from pathlib import Path
-from types import ModuleType
 from typing import Any, get_type_hints
 
 from torch import nn
 
 from dreamloom.core.errors import UserError, suggest
+from dreamloom.core.imports import import_user_module
 from dreamloom.core.schema import ModelConfig
 from dreamloom.core.typed import check_fields
-
-
-def import_user_module(name: str, key: str) -> ModuleType:
-    """Import a module that a config names. As with `python -m`, it may lie in the current folder."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        return importlib.import_module(name)
-    except (ImportError, SyntaxError, TypeError, ValueError) as error:
-        raise UserError(
-            f"{key} names the module '{name}', which does not import: {error}. "
-            "Install it, or run from the folder that holds it."
-        ) from error
 
 
 def build(config: ModelConfig, section: str, builtin: Mapping[str, type[nn.Module]], **offered: Any) -> Any:

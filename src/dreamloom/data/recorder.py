@@ -61,9 +61,11 @@ class Recorder:
         if step.first.any():
             self.begin(step.observation, step.first.nonzero()[:, 0].tolist())
 
-    def flush(self) -> None:
-        for row in range(len(self._pending)):
-            self._flush(row)
+    def flush(self, beginnings: bool = True) -> None:
+        """Write all that is held back. Without `beginnings`, episodes that have no step yet are left out."""
+        for row, pending in enumerate(self._pending):
+            if beginnings or len(pending) > 1 or self._episodes[row] is not None:
+                self._flush(row)
 
     def abandon(self) -> None:
         """Give up the running episodes after a resume, and keep all that was written since the checkpoint."""

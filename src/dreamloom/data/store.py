@@ -4,7 +4,7 @@ import bisect
 import itertools
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
@@ -38,6 +38,7 @@ class EpisodeStore:
             meta = json.loads((path / "store.json").read_bytes())
             check_version(meta["format_version"], FORMAT_VERSION, f"The episode store {path}")
             self.spec = Spec.from_json(meta["spec"])
+            self.origin: dict[str, Any] = dict(meta["origin"])  # the config keys that say how it was recorded
         except FileNotFoundError:
             raise UserError(f"{path} is not an episode store: it has no store.json.") from None
         except (ValueError, KeyError, TypeError):
@@ -49,13 +50,14 @@ class EpisodeStore:
         self.rewind(len(self._written))
 
     @classmethod
-    def create(cls, path: Path, spec: Spec) -> "EpisodeStore":
+    def create(cls, path: Path, spec: Spec, origin: dict[str, Any] | None = None) -> "EpisodeStore":
         """Open the store at `path`, making an empty one where there is none."""
         if not (path / "store.json").exists():
             path.mkdir(parents=True, exist_ok=True)
             (path / "data.bin").touch()
             (path / "index.jsonl").touch()
-            write_text(path / "store.json", json.dumps({"format_version": FORMAT_VERSION, "spec": spec.to_json()}))
+            meta = {"format_version": FORMAT_VERSION, "spec": spec.to_json(), "origin": origin or {}}
+            write_text(path / "store.json", json.dumps(meta))
         return cls(path)
 
     def __len__(self) -> int:
@@ -131,24 +133,31 @@ class EpisodeStore:
 
     def episode(self, number: int) -> dict[str, np.ndarray]:
         """Every array of one episode, with T + 1 rows for T actions."""
-        chunks = self._episodes[number]
-        rows = np.concatenate([np.arange(self._starts[index], self._starts[index + 1]) for index in chunks])
-        return {name: self.read(name, rows) for name in self._written[chunks[0]]["arrays"]}
+        pieces = [arrays for arrays, _ in self.pieces(number)]
+        return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+    def pieces(self, number: int) -> Iterator[tuple[dict[str, np.ndarray], End | None]]:
+        """One episode chunk by chunk, as `append` took it."""
+        for index in self._episodes[number]:
+            rows, chunk = np.arange(self._starts[index], self._starts[index + 1]), self._written[index]
+            yield {name: self.read(name, rows) for name in chunk["arrays"]}, chunk["end"]
+
+    def length(self, number: int) -> int:
+        """An episode's number of actions."""
+        return sum(self._written[index]["rows"] for index in self._episodes[number]) - 1
 
     def end(self, number: int) -> End | None:
         """How an episode ended. None if it is still running or was cut off."""
         return self._written[self._episodes[number][-1]]["end"]
 
-    def links(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each row: the row before it in its episode (itself for a first row), and whether it is terminal."""
-        previous, terminal = np.arange(self.rows) - 1, np.zeros(self.rows, bool)
+    def links(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each row: the one before it (itself for a first row), its step in the episode, whether it is terminal."""
+        previous, age, terminal = np.empty(self.rows, int), np.empty(self.rows, int), np.zeros(self.rows, bool)
         for number, chunks in enumerate(self._episodes):
-            last = self._starts[chunks[0]]
-            for index in chunks:
-                previous[self._starts[index]] = last
-                last = self._starts[index + 1] - 1
-            terminal[last] = self.end(number) == "terminated"
-        return previous, terminal
+            rows = np.concatenate([np.arange(self._starts[index], self._starts[index + 1]) for index in chunks])
+            previous[rows[0]], previous[rows[1:]], age[rows] = rows[0], rows[:-1], np.arange(len(rows))
+            terminal[rows[-1]] = self.end(number) == "terminated"
+        return previous, age, terminal
 
     def _chunk_of(self, row: int) -> int:
         if not 0 <= row < self.rows:

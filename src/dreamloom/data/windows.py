@@ -10,6 +10,8 @@ from torch import Tensor
 from dreamloom.core.batched import Observation
 from dreamloom.data.store import EpisodeStore, observation_name
 
+EARLY_STEPS = 25
+
 
 class Window(NamedTuple):
     """T frames and the T − 1 transitions between them: `actions[:, t]` led from frame t to frame t + 1.
@@ -28,19 +30,25 @@ class Windows:
     """A view of the rows that the store holds now. Draws use torch's global generator."""
 
     def __init__(
-        self, store: EpisodeStore, device: torch.device, clip_rewards: bool = False, recency: float = 0.0
+        self,
+        store: EpisodeStore,
+        device: torch.device,
+        clip_rewards: bool = False,
+        recency: float = 0.0,
+        early_share: float = 0.0,
     ) -> None:
         self.store, self.device = store, device
-        self._clip_rewards, self._recency = clip_rewards, recency
+        self._clip_rewards, self._recency, self._early_share = clip_rewards, recency, early_share
         self._actions = np.zeros((0, *store.spec.action.shape), np.int8)
         self._rewards = np.zeros(0, np.float32)
         self.refresh()
 
     def refresh(self) -> None:
         """Take in the rows that were appended since the last call."""
-        self._previous, self._terminal = self.store.links()
-        self.transition_rows = np.flatnonzero(self._previous != np.arange(self.store.rows))
+        self._previous, age, self._terminal = self.store.links()
+        self.transition_rows = np.flatnonzero(age > 0)
         """The rows that an action led to."""
+        self.first_rows, self._early_rows = np.flatnonzero(age == 0), np.flatnonzero((age > 0) & (age <= EARLY_STEPS))
         new = np.arange(len(self._rewards), self.store.rows)
         if len(new):
             rewards = self.store.read("reward", new)
@@ -48,9 +56,15 @@ class Windows:
             self._actions = np.concatenate([self._actions, self.store.read("action", new)])
 
     def draw(self, count: int) -> np.ndarray:
-        """Rows that an action led to. One at a fraction u of the store has weight u^recency, whatever its episode."""
+        """Rows that an action led to. One at a fraction u of the store has weight u^recency, whatever its episode.
+
+        A share comes from the first steps of episodes. Every score depends on those, yet in a task that goes on
+        long after the agent has failed they are a sliver of the data.
+        """
         place = torch.rand(count, dtype=torch.float64).numpy() ** (1 / (1 + self._recency))
-        return self.transition_rows.take((place * len(self.transition_rows)).astype(int), mode="clip")
+        early = round(count * self._early_share)
+        pools = ((self._early_rows, place[:early]), (self.transition_rows, place[early:]))
+        return np.concatenate([rows.take((u * len(rows)).astype(int), mode="clip") for rows, u in pools])
 
     def rows(self, last: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """The row numbers and the mask, both [B, T], of the windows that end at `last`."""
@@ -88,7 +102,8 @@ class Windows:
 
     def mean_reward(self, start: int) -> float:
         """The reward for each transition from row `start` on, clipped as in training."""
-        return float(self._rewards[self.transition_rows[self.transition_rows >= start]].mean())
+        rows = self.transition_rows[self.transition_rows >= start]
+        return float(self._rewards[rows].mean()) if len(rows) else 0.0
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)

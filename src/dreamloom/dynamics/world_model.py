@@ -1,7 +1,8 @@
 """An action-conditioned flow model of the next latent, with reward and termination heads."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +10,11 @@ from torch import Tensor, nn
 
 from dreamloom.core.batched import Metrics
 from dreamloom.core.spec import Spec
-from dreamloom.core.typed import Count, Weight
+from dreamloom.core.typed import Count, Natural, Weight
 from dreamloom.data.windows import Window
+from dreamloom.dynamics.ensemble import Ensemble
 from dreamloom.flow.matching import Flow, Network
-from dreamloom.nn.blocks import RunningMoments, mlp
+from dreamloom.nn.blocks import RunningMoments, make_activation, mlp
 from dreamloom.nn.two_hot import TwoHot
 
 # A few action inputs stand beside hundreds of latent ones, and would otherwise be slow to gain any weight.
@@ -23,6 +25,10 @@ class Prediction(NamedTuple):
     latent: Tensor  # [B, N, C]
     reward: Tensor  # [B], expected given the sampled latent
     termination: Tensor  # [B], a probability
+    doubt: Tensor | None = None  # [B], in rewards: zero where the model is as sure as on its own data
+
+
+Predict = Callable[[Tensor, Tensor], Prediction]
 
 
 class MlpWorldModel(nn.Module):
@@ -31,6 +37,9 @@ class MlpWorldModel(nn.Module):
     The flow generates the standardised change of the latent. The outcome head reads the trunk and the flow's
     estimate of that change, so a reward agrees with the frame that was sampled.
     """
+
+    low: Tensor
+    high: Tensor
 
     def __init__(
         self,
@@ -42,23 +51,34 @@ class MlpWorldModel(nn.Module):
         depth: Count = 2,
         head_width: Count = 256,
         head_depth: Count = 1,
+        activation: Literal["silu", "relu"] = "silu",
         context_noise: Weight = 0.1,
         outcome_weight: Weight = 1.0,
+        ensemble: Natural = 0,
     ) -> None:
         super().__init__()
         self.flow, self.context = flow, context
         self.context_noise, self.outcome_weight = context_noise, outcome_weight
         size = math.prod(latent_shape)
         self.change = RunningMoments((size,), rate=0.002)
-        self.trunk = mlp(context * (size + spec.action.width), width, depth)
+        self.register_buffer("low", torch.full((size,), math.inf))
+        self.register_buffer("high", torch.full((size,), -math.inf))
+        inputs = context * (size + spec.action.width)
+        self.trunk = mlp(inputs, width, depth, activation)
         self.condition = nn.Linear(width, head_width)
         self.noisy_input = nn.Linear(size + 1, head_width, bias=False)
-        self.head = nn.Sequential(nn.SiLU(), mlp(head_width, head_width, head_depth - 1), nn.Linear(head_width, size))
+        self.head = nn.Sequential(
+            make_activation(activation),
+            mlp(head_width, head_width, head_depth - 1, activation),
+            nn.Linear(head_width, size),
+        )
         self.rewards = TwoHot()
         outcome_width = max(head_width // 2, 1)
         self.outcome = nn.Sequential(
-            mlp(width + size, outcome_width, 1), nn.Linear(outcome_width, self.rewards.size + 1)
+            mlp(width + size, outcome_width, 1, activation), nn.Linear(outcome_width, self.rewards.size + 1)
         )
+
+        self.ensemble = Ensemble(inputs, size, ensemble) if ensemble else None
 
     def loss(self, window: Window) -> tuple[Tensor, Metrics]:
         """Learn the last transition of windows of `context` + 1 frames."""
@@ -66,33 +86,44 @@ class MlpWorldModel(nn.Module):
         context, target = latents[:, :-1], latents[:, -1]
         if self.training:
             self.change.update(target - context[:, -1])
+            self.low, self.high = self.low.minimum(latents.amin((0, 1))), self.high.maximum(latents.amax((0, 1)))
         scale = self.change.std
         if self.training and self.context_noise:
             # In a rollout the context is the model's own imperfect output. Noise teaches it to steer back.
             level = 2 * self.context_noise * torch.rand(len(context), 1, 1, device=context.device)
             context = torch.addcmul(context, torch.randn_like(context), level * scale)
-        features = self._read(context, window.actions, scale)
-        errors, change = self.flow.loss(self._denoiser(features), (target - context[:, -1]) / scale)
+        inputs, true_change = self._inputs(context, window.actions, scale), (target - context[:, -1]) / scale
+        features = self.trunk(inputs)
+        errors, change = self.flow.loss(self._denoiser(features), true_change)
         reward_logits, termination_logit = self._outcome(features, change.detach())
         terms = {
             "flow": errors.mean(),
             "reward": self.rewards.loss(reward_logits, window.rewards[:, -1]).mean(),
             "termination": F.binary_cross_entropy_with_logits(termination_logit, window.terminated[:, -1].float()),
         }
-        return terms["flow"] + self.outcome_weight * (terms["reward"] + terms["termination"]), terms
+        total = terms["flow"] + self.outcome_weight * (terms["reward"] + terms["termination"])
+        if self.ensemble:
+            terms["ensemble"] = self.ensemble.loss(inputs, true_change)
+            total = total + terms["ensemble"]
+        return total, terms
 
     def predict(self, latents: Tensor, actions: Tensor) -> Prediction:
         """Sample what follows `context` latents [B, T, N, C], given the action taken at each of them [B, T, A]."""
         context, scale = latents.flatten(2), self.change.std
-        features = self._read(context, actions, scale)
+        inputs = self._inputs(context, actions, scale)
+        features = self.trunk(inputs)
         change = self.flow.sample(self._denoiser(features), torch.randn_like(context[:, -1]))
         reward_logits, termination_logit = self._outcome(features, change)
-        latent = torch.addcmul(context[:, -1], change, scale).view_as(latents[:, -1])
-        return Prediction(latent, self.rewards.mean(reward_logits), termination_logit.sigmoid())
+        # However long a rollout, it stays near the range that has been seen. Before any training it stays at zero.
+        margin = (self.high - self.low) / 4
+        bounds = ((self.low - margin).nan_to_num(posinf=0), (self.high + margin).nan_to_num(neginf=0))
+        latent = torch.addcmul(context[:, -1], change, scale).clamp(*bounds).view_as(latents[:, -1])
+        doubt = self.rewards.unit * self.ensemble.doubt(inputs) if self.ensemble else None
+        return Prediction(latent, self.rewards.mean(reward_logits), termination_logit.sigmoid(), doubt)
 
-    def _read(self, context: Tensor, actions: Tensor, scale: Tensor) -> Tensor:
+    def _inputs(self, context: Tensor, actions: Tensor, scale: Tensor) -> Tensor:
         changes = context.diff(dim=1) / scale
-        return self.trunk(torch.cat([context[:, -1], changes.flatten(1), ACTION_GAIN * actions.flatten(1)], 1))
+        return torch.cat([context[:, -1], changes.flatten(1), ACTION_GAIN * actions.flatten(1)], 1)
 
     def _denoiser(self, features: Tensor) -> Network:
         condition = self.condition(features)
@@ -101,3 +132,15 @@ class MlpWorldModel(nn.Module):
     def _outcome(self, features: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.outcome(torch.cat([features, change], 1)).float()
         return logits[:, 1:], logits[:, 0]
+
+
+def penalised(predict: Predict, weight: float) -> Predict:
+    """Take `weight` times the model's doubt off each reward."""
+
+    def cautious(latents: Tensor, actions: Tensor) -> Prediction:
+        prediction = predict(latents, actions)
+        if prediction.doubt is None:
+            return prediction
+        return prediction._replace(reward=prediction.reward - weight * prediction.doubt)
+
+    return cautious if weight else predict

@@ -1,58 +1,61 @@
-"""Making the real environment that a config names."""
+"""Making the batched real environment that a config names."""
 
-from typing import Any
+import math
+import os
+from collections.abc import Callable
+from functools import partial
 
 import gymnasium as gym
 import torch
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from dreamloom.core.errors import UserError, suggest
-from dreamloom.core.schema import Config
-from dreamloom.core.targets import import_user_module
+from dreamloom.core.errors import UserError
+from dreamloom.core.schema import Config, EnvConfig
 from dreamloom.envs import atari
 from dreamloom.envs.real import RealEnv
+from dreamloom.envs.single import Factory, make_in_worker, make_raw, wrap
 from dreamloom.envs.spaces import Spaces
 
 
-class ActionRepeat(gym.Wrapper):
-    """Holds each action for several steps and sums their rewards."""
-
-    def __init__(self, env: gym.Env, times: int) -> None:
-        super().__init__(env)
-        self.times = times
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        total = 0.0
-        for _ in range(self.times):
-            observation, reward, terminated, truncated, info = self.env.step(action)
-            total += float(reward)
-            if terminated or truncated:
-                break
-        return observation, total, terminated, truncated, info
-
-
-def make_real_env(config: Config, num_envs: int, seed: int, device: torch.device) -> RealEnv:
-    env: VectorEnv
-    if config.env.atari_protocol and (rom := atari.find_rom(config.env.id)):
-        env = atari.AtariGame(rom, num_envs, config.env.action_repeat, config.training.image_size)
+def make_real_env(
+    config: Config, num_envs: int, seed: int, device: torch.device, factory: Factory | None = None
+) -> RealEnv:
+    """A factory that returns a vector environment decides the number of copies itself."""
+    settings, image_size = config.env, config.training.image_size
+    if factory is None and settings.atari_protocol and (rom := atari.find_rom(settings.id)):
+        if settings.kwargs:
+            raise UserError(
+                "The Atari protocol fixes the game's settings. Drop env.kwargs, or set env.atari_protocol=false."
+            )
+        env: VectorEnv = atari.AtariGame(rom, num_envs, settings.action_repeat, image_size)
+        limit = None
     else:
-        env = SyncVectorEnv([lambda: _make_one(config)] * num_envs, autoreset_mode=AutoresetMode.SAME_STEP)
-    return RealEnv(env, Spaces(env.single_observation_space, env.single_action_space), seed, device)
-
-
-def _make_one(config: Config) -> gym.Env:
-    module, _, name = config.env.id.rpartition(":")
-    if module:
-        import_user_module(module, "env.id")
+        first = make_raw(settings, image_size, factory)
+        limit = getattr(getattr(first, "spec", None), "max_episode_steps", None)
+        limit = limit and math.ceil(limit / settings.action_repeat)
+        if isinstance(first, VectorEnv):
+            if settings.action_repeat > 1 or settings.pixels:
+                raise UserError("env.action_repeat and env.pixels need a factory of single environments.")
+            env = first
+        else:
+            another = partial(make_in_worker, settings, image_size, factory, os.getpid())
+            env = _vectorise(wrap(first, settings, image_size), another, num_envs, settings)
     try:
-        env = gym.make(name, disable_env_checker=True)
-    except gym.error.UnregisteredEnv:
-        games = atari.games() if config.env.atari_protocol else {}
-        advice = suggest(atari.game_name(name), games) or suggest(name, gym.registry)
-        raise UserError(
-            f"env.id '{config.env.id}' is not a known game or Gymnasium id."
-            + (advice or " For your own environment, name the module that registers it: my_package:MyEnv-v0.")
-        ) from None
-    except gym.error.Error as error:
-        raise UserError(f"env.id '{config.env.id}' cannot be made: {error}") from error
-    return ActionRepeat(env, config.env.action_repeat)
+        return RealEnv(
+            env, Spaces(env.single_observation_space, env.single_action_space, settings.keys, limit), seed, device
+        )
+    except UserError:
+        env.close()
+        raise
+
+
+def _vectorise(first: gym.Env, another: Callable[[], gym.Env], count: int, settings: EnvConfig) -> VectorEnv:
+    mode = AutoresetMode.SAME_STEP
+    if settings.parallel and count > 1:
+        first.close()
+        # A forked worker would inherit the run's lock and torch's threads.
+        return AsyncVectorEnv([another] * count, shared_memory=False, context="spawn", autoreset_mode=mode)
+    env = SyncVectorEnv([lambda: first, *[another] * (count - 1)], autoreset_mode=mode)
+    if len({id(each.unwrapped) for each in env.envs}) < count:
+        raise UserError("The factory returned the same environment twice. Have it make a new one at each call.")
+    return env

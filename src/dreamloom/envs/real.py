@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import concatenate, create_empty_array
 from torch import Tensor
 
 from dreamloom.core.batched import Observation, Start, Step
@@ -56,9 +55,7 @@ class RealEnv:
         self, observation: dict[str, np.ndarray], finals: Any, done: np.ndarray
     ) -> dict[str, np.ndarray]:
         """Only the rows that ended have a final observation; ALE leaves the others uninitialised."""
-        space, ended = self.spaces.observation_space, [finals[row] for row in np.flatnonzero(done)]
-        batch: Any = create_empty_array(space, len(ended))
-        encoded = self.spaces.encode(concatenate(space, ended, batch))
+        encoded = self.spaces.encode_each([finals[row] for row in np.flatnonzero(done)])
         final = {key: value.copy() for key, value in observation.items()}
         for key, value in encoded.items():
             final[key][done] = value

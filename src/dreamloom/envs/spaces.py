@@ -1,138 +1,36 @@
 """Translating between Gymnasium spaces and dreamloom's fields."""
 
+import copy
 import logging
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from dreamloom.core.errors import NonFiniteError, UserError, suggest
-from dreamloom.core.spec import Field, Spec
+from dreamloom.core.spec import Spec
+from dreamloom.envs import layout
+from dreamloom.envs.codecs import Codec, action_codec, observation_codec
 
 logger = logging.getLogger(__name__)
 
-MIN_IMAGE_SIDE = 16
-MAX_GRID_CLASSES = 32
-MAX_ONE_HOT_WIDTH = 4096
-
-Path = tuple[str | int, ...]
-
-
-class Codec:
-    """Converts batches of one array-valued space to its field and back."""
-
-    field: Field
-
-    def __init__(self, space: Any) -> None:
-        self.shape: tuple[int, ...] = space.shape
-        self.dtype = space.dtype
-        self.low, self.high = _bounds(space)
-
-    def encode(self, values: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
-
-    def decode(self, values: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
-
-    def nearest_to_zero(self, count: int) -> np.ndarray:
-        return self._fit(np.zeros((count, *self.shape)))
-
-    def _fit(self, values: np.ndarray) -> np.ndarray:
-        """The nearest members of the space."""
-        values = values.reshape(len(values), *self.shape)
-        if not np.issubdtype(self.dtype, np.floating):
-            values = np.rint(values)
-        return np.clip(values, self.low, self.high).astype(self.dtype)
-
-
-class DiscreteCodec(Codec):
-    def __init__(self, space: Any) -> None:
-        super().__init__(space)
-        classes = (self.high - self.low + 1).astype(int).ravel()
-        self.field = Field("discrete", (len(classes),), tuple(classes.tolist()))
-
-    def encode(self, values: np.ndarray) -> np.ndarray:
-        return (values - self.low).astype(np.int64).reshape(len(values), -1)
-
-    def decode(self, values: np.ndarray) -> np.ndarray:
-        return self._fit(values + self.low.ravel())
-
-
-class VectorCodec(Codec):
-    """Keeps the environment's units. The autoencoder standardises them."""
-
-    def __init__(self, space: Any) -> None:
-        super().__init__(space)
-        self.field = Field("vector", (math.prod(self.shape),))
-
-    def encode(self, values: np.ndarray) -> np.ndarray:
-        return values.astype(np.float32).reshape(len(values), -1)
-
-    def decode(self, values: np.ndarray) -> np.ndarray:
-        return self._fit(values)
-
-
-class ImageCodec(Codec):
-    """Maps the space's bounds to 0 and 255, with channels last."""
-
-    def __init__(self, space: Any) -> None:
-        super().__init__(space)
-        shape = self.shape if len(self.shape) == 3 else (*self.shape, 1)
-        self._channels_first = shape[0] < MIN_IMAGE_SIDE
-        self.field = Field("image", (*shape[1:], shape[0]) if self._channels_first else shape)
-        self._zero = float(self.low.min())
-        self._unit = (float(self.high.max()) - self._zero) / 255 or 1.0
-
-    def encode(self, values: np.ndarray) -> np.ndarray:
-        if (values.dtype, self._zero, self._unit) != (np.uint8, 0, 1):
-            values = np.rint((values - self._zero) / self._unit).clip(0, 255)
-        values = np.moveaxis(values, 1, -1) if self._channels_first else values
-        return values.astype(np.uint8, order="C").reshape(len(values), *self.field.shape)
-
-    def decode(self, values: np.ndarray) -> np.ndarray:
-        values = np.moveaxis(values, -1, 1) if self._channels_first else values
-        return self._fit(values * self._unit + self._zero)
-
-
-class BoxActionCodec(Codec):
-    """Maps [-1, 1] onto each component's range: linearly where it is finite, else through atanh."""
-
-    _EDGE = 1 - 1e-6
-
-    def __init__(self, space: Any) -> None:
-        super().__init__(space)
-        self.field = Field("vector", (math.prod(self.shape),))
-        low, high = self.low.ravel(), self.high.ravel()
-        # ±3.4e38 is how some environments say unbounded.
-        self._has_low, self._has_high = np.abs(low) < 1e30, np.abs(high) < 1e30
-        self._low, self._high = np.where(self._has_low, low, 0), np.where(self._has_high, high, 0)
-        self._cases = [self._has_low & self._has_high, self._has_low, self._has_high]
-
-    def encode(self, values: np.ndarray) -> np.ndarray:
-        x, low, high = values.reshape(len(values), -1), self._low, self._high
-        span = np.where(high > low, high - low, 1)
-        unit = [2 * (x - low) / span - 1, 2 * np.tanh(x - low) - 1, 1 - 2 * np.tanh(high - x)]
-        return np.select(self._cases, unit, np.tanh(x)).clip(-1, 1).astype(np.float32)
-
-    def decode(self, values: np.ndarray) -> np.ndarray:
-        u, low, high = values.astype(np.float64).clip(-1, 1), self._low, self._high
-
-        def stretch(x: np.ndarray) -> np.ndarray:
-            return np.arctanh(x.clip(-self._EDGE, self._EDGE))
-
-        ranged = [low + (u + 1) / 2 * (high - low), low + stretch((u + 1) / 2), high - stretch((1 - u) / 2)]
-        return self._fit(np.select(self._cases, ranged, stretch(u)))
+LONG_VECTOR = 1024
 
 
 class Spaces:
     """An environment's two spaces, with a codec for the action and for each usable part of the observation."""
 
-    def __init__(self, observation: spaces.Space, action: spaces.Space, keys: Sequence[str] | None = None) -> None:
+    def __init__(
+        self,
+        observation: spaces.Space,
+        action: spaces.Space,
+        keys: Sequence[str] | None = None,
+        max_episode_steps: int | None = None,
+    ) -> None:
         self.observation_space, self.action_space = observation, action
-        self.action = _action_codec(action)
-        self.leaves = {".".join(map(str, path)) or "observation": (path, leaf) for path, leaf in _leaves(observation)}
+        self.action = action_codec(action)
+        self.leaves = {layout.key_of(path): (path, leaf) for path, leaf in layout.leaves(observation)}
         for key in keys or ():
             if not any(_selects(key, name) for name in self.leaves):
                 advice = suggest(key, self.leaves) or f" It has: {', '.join(self.leaves)}."
@@ -141,7 +39,7 @@ class Spaces:
         self.unusable: list[str] = []
         for name, (_, leaf) in self.leaves.items():
             if keys is None or any(_selects(key, name) for key in keys):
-                if codec := _observation_codec(leaf):
+                if codec := observation_codec(leaf):
                     self.codecs[name] = codec
                 else:
                     self.unusable.append(f"'{name}' ({type(leaf).__name__})")
@@ -150,25 +48,59 @@ class Spaces:
                 f"The observation {', '.join(self.unusable) or 'is empty and'} cannot be used. Wrap the environment "
                 "so that it gives Box, Discrete, MultiDiscrete or MultiBinary values, alone or in a Dict or Tuple."
             )
-        self.spec = Spec({name: codec.field for name, codec in self.codecs.items()}, self.action.field)
+        fields = {name: codec.field for name, codec in self.codecs.items()}
+        described = {"observation": layout.describe(observation), "action": layout.describe(action)}
+        self.spec = Spec(fields, self.action.field, described, max_episode_steps)
+
+    @classmethod
+    def from_spec(cls, spec: Spec) -> "Spaces":
+        observation, action = (layout.rebuild(spec.spaces[name]) for name in ("observation", "action"))
+        return cls(observation, action, list(spec.observations), spec.max_episode_steps)
 
     def announce(self) -> None:
         used = (
             f"{key} ({field.kind} {'×'.join(map(str, field.shape))})" for key, field in self.spec.observations.items()
         )
         logger.info("Observations: %s", ", ".join(used))
+        for key, field in self.spec.observations.items():
+            if field.kind == "vector" and field.width > LONG_VECTOR:
+                logger.warning("'%s' is read as a long vector. If it is a picture, declare its bounds.", key)
         if self.unusable:
             logger.warning("Left out, as dreamloom cannot learn from it: observation %s", ", ".join(self.unusable))
 
     def encode(self, batch: Any) -> dict[str, np.ndarray]:
         """A vector environment's observations as fields, checked against the declared space."""
-        return {name: codec.encode(self._checked(name, batch)) for name, codec in self.codecs.items()}
+        return {
+            name: codec.encode(self._checked(name, np.asarray(self._part(name, batch))))
+            for name, codec in self.codecs.items()
+        }
 
-    def _checked(self, name: str, batch: Any) -> np.ndarray:
+    def encode_each(self, observations: Sequence[Any]) -> dict[str, np.ndarray]:
+        """As `encode`, for a list of single observations."""
+        return {
+            name: codec.encode(self._checked(name, np.stack([self._part(name, each) for each in observations])))
+            for name, codec in self.codecs.items()
+        }
+
+    def decode(self, fields: Mapping[str, np.ndarray]) -> Any:
+        """Fields as a vector environment's observations. A part that is not modelled holds one fixed value."""
+        count = len(next(iter(fields.values())))
+
+        def leaf(path: layout.Path, space: spaces.Space) -> Any:
+            if (name := layout.key_of(path)) in fields:
+                return self.codecs[name].decode(fields[name])
+            fixed = copy.deepcopy(space)
+            fixed.seed(0)
+            value = fixed.sample()
+            return (value,) * count if isinstance(value, str) else np.stack([value] * count)
+
+        return layout.assemble(self.observation_space, leaf)
+
+    def _part(self, name: str, observation: Any) -> Any:
+        return layout.pick(observation, self.leaves[name][0])
+
+    def _checked(self, name: str, values: np.ndarray) -> np.ndarray:
         codec = self.codecs[name]
-        for part in self.leaves[name][0]:
-            batch = batch[part]
-        values = np.asarray(batch)
         if values.shape[1:] != codec.shape:
             raise UserError(
                 f"Observation '{name}' has shape {values.shape[1:]}, but its space declares {codec.shape}. "
@@ -192,59 +124,3 @@ class Spaces:
 
 def _selects(key: str, name: str) -> bool:
     return name == key or name.startswith(f"{key}.")
-
-
-def _leaves(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
-    if isinstance(space, spaces.Dict):
-        for key, child in space.items():
-            yield from _leaves(child, (*path, key))
-    elif isinstance(space, spaces.Tuple):
-        for index, child in enumerate(space):
-            yield from _leaves(child, (*path, index))
-    else:
-        yield path, space
-
-
-def _bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(space, spaces.Box):
-        low, high = space.low, space.high
-    elif isinstance(space, spaces.MultiBinary):
-        low, high = np.zeros(space.shape), np.ones(space.shape)
-    else:
-        low = space.start
-        high = low + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
-    return np.asarray(low, np.float64), np.asarray(high, np.float64)
-
-
-_DISCRETE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-
-
-def _is_small_grid(space: spaces.Box) -> bool:
-    classes = space.high.astype(np.float64) - space.low + 1
-    integer = not np.issubdtype(space.dtype, np.floating)
-    return bool(integer and classes.max() <= MAX_GRID_CLASSES and classes.sum() <= MAX_ONE_HOT_WIDTH)
-
-
-def _observation_codec(space: spaces.Space) -> Codec | None:
-    """The space decides, never the values of a frame."""
-    if isinstance(space, _DISCRETE_SPACES):
-        return DiscreteCodec(space)
-    if not isinstance(space, spaces.Box) or 0 in space.shape:
-        return None
-    if _is_small_grid(space):
-        return DiscreteCodec(space)
-    wide = [side >= MIN_IMAGE_SIDE for side in space.shape]
-    if space.is_bounded() and wide in ([True, True], [True, True, False], [False, True, True]):
-        return ImageCodec(space)
-    return VectorCodec(space)
-
-
-def _action_codec(space: spaces.Space) -> Codec:
-    if isinstance(space, _DISCRETE_SPACES) or (isinstance(space, spaces.Box) and _is_small_grid(space)):
-        return DiscreteCodec(space)
-    if isinstance(space, spaces.Box):
-        return BoxActionCodec(space)
-    raise UserError(
-        f"The action space {space} is not supported. Wrap the environment, for example in "
-        "gymnasium.wrappers.TransformAction, so that it takes Box, Discrete, MultiDiscrete or MultiBinary actions."
-    )

@@ -9,12 +9,10 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from dreamloom.core.batched import BatchedEnv, Mapped, Observation, Step
+from dreamloom.core.batched import Actor, Observation, Step
 from dreamloom.core.schema import EvalConfig
 from dreamloom.envs.real import RealEnv
 from dreamloom.evaluation.evaluator import Scores
-from dreamloom.policy.actor_critic import ActorCritic
-from dreamloom.policy.rollout import act, burn_in
 
 logger = logging.getLogger(__name__)
 
@@ -39,12 +37,13 @@ def idle_player(env: RealEnv) -> Iterator[Step]:
         yield env.step(action)
 
 
-def policy_player(policy: ActorCritic, see: Callable[[Observation], Observation], deterministic: bool) -> Player:
-    def play(env: BatchedEnv) -> Iterator[Step]:
-        env = Mapped(env, see)
-        carry = burn_in(policy, env.reset())
+def actor_player(make_actor: Callable[[], Actor], see: Callable[[Observation], Observation]) -> Player:
+    def play(env: RealEnv) -> Iterator[Step]:
+        actor, (frames, mask) = make_actor(), env.reset()
+        observation, first = {key: value[:, -1] for key, value in frames.items()}, mask[:, -1]
         while True:
-            step, carry = act(policy, env, carry, deterministic)
+            step = env.step(actor(see(observation), first))
+            observation, first = step.observation, step.first
             yield step
 
     return play
@@ -89,8 +88,9 @@ class EpisodeBenchmark:
         }
 
     def _play(self, player: Player, episodes: int) -> tuple[Tensor, int]:
-        waves = []
-        for played in range(0, episodes, PARALLEL_EPISODES):
+        returns, cut = torch.zeros(0, dtype=torch.float64), 0
+        while (played := len(returns)) < episodes:
             with closing(self.make_env(min(PARALLEL_EPISODES, episodes - played), self.seed + played)) as env:
-                waves.append(first_returns(player(env), self.config.max_episode_steps))
-        return torch.cat([returns for returns, _ in waves]), sum(cut for _, cut in waves)
+                wave, unfinished = first_returns(player(env), self.config.max_episode_steps)
+            returns, cut = torch.cat([returns, wave]), cut + unfinished
+        return returns[:episodes], cut

@@ -8,9 +8,7 @@ from torch import Tensor
 from dreamloom.core.batched import LATENT, Start, Step, rows_where
 from dreamloom.core.spec import Field
 from dreamloom.data.windows import Window
-from dreamloom.dynamics.world_model import Prediction
-
-Predict = Callable[[Tensor, Tensor], Prediction]
+from dreamloom.dynamics.world_model import Predict
 
 
 class ImaginedEnv:

@@ -1,8 +1,13 @@
 """Distributions over actions."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributions import Distribution, constraints
 
 
 class MultiCategorical:
@@ -30,3 +35,105 @@ class MultiCategorical:
     def entropy(self) -> Tensor:
         joined = torch.cat(self.log_probs, -1)
         return -(joined.exp() * joined).sum(-1)
+
+
+class Delta(Distribution):
+    """All the mass at `param`. Its last dimension is the event, unless the two shapes are given."""
+
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+    has_rsample = True
+
+    def __init__(
+        self,
+        param: Tensor,
+        atol: float = 1e-6,
+        rtol: float = 1e-6,
+        batch_shape: Sequence[int] | None = None,
+        event_shape: Sequence[int] | None = None,
+    ) -> None:
+        if event_shape is None:
+            event_shape = param.shape[-1:] if batch_shape is None else param.shape[len(batch_shape) :]
+        if batch_shape is None:
+            batch_shape = param.shape[: param.ndim - len(event_shape)]
+        self.param, self.atol, self.rtol = param, atol, rtol
+        super().__init__(torch.Size(batch_shape), torch.Size(event_shape), validate_args=False)
+
+    def update(self, param: Tensor) -> None:
+        self.param = param
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.param.expand((*sample_shape, *self.param.shape))
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.rsample(sample_shape).detach()
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """+∞ where every component has |x − p| < atol + rtol·|p|, else −∞."""
+        near = (value - self.param).abs() < self.atol + self.rtol * self.param.abs()
+        if self.event_shape:
+            near = near.flatten(-len(self.event_shape)).all(-1)
+        return torch.where(near, math.inf, -math.inf).to(torch.result_type(value, 1.0))
+
+    @property
+    def mean(self) -> Tensor:
+        return self.param
+
+    @property
+    def mode(self) -> Tensor:
+        return self.param
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self.param
+
+
+class TanhNormal(Distribution):
+    """tanh(x) for x ~ N(loc, scale²), on [-1, 1]. The last dimension is the event."""
+
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+    support = constraints.independent(constraints.interval(-1.0, 1.0), 1)
+    has_rsample = True
+
+    def __init__(self, loc: Tensor, scale: Tensor) -> None:
+        self.loc, self.scale = torch.broadcast_tensors(loc, scale)
+        self._drawn: tuple[Tensor, Tensor] | None = None
+        super().__init__(self.loc.shape[:-1], self.loc.shape[-1:], validate_args=False)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        noise = torch.randn((*sample_shape, *self.loc.shape), dtype=self.loc.dtype, device=self.loc.device)
+        x = torch.addcmul(self.loc, noise, self.scale)
+        self._drawn = (x.tanh(), x)
+        return self._drawn[0]
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        self.rsample(sample_shape)
+        assert self._drawn is not None
+        self._drawn = (self._drawn[0].detach(), self._drawn[1].detach())
+        return self._drawn[0]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """Finite at ±1 too, and exact for the newest sample even where tanh has rounded it to ±1.
+
+        It uses log(1 − tanh²x) = 2(log 2 − x − softplus(−2x)), which does not cancel.
+        """
+        if self._drawn is not None and value is self._drawn[0]:
+            x = self._drawn[1]
+        else:
+            edge = 1 - torch.finfo(value.dtype).eps
+            x = value.clamp(-edge, edge).atanh()
+        normal = -0.5 * ((x - self.loc) / self.scale).square() - self.scale.log() - 0.5 * math.log(2 * math.pi)
+        return (normal - 2 * (math.log(2) - x - F.softplus(-2 * x))).sum(-1)
+
+    def entropy(self) -> Tensor:
+        """An unbiased, differentiable estimate from one sample, since there is no closed form."""
+        fresh = TanhNormal(self.loc, self.scale)
+        return -fresh.log_prob(fresh.rsample())
+
+    @property
+    def mode(self) -> Tensor:
+        """tanh(loc), which is the median: the density's own peaks lie near ±1 when the scale is large."""
+        return self.loc.tanh()
+
+    @property
+    def deterministic_sample(self) -> Tensor:
+        return self.mode

@@ -1,6 +1,6 @@
 """The policy's networks. How they learn is in `objective`."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,9 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Spec
 from dreamloom.core.typed import Count
 from dreamloom.nn.blocks import RunningMoments, mlp, zeroed
-from dreamloom.nn.distributions import MultiCategorical
 from dreamloom.policy.cores import FrameStack, Lstm
 from dreamloom.policy.encoders import LatentEncoder, PixelEncoder
+from dreamloom.policy.heads import ActionHead
 
 
 class ActorCritic(nn.Module):
@@ -28,20 +28,22 @@ class ActorCritic(nn.Module):
         width: Count = 256,
         depth: Count = 2,
         conv_channels: tuple[Count, ...] = (16, 32, 32),
+        head: Literal["tanh_normal", "normal", "delta"] = "tanh_normal",
+        scale: Literal["state", "independent"] = "state",
+        scale_mapping: str | None = None,
     ) -> None:
         super().__init__()
-        if spec.action.kind != "discrete":
-            raise UserError("This policy takes discrete actions only. Wrap the environment to discretise them.")
         if not conv_channels:
             raise UserError("policy.params.conv_channels must have at least one entry.")
-        self.action, self.reads_latents = spec.action, input == "latent"
+        self.reads_latents = input == "latent"
         self.encoder = LatentEncoder(latent_shape) if self.reads_latents else PixelEncoder(spec, conv_channels, width)
         self.stack = FrameStack(self.encoder.size, frames)
         self.inputs = RunningMoments((self.stack.size,), rate=0.01)
         self.lstm = Lstm(self.stack.size, width) if core == "lstm" else None
         size = (self.lstm or self.stack).size
         self.returns = RunningMoments((), rate=0.01)
-        self.actor = nn.Sequential(mlp(size, width, depth), zeroed(nn.Linear(width, spec.action.width)))
+        self.head = ActionHead(spec.action, head, scale, scale_mapping)
+        self.actor = nn.Sequential(mlp(size, width, depth), zeroed(nn.Linear(width, self.head.size)))
         self.critic = nn.Sequential(mlp(size, width, depth), zeroed(nn.Linear(width, 1)))
 
     def initial_state(self, batch: int) -> Tensor:
@@ -56,8 +58,8 @@ class ActorCritic(nn.Module):
         hidden, memory = self.lstm(self.inputs(stacked), state[:, self.stack.state_size :])
         return hidden, torch.cat([recent, memory], 1)
 
-    def distribution(self, hidden: Tensor) -> MultiCategorical:
-        return MultiCategorical(self.actor(hidden), self.action.classes)
+    def distribution(self, hidden: Tensor) -> Any:
+        return self.head(self.actor(hidden))
 
     def value(self, hidden: Tensor) -> Tensor:
         return self.returns.restore(self.critic(hidden)[..., 0].float())

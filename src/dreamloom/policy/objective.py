@@ -31,21 +31,27 @@ def lambda_returns(
 def actor_critic_loss(policy: ActorCritic, trajectory: Trajectory, config: AgentConfig) -> tuple[Tensor, Metrics]:
     """−mean(log π(a) · stopgrad(G − v)) + w_value · mean((v − G)²) − w_entropy · mean(H).
 
+    For a differentiable rollout the first term is −mean(G − stopgrad(v)).
     With `normalize_returns`, advantages are standardised within the batch and the value error is measured in
     deviations of the return, so the weights mean the same at any scale of reward.
     """
     reward, valid = trajectory.reward, trajectory.valid
     returns = lambda_returns(
         reward, trajectory.next_value, trajectory.terminated, trajectory.truncated, config.gamma, config.return_lambda
-    ).detach()
-    error = returns - trajectory.value
-    advantage = error.detach()
-    scale = policy.adapt(trajectory.hidden, returns if config.normalize_returns else None)
+    )
+    error, advantage = returns.detach() - trajectory.value, returns - trajectory.value.detach()
+    scale = policy.adapt(trajectory.hidden, returns.detach() if config.normalize_returns else None)
     if config.normalize_returns:
         error = error / scale
-        advantage = advantage - masked_mean(advantage, valid)
-        advantage = advantage / (masked_mean(advantage.square(), valid).sqrt() + 1e-4 * scale)
-    actor = -masked_mean(trajectory.log_prob * advantage, valid)
+        advantage = advantage - masked_mean(advantage.detach(), valid)
+        advantage = advantage / (masked_mean(advantage.detach().square(), valid).sqrt() + 1e-4 * scale)
+    if trajectory.log_prob is None:
+        # An action also moves the returns of the steps before it. Dividing that out makes the entropy weight mean
+        # the same as under REINFORCE.
+        steps, carried = len(reward), config.gamma * config.return_lambda
+        actor = -masked_mean(advantage, valid) / sum((1 - back / steps) * carried**back for back in range(steps))
+    else:
+        actor = -masked_mean(trajectory.log_prob * advantage.detach(), valid)
     value = masked_mean(error.square(), valid)
     entropy = masked_mean(trajectory.entropy, valid)
     metrics = {

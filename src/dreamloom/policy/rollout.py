@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dreamloom.core.batched import BatchedEnv, Observation, Start, Step, rows_where
+from dreamloom.nn.distributions import Delta
 from dreamloom.policy.actor_critic import ActorCritic
 
 
@@ -20,7 +21,7 @@ class Carry(NamedTuple):
 class Trajectory(NamedTuple):
     """T steps of B rows; each tensor starts with [T, B]."""
 
-    log_prob: Tensor
+    log_prob: Tensor | None  # None where gradients reach the actor through the rewards instead
     entropy: Tensor
     value: Tensor
     next_value: Tensor  # of the observation that the action led to, which is the final one where an episode was cut
@@ -45,36 +46,84 @@ def advance(carry: Carry, state: Tensor, step: Step) -> Carry:
     return Carry(step.observation, rows_where(step.first, carry.restart_state, state), carry.restart_state)
 
 
+def _in_range(action: Tensor) -> Tensor:
+    """A plain normal reaches beyond [-1, 1]. Its log-probability is still that of the sample itself."""
+    return action.clamp(-1, 1) if action.is_floating_point() else action
+
+
 @torch.no_grad()
-def act(policy: ActorCritic, env: BatchedEnv, carry: Carry, deterministic: bool = False) -> tuple[Step, Carry]:
-    """One step, without learning."""
-    hidden, state = policy(carry.observation, carry.state)
+def choose(
+    policy: ActorCritic, observation: Observation, state: Tensor, deterministic: bool = False
+) -> tuple[Tensor, Tensor]:
+    """An action and the next state, without learning."""
+    hidden, state = policy(observation, state)
     distribution = policy.distribution(hidden)
-    step = env.step(distribution.mode if deterministic else distribution.sample())
+    return _in_range((Delta(distribution.mode) if deterministic else distribution).sample()), state
+
+
+def act(policy: ActorCritic, env: BatchedEnv, carry: Carry) -> tuple[Step, Carry]:
+    action, state = choose(policy, carry.observation, carry.state)
+    step = env.step(action)
     return step, advance(carry, state, step)
 
 
-def rollout(policy: ActorCritic, env: BatchedEnv, carry: Carry, steps: int) -> tuple[Trajectory, Carry]:
-    """Play a window and keep the graph for learning from it.
+class PolicyActor:
+    """A policy as an `Actor`."""
 
-    The heads are evaluated again afterwards, on all steps at once, which is cheaper to differentiate.
-    """
-    hiddens, actions, results, final_values = [], [], [], {}
+    def __init__(self, policy: ActorCritic, deterministic: bool) -> None:
+        self.policy, self.deterministic = policy, deterministic
+        self._state = policy.initial_state(1)
+
+    def __call__(self, observation: Observation, first: Tensor) -> Tensor:
+        state = rows_where(first, self.policy.initial_state(len(first)), self._state)
+        action, self._state = choose(self.policy, observation, state, self.deterministic)
+        return action
+
+
+def rollout(policy: ActorCritic, env: BatchedEnv, carry: Carry, steps: int) -> tuple[Trajectory, Carry]:
+    """Play a window and keep the policy's graph for learning from it."""
+    hiddens, results, final_values = [], [], {}
     for t in range(steps):
         hidden, state = policy(carry.observation, carry.state)
+        distribution = policy.distribution(hidden)
         with torch.no_grad():
-            action = policy.distribution(hidden).sample()
-            step = env.step(action)
+            action = distribution.sample()
+            step = env.step(_in_range(action))
             if step.final is not None:
                 final_values[t] = policy.value(policy(step.final, state)[0])
         carry = advance(carry, state, step)
         hiddens.append(hidden)
-        actions.append(action)
-        results.append((step.reward, step.terminated, step.truncated, step.valid))
+        scored = (distribution.log_prob(action), distribution.entropy())
+        results.append((*scored, step.reward, step.terminated, step.truncated, step.valid))
     hidden = torch.stack([*hiddens, policy(carry.observation, carry.state)[0]])
-    distribution, values = policy.distribution(hidden[:-1]), policy.value(hidden)
+    values = policy.value(hidden)
     next_value = torch.stack([final_values.get(t, values[t + 1]) for t in range(steps)])
-    reward, terminated, truncated, valid = map(torch.stack, zip(*results, strict=True))
-    log_prob, entropy = distribution.log_prob(torch.stack(actions)), distribution.entropy()
+    log_prob, entropy, reward, terminated, truncated, valid = map(torch.stack, zip(*results, strict=True))
     trajectory = Trajectory(log_prob, entropy, values[:-1], next_value, reward, terminated, truncated, valid, hidden)
     return trajectory, carry._replace(state=carry.state.detach())
+
+
+def differentiable_rollout(policy: ActorCritic, frozen: ActorCritic, env: BatchedEnv, steps: int) -> Trajectory:
+    """Play from a reset so that rewards and next values have gradients in the actions, through the world model.
+
+    Next values come from `frozen`, a copy of the policy, so the actor cannot raise them by changing the critic.
+    The policy reads detached observations: gradients around the whole feedback loop tend to explode.
+    """
+    start = env.reset()
+    carry, judge = burn_in(policy, start), burn_in(frozen, start)
+    judged_state = frozen(judge.observation, judge.state)[1]
+    hiddens, judged, entropies, results = [], [], [], []
+    for _ in range(steps):
+        hidden, state = policy({key: value.detach() for key, value in carry.observation.items()}, carry.state)
+        distribution = policy.distribution(hidden)
+        step = env.step(_in_range(distribution.rsample()))
+        carry, judge = advance(carry, state, step), advance(judge, judged_state, step)
+        next_hidden, judged_state = frozen(judge.observation, judge.state)
+        hiddens.append(hidden)
+        judged.append(next_hidden)
+        entropies.append(torch.zeros_like(step.reward) if isinstance(distribution, Delta) else distribution.entropy())
+        results.append((step.reward, step.terminated, step.truncated, step.valid))
+    hidden, entropy = torch.stack(hiddens), torch.stack(entropies)
+    value, next_value = policy.value(hidden), frozen.value(torch.stack(judged))
+    reward, terminated, truncated, valid = map(torch.stack, zip(*results, strict=True))
+    return Trajectory(None, entropy, value, next_value, reward, terminated, truncated, valid, hidden)

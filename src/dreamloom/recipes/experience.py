@@ -24,7 +24,7 @@ RECENT_EPISODES = 10
 class Experience:
     """Plays up to `budget` steps, at random or with the policy, whose memory it keeps between stages."""
 
-    def __init__(self, env: RealEnv, store: EpisodeStore, policy: ActorCritic, budget: int) -> None:
+    def __init__(self, env: RealEnv, store: EpisodeStore, policy: ActorCritic | None, budget: int) -> None:
         self.policy, self.budget, self.num_envs = policy, budget, env.num_envs
         self.recorder = Recorder(store, env.num_envs)
         self.on_episode: Callable[[float, int], None] = lambda score, length: None
@@ -32,7 +32,7 @@ class Experience:
         self._env = ReplayableEnv(env)
         self._see: Callable[[Observation], Observation] = lambda observation: observation
         self._observation: Observation = {}
-        self._state = policy.initial_state(env.num_envs)
+        self._state = torch.zeros(0) if policy is None else policy.initial_state(env.num_envs).to(env.device)
         self._held = torch.zeros(env.num_envs, *store.spec.action.shape, dtype=store.spec.action.dtype)
         self._totals = torch.zeros(2, env.num_envs, dtype=torch.float64)  # of each running episode: reward, length
         self._live = False
@@ -76,9 +76,11 @@ class Experience:
         self.step(self._held)
 
     def act(self) -> None:
+        assert self.policy is not None
         self._state = act(self.policy, self, self._carry())[1].state
 
     def rollout(self, steps: int) -> Trajectory:
+        assert self.policy is not None
         trajectory, carry = rollout(self.policy, self, self._carry(), steps)
         self._state = carry.state
         return trajectory
@@ -91,7 +93,6 @@ class Experience:
             "held": self._held,
             "totals": self._totals,
             "recent_scores": self.recent_scores,
-            "steps": self.steps,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

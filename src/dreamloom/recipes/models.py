@@ -80,9 +80,23 @@ def build_models(config: Config, spec: Spec) -> Models:
         )
     world_model = make("stage_2", latent_shape=shape, flow=make_flow(config, math.prod(shape)))
     policy = make("policy", latent_shape=shape)
+    if getattr(getattr(policy, "head", None), "kind", None) == "delta" and not learns_through_dynamics(
+        config, spec, policy
+    ):
+        raise UserError(
+            "policy.params.head=delta has no log-probability. It needs latents and gradients through the model."
+        )
+    if config.agent.uncertainty_penalty and isinstance(world_model, MlpWorldModel) and world_model.ensemble is None:
+        raise UserError("agent.uncertainty_penalty needs an ensemble to measure doubt. Set stage_2.params.ensemble=3.")
     if config.agent.model_free:
         return Models(autoencoder if policy.reads_latents else None, None, policy)
     return Models(autoencoder, world_model, policy)
+
+
+def learns_through_dynamics(config: Config, spec: Spec, policy: ActorCritic) -> bool:
+    """Gradients pass through the world model only to continuous actions, and not through decoded pixels."""
+    possible = spec.action.kind == "vector" and policy.reads_latents and not config.agent.model_free
+    return possible and config.agent.continuous_gradient == "dynamics"
 
 
 def make_flow(config: Config, latent_dim: int) -> Flow:

@@ -14,7 +14,7 @@ class Stage(NamedTuple):
 PLAYING = ("explore", "collect", "model_free")
 
 # Rough seconds a unit on a laptop. Each only feeds the time left until its kind has been timed.
-_FIRST_GUESS = {"explore": 6e-4, "collect": 8e-4, "model_free": 2e-3, "autoencoder": 0.03, "world_model": 0.007}
+_FIRST_GUESS = {"explore": 6e-4, "autoencoder": 0.03, "world_model": 0.007}
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Position:
     """Where a run stands. Amounts come from the config, so that overrides apply on resuming."""
 
     round: int = 0
-    round_steps: int = 0  # real steps when the round began
+    round_steps: int = 0  # real steps when the round began; offline, policy updates
     round_rows: int = 0  # stored rows when the round began
     stage: int = 0
     stage_start: int | None = None  # the stage's counter when it began
@@ -41,6 +41,7 @@ class Plan:
     config: Config
     has_autoencoder: bool
     trains_autoencoder: bool
+    offline: bool  # Then nothing is played, and `training.epochs` is the number of rounds.
 
     def __post_init__(self) -> None:
         self._timed: dict[str, tuple[int, float]] = {}
@@ -53,7 +54,7 @@ class Plan:
     def stages(self, index: int, steps: int) -> list[Stage]:
         """The stages of a round that begins after `steps` real steps; none once the budget is spent."""
         agent, left = self.config.agent, self.config.env.steps - steps
-        if left < self.least_steps:
+        if index >= self.config.training.epochs if self.offline else left < self.least_steps:
             return []
         if index == 0:
             kind, wanted, fits = "explore", agent.warmup_steps, agent.autoencoder_updates
@@ -65,7 +66,7 @@ class Plan:
         # New latents are new data to the world model.
         catch_up = agent.catch_up if index == 0 or fits else 1
         return [
-            Stage(kind, play if index or self.has_autoencoder else 0),
+            Stage(kind, play if (index or self.has_autoencoder) and not self.offline else 0),
             Stage("calibrate", int(index == 0 and self.has_autoencoder)),
             Stage("autoencoder", fits),
             Stage("world_model", 0 if agent.model_free else agent.world_model_updates * catch_up),
@@ -90,4 +91,7 @@ class Plan:
 
     def _unit_seconds(self, kind: str) -> float:
         amount, seconds = self._timed.get(kind, (0, 0.0))
-        return seconds / amount if amount and seconds > 1 else _FIRST_GUESS.get(kind, 0.06)
+        if amount and seconds > 1:
+            return seconds / amount
+        # Where the environment is slow, the policy's play takes about as long as random play.
+        return self._unit_seconds("explore") if kind in PLAYING[1:] else _FIRST_GUESS.get(kind, 0.06)

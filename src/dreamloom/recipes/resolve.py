@@ -2,7 +2,9 @@
 
 import dataclasses
 import fnmatch
+import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from dreamloom.core.config import Layer, apply_layer, changed_keys, escape, interpolate, read_layer, update_config
@@ -15,11 +17,15 @@ from dreamloom.training.optim import check_schedule
 
 logger = logging.getLogger(__name__)
 
+ORIGIN = {"env": ("id", "kwargs", "keys", "pixels", "action_repeat", "atari_protocol"), "training": ("image_size",)}
+TRAITS = ("with_cameras", "offline")
+
 # What the stored weights, episodes or random streams depend on.
 FIXED_ON_RESUME = (
     "recipe",
     "smoke",
     "env.*",
+    "dataset.data_dir",
     "*.target",
     "*.params.*",
     "*.ckpt",
@@ -56,18 +62,41 @@ def read_request(recipe: str | Path) -> Layer:
     return layer
 
 
-def resolve(request: Layer, overrides: Layer, smoke: bool, stored: Config | None = None) -> Config:
-    """Later layers win: the packaged recipe or the stored run, the user's file, the smoke sizes, the overrides."""
+def resolve(
+    request: Layer,
+    overrides: Layer,
+    smoke: bool,
+    stored: Config | None = None,
+    traits: Sequence[str] = (),
+    origin: Layer | None = None,
+) -> Config:
+    """Later layers win: the packaged recipe or the stored run, how the data set was recorded, the user's file, the
+    smoke sizes, the overrides. Within a layer, the sections named in `traits` are laid over the rest.
+    """
     name = str(overrides.get("recipe", request["recipe"]))
     packaged = read_layer(recipe_path(name))
-    layers = [request, overrides]
+    layers = [escape(dataclasses.asdict(stored)) if stored else packaged, escape(origin or {}), request, overrides]
     # A stored smoke run has its sizes already, with any overrides on top. Only a file could undo them.
     if len(request) > 1 if stored and stored.smoke else smoke or overrides.get("smoke") is True:
-        layers.insert(1, read_layer(recipe_path(name, smoke=True)))
-    merged = escape(dataclasses.asdict(stored)) if stored else packaged
+        layers.insert(-1, read_layer(recipe_path(name, smoke=True)))
+    merged: Layer = {}
     for layer in layers:
-        merged = apply_layer(merged, layer)
+        merged = apply_layer(merged, {key: value for key, value in layer.items() if key not in TRAITS})
+        for trait in traits:
+            if not isinstance(layer.get(trait, {}), dict):
+                raise UserError(f"{trait} must hold sections, such as 'agent:'.")
+            merged = apply_layer(merged, layer.get(trait, {}))
     return checked(interpolate(merged))
+
+
+def origin_of(config: Config) -> Layer:
+    return json.loads(json.dumps(only_origin(dataclasses.asdict(config))))
+
+
+def only_origin(layer: Layer) -> Layer:
+    """The keys that decide what a recorded step means. A store may come from anyone, and sets no others."""
+    sections = {name: values for name, values in layer.items() if name in ORIGIN and isinstance(values, dict)}
+    return {name: {key: values[key] for key in ORIGIN[name] if key in values} for name, values in sections.items()}
 
 
 def checked(values: Layer) -> Config:
@@ -81,13 +110,16 @@ def checked(values: Layer) -> Config:
         raise UserError(f"env.steps ({config.env.steps}) must be at least env.num_envs ({config.env.num_envs}).")
     if config.agent.model_free and update_config(config, "policy").grad_accum_steps > 1:
         raise UserError("A model-free update takes one window of real play. Raise agent.horizon, not grad_accum_steps.")
-    if not config.env.id:
+    if config.agent.model_free and config.dataset.data_dir:
+        raise UserError("A model-free agent learns in the real environment. Drop dataset.data_dir or agent.model_free.")
+    if not config.env.id and not config.dataset.data_dir:
         raise UserError("env.id is empty. Name a game or a Gymnasium environment, such as env.id=Pong.")
     return config
 
 
 def warn_of_idle_keys(config: Config) -> None:
     idle = [key for key in changed_keys(Config(), config) if matches(key, UNUSED_BY_AGENTS)]
+    idle = [key for key in idle if not (config.dataset.data_dir and key in ("dataset.data_dir", "training.epochs"))]
     if idle:
         logger.warning("The recipe '%s' does not use %s.", config.recipe, ", ".join(idle))
     for section in MODEL_SECTIONS:
@@ -99,7 +131,7 @@ def warn_of_idle_keys(config: Config) -> None:
 def check_resumable(stored: Config, config: Config, run: Path) -> dict[str, tuple[object, object]]:
     """The keys that a resume changes. Those that cannot change are refused by name."""
     changes = changed_keys(stored, config)
-    fixed = [key for key in changes if matches(key, FIXED_ON_RESUME) and key != "env.steps"]
+    fixed = [key for key in changes if matches(key, FIXED_ON_RESUME) and key not in ("env.steps", "env.parallel")]
     if fixed:
         named = ", ".join(f"{key} (from {changes[key][0]} to {changes[key][1]})" for key in fixed)
         raise UserError(f"The run in {run} cannot change {named}. Drop that, or train into a new --out.")

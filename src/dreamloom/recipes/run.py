@@ -2,14 +2,17 @@
 
 import copy
 import dataclasses
+import functools
 import itertools
 import json
+import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import torch
 
-from dreamloom.autoencoder.interface import encode_rows
 from dreamloom.core.config import Overrides, apply_layer, changed_keys, parse_overrides, read_layer, update_config
 from dreamloom.core.devices import choose_device
 from dreamloom.core.errors import UserError
@@ -17,20 +20,23 @@ from dreamloom.core.files import write_text
 from dreamloom.core.schema import Config
 from dreamloom.core.seeds import seeded
 from dreamloom.core.spec import Spec
-from dreamloom.data.store import EpisodeStore
-from dreamloom.data.windows import Window, Windows
+from dreamloom.envs.single import FROM_PYTHON, Factory
+from dreamloom.envs.spaces import Spaces
 from dreamloom.evaluation.speed import measure_imagination
 from dreamloom.imagination.env import ImaginedEnv
-from dreamloom.policy.rollout import act, burn_in
+from dreamloom.imagination.gym_env import LearnedEnv
+from dreamloom.policy.rollout import PolicyActor, act, burn_in
+from dreamloom.recipes.controller import Controller, as_batch
 from dreamloom.recipes.models import Models, build_models, load_weights
 from dreamloom.recipes.resolve import checked, matches
-from dreamloom.recipes.scoring import Scorer
+from dreamloom.recipes.scoring import Scorer, World
+from dreamloom.recipes.simulator import Simulator
 from dreamloom.recipes.trust import require_trust
 from dreamloom.report.curve import draw_curve
 from dreamloom.training.checkpoints import Checkpoints
 from dreamloom.training.learner import micro_batch_size
 
-SETTABLE_ON_LOAD = ("eval.*", "sampler.*", "env.id", "env.action_repeat", "training.device", "training.compile")
+SETTABLE_ON_LOAD = ("eval.*", "sampler.*", "planner.*", "env.*", "training.device", "training.compile")
 
 
 class Run:
@@ -39,13 +45,13 @@ class Run:
     `autoencoder` and `world_model` are None where a model-free run has none.
     """
 
-    def __init__(self, path: Path, config: Config) -> None:
+    def __init__(self, path: Path, config: Config, factory: Factory | None = None) -> None:
         self.path, self.config = path, config
         state = Checkpoints(path / "checkpoints").newest()
         if state is None:
             raise UserError(f"The run in {path} has no checkpoint yet. Train it first.")
-        self._spec, self._device = Spec.from_json(state["spec"]), choose_device(config.training.device)
-        self._progress = {"env_steps": state["experience"]["steps"], "train_seconds": state["seconds"]}
+        self._world = World(path, config, Spec.from_json(state["spec"]), choose_device(config.training.device), factory)
+        self._progress = {"env_steps": state["env_steps"], "train_seconds": state["seconds"]}
         self._models = self._load_models(state, "ema")
         self._raw_models = self._load_models(state, "model") if config.eval.eval_model else None
         self.autoencoder = self._models.autoencoder
@@ -56,40 +62,95 @@ class Run:
         return f"Run({str(self.path)!r})"
 
     def evaluate(self) -> dict[str, Any]:
-        """Scores beside their baselines, as `dreamloom eval --json` prints them."""
-        scores = self._evaluate(self._scorer(self._models))
+        """Scores in the real environment beside their baselines, as `dreamloom eval --json` prints them."""
+        scores = self._evaluate(Scorer(self._world, self._models))
         if self.config.eval.eval_dir:
             self._write_scores(scores)
         return scores
 
+    def make_env(self, render_mode: str | None = None, max_episode_steps: int | None = None) -> gym.Env:
+        """The learned simulator, with the original spaces. Episodes begin where stored ones did.
+
+        They are cut at the original's time limit, or without one at the length of the longest stored episode.
+        """
+        env = LearnedEnv(self._simulator.vector_env(1, render_mode, max_episode_steps))
+        # With a spec, Gymnasium's tools can make the environment again.
+        env.spec = gym.envs.registration.EnvSpec(
+            "dreamloom/Learned-v0", lambda **kwargs: self.make_env(kwargs.get("render_mode"), max_episode_steps)
+        )
+        return env
+
+    def make_vector_env(
+        self, n: int, render_mode: str | None = None, max_episode_steps: int | None = None
+    ) -> gym.vector.VectorEnv:
+        """`n` copies of the learned simulator, which advance in one pass of the model."""
+        return self._simulator.vector_env(n, render_mode, max_episode_steps)
+
+    def score(self, policy: Callable[[Any], Any], episodes: int = 16, seed: int = 0) -> dict[str, Any]:
+        """Play a function from observation to action in the learned simulator.
+
+        If the function has a `reset` method, that is called before each episode.
+        """
+        if episodes < 1:
+            raise UserError(f"episodes must be at least 1, but is {episodes}.")
+        env, returns = self.make_env(), []
+        for episode in range(episodes):
+            getattr(policy, "reset", lambda: None)()
+            observation, total, done = env.reset(seed=seed + episode)[0], 0.0, False
+            while not done:
+                observation, reward, terminated, truncated, _ = env.step(policy(observation))
+                total, done = total + float(reward), terminated or truncated
+            returns.append(total)
+        summary = {"return_mean": statistics.fmean(returns), "return_std": statistics.pstdev(returns)}
+        return summary | {"episodes": episodes, "returns": returns}
+
+    def make_policy(self, deterministic: bool | None = None, seed: int | None = None) -> Controller:
+        """The trained policy as a function from observation to action. Call its `reset()` at each episode's start."""
+        actor = PolicyActor(self.policy, self.config.eval.deterministic if deterministic is None else deterministic)
+        return Controller(actor, self._spaces, self._models.see, self._world.device, seed)
+
+    def make_planner(self, goal: Any = None, seed: int | None = None) -> Controller:
+        """Like `make_policy`, but it searches the world model: for reward, or toward a `goal` observation."""
+        actor = self._world.planner(self._models)
+        if goal is not None and self.autoencoder is not None:
+            actor.goal = self.autoencoder.encode(as_batch(goal, self._spaces, self._world.device))
+        return Controller(actor, self._spaces, self._models.see, self._world.device, seed)
+
     def bench(self) -> dict[str, Any]:
         """The speed of imagination at the training batch, as `dreamloom bench --json` prints it."""
-        if self.world_model is None:
-            raise UserError(f"The run in {self.path} is model-free, so it has no imagination to measure.")
         batch, horizon = micro_batch_size(update_config(self.config, "policy")), self.config.agent.horizon
-        predict = torch.compile(self.world_model.predict) if self.config.training.compile else self.world_model.predict
+        predict = self._simulator.world_model.predict
         with seeded(0), torch.no_grad():
-            contexts = itertools.cycle([self._draw_contexts(batch) for _ in range(4)])
-            env = self._models.visible(ImaginedEnv(predict, self._spec.action, lambda: next(contexts), horizon))
+            contexts = itertools.cycle([self._simulator.contexts(batch) for _ in range(4)])
+            compiled = torch.compile(predict) if self.config.training.compile else predict
+            env = self._models.visible(ImaginedEnv(compiled, self._world.spec.action, lambda: next(contexts), horizon))
 
             def imagine() -> None:
                 carry = burn_in(self.policy, env.reset())
                 for _ in range(horizon):
                     _, carry = act(self.policy, env, carry)
 
-            return measure_imagination(imagine, batch * horizon, self._device) | {"batch_size": batch}
+            return measure_imagination(imagine, batch * horizon, self._world.device) | {"batch_size": batch}
+
+    @functools.cached_property
+    def _spaces(self) -> Spaces:
+        return Spaces.from_spec(self._world.spec)
+
+    @functools.cached_property
+    def _simulator(self) -> Simulator:
+        return Simulator(self._world, self._models)
 
     def _conclude(self) -> tuple[dict[str, Any], list[Path]]:
-        """Write the scores, the curve and the video that end a training."""
-        scorer, media = self._scorer(self._models), self.path / "media"
+        """Write the scores, the curve and the pictures that end a training."""
+        scorer, media = Scorer(self._world, self._models), self.path / "media"
         scores = self._evaluate(scorer)
-        draw_curve(self.path, media / "learning_curve.png", self.config.env.id, scores)
+        draw_curve(self.path, media / "learning_curve.png", self.config, scores)
         return scores, [media / "learning_curve.png", *scorer.write_media(media), self._write_scores(scores)]
 
     def _evaluate(self, scorer: Scorer) -> dict[str, Any]:
         scores = scorer.evaluate() | self._progress
         if self._raw_models:
-            scores["without_ema"] = self._scorer(self._raw_models).evaluate()
+            scores["without_ema"] = Scorer(self._world, self._raw_models).evaluate()
         return scores
 
     def _write_scores(self, scores: dict[str, Any]) -> Path:
@@ -97,23 +158,12 @@ class Run:
         write_text(path, json.dumps(scores, indent=2) + "\n")
         return path
 
-    def _scorer(self, models: Models) -> Scorer:
-        return Scorer(self.config, self._spec, models, self._device)
-
-    def _draw_contexts(self, count: int) -> Window:
-        autoencoder = self.autoencoder
-        assert autoencoder is not None and self.world_model is not None
-        windows = Windows(EpisodeStore(self.path / "episodes"), self._device)
-        if not len(windows.transition_rows):
-            raise UserError(f"The run in {self.path} has stored no steps yet. Train it first.")
-        return windows.contexts(count, self.world_model.context, lambda rows: encode_rows(autoencoder, windows, rows))
-
     def _load_models(self, state: dict[str, Any], weights: str) -> Models:
         with seeded(0):  # Building draws initial weights, which should not move the caller's generators.
-            models = build_models(copy.deepcopy(self.config), self._spec)
+            models = build_models(copy.deepcopy(self.config), self._world.spec)
         for name, module in models.named().items():
             load_weights(module, state.get(name, {}).get(weights, {}), f"The checkpoint of {self.path}")
-            module.to(self._device).eval().requires_grad_(False)
+            module.to(self._world.device).eval().requires_grad_(False)
         return models
 
 
@@ -124,10 +174,11 @@ def read_config(path: Path, trust_code: bool) -> Config:
     return config
 
 
-def load(run: str | Path, overrides: Overrides = None, *, trust_code: bool = False) -> Run:
+def load(run: str | Path, overrides: Overrides = None, *, env: Factory | None = None, trust_code: bool = False) -> Run:
     """Open a run folder. `overrides` may set how it is evaluated and sampled, and the device.
 
-    A run that names code outside dreamloom opens only if you trained it on this machine or pass `trust_code=True`.
+    `env` is a function that makes the real environment to evaluate in, in place of `env.id`. A run that names code
+    outside dreamloom opens only if you trained it on this machine or pass `trust_code=True`.
     """
     path = Path(run).expanduser()
     if not (path / "config.yaml").is_file():
@@ -136,7 +187,9 @@ def load(run: str | Path, overrides: Overrides = None, *, trust_code: bool = Fal
     stored = read_config(path, trust_code)
     # These belong to the machine that trained the run.
     stored.training.device, stored.eval.eval_dir = "cpu" if stored.training.device == "cpu" else "auto", None
+    if env is not None:
+        stored.env.id = FROM_PYTHON
     config = checked(apply_layer(dataclasses.asdict(stored), parse_overrides(overrides)))
     if fixed := [key for key in changed_keys(stored, config) if not matches(key, SETTABLE_ON_LOAD)]:
         raise UserError(f"A trained run cannot change {', '.join(fixed)}. It takes {', '.join(SETTABLE_ON_LOAD)}.")
-    return Run(path, config)
+    return Run(path, config, env)

@@ -1,6 +1,7 @@
 """A config can name code. A stored one is followed only if this user trained it here, or says to trust it."""
 
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -14,10 +15,12 @@ from dreamloom.recipes.models import BUILTIN
 logger = logging.getLogger(__name__)
 
 
-def named_code(config: Config) -> dict[str, Any]:
+def _named_code(config: Config, models: bool = True) -> dict[str, Any]:
     """What the config would import, with the arguments that it would pass."""
-    named: dict[str, Any] = {config.env.id: None} if ":" in config.env.id else {}
-    for section in MODEL_SECTIONS:
+    # Gymnasium's adapters for the old gym take an id of their own, which may name a module, among their kwargs.
+    names_module = ":" in config.env.id or config.env.id.startswith("GymV2")
+    named: dict[str, Any] = {f"env.id={config.env.id}": config.env.kwargs} if names_module else {}
+    for section in MODEL_SECTIONS if models else ():
         model = getattr(config, section)
         if model.target not in BUILTIN[section]:
             named[f"{section}.target={model.target}"] = model.params
@@ -25,7 +28,7 @@ def named_code(config: Config) -> dict[str, Any]:
 
 
 def remember(config: Config) -> None:
-    if marker := _marker(config):
+    for marker in itertools.starmap(_marker, _named_code(config).items()):
         try:
             marker.parent.mkdir(parents=True, exist_ok=True)
             marker.touch()
@@ -33,20 +36,17 @@ def remember(config: Config) -> None:
             logger.warning("Opening this run will need --trust-code, since %s cannot be written: %s", marker, error)
 
 
-def require_trust(config: Config, run: Path, trust_code: bool) -> None:
-    marker = _marker(config)
-    if marker and not trust_code and not marker.exists():
+def require_trust(config: Config, source: Path, trust_code: bool, models: bool = True) -> None:
+    foreign = [name for name, arguments in _named_code(config, models).items() if not _marker(name, arguments).exists()]
+    if foreign and not trust_code:
         raise UserError(
-            f"The run in {run} names code to import ({', '.join(named_code(config))}), and you did not train it on "
-            "this machine. If you trust it, pass --trust-code (in Python, trust_code=True)."
+            f"{source} names code to import ({', '.join(foreign)}), and you did not make it on this machine. "
+            "If you trust it, pass --trust-code (in Python, trust_code=True)."
         )
 
 
-def _marker(config: Config) -> Path | None:
+def _marker(name: str, arguments: Any) -> Path:
     """It lies outside the run, which could otherwise vouch for itself."""
-    named = named_code(config)
-    if not named:
-        return None
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    digest = hashlib.sha256(json.dumps(named, sort_keys=True, default=str).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps([name, arguments], sort_keys=True, default=str).encode()).hexdigest()
     return state / "dreamloom" / "trusted" / digest

@@ -27,18 +27,16 @@ class Progress:
     def due(self) -> bool:
         return self._console is not None and time.monotonic() - self._shown >= self._period
 
-    def show(self, stage: str, score: float | None, seconds: float, seconds_left: float | None) -> None:
+    def show(self, status: str, seconds: float, seconds_left: float) -> None:
         if self._console is None:
             return
         self._shown = time.monotonic()
-        status = "no episode finished yet" if score is None else f"score {score:.1f}"
-        if seconds_left is not None:
-            status += f" · about {clock(seconds_left)} left"
+        status += f" · about {clock(seconds_left)} left"
         if self._live is None:
-            self._console.print(Text(f"[{clock(seconds)}] {stage} · {status}"), soft_wrap=True)
+            self._console.print(Text(f"[{clock(seconds)}] {status}"), soft_wrap=True)
             return
         grid = Table.grid(padding=(0, 1))
-        grid.add_row(ProgressBar(seconds + (seconds_left or 0), seconds, width=12), Text(f"{stage} · {status}"))
+        grid.add_row(ProgressBar(seconds + seconds_left, seconds, width=12), Text(status))
         self._live.start()
         self._live.update(grid, refresh=True)
 
@@ -70,12 +68,14 @@ def showing(enabled: bool = True) -> Iterator[Progress]:
         yield Progress()
         return
     console, logger = Console(stderr=True, force_jupyter=False), logging.getLogger("dreamloom")
-    handler, level, progress = _ConsoleHandler(console), logger.level, Progress(console)
+    handler, progress, before = _ConsoleHandler(console), Progress(console), (logger.level, logger.propagate)
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
+    logger.propagate = False  # Some libraries add a root handler, which would print every message again.
     try:
         yield progress
     finally:
         progress.close()
         logger.removeHandler(handler)
-        logger.setLevel(level)
+        logger.setLevel(before[0])
+        logger.propagate = before[1]

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dreamloom.core.files import atomic
+from dreamloom.imagination.drawing import as_rgb
 
 PANEL_HEIGHT, LABEL_HEIGHT, GAP = 320, 28, 4
 FRAMES_PER_SECOND = 15
@@ -50,7 +51,7 @@ def _frames(real: Clips, predicted: Clips) -> Iterator[Image.Image]:
 
 
 def _panel(frame: np.ndarray, label: str, height: int = PANEL_HEIGHT) -> Image.Image:
-    picture = Image.fromarray(frame[..., :3] if frame.shape[-1] >= 3 else frame[..., -1])
+    picture = Image.fromarray(as_rgb(frame))
     width = 2 * max(round(picture.width * height / picture.height / 2), 1)  # H.264 needs even sides.
     panel = Image.new("RGB", (width, height + LABEL_HEIGHT), "#111111")
     panel.paste(picture.resize((width, height), Image.Resampling.NEAREST), (0, LABEL_HEIGHT))

@@ -38,7 +38,7 @@ class Loop:
         self.device = self.accelerator.device
         self.log = MetricsLog(run)
         self.checkpoints = checkpoints
-        self.constants: dict[str, Any] = {}  # written into every checkpoint
+        self.describe: Callable[[], dict[str, Any]] = dict  # facts for the readers of a checkpoint
         self.on_tick: Callable[[], None] = lambda: None
         self._tracked: dict[str, Stateful] = {"log": self.log}
         self._began = self._saved = time.monotonic()
@@ -76,7 +76,7 @@ class Loop:
     def save(self) -> None:
         self._saved = time.monotonic()
         state = {name: part.state_dict() for name, part in self._tracked.items()}
-        self.checkpoints.save(self.constants | state | {"seconds": self.seconds, "random": RandomState().state_dict()})
+        self.checkpoints.save(self.describe() | state | {"seconds": self.seconds, "random": RandomState().state_dict()})
 
     def restore(self, state: dict[str, Any]) -> None:
         for name, part in self._tracked.items():

@@ -9,21 +9,21 @@ env:
   atari_protocol: true
 
 agent:
-  warmup_steps: 20000
+  warmup_steps: 10000
   warmup_hold: 3
-  round_steps: 5000
+  round_steps: 3000
   autoencoder_updates: 1200
-  refit_rounds: [4]
+  refit_rounds: [6]
   refit_updates: 500
-  world_model_updates: 600
+  world_model_updates: 400
   catch_up: 2
-  policy_updates: 100
+  recency: 2
+  policy_updates: 35
   horizon: 15
   gamma: 0.97
   return_lambda: 0.9
   value_weight: 0.5
-  entropy_weight: 0.03
-  clip_rewards: true
+  entropy_weight: 0.06
 
 stage_1:
   target: small
@@ -33,14 +33,16 @@ stage_1:
 
 stage_2:
   target: mlp
-  params: {context_noise: 0.5, outcome_weight: 0.1}
+  params: {width: 512, activation: relu, context_noise: 0.5, outcome_weight: 0.1}
   training:
     optimizer: {lr: 1.5e-3, weight_decay: 0.5}
 
 policy:
   target: actor_critic
   training:
-    optimizer: {lr: 5.0e-4}
+    batch_size: 512
+    ema_decay: 0.98
+    optimizer: {lr: 8.0e-4}
 
 # One step from pure noise gives the expected next latent, which suits a nearly deterministic game.
 transport: {prediction: x, t_eps: 1.0, pure_noise_share: 0.5}
@@ -58,3 +60,9 @@ eval:
   episodes: 32
   noop_episodes: 2
   eval_interval: null
+
+# Laid over the above when dataset.data_dir is set.
+offline:
+  agent: {recency: 0, refit_rounds: [], uncertainty_penalty: 0.5}
+  stage_2:
+    params: {ensemble: 3}

@@ -1,0 +1,108 @@
+"""Making one Gymnasium environment from an id or a factory. It runs in worker processes too, so it needs no torch."""
+
+import inspect
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+
+from dreamloom.core.config import merge
+from dreamloom.core.errors import UserError, suggest
+from dreamloom.core.imports import import_user_module
+from dreamloom.core.schema import EnvConfig
+from dreamloom.envs import atari
+from dreamloom.envs.wrappers import OLD_GYM, ActionRepeat, Checked, Rendered
+
+Factory = Callable[..., Any]
+"""Takes `env.kwargs` and returns a Gymnasium environment, single or vector."""
+
+FROM_PYTHON = "(factory)"
+"""The `env.id` of a run whose environment came from a factory."""
+
+
+def make_raw(config: EnvConfig, image_size: int, factory: Factory | None) -> Any:
+    if factory is None:
+        return _from_id(config, image_size)
+    try:
+        inspect.signature(factory).bind(**config.kwargs)
+    except TypeError as error:
+        raise UserError(f"env must be a function that takes env.kwargs and returns an environment: {error}.") from None
+    return factory(**config.kwargs)
+
+
+def wrap(env: Any, config: EnvConfig, image_size: int) -> gym.Env:
+    if not isinstance(env, gym.Env):
+        advice = OLD_GYM if hasattr(env, "step") else "The factory must return one."
+        raise UserError(f"{type(env).__name__} is not a gymnasium.Env. {advice}")
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, name, None), gym.Space):
+            raise UserError(f"The environment's {name} must be a space from gymnasium.spaces, not from the old gym.")
+    env = Checked(env)
+    if config.action_repeat > 1:
+        env = ActionRepeat(env, config.action_repeat)
+    return Rendered(env, image_size) if config.pixels else env
+
+
+def make_in_worker(config: EnvConfig, image_size: int, factory: Factory | None, parent: int) -> gym.Env:
+    if os.getpid() != parent:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the parent has yet to save.
+    return wrap(make_raw(config, image_size, factory), config, image_size)
+
+
+def _from_id(config: EnvConfig, image_size: int) -> gym.Env:
+    if config.id == FROM_PYTHON:
+        raise UserError("This run's environment came from a factory. Pass it again as env=..., or set env.id.")
+    module, _, name = config.id.rpartition(":")
+    kwargs: dict[str, Any] = {"render_mode": "rgb_array"} if config.pixels else {}
+    if name.startswith("dm_control/"):
+        _import_dm_control()
+        if config.pixels:
+            view = {"height": image_size, "width": image_size, "camera_id": 0}
+            # In software rendering these two effects take five sixths of the time.
+            kwargs["render_kwargs"] = view | {"render_flag_overrides": {"shadow": False, "reflection": False}}
+    if module:
+        import_user_module(module, "env.id")
+    try:
+        return gym.make(name, **merge({"disable_env_checker": True} | kwargs, config.kwargs))
+    except gym.error.UnregisteredEnv:
+        if name in getattr(getattr(sys.modules.get("gym"), "envs", None), "registry", ()):
+            raise UserError(f"env.id '{config.id}' is registered with the old gym package. {OLD_GYM}") from None
+        games = atari.games() if config.atari_protocol else {}
+        advice = suggest(atari.game_name(name), games) or suggest(name, gym.registry)
+        raise UserError(
+            f"env.id '{config.id}' is not a known game or Gymnasium id."
+            + (advice or " For your own environment, name the module that registers it: my_package:MyEnv-v0.")
+        ) from None
+    except (gym.error.Error, ImportError) as error:
+        raise UserError(f"env.id '{config.id}' cannot be made: {error}") from error
+    except TypeError as error:
+        if "gymnasium.Env" in str(error):
+            raise UserError(f"env.id '{config.id}' is not a gymnasium.Env. {OLD_GYM}") from error
+        if not (
+            mismatch := re.search(
+                r"(got an unexpected keyword|missing \d+ required).*?'\w+'|takes no arg\w+", str(error)
+            )
+        ):
+            raise
+        cause = (
+            "env.pixels needs a render_mode argument"
+            if config.pixels and "render_mode" in mismatch[0]
+            else "Check env.kwargs"
+        )
+        raise UserError(f"The constructor of '{config.id}' {mismatch[0]}. {cause}.") from error
+
+
+def _import_dm_control() -> None:
+    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "osmesa")
+    try:
+        import dm_control.suite  # noqa: F401
+        import shimmy  # noqa: F401
+    except ImportError as error:
+        raise UserError(f"DeepMind Control is not installed ({error}). Run: pip install '.[dmc]'") from error
+    except (AttributeError, OSError, RuntimeError) as error:
+        raise UserError("MuJoCo finds no OpenGL. Install libosmesa6, or set MUJOCO_GL=egl on a GPU machine.") from error

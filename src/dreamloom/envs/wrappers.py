@@ -1,0 +1,105 @@
+"""What goes around each single Gymnasium environment."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from PIL import Image
+
+from dreamloom.core.errors import UserError
+from dreamloom.envs import layout
+
+OLD_GYM = (
+    "Port it to Gymnasium, where reset(seed=None, options=None) returns (observation, info) and step returns "
+    "(observation, reward, terminated, truncated, info), or wrap it in shimmy.GymV21CompatibilityV0."
+)
+
+
+class Checked(gym.Wrapper):
+    """Catches what a vector environment would otherwise report as a failed `np.stack`, or not at all."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        try:
+            result = self.env.reset(seed=seed, options=options)
+        except TypeError as error:
+            if "unexpected keyword argument 'seed'" in str(error) or "unexpected keyword argument 'options'" in str(
+                error
+            ):
+                raise UserError(f"The environment's reset has the old gym interface. {OLD_GYM}") from error
+            raise
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise UserError(f"The environment's reset has the old gym interface. {OLD_GYM}")
+        return self._conform(result[0]), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """The info is dropped: nothing reads it, and a vector environment fails on one whose types vary."""
+        try:
+            observation, reward, terminated, truncated, _ = self.env.step(action)
+        except ValueError as error:
+            if "expected 5, got 4" in str(error):
+                raise UserError(f"The environment's step has the old gym interface. {OLD_GYM}") from error
+            raise
+        paid = np.asarray(reward)
+        if paid.size != 1:
+            raise UserError(f"The environment's reward has shape {paid.shape}. Return one number.")
+        return self._conform(observation), float(paid.item()), bool(terminated), bool(truncated), {}
+
+    def _conform(self, observation: Any) -> Any:
+        def leaf(path: layout.Path, space: spaces.Space) -> Any:
+            value, name = layout.pick(observation, path), layout.key_of(path)
+            if space.shape is None:
+                return value
+            given = np.asarray(value)
+            if given.shape != space.shape and not given.size == 1 == np.prod(space.shape):
+                raise UserError(
+                    f"Observation '{name}' has shape {given.shape}, but its space declares {space.shape}. "
+                    "Correct the environment's observation_space."
+                )
+            with np.errstate(invalid="ignore"):
+                cast = given.astype(space.dtype) if given.dtype.kind in "biuf" else None
+            if cast is None or (cast.dtype.kind != "f" and cast.dtype != given.dtype and (cast != given).any()):
+                raise UserError(
+                    f"Observation '{name}' holds {given.dtype} values that its declared type, {space.dtype}, cannot. "
+                    "Correct the environment's observation_space."
+                )
+            return cast.reshape(space.shape)
+
+        return layout.assemble(self.observation_space, leaf)
+
+
+class ActionRepeat(gym.Wrapper):
+    """Holds each action for several steps and sums their rewards."""
+
+    def __init__(self, env: gym.Env, times: int) -> None:
+        super().__init__(env)
+        self.times = times
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        total = 0.0
+        for _ in range(self.times):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, info
+
+
+class Rendered(gym.ObservationWrapper):
+    """Observes `render()` in place of the state, shrunk so that its longer side is at most `size`."""
+
+    def __init__(self, env: gym.Env, size: int) -> None:
+        super().__init__(env)
+        self.size = size
+        env.reset(seed=0)
+        self.observation_space = spaces.Box(0, 255, self.observation(None).shape, np.uint8)
+
+    def observation(self, observation: Any) -> np.ndarray:
+        frame = self.env.render()
+        if not (isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.ndim in (2, 3)):
+            raise UserError(
+                "env.pixels needs render() to return a uint8 picture, as it does in render_mode='rgb_array'."
+            )
+        picture = Image.fromarray(frame[..., 0] if frame.shape[2:] == (1,) else frame)
+        picture.thumbnail((self.size, self.size), Image.Resampling.BOX)
+        return np.array(picture)

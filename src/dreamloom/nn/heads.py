@@ -1,0 +1,79 @@
+"""Modules that turn a network's output into the location and the scale of a normal distribution."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def scale_function(name: str) -> Callable[[Tensor], Tensor]:
+    """`softplus`, `exp`, `relu`, `none`, or `biased_softplus_B[_MIN]`, which maps 0 to B and stays above MIN."""
+    plain: dict[str, Callable[[Tensor], Tensor]] = {"softplus": F.softplus, "exp": torch.exp, "relu": torch.relu}
+    if name in plain:
+        return plain[name]
+    if name == "none":
+        return torch.positive
+    number = r"(\d*\.?\d+(?:[eE]-?\d+)?)"
+    if biased := re.fullmatch(rf"biased_softplus(?:_{number}(?:_{number})?)?", name):
+        at_zero, minimum = float(biased[1] or 1), float(biased[2] or 0.01)
+        if at_zero <= minimum:
+            raise ValueError(f"The scale mapping '{name}' needs its value at zero above its minimum, {minimum}.")
+        gap = at_zero - minimum
+        return partial(_biased_softplus, shift=gap + math.log(-math.expm1(-gap)), minimum=minimum)
+    raise ValueError(f"Unknown scale mapping '{name}'. Use softplus, exp, relu, none or biased_softplus_B[_MIN].")
+
+
+def _biased_softplus(x: Tensor, shift: float, minimum: float) -> Tensor:
+    return F.softplus(x + shift) + minimum
+
+
+class NormalParamExtractor(nn.Module):
+    """Splits the last dimension into loc and scale = max(mapping(raw), `scale_lb`). Further inputs pass through."""
+
+    def __init__(self, scale_mapping: str = "biased_softplus_1.0", scale_lb: float = 1e-4) -> None:
+        super().__init__()
+        self.scale_mapping, self.scale_lb = scale_mapping, scale_lb
+        self._map = scale_function(scale_mapping)
+
+    def forward(self, params: Tensor, *others: Any) -> tuple[Any, ...]:
+        if params.ndim == 0 or params.shape[-1] % 2:
+            raise ValueError(
+                f"The last dimension must split evenly into loc and scale, but the shape is {params.shape}."
+            )
+        loc, raw = params.chunk(2, -1)
+        return loc, self._map(raw).clamp(min=self.scale_lb), *others
+
+
+class NormalParamWrapper(nn.Module):
+    """Applies `NormalParamExtractor` to the first output of `operator`."""
+
+    def __init__(self, operator: nn.Module, scale_mapping: str = "biased_softplus_1.0", scale_lb: float = 1e-4) -> None:
+        super().__init__()
+        self.operator, self.extractor = operator, NormalParamExtractor(scale_mapping, scale_lb)
+
+    def forward(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        output = self.operator(*args, **kwargs)
+        return self.extractor(output) if isinstance(output, Tensor) else self.extractor(*output)
+
+
+class AddStateIndependentNormalScale(nn.Module):
+    """Adds a learned scale, the same for every state, to a given loc. Further inputs pass through."""
+
+    def __init__(
+        self, scale_shape: int | Sequence[int] = (), scale_mapping: str = "exp", scale_lb: float = 1e-4
+    ) -> None:
+        super().__init__()
+        self.scale_mapping, self.scale_lb = scale_mapping, scale_lb
+        self._map = scale_function(scale_mapping)
+        self.state_independent_scale = nn.Parameter(torch.zeros(scale_shape))
+
+    def forward(self, loc: Tensor, *others: Any) -> tuple[Any, ...]:
+        shape = self.state_independent_scale.shape
+        if loc.shape[max(loc.ndim - len(shape), 0) :] != shape:
+            raise RuntimeError(f"The last dimensions of loc, {tuple(loc.shape)}, must be scale_shape, {tuple(shape)}.")
+        return loc, self._map(self.state_independent_scale).clamp(min=self.scale_lb).expand_as(loc), *others

@@ -1,0 +1,1 @@
+"""Acting without a policy, by searching the world model."""

@@ -1,0 +1,92 @@
+"""Recording episodes of a random or a trained policy into an episode store."""
+
+import dataclasses
+import logging
+import statistics
+import time
+from contextlib import closing
+from pathlib import Path
+
+from dreamloom.core.config import Layer, Overrides, apply_layer, changed_keys, interpolate, parse_overrides
+from dreamloom.core.devices import choose_device
+from dreamloom.core.errors import UserError
+from dreamloom.core.schema import Config
+from dreamloom.core.seeds import derive_seed, seeded
+from dreamloom.data.store import EpisodeStore
+from dreamloom.envs.atari import find_rom
+from dreamloom.envs.make import make_real_env
+from dreamloom.recipes.experience import Experience
+from dreamloom.recipes.folders import explaining_failures, holds_files, locked
+from dreamloom.recipes.resolve import checked, matches, origin_of, resolve
+from dreamloom.recipes.run import load
+from dreamloom.recipes.trust import remember
+from dreamloom.report.progress import showing
+
+logger = logging.getLogger(__name__)
+
+SETTABLE = ("env.*", "training.global_seed", "training.image_size", "training.device", "agent.warmup_hold")
+
+
+def record(
+    env_id: str, out: Path, overrides: Overrides, episodes: int | None, policy: Path | None, trust_code: bool
+) -> str:
+    """Add `env.steps` steps, or else whole `episodes`, to the store at `out`. Returns a summary."""
+    run = load(policy, trust_code=trust_code) if policy else None
+    base = (
+        run.config
+        if run
+        else resolve({"recipe": "atari" if find_rom(env_id) else "control"}, {"env": {"id": env_id}}, False)
+    )
+    layer: Layer = apply_layer({"env": {"id": env_id, "num_envs": 1}}, interpolate(parse_overrides(overrides)))
+    config: Config = checked(apply_layer(dataclasses.asdict(base), layer))
+    if idle := [key for key in changed_keys(base, config) if not matches(key, SETTABLE)]:
+        raise UserError(f"Recording does not use {', '.join(idle)}. It takes {', '.join(SETTABLE)}.")
+    if not (out / "store.json").exists() and holds_files(out, besides=("data.bin", "index.jsonl")):
+        raise UserError(f"{out} holds other files and no episode store. Give --out a new or an empty folder.")
+    device = run._world.device if run else choose_device("cpu")
+    with (
+        showing() as progress,
+        explaining_failures(out),
+        closing(make_real_env(config, config.env.num_envs, 0, device)) as env,
+    ):
+        if run and env.spaces.spec != run._world.spec:
+            raise UserError(f"'{env_id}' has other observations or actions than the policy in {policy} was trained on.")
+        with locked(out):
+            store = EpisodeStore.create(out, env.spaces.spec, origin_of(config))
+            if store.spec != env.spaces.spec or store.origin != origin_of(config):
+                raise UserError(f"{out} holds episodes of another environment or other settings. Use another --out.")
+            remember(config)
+            env.spaces.announce()
+            env.seed = derive_seed(config.training.global_seed, "recording", store.chunks)
+            experience, before = (
+                Experience(env, store, run.policy if run else None, config.env.steps),
+                store.transitions,
+            )
+            scores: list[float] = []
+            experience.on_episode = lambda score, length: scores.append(score)
+            began = time.monotonic()
+
+            def share_done() -> float:
+                return len(scores) / episodes if episodes else (experience.steps - before) / config.env.steps
+
+            try:
+                with seeded(env.seed):
+                    experience.prepare(run._models.see if run else dict)
+                    while (done := share_done()) < 1:
+                        if run:
+                            experience.act()
+                        else:
+                            experience.explore(config.agent.warmup_hold)
+                        if progress.due and done:
+                            seconds = time.monotonic() - began
+                            progress.show(
+                                f"recording · {experience.steps - before:,} steps", seconds, seconds / done - seconds
+                            )
+            finally:
+                experience.recorder.flush(beginnings=False)
+                store.sync()
+    score = f", with a mean score of {statistics.fmean(scores):.1f}" if scores else ""
+    return (
+        f"Recorded {store.transitions - before:,} steps and {len(scores)} whole episode(s){score}. "
+        f"{out} now holds {store.transitions:,} steps."
+    )

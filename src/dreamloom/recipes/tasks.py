@@ -1,0 +1,86 @@
+"""An agent's three models as tasks of the loop: where each one's batches come from, and its loss."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dreamloom.core.batched import Metrics, Observation
+from dreamloom.core.config import update_config
+from dreamloom.core.schema import Config
+from dreamloom.data.windows import Window, Windows
+from dreamloom.dynamics.world_model import penalised
+from dreamloom.imagination.env import ImaginedEnv
+from dreamloom.policy.objective import actor_critic_loss
+from dreamloom.policy.rollout import Trajectory, burn_in, differentiable_rollout, rollout
+from dreamloom.recipes.encoding import Encoding
+from dreamloom.recipes.experience import Experience
+from dreamloom.recipes.models import SECTIONS, Models, learns_through_dynamics
+from dreamloom.training.learner import Task
+from dreamloom.training.loop import Loop
+
+
+class AgentTasks:
+    """The autoencoder and the world model serve the later stages through their EMA weights, in `averaged`."""
+
+    def __init__(
+        self, config: Config, models: Models, windows: Windows, loop: Loop, experience: Experience | None
+    ) -> None:
+        self.config, self.models, self.windows, self.experience = config, models, windows, experience
+        self.learners = {
+            name: loop.add(self._task(name), update_config(config, SECTIONS[name])) for name in models.named()
+        }
+        averaged: dict[str, Any] = {name: learner.ema.module for name, learner in self.learners.items()}
+        self.averaged = Models(averaged.get("autoencoder"), averaged.get("world_model"), averaged["policy"])
+        self.encoding = Encoding(self.averaged.autoencoder, windows)
+        self._differentiable = learns_through_dynamics(config, windows.store.spec, models.policy)
+        if self.averaged.world_model is not None:
+            predict = penalised(self.averaged.world_model.predict, config.agent.uncertainty_penalty)
+            self._predict = torch.compile(predict) if config.training.compile else predict
+
+    @torch.no_grad()
+    def imagined_reward(self) -> float:
+        trajectory = self._imagine(self._contexts(self.learners["policy"].batch_size))
+        return trajectory.reward[trajectory.valid].mean().item()
+
+    def _task(self, name: str) -> Task:
+        module: Any = self.models.named()[name]
+        agent = self.config.agent
+        if name == "autoencoder":
+            return Task(name, module, self._frame_pairs, lambda pairs: module.loss(pairs), agent.autoencoder_updates)
+        if name == "world_model":
+            return Task(name, module, self._transitions, module.loss, agent.world_model_updates)
+        if agent.model_free:
+            return Task(name, module, lambda size: None, self._real_loss, agent.policy_updates, compilable=False)
+        return Task(name, module, self._contexts, self._imagined_loss, agent.policy_updates, compilable=False)
+
+    def _frame_pairs(self, size: int) -> Observation:
+        return self.windows.observations(self.windows.rows(self.windows.draw(size), 2)[0])
+
+    def _transitions(self, size: int) -> Window:
+        assert self.models.world_model is not None
+        return self.windows.window(self.windows.draw(size), self.models.world_model.context + 1, self.encoding.read)
+
+    def _contexts(self, size: int) -> Window:
+        assert self.models.world_model is not None
+        return self.windows.contexts(size, self.models.world_model.context, self.encoding.read)
+
+    def _imagine(self, contexts: Window) -> Trajectory:
+        policy, horizon = self.models.policy, self.config.agent.horizon
+        env = self.averaged.visible(
+            ImaginedEnv(self._predict, self.windows.store.spec.action, lambda: contexts, horizon)
+        )
+        if self._differentiable:
+            return differentiable_rollout(policy, self.averaged.policy, env, horizon)
+        return rollout(policy, env, burn_in(policy, env.reset()), horizon)[0]
+
+    def _imagined_loss(self, contexts: Window) -> tuple[Tensor, Metrics]:
+        return actor_critic_loss(self.models.policy, self._imagine(contexts), self.config.agent)
+
+    def _real_loss(self, _: None) -> tuple[Tensor, Metrics]:
+        assert self.experience is not None
+        left = (self.config.env.steps - self.experience.steps) // self.experience.num_envs
+        trajectory = self.experience.rollout(min(self.config.agent.horizon, left))
+        if self.config.agent.clip_rewards:
+            trajectory = trajectory._replace(reward=trajectory.reward.sign())
+        return actor_critic_loss(self.models.policy, trajectory, self.config.agent)

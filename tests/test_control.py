@@ -1,0 +1,154 @@
+"""Continuous actions, the learned simulator and planning, on toys whose best play is known."""
+
+import runpy
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from helpers import train_control, train_tiny
+
+import dreamloom
+from dreamloom.core.schema import PlannerConfig
+from dreamloom.core.spec import Field
+from dreamloom.dynamics.world_model import Prediction
+from dreamloom.planning.cem import Planner
+
+# In Slider, the best play scores about -2.3 and doing nothing -22.
+GOOD = -6
+
+
+@pytest.fixture(scope="module")
+def slider(tmp_path_factory):
+    return train_control(tmp_path_factory.mktemp("slider"))
+
+
+def to_zero(observation):
+    return np.float32(np.clip(10 - 4 * observation, 8, 12))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"env.kwargs.pay": 1e-4},
+        {"env.kwargs.pay": 1e4, "agent.continuous_gradient": "reinforce"},
+        {
+            "policy.params.head": "normal",
+            "policy.params.scale": "independent",
+            "policy.params.scale_mapping": "softplus",
+        },
+        {"policy.params.head": "delta", "policy.params.core": "lstm"},
+    ],
+    ids=["tiny rewards", "reinforce with huge rewards", "plain normal", "delta with an lstm"],
+)
+def test_every_head_and_gradient_learns_at_any_scale_of_reward(tmp_path, overrides):
+    assert train_control(tmp_path, overrides).evaluate()["return_mean"] / overrides.get("env.kwargs.pay", 1) > GOOD
+
+
+def test_a_delta_head_is_refused_where_it_could_not_learn(tmp_path):
+    with pytest.raises(dreamloom.UserError, match="no log-probability"):
+        train_control(tmp_path, {"policy.params.head": "delta", "agent.continuous_gradient": "reinforce"})
+
+
+def test_a_deterministic_policy_repeats_itself_and_a_sampling_one_does_not(slider):
+    for deterministic, distinct in ((True, 1), (False, 4)):
+        actions = {slider.make_policy(deterministic, seed)(np.array([0.1])).item() for seed in range(4)}
+        assert len(actions) == distinct
+
+
+def test_opposite_actions_move_the_prediction_as_they_move_the_world(slider):
+    env = slider.make_env()
+    for seed in range(5):
+        for push in (-2, 2):
+            start, _ = env.reset(seed=seed)
+            after, reward, *_ = env.step(np.float32([10 + push]))
+            assert after[0] - start[0] == pytest.approx(push / 4, abs=0.1)
+            assert reward == pytest.approx(-abs(after[0]), abs=0.3)
+
+
+def test_a_users_policy_scores_in_the_model_as_in_the_world(slider):
+    good, idle = (slider.score(policy, episodes=30) for policy in (to_zero, lambda observation: np.float32([10])))
+    assert good["return_mean"] == pytest.approx(-2.3, abs=1.5) and idle["return_mean"] == pytest.approx(-22, abs=6)
+
+
+def test_the_vector_environment_keeps_the_time_limit_and_restarts_afresh(slider):
+    def play(seed):
+        env = slider.make_vector_env(4, render_mode="rgb_array")
+        start = env.reset(seed=seed)[0]
+        steps = [env.step(np.full((4, 1), 12.0)) for _ in range(16)]
+        assert [step[3].all() for step in steps] == [False] * 14 + [True, False] and not steps[-1][1].any()
+        assert (steps[-1][0] != start).all() and len(env.render()) == 4
+        return np.stack([step[0] for step in steps])
+
+    state = torch.get_rng_state()
+    assert np.array_equal(play(1), play(1)) and not np.array_equal(play(1), play(2))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_misused_simulator_says_so(tmp_path):
+    env = train_tiny(tmp_path).make_env()
+    with pytest.raises(gym.error.ResetNeeded):
+        env.step(0)
+    env.reset()
+    for action in (3, 0.5, [0, 1], np.nan):
+        with pytest.raises(ValueError, match="Discrete"):
+            env.step(action)
+
+
+def test_the_planner_earns_reward_and_reaches_a_goal_in_the_real_environment(slider):
+    settings = ["planner.horizon=5", "planner.samples=48", "eval.episodes=8", "eval.kind=dynamic"]
+    run = dreamloom.load(slider.path, [*settings, "eval.actor=planner"])
+    assert run.evaluate()["return_mean"] > GOOD
+    env, planner = gym.make("Slider-v0"), run.make_planner(goal=np.array([2.5]), seed=0)
+    for seed in range(3):
+        observation, _ = env.reset(seed=seed)
+        planner.reset()
+        for _ in range(15):
+            observation, *_ = env.step(planner(observation))
+        assert observation[0] == pytest.approx(2.5, abs=0.3)
+
+
+def test_the_planner_solves_each_row_alone_and_minds_terminations():
+    def predict(latents, actions):
+        """The action that the state names pays 1. Action 2 pays 1.5 and ends the episode."""
+        named = actions[:, -1].gather(1, latents[:, -1, 0].long())[:, 0]
+        return Prediction(latents[:, -1], named + 1.5 * actions[:, -1, 2], actions[:, -1, 2])
+
+    planner = Planner(predict, Field("discrete", (1,), (3,)), PlannerConfig(horizon=5), gamma=0.99)
+    plan = planner.plan(torch.tensor([0.0, 1.0]).view(2, 1, 1, 1), torch.zeros(2, 0, 3), planner.blank(2, "cpu"))
+    assert plan.argmax(-1).tolist() == [[0, 0, 0, 0, 2], [1, 1, 1, 1, 2]]
+
+
+def test_a_coin_is_sampled_at_its_rate_and_not_averaged(tmp_path):
+    overrides = {"env.id": "toys:Coin-v0", "env.steps": 4000, "agent.warmup_steps": 4000, "agent.policy_updates": 0}
+    overrides |= {"agent.world_model_updates": 400}
+    env = dreamloom.train("control", overrides, tmp_path, progress=False).make_vector_env(100)
+    env.reset(seed=0)
+    steps = [env.step(np.zeros(100, int)) for _ in range(40)]
+    face, sign = (np.concatenate([step[0][key] for step in steps]).ravel() for key in ("face", "sign"))
+    assert face.mean() == pytest.approx(0.3, abs=0.05)
+    assert (np.abs(sign - (2 * face - 1)) < 0.25).mean() > 0.95
+    assert np.abs(np.concatenate([step[1] for step in steps]) - face).mean() < 0.1, "the reward follows the flip"
+
+
+@pytest.mark.parametrize(("core", "low", "high"), [("lstm", 0.95, 1), ("feedforward", 0.35, 0.65)])
+def test_only_the_lstm_remembers_a_cue_from_beyond_its_frames(tmp_path, core, low, high):
+    overrides = {
+        "env.id": "toys:Cue-v0",
+        "env.steps": 24_000,
+        "env.num_envs": 16,
+        "agent.model_free": True,
+        "agent.round_steps": 8000,
+        "policy.params.core": core,
+        "eval.episodes": 128,
+    }
+    assert low <= dreamloom.train("control", overrides, tmp_path, progress=False).evaluate()["return_mean"] <= high
+
+
+def test_the_ppo_example_runs(tmp_path):
+    example = runpy.run_path(Path(__file__).parents[1] / "examples" / "ppo_in_the_model.py")
+    run = train_control(
+        tmp_path, {"env.id": "CartPole-v1", "agent.policy_updates": 0, "agent.world_model_updates": 200}
+    )
+    assert example["ppo_score"](run, steps=4096) > 2 * run.evaluate()["random_return_mean"]
