@@ -47,6 +47,7 @@ def train_tiny(out, overrides=None, recipe="atari", **options):
 SMALL_CONTROL = {
     "env.id": "toys:Slider-v0",
     "env.steps": 1500,
+    "agent.round_steps": 500,
     "agent.warmup_steps": 1000,
     "agent.world_model_updates": 100,
     "agent.policy_updates": 50,

@@ -1,5 +1,8 @@
 """Choosing a device and its precision."""
 
+import ctypes
+import platform
+
 import torch
 
 from dreamloom.core.errors import UserError
@@ -19,6 +22,15 @@ def choose_precision(name: str, device: torch.device) -> str:
     if name != "auto":
         return name
     return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed blocks of up to 32 MB. Else each update of a small model pays for fresh pages again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 512 << 20)
+        mallopt(mmap_threshold, 32 << 20)
 
 
 def synchronize(device: torch.device) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
-from dreamloom.core.devices import choose_device, choose_precision
+from dreamloom.core.devices import choose_device, choose_precision, keep_freed_memory
 from dreamloom.core.schema import TrainingConfig, UpdateConfig
 from dreamloom.core.seeds import RandomState
 from dreamloom.training.checkpoints import Checkpoints
@@ -36,6 +36,7 @@ class Loop:
         self.config = config
         self.accelerator = _make_accelerator(config)
         self.device = self.accelerator.device
+        keep_freed_memory()
         self.log = MetricsLog(run)
         self.checkpoints = checkpoints
         self.describe: Callable[[], dict[str, Any]] = dict  # facts for the readers of a checkpoint

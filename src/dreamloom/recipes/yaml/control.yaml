@@ -9,9 +9,9 @@ env:
 agent:
   warmup_steps: 1000
   warmup_hold: 2
-  round_steps: 500
-  world_model_updates: 150
-  catch_up: 5
+  round_steps: 800
+  world_model_updates: 200
+  catch_up: 4
   recency: 0.5
   policy_updates: 40
   horizon: 15
@@ -66,11 +66,12 @@ with_cameras:
     round_steps: 1000
     early_share: 0.3
     autoencoder_updates: 1000
-    refit_rounds: [4]
-    refit_updates: 400
+    refit_rounds: [7]
+    refit_updates: 300
     world_model_updates: 300
     catch_up: 3
     policy_updates: 60
+    entropy_weight: 0.025
   stage_2:
     params: {context: 3, width: 256, head_width: 192, head_depth: 1, context_noise: 0.05}
     training:
@@ -79,7 +80,7 @@ with_cameras:
     params: {frames: 3}
   sampler: {num_steps: 3}
   transport: {t_eps: 1.0, pure_noise_share: 0.33}
-  eval: {episodes: 16, noop_episodes: 4}
+  eval: {episodes: 10, noop_episodes: 2, heldout_steps: 1000}
 
 # Laid over all the above when dataset.data_dir is set.
 offline:
