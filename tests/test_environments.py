@@ -92,6 +92,8 @@ def test_scaling_follows_the_space_and_not_the_frame():
     for high, level in ((1, 51), (255, 0), (0.4, 128)):
         fields = Spaces(spaces.Box(0, high, (16, 16)), spaces.Discrete(2)).encode_each([dark])
         assert np.unique(fields["observation"]).tolist() == [level]
+    for high in (np.inf, 3e38):
+        assert Spaces(spaces.Box(0, high, (16, 16)), spaces.Discrete(2)).spec.cameras == []
     assert Spaces(*CASES["grid"]).spec.observations["observation"].classes == (5,) * 25
 
 

@@ -39,6 +39,14 @@ def test_two_hot_learns_the_mean_at_any_scale(scale):
     assert head.mean(logits).item() == pytest.approx(targets.mean().item(), rel=0.01)
 
 
+@pytest.mark.parametrize(("targets", "outcomes"), [([-1.0, 1.0], [-1, 1]), ([0.3, 1.7], None)])
+def test_two_hot_draws_only_what_it_can_draw_exactly(targets, outcomes):
+    head = TwoHot()
+    head.loss(torch.zeros(2, head.size), torch.tensor(targets))
+    logits = torch.zeros(200, head.size)
+    assert head.sample(logits).unique().tolist() == (outcomes or head.mean(logits).unique().tolist())
+
+
 def test_running_moments_equal_those_of_all_data_at_first():
     moments, data = RunningMoments((2,), rate=0.01), torch.randn(5, 20, 2) + torch.arange(5)[:, None, None]
     for batch in data:

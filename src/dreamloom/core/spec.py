@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -55,6 +56,11 @@ class Spec:
     @property
     def cameras(self) -> list[str]:
         return [key for key, field in self.observations.items() if field.kind == "image"]
+
+    def fitting(self, count: int) -> int:
+        """`count`, or fewer where that many observations would hold more than 32 million values."""
+        values = sum(math.prod(field.shape) for field in self.observations.values())
+        return max(min(count, 2**25 // values), 1)
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dreamloom.core.errors import UserError
 from dreamloom.core.files import sync
 
 
@@ -19,6 +20,8 @@ class LatentCache:
 
     def __init__(self, store: Path, key: str, shape: tuple[int, ...], rows: int = 0) -> None:
         """Keep at most `rows` latents of what the file already holds."""
+        if not key.isalnum():  # It comes from a checkpoint, and must not lead out of the folder.
+            raise UserError(f"The checkpoint names the latent cache {key!r}, which is not a valid name.")
         self.key, self.shape = key, shape
         self.path = store / "latents" / f"{key}.f32"
         self.path.parent.mkdir(exist_ok=True)

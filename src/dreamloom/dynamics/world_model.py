@@ -107,7 +107,7 @@ class MlpWorldModel(nn.Module):
             total = total + terms["ensemble"]
         return total, terms
 
-    def predict(self, latents: Tensor, actions: Tensor) -> Prediction:
+    def predict(self, latents: Tensor, actions: Tensor, sample_reward: bool = False) -> Prediction:
         """Sample what follows `context` latents [B, T, N, C], given the action taken at each of them [B, T, A]."""
         context, scale = latents.flatten(2), self.change.std
         inputs = self._inputs(context, actions, scale)
@@ -119,7 +119,12 @@ class MlpWorldModel(nn.Module):
         bounds = ((self.low - margin).nan_to_num(posinf=0), (self.high + margin).nan_to_num(neginf=0))
         latent = torch.addcmul(context[:, -1], change, scale).clamp(*bounds).view_as(latents[:, -1])
         doubt = self.rewards.unit * self.ensemble.doubt(inputs) if self.ensemble else None
-        return Prediction(latent, self.rewards.mean(reward_logits), termination_logit.sigmoid(), doubt)
+        reward = self.rewards.sample(reward_logits) if sample_reward else self.rewards.mean(reward_logits)
+        return Prediction(latent, reward, termination_logit.sigmoid(), doubt)
+
+    def simulate(self, latents: Tensor, actions: Tensor) -> Prediction:
+        """For those who play in the model. A learner is better served by the expected reward, which has less noise."""
+        return self.predict(latents, actions, sample_reward=True)
 
     def _inputs(self, context: Tensor, actions: Tensor, scale: Tensor) -> Tensor:
         changes = context.diff(dim=1) / scale
@@ -139,8 +144,7 @@ def penalised(predict: Predict, weight: float) -> Predict:
 
     def cautious(latents: Tensor, actions: Tensor) -> Prediction:
         prediction = predict(latents, actions)
-        if prediction.doubt is None:
-            return prediction
-        return prediction._replace(reward=prediction.reward - weight * prediction.doubt)
+        doubt = getattr(prediction, "doubt", None)
+        return prediction if doubt is None else prediction._replace(reward=prediction.reward - weight * doubt)
 
     return cautious if weight else predict

@@ -71,11 +71,12 @@ class PredictionBenchmark:
         windows = self.heldout()
         candidates, steps = whole_stretches(windows, self.horizon)
         chosen = candidates[np.linspace(0, len(candidates) - 1, min(WINDOWS, len(candidates))).astype(int)]
-        fields = windows.store.spec.observations
-        sample = {key: self._floats(windows, key, value) for key, value in windows.observations(chosen).items()}
-        variances = {key: value.var(0, correction=0).mean().clamp(min=1e-12) for key, value in sample.items()}
+        spec, fields = windows.store.spec, windows.store.spec.observations
+        spread = chosen[:: -(-len(chosen) // spec.fitting(WINDOWS))]
+        sample = {key: self._floats(windows, key, value) for key, value in windows.observations(spread).items()}
+        variances = {key: value.var(0, correction=0).mean().item() or 1.0 for key, value in sample.items()}
         errors: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
-        for last in np.array_split(chosen, -(-len(chosen) // BATCH)):
+        for last in np.array_split(chosen, -(-len(chosen) // max(spec.fitting(BATCH * steps) // steps, 1))):
             real = windows.observations(windows.rows(last, steps + 1)[0])
             for name, guess in self._guesses(windows, last, real, steps).items():
                 for key, field in fields.items():

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dreamloom.nn.distributions import MultiCategorical
+
 
 class TwoHot(nn.Module):
     """A target is split between the two bins around it, so that the expected bin is the expected target.
@@ -43,3 +45,9 @@ class TwoHot(nn.Module):
     def mean(self, logits: Tensor) -> Tensor:
         """The expectation over the bins that a target has touched. A stray 1e-5 on a far bin would swamp it."""
         return (F.softmax(logits.float().masked_fill(~self.seen, -1e4), -1) * (self.bins * self.unit)).sum(-1)
+
+    def sample(self, logits: Tensor) -> Tensor:
+        """A draw where every target has lain on a bin, as 0 and ±1 do. Else the mean, since a draw would be rounded."""
+        drawn = MultiCategorical(logits.float().masked_fill(~self.seen, -1e4), (self.size,)).sample()[..., 0]
+        between_bins = (self.seen[1:] & self.seen[:-1]).any()
+        return self.mean(logits).where(between_bins, self.bins[drawn] * self.unit)

@@ -128,7 +128,9 @@ class AgentTraining:
     def _calibrate(self) -> None:
         autoencoder = self.models.autoencoder
         if autoencoder is not None and hasattr(autoencoder, "calibrate"):
-            rows = np.linspace(0, self.store.rows - 1, min(CALIBRATION_FRAMES, self.store.rows)).astype(int)
+            rows = np.linspace(
+                0, self.store.rows - 1, min(self.store.spec.fitting(CALIBRATION_FRAMES), self.store.rows)
+            ).astype(int)
             autoencoder.calibrate(self.windows.observations(rows))
             self.tasks.learners["autoencoder"].ema.module.load_state_dict(autoencoder.state_dict())
 

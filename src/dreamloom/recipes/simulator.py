@@ -44,7 +44,9 @@ class Simulator:
             return Window._make(part[chosen] for part in beginnings)
 
         limit = limit or spec.max_episode_steps or max(map(store.length, range(len(store))))
-        imagined = ImaginedEnv(self.world_model.predict, spec.action, draw, limit)
+        imagined = ImaginedEnv(
+            getattr(self.world_model, "simulate", self.world_model.predict), spec.action, draw, limit
+        )
         return LearnedVectorEnv(
             imagined, self.autoencoder.decode, Spaces.from_spec(spec), copies, self.world.device, render_mode
         )
