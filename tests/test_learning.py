@@ -26,10 +26,12 @@ LEARN = {
 
 
 def test_an_agent_learns_in_imagination_and_more_steps_keep_its_score(tmp_path):
-    scores = train_tiny(tmp_path, LEARN).evaluate()
+    run = train_tiny(tmp_path, LEARN)
+    scores = run.evaluate()
     assert scores["return_mean"] > 33 > 2 * scores["random_return_mean"]
     assert scores["reconstruction_psnr"] > scores["reconstruction_psnr_mean_frame"] + 1
-    assert scores["psnr"] > scores["psnr_shuffled_actions"] + 1
+    left, right = (run.score(lambda frame, action=action: action, episodes=8)["return_mean"] for action in (1, 2))
+    assert right > left + 10, "the simulator follows its actions"
     assert 0.5 < metrics(tmp_path, "round")[-1]["real_reward"] <= 1, "training sees the sign of a reward of 2"
     longer = train_tiny(tmp_path, LEARN | {"env.steps": 2000}).evaluate()
     assert longer["env_steps"] == 2000 and longer["return_mean"] >= scores["return_mean"] - 1

@@ -113,4 +113,4 @@ def test_the_latent_cache_keeps_only_the_rows_it_is_told_to(tmp_path):
     cache = LatentCache(tmp_path, "a", (2, 3), rows=3)
     cache.extend(-latents[:1])
     assert torch.equal(cache.read(np.array([2, 3])), torch.tensor(np.stack([latents[2], -latents[0]])))
-    assert LatentCache(tmp_path, "another encoder", (2, 3), rows=3).rows == 0
+    assert LatentCache(tmp_path, "b", (2, 3), rows=3).rows == 0
