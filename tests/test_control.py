@@ -38,8 +38,13 @@ def to_zero(observation):
             "policy.params.scale": "independent",
             "policy.params.scale_mapping": "softplus",
         },
-        # Without an entropy bonus, a high learning rate drives tanh into saturation.
-        {"policy.params.head": "delta", "policy.params.core": "lstm", "policy.training.optimizer.lr": 1e-3},
+        # Without noise or an entropy bonus, this one needs more and smaller steps.
+        {
+            "policy.params.head": "delta",
+            "policy.params.core": "lstm",
+            "policy.training.optimizer.lr": 2e-3,
+            "agent.policy_updates": 150,
+        },
     ],
     ids=["tiny rewards", "reinforce with huge rewards", "plain normal", "delta with an lstm"],
 )
