@@ -13,7 +13,7 @@ import dreamloom
 from dreamloom import UserError
 from dreamloom.data.store import EpisodeStore
 from dreamloom.dynamics.world_model import penalised
-from dreamloom.recipes.record import record
+from dreamloom.recipes.agents.record import record
 from dreamloom.training.loop import Loop
 
 OFFLINE = {"training.epochs": 2, "agent.world_model_updates": 100, "agent.policy_updates": 50}

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from dreamloom.autoencoder.fields import DiscreteCodec, VectorCodec, plain_codec
 from dreamloom.autoencoder.sprites import CELL, SpriteCodec
 from dreamloom.core.batched import Metrics, Observation
 from dreamloom.core.spec import Field, Spec
@@ -45,43 +46,6 @@ class _Camera(nn.Module):
         return _resize(pictures, self.field.shape).round().clamp(0, 255).byte()
 
 
-class _Vector(nn.Module):
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, field: Field) -> None:
-        super().__init__()
-        self.size = field.width
-        self.register_buffer("mean", torch.zeros(self.size))
-        self.register_buffer("std", torch.ones(self.size))
-
-    def calibrate(self, values: Tensor) -> None:
-        std = values.std(0, correction=0)
-        self.mean.copy_(values.mean(0))
-        self.std.copy_(std.where(std > 1e-6 * self.mean.abs(), self.mean.abs().clamp(min=1)))
-
-    def encode(self, values: Tensor) -> Tensor:
-        return (values - self.mean) / self.std
-
-    def decode(self, latents: Tensor) -> Tensor:
-        return latents * self.std + self.mean
-
-
-class _Discrete(nn.Module):
-    def __init__(self, field: Field) -> None:
-        super().__init__()
-        self.field, self.size = field, field.width
-
-    def calibrate(self, values: Tensor) -> None:
-        """One-hot codes have their scale already."""
-
-    def encode(self, values: Tensor) -> Tensor:
-        return self.field.features(values)
-
-    def decode(self, latents: Tensor) -> Tensor:
-        return torch.stack([part.argmax(1) for part in latents.split(list(self.field.classes), 1)], 1)
-
-
 class SmallAutoencoder(nn.Module):
     """Cameras become sprites, vectors are standardised, and discrete values are one-hot. Only cameras learn."""
 
@@ -99,12 +63,12 @@ class SmallAutoencoder(nn.Module):
     ) -> None:
         super().__init__()
         self.noise, self.smoothness = noise, smoothness
-        self.parts: dict[str, _Camera | _Vector | _Discrete] = {}
+        self.parts: dict[str, _Camera | VectorCodec | DiscreteCodec] = {}
         for index, (key, field) in enumerate(spec.observations.items()):
             if field.kind == "image":
                 self.parts[key] = _Camera(field, image_size, sprites, code, sprite_size)
             else:
-                self.parts[key] = _Vector(field) if field.kind == "vector" else _Discrete(field)
+                self.parts[key] = plain_codec(field)
             self.add_module(f"field_{index}", self.parts[key])  # A key may hold what a module's name may not.
         self.latent_shape = (1, sum(part.size for part in self.parts.values()))
         self.register_buffer("calibrated", torch.tensor(False))

@@ -62,6 +62,29 @@ def evaluate(
 
 
 @app.command()
+def sample(
+    run: RunFolder,
+    out: Annotated[Path, typer.Option(help="A picture such as a.png, or a folder for one file each.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as guidance.cfg.scale=3.")
+    ] = None,
+    label: Annotated[str | None, typer.Option(help="A class's name or number.")] = None,
+    text: Annotated[str | None, typer.Option(help="A caption.")] = None,
+    seed: int = 0,
+    count: Annotated[int, typer.Option(min=1)] = 1,
+    trust_code: TrustCode = False,
+) -> None:
+    """Make pictures with a run of the recipe 'generate'."""
+    from dreamloom.recipes.folders import explaining_failures
+    from dreamloom.report.sheets import check_destination, write_pictures
+
+    check_destination(out)
+    pictures = dreamloom.load(run, overrides, trust_code=trust_code).sample(count, label=label, text=text, seed=seed)
+    with explaining_failures(out.parent):
+        print(*write_pictures(out, pictures), sep="\n")
+
+
+@app.command()
 def bench(run: RunFolder, overrides: Overrides = None, as_json: AsJson = False, trust_code: TrustCode = False) -> None:
     """Measure the speed of imagination against this machine's matmul rate."""
     from dreamloom.report.scores import describe_speed
@@ -83,7 +106,7 @@ def record(
     trust_code: TrustCode = False,
 ) -> None:
     """Save episodes of a random or a trained policy, for dataset.data_dir."""
-    from dreamloom.recipes.record import record
+    from dreamloom.recipes.agents.record import record
 
     print(record(env, out, overrides, episodes, policy, trust_code))
 

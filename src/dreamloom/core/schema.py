@@ -12,7 +12,7 @@ MODEL_SECTIONS = ("stage_1", "stage_2", "policy")
 
 @dataclass
 class OptimizerConfig:
-    type: Literal["adamw"] = "adamw"
+    type: Literal["adamw", "gmuon"] = "adamw"
     lr: Positive = 2e-4
     betas: tuple[Decay, Decay] = (0.9, 0.95)
     weight_decay: Weight = 0.0
@@ -21,7 +21,7 @@ class OptimizerConfig:
     nesterov: bool = True
     adamw_lr: Positive | None = None
     ns_use_kernels: bool = False
-    ns_coefficients_preset: str = "POLAR_EXPRESS_COEFFICIENTS"
+    ns_coefficients_preset: Literal["POLAR_EXPRESS_COEFFICIENTS"] = "POLAR_EXPRESS_COEFFICIENTS"
 
 
 @dataclass
@@ -30,7 +30,7 @@ class SchedulerConfig:
     warmup_epochs: Weight = 1.0
     warmup_steps: Natural | None = None
     warmup_from_zero: bool = True
-    decay_end_epoch: Weight = 16.0
+    decay_end_epoch: Weight | None = 16.0
     decay_end_steps: Natural | None = None
     base_lr: Positive = 2e-4
     final_lr: Weight = 2e-5
@@ -40,11 +40,12 @@ class SchedulerConfig:
 class UpdateConfig:
     """The `training` keys that each model may set for itself."""
 
+    epochs: Count = 16
     batch_size: Count = 32
     global_batch_size: Count | None = None
     grad_accum_steps: Count = 1
     ema_decay: Decay = 0.9995
-    clip_grad: Positive | None = None
+    clip_grad: Weight | None = None
     virtual_epoch_steps: Count | None = None
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig | None = None
@@ -56,11 +57,11 @@ class TrainingConfig(UpdateConfig):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     compile: bool = False
+    fsdp: bool = False
     log_interval: Count = 100
     checkpoint_seconds: Positive = 45.0
     keep_checkpoints: Annotated[int, Bounds("at least 2, so that one damaged file loses no run", 2)] = 2
     image_size: Annotated[int, Bounds("at least 16", 16)] = 256
-    epochs: Count = 16
     num_workers: Natural = 4
     checkpoint_interval: Count = 4
     sample_every: Count = 2500
@@ -77,7 +78,7 @@ class ModelConfig:
 @dataclass
 class MiscConfig:
     latent_size: tuple[Count, Count, Count] | None = None
-    num_classes: Count = 1000
+    num_classes: Count | None = 1000
     time_dist_shift_dim: Count | None = None
     time_dist_shift_base: Count = 4096
 
@@ -97,25 +98,120 @@ class SamplerConfig:
 
 
 @dataclass
+class GuidanceRange:
+    scale: Weight = 1.0
+    t_min: Fraction = 0.0
+    t_max: Fraction = 1.0
+
+
+@dataclass
+class GuidanceConfig:
+    cfg: GuidanceRange = field(default_factory=GuidanceRange)
+    ig: GuidanceRange = field(default_factory=GuidanceRange)
+
+
+@dataclass
+class TextEncoderConfig:
+    model_name: str = "sentence-transformers/all-MiniLM-L6-v2"
+    max_length: Count = 64
+
+
+@dataclass
+class ConditionTokensConfig:
+    num_t_tokens: Count = 4
+    num_c_tokens: Count = 8
+
+
+@dataclass
+class ConditioningConfig:
+    type: Literal["none", "label", "text"] | None = None
+    cfg_dropout_prob: Decay = 0.1
+    text_encoder: TextEncoderConfig = field(default_factory=TextEncoderConfig)
+    arch: ConditionTokensConfig = field(default_factory=ConditionTokensConfig)
+
+
+@dataclass
+class RepaConfig:
+    use_repa: bool = False
+    repa_layer_depth: Count = 8
+    repa_coeff: Weight = 0.5
+
+
+@dataclass
+class FeaturesConfig:
+    """The frozen networks behind the perceptual loss, the discriminator and the distances."""
+
+    encoder_name: str | None = None
+    blocks: Count = 4
+    inception_weights: str | None = None
+    lpips_weights: tuple[str, str] | None = None
+
+
+@dataclass
+class DiscriminatorConfig:
+    width: Count = 64
+
+
+@dataclass
+class AugmentConfig:
+    prob: Fraction = 1.0
+    cutout: Fraction = 0.0
+
+
+@dataclass
+class GanLossConfig:
+    disc_loss: Literal["hinge", "vanilla"] = "hinge"
+    gen_loss: Literal["vanilla"] = "vanilla"
+    disc_weight: Weight = 0.75
+    perceptual_weight: Weight = 1.0
+    disc_start: Weight = 8.0
+    disc_upd_start: Weight = 6.0
+    lpips_start: Weight = 0.0
+    max_d_weight: Positive = 1e4
+    disc_updates: Count = 1
+
+
+@dataclass
+class GanConfig:
+    arch: DiscriminatorConfig = field(default_factory=DiscriminatorConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    scheduler: SchedulerConfig | None = None
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+    loss: GanLossConfig = field(default_factory=GanLossConfig)
+
+
+@dataclass
+class ColumnsConfig:
+    image_column: str | None = None
+    label_column: str | None = None
+    text_column: str | None = None
+
+
+@dataclass
 class DatasetConfig:
     target: str | None = None
-    type: Literal["hf", "wds"] | None = None
+    type: Literal["folder", "hf", "wds"] | None = None
     data_dir: str | None = None
     split: str = "train"
     condition_type: Literal["label", "text", "nwm"] | None = None
     shared_tmpdir: str | None = None
     shuffle_buffer: Natural = 10000
     seed: Seed = 42
-    params: dict[str, Any] = field(default_factory=dict)
+    params: ColumnsConfig = field(default_factory=ColumnsConfig)
     splits: list[str] | None = None
     subsets: list[str] | None = None
     mix: list["DatasetConfig"] | None = None
     weight: Positive = 1.0
+    heldout: Decay = 0.1
+    strict: bool = False
+    cache_gb: Weight = 20.0
 
 
 @dataclass
 class EvalDatasetConfig(DatasetConfig):
-    metrics: list[str] = field(default_factory=list)
+    metrics: list[Literal["psnr", "ssim", "perceptual", "lpips", "rfd", "rfid", "fd", "fid"]] = field(
+        default_factory=list
+    )
     reference_npz: str | None = None
     num_samples: Count | None = None
 
@@ -134,6 +230,8 @@ class EvalConfig:
     eval_interval: Count | None = 5000
     eval_model: bool = False
     eval_dir: str | None = None
+    num_samples: Count = 1000
+    batch_size: Count = 64
     datasets: dict[str, EvalDatasetConfig] = field(default_factory=dict)
 
 
@@ -187,6 +285,7 @@ class PlannerConfig:
 class Config:
     recipe: str = ""
     smoke: bool = False
+    inherit: bool = True
     env: EnvConfig = field(default_factory=EnvConfig)
     agent: AgentConfig = field(default_factory=AgentConfig)
     stage_1: ModelConfig = field(default_factory=ModelConfig)
@@ -195,6 +294,11 @@ class Config:
     planner: PlannerConfig = field(default_factory=PlannerConfig)
     transport: TransportConfig = field(default_factory=TransportConfig)
     sampler: SamplerConfig = field(default_factory=SamplerConfig)
+    conditioning: ConditioningConfig = field(default_factory=ConditioningConfig)
+    guidance: GuidanceConfig = field(default_factory=GuidanceConfig)
+    repa: RepaConfig = field(default_factory=RepaConfig)
+    gan: GanConfig = field(default_factory=GanConfig)
+    features: FeaturesConfig = field(default_factory=FeaturesConfig)
     misc: MiscConfig = field(default_factory=MiscConfig)
     training: TrainingConfig = field(default_factory=TrainingConfig)
     dataset: DatasetConfig = field(default_factory=DatasetConfig)

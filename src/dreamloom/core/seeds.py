@@ -2,7 +2,7 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,13 +38,31 @@ class RandomState:
             torch.mps.set_rng_state(state["mps"])
 
 
+def set_seed(seed: int) -> None:
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+class Draws:
+    """Random numbers from one generator for each sample, so they do not depend on how samples are batched."""
+
+    def __init__(self, positions: Iterable[int], device: torch.device, seed: int, *purpose: object) -> None:
+        first, self.device = derive_seed(seed, *purpose), device
+        self.generators = [torch.Generator(device).manual_seed(first + position) for position in positions]
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        return torch.stack([torch.randn(shape, generator=each, device=self.device) for each in self.generators])
+
+    def uniform(self, *shape: int) -> torch.Tensor:
+        return torch.stack([torch.rand(shape, generator=each, device=self.device) for each in self.generators])
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators within the block, and hand the caller's state back after it."""
     before = RandomState().state_dict()
-    torch.manual_seed(seed)
-    np.random.seed(seed)
-    random.seed(seed)
+    set_seed(seed)
     try:
         yield
     finally:

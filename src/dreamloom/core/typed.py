@@ -86,6 +86,10 @@ def _convert(hint: Any, value: Any, key: str) -> Any:
         return None
     hint = _without_none(hint)
     origin, args = get_origin(hint), get_args(hint)
+    if origin in (Union, types.UnionType):
+        lists = [member for member in args if get_origin(member) in (list, tuple)]
+        if lists:  # One value or several, such as a side or [height, width].
+            return _convert(lists[0] if isinstance(value, list | tuple) else args[0], value, key)
     if origin is Annotated:
         value = _convert(args[0], value, key)
         for bounds in args[1:]:

@@ -1,4 +1,4 @@
-"""Latents on disk, one for each row of an episode store."""
+"""Latents on disk, one for each row of an episode store or picture of an image set."""
 
 import math
 import os
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import sync
+
+LARGE_ROW_BYTES = 4096
 
 
 class LatentCache:
@@ -37,6 +39,14 @@ class LatentCache:
         self.rows += len(latents)
 
     def read(self, rows: np.ndarray) -> Tensor:
+        if 4 * math.prod(self.shape) >= LARGE_ROW_BYTES:  # Mapped pages would count toward the process's memory.
+            latents = np.empty((rows.size, *self.shape), "<f4")
+            with self.path.open("rb", buffering=0) as file:
+                for row, latent in zip(rows.ravel().tolist(), latents, strict=True):
+                    file.seek(row * latent.nbytes)
+                    if file.readinto(latent.data) != latent.nbytes:
+                        raise UserError(f"The latent cache {self.path} was cut while in use. Run the command again.")
+            return torch.from_numpy(latents.reshape(*rows.shape, *self.shape))
         if len(self._mapped) != self.rows:
             self._mapped = np.asarray(np.memmap(self.path, "<f4", "r", shape=(self.rows, *self.shape)))
         return torch.from_numpy(self._mapped[rows])

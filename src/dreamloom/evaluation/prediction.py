@@ -14,15 +14,11 @@ from dreamloom.core.batched import Observation
 from dreamloom.data.windows import Windows
 from dreamloom.dynamics.world_model import MlpWorldModel
 from dreamloom.evaluation.evaluator import Scores
+from dreamloom.evaluation.pictures import psnr
 from dreamloom.imagination.env import predict_sequence
 
 WINDOWS = 256
 BATCH = 16
-
-
-def psnr(squared_error: Tensor) -> Tensor:
-    """10 log₁₀(1 / MSE) for pixels in [0, 1], and at most 100 dB so that equal frames give a number."""
-    return -10 * squared_error.clamp(min=1e-10).log10()
 
 
 def continue_from(

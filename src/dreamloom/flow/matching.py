@@ -40,8 +40,12 @@ class Flow:
 
     def draw_times(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
         """Shifted logit-normal times. A share of them is exactly 1, the only time that a one-step sampler visits."""
-        u = torch.sigmoid(self.time_mean + self.time_std * torch.randn(shape, device=device))
-        return shift_time(u, self.shift).masked_fill(torch.rand(shape, device=device) < self.pure_noise_share, 1.0)
+        return self.times(torch.randn(shape, device=device), torch.rand(shape, device=device))
+
+    def times(self, normal: Tensor, uniform: Tensor) -> Tensor:
+        """`draw_times` from given random numbers."""
+        u = torch.sigmoid(self.time_mean + self.time_std * normal)
+        return shift_time(u, self.shift).masked_fill(uniform < self.pure_noise_share, 1.0)
 
     def loss(self, network: Network, x: Tensor, time_dims: int = 1) -> tuple[Tensor, Tensor]:
         """The squared velocity error of each element, and the network's estimate of x.
@@ -51,11 +55,19 @@ class Flow:
         """
         t = self.draw_times((*x.shape[:time_dims], *[1] * (x.ndim - time_dims)), x.device)
         noise = torch.randn_like(x)
-        x_t = torch.lerp(x, noise, t)
+        x_t = self.mix(x, noise, t)
         output = network(x_t, t).float()
+        return self.error(output, x, noise, t), output if self.prediction == "x" else x_t - t * output
+
+    @staticmethod
+    def mix(x: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+        return torch.lerp(x, noise, t)
+
+    def error(self, output: Tensor, x: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+        """The errors of `loss`, for an output at `mix(x, noise, t)`."""
         if self.prediction == "x":
-            return ((output - x) / t.clamp(min=self.t_eps)).square(), output
-        return (output - (noise - x)).square(), x_t - t * output
+            return ((output.float() - x) / t.clamp(min=self.t_eps)).square()
+        return (output.float() - (noise - x)).square()
 
     def sample(self, network: Network, noise: Tensor) -> Tensor:
         """Follow the velocity from `noise` at t = 1 to t = 0, on a uniform grid with the training shift."""

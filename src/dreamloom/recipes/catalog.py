@@ -5,6 +5,7 @@ from pathlib import Path
 from dreamloom.core.errors import UserError, suggest
 
 FOLDER = Path(__file__).parent / "yaml"
+IMAGE_RECIPES = ("rae", "generate")
 
 
 def recipes() -> dict[str, str]:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from dreamloom.core.config import Layer, apply_layer, changed_keys, escape, interpolate, read_layer, update_config
 from dreamloom.core.errors import UserError
-from dreamloom.core.schema import MODEL_SECTIONS, Config
+from dreamloom.core.schema import MODEL_SECTIONS, Config, OptimizerConfig
 from dreamloom.core.typed import structure
-from dreamloom.recipes.catalog import recipe_path, recipes
+from dreamloom.recipes.catalog import IMAGE_RECIPES, recipe_path, recipes
+from dreamloom.recipes.raev2 import is_raev2, settle_params, translate
 from dreamloom.training.learner import micro_batch_size
 from dreamloom.training.optim import check_schedule
 
@@ -24,29 +25,21 @@ TRAITS = ("with_cameras", "offline")
 FIXED_ON_RESUME = (
     "recipe",
     "smoke",
-    "env.*",
-    "dataset.data_dir",
     "*.target",
     "*.params.*",
     "*.ckpt",
+    "*optimizer.type",
     "transport.prediction",
     "training.global_seed",
     "training.image_size",
-    "agent.model_free",
-    "agent.clip_rewards",
 )
-# Keys of the shared sections that are for image data sets and other optimisers.
-UNUSED_BY_AGENTS = (
-    "dataset.*",
-    "eval.datasets.*",
-    "misc.num_classes",
-    *(f"training.{key}" for key in ("epochs", "num_workers", "checkpoint_interval", "sample_every")),
-    *(f"*training.optimizer.{key}" for key in ("momentum", "nesterov", "adamw_lr", "ns_*")),
-)
+MUON_KEYS = ("momentum", "nesterov", "adamw_lr")
 
 
-def matches(key: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
+def matches(key: str, patterns: Sequence[str]) -> bool:
+    """A pattern that starts with "!" is an exception to the others."""
+    found = [pattern for pattern in patterns if fnmatch.fnmatchcase(key, pattern.removeprefix("!"))]
+    return bool(found) and not any(pattern.startswith("!") for pattern in found)
 
 
 def read_request(recipe: str | Path) -> Layer:
@@ -57,6 +50,7 @@ def read_request(recipe: str | Path) -> Layer:
     if not path.is_file():
         raise UserError(f"The config file {path} does not exist.")
     layer = read_layer(path)
+    layer = translate(layer) if is_raev2(layer) else layer
     if not isinstance(layer.get("recipe"), str):
         raise UserError(f"{path} must name the recipe that it builds on. Add a line such as 'recipe: atari'.")
     return layer
@@ -75,6 +69,9 @@ def resolve(
     """
     name = str(overrides.get("recipe", request["recipe"]))
     packaged = read_layer(recipe_path(name))
+    if overrides.get("inherit", request.get("inherit")) is False:
+        models = {section: {"target": packaged[section]["target"]} for section in MODEL_SECTIONS if section in packaged}
+        packaged = {"recipe": name} | models
     layers = [escape(dataclasses.asdict(stored)) if stored else packaged, escape(origin or {}), request, overrides]
     # A stored smoke run has its sizes already, with any overrides on top. Only a file could undo them.
     if len(request) > 1 if stored and stored.smoke else smoke or overrides.get("smoke") is True:
@@ -102,6 +99,8 @@ def only_origin(layer: Layer) -> Layer:
 def checked(values: Layer) -> Config:
     """Types and bounds, and the rules that span several keys."""
     config = structure(Config, values)
+    settle_params(config)
+    check_schedule(config.gan.scheduler, "gan.scheduler")
     for section in MODEL_SECTIONS:
         updates = update_config(config, section)
         micro_batch_size(updates)
@@ -112,26 +111,31 @@ def checked(values: Layer) -> Config:
         raise UserError("A model-free update takes one window of real play. Raise agent.horizon, not grad_accum_steps.")
     if config.agent.model_free and config.dataset.data_dir:
         raise UserError("A model-free agent learns in the real environment. Drop dataset.data_dir or agent.model_free.")
-    if not config.env.id and not config.dataset.data_dir:
+    if not config.env.id and not config.dataset.data_dir and config.recipe not in IMAGE_RECIPES:
         raise UserError("env.id is empty. Name a game or a Gymnasium environment, such as env.id=Pong.")
     return config
 
 
-def warn_of_idle_keys(config: Config) -> None:
-    idle = [key for key in changed_keys(Config(), config) if matches(key, UNUSED_BY_AGENTS)]
-    idle = [key for key in idle if not (config.dataset.data_dir and key in ("dataset.data_dir", "training.epochs"))]
-    if idle:
+def warn_of_idle_keys(config: Config, patterns: Sequence[str]) -> None:
+    patterns = [*patterns, "*optimizer.ns_use_kernels"]
+    changed = {key: new for key, (_, new) in changed_keys(Config(), config).items()}
+    if "gmuon" not in changed.values():
+        patterns += [f"*optimizer.{key}" for key in MUON_KEYS]
+    if idle := [key for key in changed if matches(key, patterns)]:
         logger.warning("The recipe '%s' does not use %s.", config.recipe, ", ".join(idle))
     for section in MODEL_SECTIONS:
         updates = update_config(config, section)
-        if updates.scheduler and updates.optimizer.lr != Config().training.optimizer.lr:
+        unused_rate = updates.scheduler and updates.optimizer.lr not in (OptimizerConfig.lr, updates.scheduler.base_lr)
+        if unused_rate and getattr(config, section).target:
             logger.warning("%s has a scheduler, so %s.training.scheduler.base_lr replaces its lr.", section, section)
 
 
-def check_resumable(stored: Config, config: Config, run: Path) -> dict[str, tuple[object, object]]:
+def check_resumable(
+    stored: Config, config: Config, run: Path, also_fixed: Sequence[str]
+) -> dict[str, tuple[object, object]]:
     """The keys that a resume changes. Those that cannot change are refused by name."""
     changes = changed_keys(stored, config)
-    fixed = [key for key in changes if matches(key, FIXED_ON_RESUME) and key not in ("env.steps", "env.parallel")]
+    fixed = [key for key in changes if matches(key, (*FIXED_ON_RESUME, *also_fixed))]
     if fixed:
         named = ", ".join(f"{key} (from {changes[key][0]} to {changes[key][1]})" for key in fixed)
         raise UserError(f"The run in {run} cannot change {named}. Drop that, or train into a new --out.")

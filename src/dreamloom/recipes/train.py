@@ -1,10 +1,8 @@
 """Starting or resuming a run in its folder."""
 
-import dataclasses
 import logging
-import os
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 from dreamloom.core.config import Layer, Overrides, merge, parse_overrides, to_yaml
@@ -12,22 +10,22 @@ from dreamloom.core.devices import choose_device
 from dreamloom.core.errors import NonFiniteError, UserError
 from dreamloom.core.files import write_text
 from dreamloom.core.schema import Config
-from dreamloom.core.seeds import derive_seed, seeded
-from dreamloom.data.split import copy_split, open_dataset
-from dreamloom.data.store import EpisodeStore
-from dreamloom.envs.make import make_real_env
+from dreamloom.core.seeds import seeded
+from dreamloom.core.team import Team, launched_processes, launched_rank
 from dreamloom.envs.single import FROM_PYTHON, Factory
-from dreamloom.recipes.agent import AgentTraining
+from dreamloom.recipes.agents.job import AgentJob
+from dreamloom.recipes.catalog import IMAGE_RECIPES
 from dreamloom.recipes.folders import explaining_failures, holds_files, locked
-from dreamloom.recipes.models import build_models, load_initial_weights
-from dreamloom.recipes.resolve import check_resumable, only_origin, read_request, resolve, warn_of_idle_keys
-from dreamloom.recipes.run import Run, read_config
-from dreamloom.recipes.scoring import World
-from dreamloom.recipes.trust import remember, require_trust
+from dreamloom.recipes.images.job import ImageJob
+from dreamloom.recipes.job import Job, Request
+from dreamloom.recipes.load import read_config
+from dreamloom.recipes.resolve import check_resumable, read_request, warn_of_idle_keys
+from dreamloom.recipes.run import Run
+from dreamloom.recipes.trust import remember
 from dreamloom.report.progress import Progress, showing
 from dreamloom.report.scores import describe_scores
 from dreamloom.training.checkpoints import Checkpoints
-from dreamloom.training.loop import Loop
+from dreamloom.training.loop import Loop, join_team
 
 logger = logging.getLogger(__name__)
 
@@ -48,106 +46,73 @@ def train(
     is a new folder under `runs/`. `env` is a function that returns a new Gymnasium environment, in place of `env.id`.
     `smoke` shrinks every stage to seconds. `progress=False` prints nothing.
     """
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise UserError("An agent trains in one process. Start it without torchrun or accelerate launch.")
+    if launched_processes() > 1 and not out:
+        raise UserError("Several processes need one folder to share. Give --out.")
     if env is not None and not callable(env):
         raise UserError("env must be a function that makes an environment, such as env=lambda: MyEnv().")
-    request, layer = read_request(recipe), parse_overrides(overrides)
-    if env is not None:
-        layer = merge(layer, {"env": {"id": FROM_PYTHON}})
-    path = Path(out).expanduser() if out else _new_folder(request["recipe"])
-    with showing(progress) as display, explaining_failures(path):
-        stored = _stored_config(path, trust_code)
-        world, source = _configure(request, layer, smoke, stored, path, env, trust_code)
-        try:
-            with seeded(world.config.training.global_seed), ExitStack() as held:
-                _train(world, stored, source, display, held)
-                display.close()
-                logger.info("Evaluating")
-                run = Run(path, world.config, env)
-                scores, files = run._conclude()
-        except NonFiniteError as error:
-            raise NonFiniteError(f"{error} The last good checkpoint in {path} is intact.") from None
-        except KeyboardInterrupt:
-            if Checkpoints(path / "checkpoints").paths():
-                logger.info("Stopped, and saved. To resume, train again with --out %s", path)
-            raise
+    progress = progress and launched_rank() == 0
+    with showing(progress) as display:
+        file, layer = read_request(recipe), parse_overrides(overrides)
+        if env is not None:
+            layer = merge(layer, {"env": {"id": FROM_PYTHON}})
+        path = Path(out).expanduser() if out else _new_folder(file["recipe"])
+        with explaining_failures(path):
+            stored = _stored_config(path, trust_code)
+            beneath = {} if stored else _stage_1_of_run(merge(file, layer), trust_code)
+            request = Request(path, file, layer, smoke, stored, beneath, env, trust_code)
+            try:
+                run, summary = _run(request, display)
+            except NonFiniteError as error:
+                raise NonFiniteError(f"{error} The last good checkpoint in {path} is intact.") from None
+            except KeyboardInterrupt:
+                if Checkpoints(path / "checkpoints").paths():
+                    logger.info("Stopped, and saved. To resume, train again with --out %s", path)
+                raise
     if progress:
-        print(describe_scores(scores), f"The run is in {path}:", *(f"  {file}" for file in files), sep="\n")
+        print(summary)
     return run
 
 
-def _configure(
-    request: Layer,
-    layer: Layer,
-    smoke: bool,
-    stored: Config | None,
-    path: Path,
-    factory: Factory | None,
-    trust_code: bool,
-) -> tuple[World, EpisodeStore | None]:
-    """Defaults depend on whether there are cameras and whether the run is offline, so the config is resolved twice."""
-    config = resolve(request, layer, smoke, stored)
-    device, source, origin = choose_device(config.training.device), None, None
-    if config.dataset.data_dir:
-        copied = stored is not None and (path / "episodes").exists()
-        source = open_dataset(str(path) if copied else config.dataset.data_dir)
-        spec = source.spec
-        named = merge(request, layer).get("env", {}).get("id")
-        recorded = only_origin(source.origin).get("env", {}).get("id")
-        if stored is None and named in (None, recorded):
-            origin = (
-                only_origin(source.origin) if recorded and (factory or recorded != FROM_PYTHON) else {"env": {"id": ""}}
-            )
-    else:
-        probe = dataclasses.replace(config, env=dataclasses.replace(config.env, parallel=False))
-        with closing(make_real_env(probe, 1, 0, device, factory)) as env:
-            spec = env.spaces.spec
-            if env.num_envs > 1:  # The factory makes a vector environment.
-                layer = merge(layer, {"env": {"num_envs": env.num_envs}})
-    traits = ["with_cameras"] * bool(spec.cameras) + ["offline"] * bool(source)
-    config = resolve(request, layer, smoke, stored, traits, origin)
-    if source and origin and named is None:
-        require_trust(dataclasses.replace(Config(), env=config.env), source.path, trust_code, models=False)
-    return World(path, config, spec, device, factory), source
+def _run(request: Request, display: Progress) -> tuple[Run, str]:
+    config, path = request.resolve(), request.path
+    if request.stored and request.stored.recipe != config.recipe:
+        raise UserError(f"The run in {path} cannot change recipe from {request.stored.recipe}. Train into a new --out.")
+    with seeded(config.training.global_seed), ExitStack() as held:
+        job: Job = ImageJob(request) if config.recipe in IMAGE_RECIPES else AgentJob(request)
+        team = _train(job, request, display, held)
+        display.close()
+        logger.info("Evaluating")
+        run = job.open()
+        scores, files = run._conclude(team)
+    return run, "\n".join([describe_scores(scores), f"The run is in {path}:", *(f"  {file}" for file in files)])
 
 
-def _train(
-    world: World, stored: Config | None, source: EpisodeStore | None, display: Progress, held: ExitStack
-) -> None:
+def _train(job: Job, request: Request, display: Progress, held: ExitStack) -> Team:
     """Whatever can be refused comes before the folder is touched. `held` keeps the folder's lock afterwards."""
-    config, path = world.config, world.path
-    models = build_models(config, world.spec)
-    changes = check_resumable(stored, config, path) if stored else {}
+    config, path = job.config, request.path
+    changes = check_resumable(request.stored, config, path, job.fixed) if request.stored else {}
     checkpoints = Checkpoints(path / "checkpoints", config.training.keep_checkpoints)
     if not checkpoints.paths():
-        load_initial_weights(config, models)
-    if source and config.env.id:
-        world.make_env(1, 0).close()
-    held.enter_context(locked(path))
+        job.load_initial_weights()
+    team = join_team(config.training)
+    if team.is_main:
+        held.enter_context(locked(path))
+    team.wait()
     state = checkpoints.newest()
-    if state and "env.steps" in changes and not source and config.env.steps < state["env_steps"]:
-        raise UserError(f"env.steps is {config.env.steps}, but the run has made {state['env_steps']} already.")
-    remember(config)
-    checkpoints.folder.mkdir(exist_ok=True)
-    write_text(path / "config.yaml", to_yaml(config))
-    subject = f"the episodes of {config.dataset.data_dir}" if source else config.env.id
-    logger.info("Training on %s, with device %s, into %s", subject, world.device.type, path)
-    warn_of_idle_keys(config)
-    for key, (old, new) in changes.items():
-        logger.info("%s changes from %s to %s", key, old, new)
-    with ExitStack() as stack:
-        env = None
-        if source is None:
-            seed = derive_seed(config.training.global_seed, "training")
-            env = stack.enter_context(closing(world.make_env(config.env.num_envs, seed)))
-            env.spaces.announce()
-        elif not (path / "episodes").exists():
-            copy_split(source, path / "episodes", path / "heldout")
-        training = AgentTraining(world, models, env, Loop(config.training, path, checkpoints), display)
-        if state:
-            training.resume(state)
-        training.run()
+    if state:
+        job.check_resume(state, changes)
+    if team.is_main:
+        remember(config)
+        checkpoints.folder.mkdir(exist_ok=True)
+        write_text(path / "config.yaml", to_yaml(config))
+        device = choose_device(config.training.device).type + (f" in {team.size} processes" if team.size > 1 else "")
+        logger.info("Training on %s, with device %s, into %s", job.subject, device, path)
+        warn_of_idle_keys(config, job.idle)
+        for key, (old, new) in changes.items():
+            logger.info("%s changes from %s to %s", key, old, new)
+    team.wait()
+    job.train(Loop(config.training, path, checkpoints), state, display)
+    return team
 
 
 def _new_folder(recipe: str) -> Path:
@@ -163,3 +128,14 @@ def _stored_config(path: Path, trust_code: bool) -> Config | None:
     if holds_files(path):
         raise UserError(f"{path} holds other files and no run. Give --out a new or an empty folder.")
     return None
+
+
+def _stage_1_of_run(asked: Layer, trust_code: bool) -> Layer:
+    """Where `stage_1.ckpt` names a run, its autoencoder's settings come with its weights."""
+    section = asked.get("stage_1")
+    folder = Path(str(section.get("ckpt"))).expanduser() if isinstance(section, dict) else None
+    if folder is None or not (folder / "config.yaml").is_file():
+        return {}
+    theirs = read_config(folder, trust_code).stage_1
+    params = {name: value for name, value in theirs.params.items() if not name.endswith("_path")}
+    return {"stage_1": {"target": theirs.target, "params": params}}

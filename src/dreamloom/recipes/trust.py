@@ -9,20 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from dreamloom.core.errors import UserError
-from dreamloom.core.schema import MODEL_SECTIONS, Config
-from dreamloom.recipes.models import BUILTIN
+from dreamloom.core.schema import MODEL_SECTIONS, Config, EnvConfig
+from dreamloom.recipes.building import BUILTIN
 
 logger = logging.getLogger(__name__)
 
 
-def _named_code(config: Config, models: bool = True) -> dict[str, Any]:
-    """What the config would import, with the arguments that it would pass."""
+def _env_code(env: EnvConfig) -> dict[str, Any]:
     # Gymnasium's adapters for the old gym take an id of their own, which may name a module, among their kwargs.
-    names_module = ":" in config.env.id or config.env.id.startswith("GymV2")
-    named: dict[str, Any] = {f"env.id={config.env.id}": config.env.kwargs} if names_module else {}
-    for section in MODEL_SECTIONS if models else ():
+    return {f"env.id={env.id}": env.kwargs} if ":" in env.id or env.id.startswith("GymV2") else {}
+
+
+def _named_code(config: Config) -> dict[str, Any]:
+    """What the config would import, with the arguments that it would pass."""
+    named = _env_code(config.env)
+    for section in MODEL_SECTIONS:
         model = getattr(config, section)
-        if model.target not in BUILTIN[section]:
+        if model.target and model.target not in BUILTIN[section]:
             named[f"{section}.target={model.target}"] = model.params
     return named
 
@@ -36,8 +39,16 @@ def remember(config: Config) -> None:
             logger.warning("Opening this run will need --trust-code, since %s cannot be written: %s", marker, error)
 
 
-def require_trust(config: Config, source: Path, trust_code: bool, models: bool = True) -> None:
-    foreign = [name for name, arguments in _named_code(config, models).items() if not _marker(name, arguments).exists()]
+def require_trust(config: Config, source: Path, trust_code: bool) -> None:
+    _require(_named_code(config), source, trust_code)
+
+
+def require_trusted_env(env: EnvConfig, source: Path, trust_code: bool) -> None:
+    _require(_env_code(env), source, trust_code)
+
+
+def _require(named: dict[str, Any], source: Path, trust_code: bool) -> None:
+    foreign = [name for name, arguments in named.items() if not _marker(name, arguments).exists()]
     if foreign and not trust_code:
         raise UserError(
             f"{source} names code to import ({', '.join(foreign)}), and you did not make it on this machine. "

@@ -1,4 +1,4 @@
-"""The learning curve."""
+"""Learning curves."""
 
 import json
 from collections import defaultdict
@@ -62,3 +62,26 @@ def draw_curve(run: Path, path: Path, config: Config, scores: Mapping[str, Any])
             axes.set_visible(False)
     with atomic(path) as partial:
         figure.savefig(partial, dpi=110)
+
+
+def draw_losses(run: Path, path: Path) -> Path:
+    """A panel for each model of an image run that has trained. A term is drawn from where it starts."""
+    rows = read_metrics(run)
+    terms = {
+        "autoencoder": ("l1", "perceptual"),
+        "discriminator": ("loss",),
+        "generator": ("flow", "early_flow", "repa"),
+    }
+    tasks = [task for task in terms if rows[task]]
+    figure = Figure(figsize=(4.5 * max(len(tasks), 1), 3.6), layout="constrained")
+    for index, task in enumerate(tasks):
+        axes = figure.add_subplot(1, len(tasks), index + 1, title=task, xlabel="updates", ylabel="loss", yscale="log")
+        for term in [term for term in terms[task] if term in rows[task][0]] or ["loss"]:
+            if started := [row for row in rows[task] if row[term]]:
+                axes.plot([row["step"] for row in started], [row[term] for row in started], ".-", label=term)
+                axes.legend(fontsize=9)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.2, which="both")
+    with atomic(path) as partial:
+        figure.savefig(partial, dpi=110)
+    return path

@@ -27,16 +27,18 @@ class Progress:
     def due(self) -> bool:
         return self._console is not None and time.monotonic() - self._shown >= self._period
 
-    def show(self, status: str, seconds: float, seconds_left: float) -> None:
+    def show(self, status: str, seconds: float, seconds_left: float | None) -> None:
         if self._console is None:
             return
         self._shown = time.monotonic()
-        status += f" · about {clock(seconds_left)} left"
+        status += "" if seconds_left is None else f" · about {clock(seconds_left)} left"
         if self._live is None:
             self._console.print(Text(f"[{clock(seconds)}] {status}"), soft_wrap=True)
             return
         grid = Table.grid(padding=(0, 1))
-        grid.add_row(ProgressBar(seconds + seconds_left, seconds, width=12), Text(status))
+        grid.add_row(
+            ProgressBar(None if seconds_left is None else seconds + seconds_left, seconds, width=12), Text(status)
+        )
         self._live.start()
         self._live.update(grid, refresh=True)
 

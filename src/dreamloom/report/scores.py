@@ -7,6 +7,8 @@ from dreamloom.report.progress import clock
 
 
 def describe_scores(scores: Mapping[str, Any]) -> str:
+    if "datasets" in scores:
+        return _describe_image_scores(scores)
     lines = []
     if "return_mean" in scores:
         lines += [
@@ -28,6 +30,29 @@ def describe_scores(scores: Mapping[str, Any]) -> str:
     if "env_steps" in scores:
         lines.append(f"Trained on {scores['env_steps']:,} real steps in {clock(scores['train_seconds'])}")
     return "\n".join(lines)
+
+
+def _describe_image_scores(scores: Mapping[str, Any]) -> str:
+    baselines = {"_mean_frame": "mean picture", "_training_set": "training pictures"}
+    lines = []
+    for note, sets in (("", scores), (", without EMA", scores.get("without_ema", {}))):
+        for name, values in sets.get("datasets", {}).items():
+            lines.append(f"{name} ({values['samples']:,} pictures{note})")
+            for metric in (key for key in values if key != "samples" and not key.endswith(tuple(baselines))):
+                stems = (metric, metric.removeprefix("r"))  # Both Fréchet distances have one baseline.
+                beside = {
+                    word: values[stem + end]
+                    for end, word in baselines.items()
+                    for stem in stems
+                    if stem + end in values
+                }
+                line = f"  {metric:<26}{values[metric]:<10.4g}" + "".join(
+                    f"{word} {value:.4g}" for word, value in beside.items()
+                )
+                lines.append(line.rstrip())
+    if scores["skipped"]:
+        lines.append(f"Skipped {scores['skipped']:,} picture(s) or shard(s) that could not be read")
+    return "\n".join([*lines, f"Trained for {scores['step']:,} updates in {clock(scores['train_seconds'])}"])
 
 
 def describe_speed(scores: Mapping[str, Any]) -> str:

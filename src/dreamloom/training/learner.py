@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from dreamloom.core.batched import Metrics
 from dreamloom.core.errors import NonFiniteError, UserError
 from dreamloom.core.schema import UpdateConfig
-from dreamloom.training.optim import Ema, make_optimizer, make_schedule
+from dreamloom.core.team import Team
+from dreamloom.training.optim import Ema, epoch_length, make_optimizer, make_schedule
+from dreamloom.training.sharding import like, shard, whole
 
 Loss = Callable[[Any], tuple[Tensor, Metrics]]
 
@@ -26,7 +28,7 @@ class Task:
     batch: Callable[[int], Any]  # draws a micro-batch of the given size
     loss: Loss
     epoch_updates: int = 1
-    compilable: bool = True  # false where the loss steps an environment
+    compilable: bool = True  # false where the loss steps an environment or takes gradients of its own
 
 
 def micro_batch_size(config: UpdateConfig, processes: int = 1) -> int:
@@ -39,6 +41,10 @@ def micro_batch_size(config: UpdateConfig, processes: int = 1) -> int:
             f"{config.grad_accum_steps} × {processes} process(es). Make it a multiple of their product."
         )
     return size
+
+
+def global_batch_size(config: UpdateConfig, processes: int) -> int:
+    return micro_batch_size(config, processes) * processes * config.grad_accum_steps
 
 
 class _Objective(nn.Module):
@@ -55,16 +61,26 @@ class _Objective(nn.Module):
 class Learner:
     """Metrics stay on the device until they are read, so an update does not wait for a GPU."""
 
-    def __init__(self, task: Task, config: UpdateConfig, accelerator: Accelerator, compile: bool = False) -> None:
-        self.task, self.config, self.accelerator = task, config, accelerator
-        self.batch_size = micro_batch_size(config, accelerator.num_processes)
+    def __init__(
+        self, task: Task, config: UpdateConfig, accelerator: Accelerator, team: Team, compile: bool, fsdp: bool
+    ) -> None:
+        self.task, self.config, self.accelerator, self.team = task, config, accelerator, team
+        self.batch_size = micro_batch_size(config, team.size)
+        self.global_batch = global_batch_size(config, team.size)
+        self.epoch_updates = epoch_length(config, task.epoch_updates)
         self.schedule = make_schedule(config, task.epoch_updates)
         self.updates = 0
         loss = torch.compile(task.loss) if compile and task.compilable else task.loss
         self.ema = Ema(task.module.to(accelerator.device), config.ema_decay)
-        self._objective = accelerator.prepare(_Objective(task.module, loss))
+        self._objective = _Objective(task.module, loss)
+        if any(parameter.requires_grad for parameter in task.module.parameters()):
+            if fsdp and team.size > 1:
+                # accelerate would shard on GPUs only. This is the call that it makes, and it can be tested on a CPU.
+                shard(self._objective, accelerator.device, team.size)
+            else:
+                self._objective = accelerator.prepare(self._objective)
         self._parameters = [parameter for parameter in task.module.parameters() if parameter.requires_grad]
-        self.optimizer = make_optimizer(self._parameters, config.optimizer) if self._parameters else None
+        self.optimizer = make_optimizer(self._parameters, config) if self._parameters else None
         self._names: list[str] = []
         self._sums: Tensor | None = None
         self._summed = 0
@@ -74,22 +90,24 @@ class Learner:
         steps, values = self.config.grad_accum_steps, []
         for index in range(steps):
             with self.accelerator.no_sync(self._objective) if index < steps - 1 else nullcontext():
-                loss, metrics = self._objective(self.task.batch(self.batch_size))
+                batch = self.task.batch(self.batch_size)
+                with self.accelerator.autocast():
+                    loss, metrics = self._objective(batch)
                 self.accelerator.backward(loss / steps)
             metrics = {**metrics, "loss": loss}
             values.append(torch.stack([value.detach().float() for value in metrics.values()]))
         norm = torch.nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None], foreach=True)
-        if self.config.clip_grad is not None:
+        if self.config.clip_grad:
             torch.nn.utils.clip_grads_with_norm_(self._parameters, self.config.clip_grad, norm, foreach=True)
         self._names = [*metrics, "grad_norm"]
-        row = torch.cat([torch.stack(values).mean(0), norm[None]])
+        row = torch.cat([torch.stack(values).mean(0), whole(norm)[None]])
         # Once a sum is not finite it is left as it is, so that it still shows which term went first.
         self._sums = row if self._sums is None else (self._sums + row).where(self._sums.isfinite().all(), self._sums)
         self._summed += 1
         if self.accelerator.device.type == "cpu":
             self._check_metrics()
         for group in self.optimizer.param_groups:
-            group["lr"] = self.schedule(self.updates)
+            group["lr"] = self.schedule(self.updates) * group.get("lr_scale", 1)
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.ema.update(self.updates)
@@ -100,27 +118,41 @@ class Learner:
         self._check_metrics()
         if self._sums is None:
             return {}
-        means = dict(zip(self._names, (self._sums / self._summed).tolist(), strict=True))
+        means = dict(zip(self._names, self.team.mean(self._sums / self._summed).tolist(), strict=True))
         self._sums, self._summed = None, 0
         return means | {"lr": self.schedule(self.updates - 1)}
+
+    def weights(self) -> dict[str, Tensor]:
+        """The module's state, whole even where it is sharded."""
+        return {name: whole(value) for name, value in self.task.module.state_dict().items()}
 
     def state_dict(self) -> dict[str, Any]:
         """Refuses a state that is not finite, so a checkpoint is always a good one."""
         self._check_metrics()
-        weights = self.task.module.state_dict(keep_vars=True)
+        weights, trained = self.weights(), dict(self.task.module.named_parameters())
         for name, value in weights.items():
-            if value.isnan().any() or (isinstance(value, nn.Parameter) and value.isinf().any()):
+            if value.isnan().any() or (name in trained and value.isinf().any()):
                 raise self._not_finite(f"weight '{name}'")
-        moments = self.optimizer.state_dict()["state"] if self.optimizer else {}
+        entries = self.optimizer.state_dict()["state"] if self.optimizer else {}
+        moments = {
+            index: {key: whole(value).cpu() for key, value in entries[index].items()} for index in sorted(entries)
+        }
         return {"updates": self.updates, "model": weights, "ema": self.ema.module.state_dict(), "optimizer": moments}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The optimiser's settings come from the config, so that overrides apply on resuming."""
         self.updates = state["updates"]
-        self.task.module.load_state_dict(state["model"])
+        current = self.task.module.state_dict()
+        self.task.module.load_state_dict(
+            {key: like(value, current.get(key, value)) for key, value in state["model"].items()}
+        )
         self.ema.module.load_state_dict(state["ema"])
         if self.optimizer:
-            moments = {int(index): entry for index, entry in state["optimizer"].items()}
+            ordered = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+            moments = {
+                int(index): {key: like(value, ordered[int(index)]) for key, value in entry.items()}
+                for index, entry in state["optimizer"].items()
+            }
             self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
 
     def _check_metrics(self) -> None:

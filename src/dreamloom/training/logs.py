@@ -19,8 +19,9 @@ class MetricsLog:
     the checkpoint, so that no step is logged twice, and a full disk is an ordinary error.
     """
 
-    def __init__(self, run: Path) -> None:
-        self._files = {"lines": run / "metrics.jsonl", "events": run / "tensorboard" / "events.out.tfevents.dreamloom"}
+    def __init__(self, run: Path, writes: bool = True) -> None:
+        files = {"lines": run / "metrics.jsonl", "events": run / "tensorboard" / "events.out.tfevents.dreamloom"}
+        self._files = files if writes else {}
         for path in self._files.values():
             path.parent.mkdir(exist_ok=True)
             path.touch()
@@ -32,9 +33,9 @@ class MetricsLog:
         event = Event(wall_time=time.time(), step=step, summary=Summary(value=scalars))
         RecordWriter(record).write(event.SerializeToString())
         line = json.dumps({"task": task, "step": step, **finite}) + "\n"
-        for name, content in (("lines", line.encode()), ("events", record.getvalue())):
-            with self._files[name].open("ab") as file:
-                file.write(content)
+        for name, path in self._files.items():
+            with path.open("ab") as file:
+                file.write(line.encode() if name == "lines" else record.getvalue())
 
     def state_dict(self) -> dict[str, Any]:
         return {name: path.stat().st_size for name, path in self._files.items()}

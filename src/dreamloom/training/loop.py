@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
 from dreamloom.core.devices import choose_device, choose_precision, keep_freed_memory
 from dreamloom.core.schema import TrainingConfig, UpdateConfig
-from dreamloom.core.seeds import RandomState
+from dreamloom.core.seeds import RandomState, derive_seed, set_seed
+from dreamloom.core.team import Team
 from dreamloom.training.checkpoints import Checkpoints
 from dreamloom.training.learner import Learner, Task
 from dreamloom.training.logs import MetricsLog
@@ -36,8 +38,10 @@ class Loop:
         self.config = config
         self.accelerator = _make_accelerator(config)
         self.device = self.accelerator.device
+        self.team = _team_of(self.accelerator)
         keep_freed_memory()
-        self.log = MetricsLog(run)
+        self._part_random_streams()
+        self.log = MetricsLog(run, self.team.is_main)
         self.checkpoints = checkpoints
         self.describe: Callable[[], dict[str, Any]] = dict  # facts for the readers of a checkpoint
         self.on_tick: Callable[[], None] = lambda: None
@@ -51,41 +55,58 @@ class Loop:
         return time.monotonic() - self._began
 
     def add(self, task: Task, config: UpdateConfig) -> Learner:
-        learner = Learner(task, config, self.accelerator, self.config.compile)
+        learner = Learner(task, config, self.accelerator, self.team, self.config.compile, self.config.fsdp)
         self.track(task.name, learner)
         return learner
 
     def track(self, name: str, part: Stateful) -> None:
         self._tracked[name] = part
 
-    def fit(self, learner: Learner, more: Callable[[], bool]) -> None:
-        """Update for as long as `more` says."""
+    def fit(self, learner: Learner, more: Callable[[], bool], after: Callable[[], None] = lambda: None) -> None:
+        """Update for as long as `more` says. No checkpoint falls between an update and its `after`."""
         while more():
-            learner.update()
-            if learner.updates % self.config.log_interval == 0 or not more():
-                self.log.write(learner.task.name, learner.updates, learner.take_metrics() | {"seconds": self.seconds})
+            self.update(learner, more)
+            after()
             self.tick()
+
+    def update(self, learner: Learner, more: Callable[[], bool]) -> None:
+        """One update, logged if that is due or if it is the last."""
+        learner.update()
+        if learner.updates % self.config.log_interval == 0 or not more():
+            self.log.write(learner.task.name, learner.updates, learner.take_metrics() | {"seconds": self.seconds})
 
     def tick(self) -> None:
         """Call this wherever the tracked state is consistent. It saves when that is due, and stops on a signal."""
         self.on_tick()
-        if self._stop or time.monotonic() - self._saved >= self.config.checkpoint_seconds:
+        stop, due = self._stop, time.monotonic() - self._saved >= self.config.checkpoint_seconds
+        if self.team.size > 1:  # Clocks and signals differ between processes.
+            stop, due = self.team.total(torch.tensor([stop, due]).float()).bool().tolist()
+        if stop or due:
             self.save()
-        if self._stop:
+        if stop:
             raise Interrupted
 
     def save(self) -> None:
         self._saved = time.monotonic()
-        state = {name: part.state_dict() for name, part in self._tracked.items()}
-        self.checkpoints.save(self.describe() | state | {"seconds": self.seconds, "random": RandomState().state_dict()})
+        state = self.describe() | {name: part.state_dict() for name, part in self._tracked.items()}
+        if self.team.is_main:
+            self.checkpoints.save(state | {"seconds": self.seconds, "random": RandomState().state_dict()})
+        self.team.wait()
 
     def restore(self, state: dict[str, Any]) -> None:
         for name, part in self._tracked.items():
             part.load_state_dict(state[name])
         # Last, since restoring an environment may draw random numbers.
         RandomState().load_state_dict(state["random"])
+        self._part_random_streams()
+        self.team.wait()
         self._saved = time.monotonic()
         self._began = self._saved - state["seconds"]
+
+    def _part_random_streams(self) -> None:
+        """The processes start from one random state, and must not all draw the same batches from it."""
+        if not self.team.is_main:
+            set_seed(derive_seed(int(torch.randint(2**31, ())), self.team.rank))
 
     @contextmanager
     def saving_on_signals(self) -> Iterator[None]:
@@ -104,8 +125,17 @@ class Loop:
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
-        if self._stop:
+        if self._stop or self.team.size > 1:
             self.tick()
+
+
+def join_team(config: TrainingConfig) -> Team:
+    """Under `torchrun` or `accelerate launch`, this returns once every process has called it."""
+    return _team_of(_make_accelerator(config))
+
+
+def _team_of(accelerator: Accelerator) -> Team:
+    return Team(accelerator.process_index, accelerator.num_processes, str(accelerator.device))
 
 
 def _make_accelerator(config: TrainingConfig) -> Accelerator:

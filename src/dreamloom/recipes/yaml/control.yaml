@@ -9,8 +9,8 @@ env:
 agent:
   warmup_steps: 1000
   warmup_hold: 2
-  round_steps: 800
-  world_model_updates: 200
+  round_steps: 500
+  world_model_updates: 150
   catch_up: 4
   recency: 0.5
   policy_updates: 40
@@ -18,7 +18,7 @@ agent:
   gamma: 0.985
   return_lambda: 0.95
   value_weight: 0.5
-  entropy_weight: 0.05
+  entropy_weight: 0.02
 
 stage_1:
   target: small

@@ -13,12 +13,12 @@ from dreamloom.core.spec import Spec
 from dreamloom.data.store import EpisodeStore
 from dreamloom.data.windows import Windows
 from dreamloom.envs.real import RealEnv
-from dreamloom.recipes.experience import Experience
-from dreamloom.recipes.models import Models
-from dreamloom.recipes.plan import PLAYING, Plan, Position, Stage
+from dreamloom.recipes.agents.experience import Experience
+from dreamloom.recipes.agents.models import Models
+from dreamloom.recipes.agents.plan import PLAYING, Plan, Position, Stage
+from dreamloom.recipes.agents.scoring import Scorer, World
+from dreamloom.recipes.agents.tasks import AgentTasks
 from dreamloom.recipes.resolve import origin_of
-from dreamloom.recipes.scoring import Scorer, World
-from dreamloom.recipes.tasks import AgentTasks
 from dreamloom.report.progress import Progress
 from dreamloom.training.loop import Loop
 
@@ -83,7 +83,8 @@ class AgentTraining:
                 self._end_round()
                 unsaved = True
             if unsaved:
-                self.store.keep_ahead()
+                if self.experience:
+                    self.store.keep_ahead()
                 self.loop.save()
         self.tasks.encoding.remove_stale()
 
@@ -115,6 +116,7 @@ class AgentTraining:
         if more():
             experience.recorder.cache = self.tasks.encoding.cache
             experience.prepare(dict if kind == "explore" else self.tasks.averaged.see)
+            self._timer = (self.steps, time.monotonic())  # Starting the environment says nothing of its pace.
         if kind == "model_free":
             self.loop.fit(self.tasks.learners["policy"], more)
         while more():
@@ -147,7 +149,7 @@ class AgentTraining:
             self._log("round", rewards)
         interval = self.config.eval.eval_interval
         due = interval and position.round_steps // interval < clock // interval
-        if due and self.plan.stages(position.round + 1, clock):
+        if due and self.loop.team.is_main and self.plan.stages(position.round + 1, clock):
             scores = Scorer(self.world, self.tasks.averaged).evaluate()
             self._log("eval", {name: value for name, value in scores.items() if isinstance(value, int | float)})
         position.load_state_dict(vars(Position(position.round + 1, clock, self.store.rows)))

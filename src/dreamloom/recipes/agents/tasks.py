@@ -13,9 +13,10 @@ from dreamloom.dynamics.world_model import penalised
 from dreamloom.imagination.env import ImaginedEnv
 from dreamloom.policy.objective import actor_critic_loss
 from dreamloom.policy.rollout import Trajectory, burn_in, differentiable_rollout, rollout
-from dreamloom.recipes.encoding import Encoding
-from dreamloom.recipes.experience import Experience
-from dreamloom.recipes.models import SECTIONS, Models, learns_through_dynamics
+from dreamloom.recipes.agents.encoding import Encoding
+from dreamloom.recipes.agents.experience import Experience
+from dreamloom.recipes.agents.models import Models, learns_through_dynamics
+from dreamloom.recipes.building import SECTIONS
 from dreamloom.training.learner import Task
 from dreamloom.training.loop import Loop
 
@@ -32,7 +33,7 @@ class AgentTasks:
         }
         averaged: dict[str, Any] = {name: learner.ema.module for name, learner in self.learners.items()}
         self.averaged = Models(averaged.get("autoencoder"), averaged.get("world_model"), averaged["policy"])
-        self.encoding = Encoding(self.averaged.autoencoder, windows)
+        self.encoding = Encoding(self.averaged.autoencoder, windows, loop.team)
         self._differentiable = learns_through_dynamics(config, windows.store.spec, models.policy)
         if self.averaged.world_model is not None:
             predict = penalised(self.averaged.world_model.predict, config.agent.uncertainty_penalty)

@@ -15,10 +15,11 @@ from dreamloom.core.seeds import derive_seed, seeded
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.atari import find_rom
 from dreamloom.envs.make import make_real_env
-from dreamloom.recipes.experience import Experience
+from dreamloom.recipes.agents.experience import Experience
+from dreamloom.recipes.agents.run import AgentRun
 from dreamloom.recipes.folders import explaining_failures, holds_files, locked
+from dreamloom.recipes.load import load
 from dreamloom.recipes.resolve import checked, matches, origin_of, resolve
-from dreamloom.recipes.run import load
 from dreamloom.recipes.trust import remember
 from dreamloom.report.progress import showing
 
@@ -32,6 +33,8 @@ def record(
 ) -> str:
     """Add `env.steps` steps, or else whole `episodes`, to the store at `out`. Returns a summary."""
     run = load(policy, trust_code=trust_code) if policy else None
+    if run is not None and not isinstance(run, AgentRun):
+        raise UserError(f"The run in {policy} is of the recipe '{run.config.recipe}', which has no policy.")
     base = (
         run.config
         if run

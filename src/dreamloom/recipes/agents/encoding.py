@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dreamloom.autoencoder.interface import ENCODE_BATCH, encode_rows
 from dreamloom.autoencoder.small import SmallAutoencoder
+from dreamloom.core.team import Team
 from dreamloom.data.latents import LatentCache
 from dreamloom.data.windows import Windows
 
@@ -17,21 +18,27 @@ from dreamloom.data.windows import Windows
 class Encoding:
     """Frames that the policy saw arrive with their latents. The others, and all after a refit, are encoded here."""
 
-    def __init__(self, autoencoder: SmallAutoencoder | None, windows: Windows) -> None:
-        self.autoencoder, self.windows = autoencoder, windows
+    def __init__(self, autoencoder: SmallAutoencoder | None, windows: Windows, team: Team) -> None:
+        self.autoencoder, self.windows, self.team = autoencoder, windows, team
         self.cache: LatentCache | None = None
 
     def catch_up(self, tick: Callable[[], None]) -> None:
         if self.autoencoder is None:
             return
-        weights = {name: value.cpu().contiguous().clone() for name, value in self.autoencoder.state_dict().items()}
-        key = hashlib.sha256(safetensors.torch.save(weights)).hexdigest()[:16]
+        if self.team.is_main:
+            self._encode(self.autoencoder, tick if self.team.size == 1 else lambda: None)
+        written = self.team.gather(self.state_dict() if self.team.size > 1 else {})[0]
+        if not self.team.is_main:
+            self.load_state_dict(written)
+
+    def _encode(self, autoencoder: SmallAutoencoder, tick: Callable[[], None]) -> None:
+        key = (getattr(autoencoder, "latent_key", None) or _digest(autoencoder))[:16]
         if self.cache is None or self.cache.key != key:
             self.load_state_dict({"key": key, "rows": 0})
         assert self.cache is not None
         for start in range(self.cache.rows, self.windows.store.rows, ENCODE_BATCH):
             rows = np.arange(start, min(start + ENCODE_BATCH, self.windows.store.rows))
-            self.cache.extend(encode_rows(self.autoencoder, self.windows, rows).numpy(force=True))
+            self.cache.extend(encode_rows(autoencoder, self.windows, rows).numpy(force=True))
             tick()
 
     def read(self, rows: np.ndarray) -> Tensor:
@@ -39,7 +46,7 @@ class Encoding:
         return self.cache.read(rows)
 
     def remove_stale(self) -> None:
-        if self.cache:
+        if self.cache and self.team.is_main:
             self.cache.remove_others()
 
     def state_dict(self) -> dict[str, Any]:
@@ -53,3 +60,8 @@ class Encoding:
             self.cache = LatentCache(
                 self.windows.store.path, state["key"], self.autoencoder.latent_shape, state["rows"]
             )
+
+
+def _digest(autoencoder: SmallAutoencoder) -> str:
+    weights = {name: value.cpu().contiguous().clone() for name, value in autoencoder.state_dict().items()}
+    return hashlib.sha256(safetensors.torch.save(weights)).hexdigest()

@@ -13,8 +13,8 @@ from dreamloom.data.windows import Window, Windows
 from dreamloom.envs.spaces import Spaces
 from dreamloom.imagination.env import ImaginedEnv
 from dreamloom.imagination.gym_env import LearnedVectorEnv
-from dreamloom.recipes.models import Models
-from dreamloom.recipes.scoring import World
+from dreamloom.recipes.agents.models import Models
+from dreamloom.recipes.agents.scoring import World
 
 MOST_BEGINNINGS = 1000
 

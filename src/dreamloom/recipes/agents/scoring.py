@@ -26,8 +26,8 @@ from dreamloom.evaluation.evaluator import Benchmark, Scores, evaluate
 from dreamloom.evaluation.prediction import PredictionBenchmark, continue_from, whole_stretches
 from dreamloom.planning.cem import Planner, PlannerActor
 from dreamloom.policy.rollout import PolicyActor
-from dreamloom.recipes.experience import Experience
-from dreamloom.recipes.models import Models
+from dreamloom.recipes.agents.experience import Experience
+from dreamloom.recipes.agents.models import Models
 from dreamloom.report.traces import draw_traces
 from dreamloom.report.video import write_still, write_video
 

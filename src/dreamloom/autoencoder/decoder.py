@@ -1,0 +1,83 @@
+"""The ViT that paints a picture from an encoder's tokens."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from dreamloom.nn.transformer import VitBlock, sincos_positions
+from dreamloom.pretrained.vision import resize
+
+_RAEV2_NAMES = {
+    "decoder_embed": "embed",
+    "trainable_cls_token": "first_token",
+    "decoder_layers": "blocks",
+    "decoder_norm": "norm",
+    "decoder_pred": "output",
+    "layernorm_before": "attention_norm",
+    "layernorm_after": "mlp_norm",
+    "attention.output.dense": "attention.out",
+    "intermediate.dense": "up",
+    "output.dense": "down",
+}
+
+
+class VitDecoder(nn.Module):
+    """It has the layout of MAE's decoder, with that one's extra token, so that RAEv2's weights fit."""
+
+    positions: Tensor
+
+    def __init__(
+        self,
+        channels: int,
+        grid: tuple[int, int],
+        patch: int,
+        shape: tuple[int, ...],
+        width: int,
+        depth: int,
+        heads: int,
+        mlp_width: int,
+    ) -> None:
+        super().__init__()
+        self.grid, self.patch, self.shape = grid, patch, shape
+        self.embed = nn.Linear(channels, width)
+        self.first_token = nn.Parameter(torch.zeros(1, 1, width))
+        self.register_buffer("positions", sincos_positions(grid, width), persistent=False)
+        self.blocks = nn.ModuleList(VitBlock(width, heads, mlp_width) for _ in range(depth))
+        self.norm = nn.LayerNorm(width, 1e-12)
+        self.output = nn.Linear(width, patch * patch * shape[2])
+        nn.init.zeros_(self.output.weight)
+        nn.init.constant_(self.output.bias, 0.5)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """[B, N, C] to pictures [B, C, H, W], near [0, 1]."""
+        return self.assemble(self.output(self.hidden(tokens)))
+
+    def hidden(self, tokens: Tensor) -> Tensor:
+        """What the last layer reads."""
+        x = torch.cat([self.first_token.expand(len(tokens), -1, -1), self.embed(tokens) + self.positions], 1)
+        for block in self.blocks:
+            x = block(x)
+        return self.norm(x[:, 1:])
+
+    def assemble(self, patches: Tensor) -> Tensor:
+        """Pictures from what the last layer gives."""
+        pattern = "b (h w) (p q c) -> b c (h p) (w q)"
+        return resize(rearrange(patches.float(), pattern, h=self.grid[0], p=self.patch, q=self.patch), self.shape[:2])
+
+
+def from_raev2(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The state dict of an RAEv2 decoder under the names here. Its positions are fixed, and the same as ours."""
+    renamed = {}
+    for name, value in weights.items():
+        if name == "decoder_pos_embed" or re.search(r"attention\.attention\.(key|value)\.", name):
+            continue
+        if ".attention.attention.query." in name:
+            parts = (weights.get(name.replace("query", part), value[:0]) for part in ("query", "key", "value"))
+            name, value = name.replace("attention.attention.query", "attention.qkv"), torch.cat(list(parts))
+        for theirs, ours in _RAEV2_NAMES.items():
+            name = name.replace(theirs, ours)
+        renamed[name] = value
+    return renamed

@@ -1,0 +1,65 @@
+"""The discriminator of the GAN loss: small heads on a frozen encoder, behind a differentiable augmentation."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import spectral_norm
+
+from dreamloom.core.batched import Metrics
+from dreamloom.core.schema import AugmentConfig, GanConfig
+from dreamloom.pretrained.vision import VisionEncoder
+
+AUGMENT_DRAWS = 10
+LARGEST_SHIFT = 0.125
+
+
+def augment(pictures: Tensor, draws: Tensor, config: AugmentConfig) -> Tensor:
+    """Shift, recolour and cut out of [B, C, H, W] in [0, 1], each with probability `prob`, by uniform draws [B, 10]."""
+    shifts, recolours, cuts = (draws[:, :3] < config.prob)[..., None, None, None].unbind(1)
+    down, right, brightness, saturation, contrast, cut_row, cut_column = draws[:, 3:, None, None, None].unbind(1)
+    height, width = pictures.shape[2:]
+    rows, columns = torch.arange(height, device=draws.device)[:, None], torch.arange(width, device=draws.device)
+    x = pictures
+    for axis, place, draw in ((2, rows, down), (3, columns, right)):
+        side = x.shape[axis]
+        source = place + (shifts * (2 * draw - 1) * LARGEST_SHIFT * side).round().long()
+        x = x.gather(axis, source.clamp(0, side - 1).expand_as(x)).where((source >= 0) & (source < side), 0.5)
+    coloured = x + (brightness - 0.5) / 2
+    coloured = torch.lerp(coloured.mean(1, keepdim=True), coloured, 2 * saturation)
+    coloured = torch.lerp(coloured.mean((1, 2, 3), keepdim=True), coloured, contrast + 0.5)
+    inside = torch.maximum((rows / height - cut_row).abs(), (columns / width - cut_column).abs()) < config.cutout / 2
+    return coloured.where(recolours, x).masked_fill(inside & cuts, 0.5)
+
+
+class Discriminator(nn.Module):
+    """Each of the encoder's first blocks has a head that scores every token. Higher means real."""
+
+    def __init__(self, encoder: VisionEncoder, blocks: int, config: GanConfig) -> None:
+        super().__init__()
+        self.encoder, self.config, width = encoder, config, config.arch.width
+        self.heads = nn.ModuleList(
+            nn.Sequential(
+                spectral_norm(nn.Conv2d(encoder.width, width, 1)),
+                nn.LeakyReLU(0.2),
+                spectral_norm(nn.Conv2d(width, width, 3, padding=1)),
+                nn.LeakyReLU(0.2),
+                spectral_norm(nn.Conv2d(width, 1, 1)),
+            )
+            for _ in range(min(blocks, encoder.depth))
+        )
+
+    def forward(self, pictures: Tensor, draws: Tensor) -> Tensor:
+        grid = self.encoder.grid(pictures.shape[2:])
+        blocks = self.encoder.tokens(augment(pictures, draws, self.config.augment), range(len(self.heads)))
+        scores = [head(tokens.mT.unflatten(2, grid)) for head, tokens in zip(self.heads, blocks, strict=True)]
+        return torch.cat(scores, 1).float()
+
+    def loss(self, batch: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Metrics]:
+        """From real pictures, painted ones, and the draws that augment both alike."""
+        pictures, painted, draws = batch
+        real, fake = self(torch.cat([pictures, painted]), draws.repeat(2, 1)).chunk(2)
+        if self.config.loss.disc_loss == "hinge":
+            total = ((1 - real).relu().mean() + (1 + fake).relu().mean()) / 2
+        else:
+            total = (F.softplus(-real).mean() + F.softplus(fake).mean()) / 2
+        return total, {"real": real.mean(), "fake": fake.mean()}

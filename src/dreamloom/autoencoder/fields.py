@@ -1,0 +1,47 @@
+"""Latents for the fields that are not pictures. Nothing here is learnt."""
+
+import torch
+from torch import Tensor, nn
+
+from dreamloom.core.spec import Field
+
+
+class VectorCodec(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, field: Field) -> None:
+        super().__init__()
+        self.size = field.width
+        self.register_buffer("mean", torch.zeros(self.size))
+        self.register_buffer("std", torch.ones(self.size))
+
+    def calibrate(self, values: Tensor) -> None:
+        std = values.std(0, correction=0)
+        self.mean.copy_(values.mean(0))
+        self.std.copy_(std.where(std > 1e-6 * self.mean.abs(), self.mean.abs().clamp(min=1)))
+
+    def encode(self, values: Tensor) -> Tensor:
+        return (values - self.mean) / self.std
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return latents * self.std + self.mean
+
+
+class DiscreteCodec(nn.Module):
+    def __init__(self, field: Field) -> None:
+        super().__init__()
+        self.field, self.size = field, field.width
+
+    def calibrate(self, values: Tensor) -> None:
+        """One-hot codes have their scale already."""
+
+    def encode(self, values: Tensor) -> Tensor:
+        return self.field.features(values)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return torch.stack([part.argmax(1) for part in latents.split(list(self.field.classes), 1)], 1)
+
+
+def plain_codec(field: Field) -> VectorCodec | DiscreteCodec:
+    return VectorCodec(field) if field.kind == "vector" else DiscreteCodec(field)

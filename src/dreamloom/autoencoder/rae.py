@@ -1,0 +1,205 @@
+"""The representation autoencoder: a frozen pretrained encoder and a learned decoder."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from dreamloom.autoencoder.decoder import VitDecoder, from_raev2
+from dreamloom.autoencoder.fields import plain_codec
+from dreamloom.core.batched import Metrics, Observation
+from dreamloom.core.errors import UserError
+from dreamloom.core.spec import Spec
+from dreamloom.core.typed import Count, Weight
+from dreamloom.core.weights import load_weights, read_weights
+from dreamloom.nn.transformer import check_heads
+from dreamloom.pretrained.vision import VisionEncoder, as_floats
+
+CALIBRATION_BATCH = 64
+
+
+class Tokenizer:
+    """The mean of the encoder's layer-normed blocks. Except in DINOv2, several get the last one's token mean added."""
+
+    def __init__(self, encoder: VisionEncoder, layers: Sequence[int] | None) -> None:
+        published = encoder.published if layers is None else None
+        chosen = published.layers if published else range(encoder.depth) if layers is None else layers
+        if not chosen or not all(-encoder.depth <= layer < encoder.depth for layer in chosen):
+            raise UserError(
+                f"stage_1.params.layers must name blocks from 0 to {encoder.depth - 1}, or from the end as -1, "
+                f"but is {list(chosen)}."
+            )
+        self.encoder, self.layers = encoder, sorted({layer % encoder.depth for layer in chosen})
+        self.adds_mean = (published.multi_layer if published else len(self.layers) > 1) and not encoder.is_dinov2
+
+    @torch.no_grad()
+    def __call__(self, pictures: Tensor, grid: tuple[int, int]) -> Tensor:
+        blocks = self.encoder.tokens(as_floats(pictures), self.layers, grid)
+        tokens = torch.stack(blocks).mean(0)
+        return tokens + blocks[-1].mean(1, keepdim=True) if self.adds_mean else tokens
+
+
+class View(nn.Module):
+    """One camera. Its *tokens* are the encoder's own, and its *latents* are those standardised."""
+
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, tokenizer: Tokenizer, decoder: VitDecoder, noise_tau: float) -> None:
+        super().__init__()
+        self.tokenizer, self.decoder, self.noise_tau, self.grid = tokenizer, decoder, noise_tau, decoder.grid
+        shape = (self.grid[0] * self.grid[1], tokenizer.encoder.width)
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+
+    @property
+    def token_key(self) -> str:
+        """Changes with anything that changes the tokens of a picture."""
+        tokenizer = self.tokenizer
+        return repr(
+            (tokenizer.encoder.fingerprint, tokenizer.layers, tokenizer.adds_mean, self.grid, self.decoder.shape)
+        )
+
+    def tokens(self, pictures: Tensor) -> Tensor:
+        return self.tokenizer(pictures, self.grid)
+
+    def calibrate(self, batches: Iterable[Tensor]) -> None:
+        """Take the mean and variance of each channel and position from batches of tokens."""
+        count, sums = 0, torch.zeros(2, *self.mean.shape, dtype=torch.float64)
+        for tokens in batches:
+            values = tokens.cpu().double()
+            count, sums = count + len(values), sums + torch.stack([values.sum(0), values.square().sum(0)])
+        self.mean.copy_(sums[0] / count)
+        self.variance.copy_((sums[1] / count - (sums[0] / count).square()).clamp(min=0))
+
+    def standardise(self, tokens: Tensor) -> Tensor:
+        return (tokens - self.mean) / (self.variance + 1e-5).sqrt()
+
+    def noised(self, tokens: Tensor, uniform: Tensor, normal: Tensor) -> Tensor:
+        """σε with σ ~ U(0, noise_tau) for each sample, so that the decoder tolerates generated latents."""
+        return tokens + self.noise_tau * uniform[:, None, None] * normal
+
+    def encode(self, pictures: Tensor) -> Tensor:
+        return self.standardise(self.tokens(pictures))
+
+    def decode(self, latents: Tensor) -> Tensor:
+        pictures = self.decoder(latents * (self.variance + 1e-5).sqrt() + self.mean)
+        return rearrange(pictures.clamp(0, 1).mul(255).round().byte(), "b c h w -> b h w c")
+
+
+class RepresentationAutoencoder(nn.Module):
+    """Each camera is a grid of tokens. Other fields fill further tokens, padded with zeros."""
+
+    calibrated: Tensor
+
+    def __init__(
+        self,
+        spec: Spec,
+        image_size: int,
+        encoder_name: str = "facebook/dinov2-small",
+        layers: list[int] | None = None,
+        resolution: Count | tuple[Count, Count] | None = None,
+        decoder_patch_size: Count | None = None,
+        decoder_width: Count = 192,
+        decoder_depth: Count = 2,
+        decoder_heads: Count = 4,
+        decoder_mlp_width: Count | None = None,
+        noise_tau: Weight = 0.8,
+        pretrained_decoder_path: str | None = None,
+        normalization_stat_path: str | None = None,
+    ) -> None:
+        super().__init__()
+        if not spec.cameras:
+            raise UserError("stage_1.target=rae encodes pictures, and there are none. Set env.pixels=true.")
+        check_heads(decoder_width, decoder_heads, "stage_1.params.decoder_width and decoder_heads")
+        self.encoder = VisionEncoder(encoder_name, "stage_1.params.encoder_name")
+        self.decoder_path, self.statistics_path = pretrained_decoder_path, normalization_stat_path
+        tokenizer, patch = Tokenizer(self.encoder, layers), decoder_patch_size or self.encoder.patch
+        sizes = (decoder_width, decoder_depth, decoder_heads, decoder_mlp_width or 4 * decoder_width)
+        self.views: dict[str, View] = {}
+        for index, key in enumerate(spec.cameras):
+            shape = spec.observations[key].shape
+            shrink = min(image_size / max(shape[:2]), 1)
+            grid = self.encoder.grid(as_size(resolution) or [round(side * shrink) for side in shape[:2]], patch)
+            self.views[key] = View(tokenizer, VitDecoder(self.encoder.width, grid, patch, shape, *sizes), noise_tau)
+            self.add_module(f"view_{index}", self.views[key])  # A key may hold what a module's name may not.
+        self.others = {key: plain_codec(field) for key, field in spec.observations.items() if key not in self.views}
+        for index, codec in enumerate(self.others.values()):
+            self.add_module(f"field_{index}", codec)
+        self._counts = [len(view.mean) for view in self.views.values()]
+        self._counts.append(-(-sum(codec.size for codec in self.others.values()) // self.encoder.width))
+        self.latent_shape = (sum(self._counts), self.encoder.width)
+        self.register_buffer("calibrated", torch.tensor(False))
+
+    @property
+    def latent_key(self) -> str:
+        """Identifies what `encode` gives, which training the decoder does not change."""
+        buffers = {name: value.cpu().clone() for name, value in self.state_dict().items() if ".decoder." not in name}
+        keys = "".join(view.token_key for view in self.views.values())
+        return hashlib.sha256(keys.encode() + safetensors.torch.save(buffers)).hexdigest()
+
+    def load_pretrained(self) -> None:
+        """Fetch the encoder, and read RAEv2's files of the decoder and the statistics where they are given."""
+        _ = self.encoder.fingerprint
+        for view in self.views.values():
+            if self.decoder_path:
+                source = f"stage_1.params.pretrained_decoder_path ({self.decoder_path})"
+                load_weights(
+                    view.decoder, from_raev2(read_weights(Path(self.decoder_path).expanduser(), source)), source
+                )
+            if self.statistics_path:
+                source = f"stage_1.params.normalization_stat_path ({self.statistics_path})"
+                stated = read_weights(Path(self.statistics_path).expanduser(), source)
+                shape = (self.encoder.width, *view.grid)
+                for name, buffer in (("mean", view.mean), ("var", view.variance)):
+                    if name not in stated or (stated[name] is not None and getattr(stated[name], "shape", ()) != shape):
+                        raise UserError(f"{source} must hold 'mean' and 'var', each of shape {list(shape)}.")
+                    if stated[name] is not None:
+                        buffer.copy_(stated[name].flatten(1).T)
+                self.calibrated.fill_(not self.others)
+
+    @torch.no_grad()
+    def calibrate(self, sample: Observation) -> None:
+        """Take statistics from a sample. Weights that came from a checkpoint keep their own."""
+        if not self.calibrated:
+            for key, view in self.views.items() if not self.statistics_path else ():
+                view.calibrate(map(view.tokens, sample[key].split(CALIBRATION_BATCH)))
+            for key, codec in self.others.items():
+                codec.calibrate(sample[key])
+            self.calibrated.fill_(True)
+
+    def encode(self, observation: Observation) -> Tensor:
+        """Fields [B, ...] to latents [B, N, C]."""
+        parts = [view.encode(observation[key]) for key, view in self.views.items()]
+        if self.others:
+            values = torch.cat([codec.encode(observation[key]).float() for key, codec in self.others.items()], 1)
+            parts.append(F.pad(values, (0, -values.shape[1] % self.encoder.width)).unflatten(1, (self._counts[-1], -1)))
+        return torch.cat(parts, 1)
+
+    def decode(self, latents: Tensor) -> Observation:
+        *grids, rest = latents.split(self._counts, 1)
+        decoded = {key: view.decode(grid) for (key, view), grid in zip(self.views.items(), grids, strict=True)}
+        rest = rest.flatten(1)
+        for key, codec in self.others.items():
+            decoded[key], rest = codec.decode(rest[:, : codec.size]), rest[:, codec.size :]
+        return decoded
+
+    def loss(self, pairs: Observation) -> tuple[Tensor, Metrics]:
+        """L1 on the newer of each pair of observations. The recipe `rae` has the further losses."""
+        errors = []
+        for key, view in self.views.items():
+            tokens = view.tokens(pairs[key][:, -1])
+            tokens = view.noised(tokens, torch.rand_like(tokens[:, 0, 0]), torch.randn_like(tokens))
+            errors.append(F.l1_loss(view.decoder(tokens), as_floats(pairs[key][:, -1])))
+        total = torch.stack(errors).mean()
+        return total, {"l1": total}
+
+
+def as_size(resolution: int | Sequence[int] | None) -> Sequence[int] | None:
+    """Height and width, where one number means a square."""
+    return (resolution, resolution) if isinstance(resolution, int) else resolution

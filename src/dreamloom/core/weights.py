@@ -1,0 +1,39 @@
+"""Reading weights from users' files, and loading them strictly."""
+
+import pickle
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from dreamloom.core.errors import UserError
+
+
+def read_weights(path: Path, source: str) -> Mapping[str, Any]:
+    """A safetensors file, or a torch file through the unpickler that admits only tensors and plain values."""
+    if not path.is_file():
+        raise UserError(f"{source} is not a file." if path.exists() else f"{source} does not exist.")
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        with warnings.catch_warnings(action="ignore"):
+            weights = torch.load(path, map_location="cpu", weights_only=True)
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, OSError):
+        weights = None
+    if not isinstance(weights, Mapping):
+        raise UserError(f"{source} must be a safetensors or torch file that holds only a state dict.")
+    return weights
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
+    """Every name and shape must agree."""
+    try:
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        reason = str(error).splitlines()[1].strip()[:300]
+        raise UserError(f"{source} does not fit the model that the config describes. {reason}") from None

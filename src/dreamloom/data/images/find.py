@@ -1,0 +1,163 @@
+"""Finding the files that a `dataset` section means, and their format."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from dreamloom.core.errors import UserError, suggest
+from dreamloom.core.imports import import_extra
+from dreamloom.core.schema import DatasetConfig
+from dreamloom.data.images.decode import SUFFIXES
+from dreamloom.data.images.folder import FolderSource
+from dreamloom.data.images.shards import ShardSource
+from dreamloom.data.images.source import Source, natural_order
+from dreamloom.data.images.tables import TableSource
+
+TYPE_SUFFIXES = {"hf": (".arrow", ".parquet"), "wds": (".tar",), "folder": SUFFIXES}
+SPLITS = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+
+
+class NoSuchSplit(UserError):
+    pass
+
+
+def cache_folder(config: DatasetConfig) -> Path:
+    base = config.shared_tmpdir or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(base).expanduser() / "dreamloom"
+
+
+def open_source(config: DatasetConfig, key: str, cache: Path) -> Source:
+    if not config.data_dir:
+        raise UserError(f"{key}.data_dir is not set. Give a folder of pictures, such as {key}.data_dir=photos.")
+    root = Path(config.data_dir).expanduser()
+    if not root.exists():
+        return _from_hub(config, key)
+    root, names = (root.parent, [root.name]) if root.is_file() else (root, list(_walk(root)))
+    bases = [_subfolder(root, name, key) for name in (*(config.splits or ()), *(config.subsets or ()))]
+    if bases:
+        names = [
+            name for name in names if any(name.startswith(f"{base}/") if base else "/" not in name for base in bases)
+        ]
+    present = [kind for kind, suffixes in TYPE_SUFFIXES.items() if _ending(names, suffixes)]
+    kind = config.type or next(iter(present), None)
+    if kind not in present or kind is None:
+        packed = " Unpack compressed shards with gunzip first." if _ending(names, (".tar.gz", ".tgz")) else ""
+        sought = ", ".join(TYPE_SUFFIXES[kind]) if kind else "pictures, tar shards, Arrow or Parquet"
+        raise UserError(f"{key}.data_dir: {config.data_dir} holds no files to read ({sought}).{packed}")
+    files = sorted(_ending(names, TYPE_SUFFIXES[kind]), key=natural_order)
+    if kind == "hf":
+        files = _without_by_products(root, files)
+    if not bases and not Path(config.data_dir).expanduser().is_file():
+        files, bases = _choose_split(files, config.split, kind, f"{key}.split: {root}")
+    if kind == "folder":
+        return FolderSource(root, files, _ending(names, (".txt",)), bases or [""])
+    if kind == "wds":
+        return ShardSource(root, files, cache)
+    return TableSource(root, files, config.params, config.shuffle_buffer)
+
+
+def _walk(root: Path) -> Iterator[str]:
+    """Hidden files, such as .DS_Store, are left out. Links are followed unless they lead in a circle."""
+    for folder, folders, files in os.walk(root, followlinks=True):
+        here = Path(folder)
+        above = {parent.resolve() for parent in (here, *here.parents)}
+        folders[:] = [
+            name for name in folders if not name.startswith((".", "__MACOSX")) and (here / name).resolve() not in above
+        ]
+        prefix = "" if here == root else f"{here.relative_to(root).as_posix()}/"
+        yield from (prefix + name for name in files if not name.startswith("."))
+
+
+def _ending(names: list[str], suffixes: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name.lower().endswith(suffixes)]
+
+
+def _subfolder(root: Path, name: str, key: str) -> str:
+    if (root / name).is_dir():
+        return Path(name).as_posix().removeprefix(".")
+    if name == "root":
+        return ""
+    advice = suggest(name, [entry.name for entry in root.iterdir() if entry.is_dir()])
+    raise UserError(f"{key}.splits and subsets name subfolders, and {root} has no '{name}'.{advice}")
+
+
+def _without_by_products(root: Path, files: list[str]) -> list[str]:
+    """A saved data set lists its own files. Others beside them are the caches of `map` and `filter`."""
+    kept = []
+    for name in files:
+        try:
+            state = json.loads((root / name).with_name("state.json").read_bytes())
+            listed = any(entry["filename"] == Path(name).name for entry in state["_data_files"])
+        except (OSError, ValueError, KeyError, TypeError):
+            listed = not Path(name).name.startswith("cache-")
+        kept += [name] * listed
+    return kept
+
+
+def _choose_split(files: list[str], split: str, kind: str, where: str) -> tuple[list[str], list[str]]:
+    """The split's files, and for pictures the folders that hold its classes. Files of no split belong to `train`."""
+    wanted = SPLITS.get(split.lower(), split)
+    tops = {name.partition("/")[0] for name in files if "/" in name}
+    if kind == "folder":
+        # `train` can also be a class, beside `truck`. As a split it has only other splits beside it, or has subfolders.
+        named = {top for top in tops if top.lower() in SPLITS}
+        divided = bool(named) and (
+            named == tops or any(name.count("/") > 1 and name.partition("/")[0] in named for name in files)
+        )
+        bases = [
+            top for top in sorted(tops) if SPLITS.get(top.lower(), top) == wanted and (divided or top not in named)
+        ]
+        if not divided and wanted == "train":
+            return files, []
+        chosen, found = [name for name in files if name.partition("/")[0] in bases], named if divided else {"train"}
+    else:
+        splits = {name: _split_of(name, wanted) for name in files}
+        chosen, found, bases = [name for name in files if splits[name] == wanted], set(splits.values()), []
+        # The folder of one split, given directly, may have any name in its files.
+        chosen = chosen or (files if len(found) == 1 and wanted == "train" else [])
+    if not chosen:
+        raise NoSuchSplit(f"{where} has no split '{split}'. It has: {', '.join(sorted(found))}.")
+    return chosen, bases
+
+
+def _split_of(name: str, wanted: str) -> str:
+    """From a path such as `validation/data-0.arrow` or `data/train-00000.parquet`."""
+    if wanted not in SPLITS and re.search(rf"(^|/){re.escape(wanted)}[-/.]", name):
+        return wanted
+    return next((SPLITS[word] for word in reversed(re.findall(r"[a-z]+", name.lower())) if word in SPLITS), "train")
+
+
+def _from_hub(config: DatasetConfig, key: str) -> Source:
+    """`datasets` downloads the set into Arrow files, which are then read like any others."""
+    name = str(config.data_dir)
+    if config.type != "hf":
+        advice = f" For a data set on the Hugging Face Hub, set {key}.type=hf." if name.count("/") == 1 else ""
+        raise UserError(f"{key}.data_dir: there is no folder {name}.{advice}")
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        raise UserError(f"{key}.data_dir: there is no folder {name}, nor is that a Hub name such as ylecun/mnist.")
+    datasets, files = import_extra("datasets", "images", "A data set from the Hub"), []
+    for subset in config.subsets or [None]:
+        try:
+            loaded = datasets.load_dataset(name, subset)
+        except Exception as error:  # Network, file and format errors share no base class.
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+            raise UserError(f"{key}.data_dir: '{name}' is no folder, and cannot be fetched: {reason}.") from None
+        for split in config.splits or [config.split]:
+            matching = [each for each in loaded if SPLITS.get(each, each) == SPLITS.get(split, split)]
+            if not matching:
+                raise NoSuchSplit(f"{key}.split: {name} has no split '{split}'. It has: {', '.join(loaded)}.")
+            files += [Path(entry["filename"]) for entry in loaded[matching[0]].cache_files]
+    root = Path(os.path.commonpath([file.parent for file in files]))
+    return TableSource(
+        root, [file.relative_to(root).as_posix() for file in files], config.params, config.shuffle_buffer
+    )

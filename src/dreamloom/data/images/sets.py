@@ -1,0 +1,143 @@
+"""An image set: one source or a weighted mix of them, less what is held out."""
+
+import dataclasses
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dreamloom.core.errors import UserError
+from dreamloom.core.schema import DatasetConfig
+from dreamloom.data.images.decode import CorruptError, decode_picture
+from dreamloom.data.images.find import NoSuchSplit, cache_folder, open_source
+from dreamloom.data.images.order import Pick, Shuffle, interleave
+from dreamloom.data.images.source import Problems, Source
+
+MOST_HELD_OUT = 5000
+MEASURED_PICTURES = 25
+INHERITED = ("strict", "heldout", "shuffle_buffer", "seed")
+
+
+class Sample(NamedTuple):
+    picture: np.ndarray | None  # uint8 [H, W, 3]
+    label: str | None
+    text: str | None
+
+
+@dataclass
+class Part:
+    source: Source
+    config: DatasetConfig
+    share: float
+    excluded: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
+    only: np.ndarray | None = None  # the samples of a part that is held out, which is scored and never drawn from
+
+    def __post_init__(self) -> None:
+        self.shuffle = Shuffle(self.source.bounds, self.excluded, self.config.shuffle_buffer, self.config.seed)
+        self.size = len(self.shuffle if self.only is None else self.only)
+
+    def nth(self, place: int) -> int:
+        return self.shuffle.nth(place) if self.only is None else int(self.only[place])
+
+
+class ImageSet:
+    def __init__(self, parts: list[Part], problems: Problems) -> None:
+        self.parts, self.problems = parts, problems
+
+    @classmethod
+    def open(cls, config: DatasetConfig, key: str, problems: Problems, cache: Path | None = None) -> "ImageSet":
+        parts = []
+        for leaf, leaf_key, share in leaves(config, key):
+            source = open_source(leaf, leaf_key, cache or cache_folder(config))
+            for name, reason in source.damaged.items():
+                problems.report(name, reason, leaf.strict)
+            if not len(source):
+                raise UserError(f"{leaf_key}.data_dir: {leaf.data_dir} holds no readable sample.")
+            parts.append(Part(source, leaf, share))
+        return cls(parts, problems)
+
+    def __len__(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    def divide(self, cache: Path) -> tuple["ImageSet", "ImageSet | None"]:
+        """The set to train on and the one to score: each part's `val` split, or else a random `heldout` share of it."""
+        training, held = [], []
+        for part in self.parts:
+            config, size = part.config, len(part.source)
+            validation = self._validation(part, cache)
+            count = 0 if validation else min(round(config.heldout * size), MOST_HELD_OUT, size - 1)
+            chosen = np.sort(np.random.default_rng(config.seed).choice(size, count, replace=False))
+            training.append(dataclasses.replace(part, excluded=chosen))
+            if validation or count:
+                held.append(validation or dataclasses.replace(part, only=chosen))
+        return ImageSet(training, self.problems), ImageSet(held, self.problems) if held else None
+
+    def following(self, counts: Sequence[int], size: int) -> list[Pick]:
+        """The next samples to train on, after each part has given `counts`."""
+        draws = interleave([part.share for part in self.parts], counts, size)
+        return [(part, self.parts[part].shuffle[count]) for part, count in draws]
+
+    def spread(self, limit: int) -> list[Pick]:
+        """Up to `limit` different samples, the same at every call, in the files' order."""
+        picks, left = [], min(limit, len(self))
+        by_size = sorted(enumerate(self.parts), key=lambda each: each[1].size / each[1].share)
+        for place, (number, part) in enumerate(by_size):
+            count = min(round(left * part.share / sum(each.share for _, each in by_size[place:])), part.size)
+            places = np.random.default_rng(part.config.seed).choice(part.size, count, replace=False)
+            picks += [(number, part.nth(int(each))) for each in places]
+            left -= count
+        return sorted(picks)
+
+    def read(self, pick: Pick, size: Sequence[int] | None, with_picture: bool = True) -> Sample | None:
+        """None where the sample is corrupt, which is then reported."""
+        part, index = self.parts[pick[0]], pick[1]
+        try:
+            picture = decode_picture(part.source.picture(index), size) if with_picture else None
+            return Sample(picture, *part.source.label_and_text(index))
+        except (CorruptError, OSError) as error:
+            reason = getattr(error, "strerror", None) or str(error)
+            self.problems.report(part.source.describe(index), reason, part.config.strict)
+            return None
+
+    def usual_size(self, longest: int) -> tuple[int, int]:
+        """The height and width with this longest side and the median shape of some pictures."""
+        for limit in (MEASURED_PICTURES, 40 * MEASURED_PICTURES):
+            samples = (self.read(pick, None) for pick in self.spread(limit))
+            if shapes := [sample.picture.shape for sample in samples if sample and sample.picture is not None]:
+                ratio = statistics.median_low(height / width for height, width, _ in shapes)
+                return max(round(longest * min(ratio, 1)), 1), max(round(longest / max(ratio, 1)), 1)
+        raise UserError(f"No picture in {self.parts[0].config.data_dir} can be read.")
+
+    def _validation(self, part: Part, cache: Path) -> Part | None:
+        config = part.config
+        if config.splits or config.subsets or config.split != "train" or Path(str(config.data_dir)).is_file():
+            return None
+        try:
+            found = ImageSet.open(dataclasses.replace(config, split="val"), "dataset", self.problems, cache).parts[0]
+        except NoSuchSplit:
+            return None
+        return None if found.source.names == part.source.names else dataclasses.replace(found, share=part.share)
+
+
+def leaves(config: DatasetConfig, key: str, share: float = 1.0) -> Iterator[tuple[DatasetConfig, str, float]]:
+    """Each set of a mix with its key and its share of the draws. It inherits the settings that it leaves alone."""
+    if config.mix is None:
+        yield config, key, share
+        return
+    if config.data_dir or not config.mix:
+        raise UserError(f"{key} must have either a data_dir, or a mix of at least one set.")
+    total, defaults = sum(child.weight for child in config.mix), DatasetConfig()
+    for index, child in enumerate(config.mix):
+        inherited = {
+            name: getattr(config, name) for name in INHERITED if getattr(child, name) == getattr(defaults, name)
+        }
+        yield from leaves(dataclasses.replace(child, **inherited), f"{key}.mix[{index}]", share * child.weight / total)
+
+
+def stack_pictures(samples: Sequence[Sample]) -> Tensor:
+    return torch.from_numpy(np.stack([sample.picture for sample in samples if sample.picture is not None]))

@@ -1,0 +1,107 @@
+"""What every format of image set offers, and the record of what could not be read."""
+
+import functools
+import hashlib
+import logging
+import os
+import re
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from dreamloom.core.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+NAMED_PROBLEMS = 20
+
+
+def natural_order(name: object) -> list[tuple[str, int]]:
+    """A sorting key under which 2 comes before 10."""
+    runs = re.findall(r"(\D*)(\d*)", str(name).casefold())
+    return [*((text, int(digits or -1)) for text, digits in runs), (str(name), 0)]
+
+
+class Problems:
+    """Unreadable pictures and shards. Each is counted once, and the first few are logged."""
+
+    def __init__(self) -> None:
+        self.reasons: dict[str, str] = {}
+        self._lock = threading.Lock()
+
+    def report(self, name: str, reason: str, strict: bool) -> None:
+        if strict:
+            raise UserError(f"{name} cannot be read: {reason}. Mend or remove it, or drop dataset.strict to skip it.")
+        with self._lock:
+            if name not in self.reasons:
+                self.reasons[name] = reason
+                if len(self.reasons) <= NAMED_PROBLEMS:
+                    logger.warning("Skipping %s: %s.", name, reason)
+                elif len(self.reasons) == NAMED_PROBLEMS + 1:
+                    logger.warning("More is being skipped. The run's eval/skipped.json will name it all.")
+
+
+class Source(ABC):
+    """Samples that can be read by number in any order. A shard is a run of them that is cheap to read together."""
+
+    bounds: np.ndarray  # where each shard starts, and the last one ends
+    has_text = False
+    labels: tuple[str, ...] = ()  # the classes' names, or their numbers where `numbered`
+    numbered = False
+
+    def __init__(self, root: Path, names: list[str]) -> None:
+        """`names` are the files, relative to `root`."""
+        self.root, self.names = root, names
+        self.damaged: dict[str, str] = {}  # shards, with the reason
+
+    def __len__(self) -> int:
+        return int(self.bounds[-1])
+
+    @abstractmethod
+    def picture(self, index: int) -> bytes:
+        """Raises `CorruptError` or `OSError` where that cannot be read."""
+
+    @abstractmethod
+    def label_and_text(self, index: int) -> tuple[str | None, str | None]: ...
+
+    @abstractmethod
+    def describe(self, index: int) -> str:
+        """How a user would find the sample."""
+
+    @property
+    def listing(self) -> str:
+        """Stays the same when the set is copied elsewhere, and changes when samples come or go."""
+        return _digest([str(len(self)), *self.names])
+
+    @functools.cached_property
+    def version(self) -> str:
+        """Changes when any file does."""
+        return _digest(file_version(self.root / name) for name in self.names) + self.listing
+
+    def _set_shards(self, sizes: Iterable[int]) -> None:
+        self.bounds = np.cumsum([0, *sizes])
+
+    def _set_numbered(self, labels: Iterable[int]) -> None:
+        self.labels, self.numbered = tuple(map(str, sorted(set(labels)))), True
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        shard = int(np.searchsorted(self.bounds, index, side="right")) - 1
+        return shard, index - int(self.bounds[shard])
+
+
+def file_version(path: Path) -> str:
+    try:
+        status = path.stat()
+    except OSError:
+        return str(path)
+    return f"{path.absolute()} {status.st_size} {status.st_mtime_ns}"
+
+
+def _digest(lines: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for line in lines:
+        digest.update(os.fsencode(line) + b"\0")
+    return digest.hexdigest()[:32]

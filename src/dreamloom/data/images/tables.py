@@ -1,0 +1,158 @@
+"""Hugging Face data sets on disk: Arrow or Parquet files with an image column and a label or a text."""
+
+import json
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dreamloom.core.errors import UserError
+from dreamloom.core.imports import import_extra
+from dreamloom.core.schema import ColumnsConfig
+from dreamloom.data.images.decode import CorruptError
+from dreamloom.data.images.source import Source, natural_order
+
+USUAL_COLUMNS = {
+    "image": ("image", "img", "jpg", "png", "webp"),
+    "label": ("label", "fine_label", "cls", "labels"),
+    "text": ("text", "caption", "txt", "prompt"),
+}
+ARROW_FILE_MAGIC = b"ARROW1\0\0"  # What follows it is an Arrow stream.
+
+
+class TableSource(Source):
+    """A shard is a record batch or a row group. Parquet decodes whole groups, so `buffer` rows of them are kept."""
+
+    def __init__(self, root: Path, names: list[str], columns: ColumnsConfig, buffer: int) -> None:
+        super().__init__(root, names)
+        self._arrow = import_extra("pyarrow", "images", "An Arrow or Parquet data set")
+        self._parquet = import_extra("pyarrow.parquet", "images", "An Arrow or Parquet data set")
+        self._wanted, self._buffer = columns, buffer
+        self._columns: dict[str, str] = {}
+        self._class_names: list[str] = []
+        self._shards: list[tuple[Path, int, Any]] = []  # the file, the group's number or the batch's offset, the schema
+        self._groups: OrderedDict[int, Any] = OrderedDict()
+        self._lock = threading.Lock()
+        sizes, labels = [], set()
+        for name in names:
+            try:
+                for place, schema, size, values in self._scan(root / name):
+                    self._shards.append((root / name, place, schema))
+                    sizes.append(size)
+                    labels.update(values)
+            except (self._arrow.ArrowException, OSError) as error:
+                self.damaged[str(root / name)] = str(error).splitlines()[0].rstrip(".")
+        self._set_shards(sizes)
+        self.has_text = "text" in self._columns
+        labels.discard(None)
+        if not all(type(label) is int for label in labels):
+            self.labels = tuple(sorted(map(str, labels), key=natural_order))
+        elif self._class_names and labels <= set(range(len(self._class_names))):
+            self.labels = tuple(self._class_names)
+        else:
+            self._set_numbered(labels)
+
+    @property
+    def listing(self) -> str:
+        return super().listing + self._columns.get("image", "").encode().hex()
+
+    def picture(self, index: int) -> bytes:
+        value = self._cell(index, "image")
+        if isinstance(value, dict):
+            value = value.get("bytes") or value.get("path")
+        if isinstance(value, str) and (self.root / value).is_file():
+            return (self.root / value).read_bytes()
+        if not isinstance(value, bytes):
+            raise CorruptError(f"there is no file {value}" if isinstance(value, str) else "it holds no picture")
+        return value
+
+    def label_and_text(self, index: int) -> tuple[str | None, str | None]:
+        label, text = self._cell(index, "label") if self.labels else None, self._cell(index, "text")
+        if type(label) is int and self._class_names and not self.numbered:
+            label = self._class_names[label]
+        text = next(iter(text), None) if isinstance(text, list) else text
+        return None if label is None else str(label), None if text is None else " ".join(str(text).split())
+
+    def describe(self, index: int) -> str:
+        path = self._shards[self._locate(index)[0]][0]
+        first = next(number for number, shard in enumerate(self._shards) if shard[0] == path)
+        return f"row {index - self.bounds[first]} of {path}"
+
+    def _scan(self, path: Path) -> Iterator[tuple[int, Any, int, list[Any]]]:
+        """Each shard's place, schema, size and distinct labels. No picture is read."""
+        if path.suffix.lower() == ".parquet":
+            with self._parquet.ParquetFile(path) as file:
+                label = self._find_columns(file.schema_arrow, path)
+                for group in range(file.num_row_groups):
+                    values = file.read_row_group(group, [label])[label].unique().to_pylist() if label else []
+                    yield group, None, file.metadata.row_group(group).num_rows, values
+            return
+        with self._arrow.OSFile(str(path)) as file:
+            file.seek(len(ARROW_FILE_MAGIC) if file.read(len(ARROW_FILE_MAGIC)) == ARROW_FILE_MAGIC else 0)
+            schema, offset = self._arrow.ipc.read_schema(self._arrow.ipc.read_message(file)), file.tell()
+        label = self._find_columns(schema, path)
+        while True:
+            try:
+                batch, end = self._read_batch(path, offset, schema)
+            except EOFError:
+                return
+            yield offset, schema, batch.num_rows, batch[label].unique().to_pylist() if label else []
+            offset = end
+
+    def _read_batch(self, path: Path, offset: int, schema: Any) -> tuple[Any, int]:
+        """Mapped only for as long as the batch lives, so the pages that were read do not pile up."""
+        with self._arrow.memory_map(str(path)) as file:
+            file.seek(offset)
+            return self._arrow.ipc.read_record_batch(self._arrow.ipc.read_message(file), schema), file.tell()
+
+    def _find_columns(self, schema: Any, path: Path) -> str | None:
+        """Returns the label's column."""
+        found, by_lower_case = {}, {name.lower(): name for name in schema.names}
+        for role, usual in USUAL_COLUMNS.items():
+            wanted = getattr(self._wanted, f"{role}_column")
+            name = next(
+                (
+                    by_lower_case[each.lower()]
+                    for each in ([wanted] if wanted else usual)
+                    if each.lower() in by_lower_case
+                ),
+                None,
+            )
+            if name is None and (wanted or role == "image"):
+                raise UserError(
+                    f"{path} has no column '{wanted or role}'. Its columns are {', '.join(schema.names)}. "
+                    f"Set dataset.params.{role}_column."
+                )
+            if name and not (role == "label" and self._arrow.types.is_nested(schema.field(name).type)):
+                found[role] = name
+        if self._columns and found != self._columns:
+            raise UserError(f"{path} has other columns than the files before it. Put such sets in a dataset.mix.")
+        self._columns = found
+        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+        names = features.get(found.get("label"), {}).get("names") or []
+        self._class_names = names if len(set(names)) == len(names) else []
+        return found.get("label")
+
+    def _cell(self, index: int, role: str) -> Any:
+        if role not in self._columns:
+            return None
+        shard, row = self._locate(index)
+        path, place, schema = self._shards[shard]
+        try:
+            table = self._group(shard) if schema is None else self._read_batch(path, place, schema)[0]
+            return table[self._columns[role]][row].as_py()
+        except self._arrow.ArrowException as error:
+            raise CorruptError(str(error).splitlines()[0]) from None
+
+    def _group(self, shard: int) -> Any:
+        with self._lock:
+            if shard not in self._groups:
+                # A block of the shuffle begins and ends within a group, hence the two to spare.
+                while sum(sorted(map(len, self._groups.values()))[:-2]) > self._buffer:
+                    self._groups.popitem(last=False)
+                path, group, _ = self._shards[shard]
+                with self._parquet.ParquetFile(path) as file:
+                    self._groups[shard] = file.read_row_group(group, list(self._columns.values()), use_threads=False)
+            self._groups.move_to_end(shard)
+            return self._groups[shard]

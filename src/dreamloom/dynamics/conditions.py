@@ -1,0 +1,69 @@
+"""What a generator is told, as tokens: the time, and a label or a text."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dreamloom.nn.blocks import mlp
+
+TIME_FREQUENCIES = 32
+
+
+@dataclass(frozen=True)
+class ConditionSpec:
+    kind: Literal["none", "label", "text"] = "none"
+    size: int = 0  # the number of classes, or the width of the text encoder
+    time_tokens: int = 1
+    label_tokens: int = 1
+
+
+class Condition(NamedTuple):
+    given: Tensor  # [B], false for the rows that are to be unconditional
+    values: Tensor | None = None  # labels [B], or encoded texts [B, L, D]
+    mask: Tensor | None = None  # [B, L], false for a text's padding
+
+    def dropped(self, rows: Tensor | bool) -> "Condition":
+        return self._replace(given=self.given & ~torch.as_tensor(rows, device=self.given.device))
+
+
+class TimeTokens(nn.Module):
+    def __init__(self, width: int, count: int) -> None:
+        super().__init__()
+        self.embed = nn.Sequential(mlp(2 * TIME_FREQUENCIES, width, 1), nn.Linear(width, width))
+        self.offsets = nn.Parameter(0.1 * torch.randn(1, count, width))
+
+    def forward(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        """For t [B, 1, 1], its embedding [B, 1, C] and its tokens."""
+        angles = t * torch.logspace(0, math.log10(200), TIME_FREQUENCIES, device=t.device)
+        embedded = self.embed(torch.cat([angles.sin(), angles.cos()], 2))
+        return embedded, embedded + self.offsets
+
+
+class LabelTokens(nn.Module):
+    """The last class is the learned null."""
+
+    def __init__(self, width: int, classes: int, count: int) -> None:
+        super().__init__()
+        self.table = nn.Parameter(0.5 * torch.randn(classes + 1, count, width))
+
+    def forward(self, condition: Condition) -> tuple[Tensor, None]:
+        assert condition.values is not None
+        return self.table.index_select(0, condition.values.where(condition.given, len(self.table) - 1)), None
+
+
+class TextTokens(nn.Module):
+    """An unconditional row sees one learned null token and nothing of its text, not even the length."""
+
+    def __init__(self, width: int, text_width: int) -> None:
+        super().__init__()
+        self.embed = nn.Sequential(nn.LayerNorm(text_width, elementwise_affine=False), nn.Linear(text_width, width))
+        self.null = nn.Parameter(0.5 * torch.randn(width))
+
+    def forward(self, condition: Condition) -> tuple[Tensor, Tensor]:
+        assert condition.values is not None and condition.mask is not None
+        first = torch.arange(condition.mask.shape[1], device=condition.mask.device) == 0
+        tokens = self.embed(condition.values).float().where(condition.given[:, None, None], self.null)
+        return tokens, condition.mask.where(condition.given[:, None], first)

@@ -1,0 +1,133 @@
+"""The static benchmark of an image set: how well its pictures are reconstructed, and how like them samples are."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from dreamloom.core.errors import UserError
+from dreamloom.core.team import Team
+from dreamloom.data.images.order import Pick
+from dreamloom.data.images.sets import ImageSet, Sample, stack_pictures
+from dreamloom.evaluation.evaluator import Scores
+from dreamloom.evaluation.pictures import Moments, frechet_distance, psnr, ssim
+from dreamloom.evaluation.reference import Reference
+from dreamloom.pretrained.embeddings import Embedding
+from dreamloom.pretrained.perceptual import Perceptual
+from dreamloom.pretrained.vision import as_floats
+
+PAIRED = ("psnr", "ssim", "perceptual")
+
+
+@dataclass
+class ImageModel:
+    """Both functions give uint8 [B, H, W, 3]. `generate` takes samples as conditions, and a number for each."""
+
+    size: tuple[int, int]
+    device: torch.device
+    reconstruct: Callable[[Tensor], Tensor]
+    generate: Callable[[Sequence[Sample], Sequence[int]], Tensor] | None
+
+
+@dataclass
+class ImageBenchmark:
+    """Each process takes a share of the batches. All scores come from sums, so the division does not show in them.
+
+    Paired scores stand beside those of the mean picture. A Fréchet distance depends on the number of pictures, and
+    stands beside that of as many training pictures.
+    """
+
+    images: ImageSet
+    training: ImageSet | None
+    model: ImageModel
+    metrics: Sequence[str]
+    count: int
+    batch_size: int
+    perceptual: Perceptual
+    embedding: Embedding
+    reference: Reference | None
+    team: Team
+    kind: ClassVar[Literal["static", "dynamic"]] = "static"
+
+    def run(self) -> Scores:
+        picks, paired = self.images.spread(self.count), [name for name in PAIRED if name in self.metrics]
+        generate = self.model.generate if "fd" in self.metrics else None
+        count, mean_picture = self._mean_picture(picks)
+        sums: dict[str, float] = defaultdict(float)
+        real, reconstructed, generated = (Moments(self.embedding.width) for _ in range(3))
+        for samples, numbers in self._batches(self.images, picks):
+            stored = self._stack(samples)
+            pictures = as_floats(stored)
+            if paired or "rfd" in self.metrics:
+                painted = as_floats(self.model.reconstruct(stored))
+                for suffix, guess in (("", painted), ("_mean_frame", mean_picture.expand_as(pictures))):
+                    for name, values in self._compare(guess, pictures, paired):
+                        sums[name + suffix] += values.cpu().double().sum().item()
+                if "rfd" in self.metrics:
+                    reconstructed.add(self.embedding(painted))
+            if generate:
+                generated.add(self.embedding(as_floats(generate(samples, numbers))))
+            if self.reference is None and (generate or "rfd" in self.metrics):
+                real.add(self.embedding(pictures))
+        everyone = self.team.gather(dict(sums))
+        scores = {name: sum(each.get(name, 0) for each in everyone) / count for name in max(everyone, key=len)}
+        if count > 1 and (generate or "rfd" in self.metrics):
+            target, name = self._target(real), self.embedding.name
+            compared = {f"r{name}": reconstructed, name: generated}
+            if self.training:
+                batches = self._batches(self.training, self.training.spread(count))
+                compared[f"{name}_training_set"] = self._moments(self._stack(samples) for samples, _ in batches)
+            for key, moments in compared.items():
+                if self._joined(moments).count > 1:
+                    scores[key] = frechet_distance(moments.gaussian(), target)
+        return scores | {"samples": count}
+
+    def _compare(self, guess: Tensor, pictures: Tensor, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+        if "psnr" in names:
+            yield "psnr", psnr((guess - pictures).square().mean((1, 2, 3)))
+        if "ssim" in names:
+            yield "ssim", ssim(guess, pictures)
+        if "perceptual" in names:
+            yield self.perceptual.name, self.perceptual(guess, pictures)
+
+    def _mean_picture(self, picks: Sequence[Pick]) -> tuple[int, Tensor]:
+        """Also counts the pictures that can be read."""
+        count, total = 0, torch.zeros(*self.model.size, 3, dtype=torch.int64)
+        for samples, _ in self._batches(self.images, picks):
+            count, total = count + len(samples), total + self._stack(samples).sum(0).cpu()
+        count = sum(self.team.gather(count))
+        if not count:
+            raise UserError(f"No picture to evaluate on can be read in {self.images.parts[0].config.data_dir}.")
+        return count, as_floats(self.team.total(total)[None].to(self.model.device) / count)
+
+    def _target(self, real: Moments) -> tuple[Tensor, Tensor]:
+        if self.reference is None:
+            return self._joined(real).gaussian()
+        if self.reference.gaussian is None:  # Worked out once, and kept for later evaluations.
+            batches = enumerate(self.reference.pictures(self.batch_size))
+            mine = (batch.to(self.model.device) for index, batch in batches if index % self.team.size == self.team.rank)
+            self.reference.gaussian = self._joined(self._moments(mine)).gaussian()
+        return self.reference.gaussian
+
+    def _moments(self, batches: Iterable[Tensor]) -> Moments:
+        moments = Moments(self.embedding.width)
+        for pictures in batches:
+            moments.add(self.embedding(as_floats(pictures)))
+        return moments
+
+    def _joined(self, moments: Moments) -> Moments:
+        moments.sums = self.team.total(moments.sums)
+        return moments
+
+    def _batches(self, images: ImageSet, picks: Sequence[Pick]) -> Iterator[tuple[list[Sample], list[int]]]:
+        for start in range(self.team.rank * self.batch_size, len(picks), self.team.size * self.batch_size):
+            numbers = range(start, min(start + self.batch_size, len(picks)))
+            read = {number: sample for number in numbers if (sample := images.read(picks[number], self.model.size))}
+            if read:
+                yield list(read.values()), list(read)
+
+    def _stack(self, samples: Sequence[Sample]) -> Tensor:
+        return stack_pictures(samples).to(self.model.device)

@@ -1,0 +1,39 @@
+"""Guidance: sampling with a prediction that is pushed away from a weaker one."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dreamloom.core.schema import GuidanceConfig, GuidanceRange
+from dreamloom.flow.matching import Network
+
+Guidable = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
+"""Maps x_t, t and whether to use the condition to the full prediction and, if there is one, an early block's."""
+
+
+def guided(network: Guidable, config: GuidanceConfig, conditional: bool) -> Network:
+    """weak + s(strong − weak) within [t_min, t_max]. It is linear, so it is the same for x and for the velocity.
+
+    Internal guidance takes the early prediction as the weak one, at no further cost. Classifier-free guidance takes a
+    second pass without the condition.
+    """
+
+    def predict(x_t: Tensor, t: Tensor) -> Tensor:
+        time = t.flatten()[0].item()
+
+        def once(use_condition: bool) -> Tensor:
+            full, early = network(x_t, t, use_condition)
+            if early is None or not _applies(config.ig, time):
+                return full.float()
+            return torch.lerp(early.float(), full.float(), config.ig.scale)
+
+        if conditional and _applies(config.cfg, time):
+            return torch.lerp(once(False), once(True), config.cfg.scale)
+        return once(True)
+
+    return predict
+
+
+def _applies(settings: GuidanceRange, time: float) -> bool:
+    return settings.scale != 1 and settings.t_min <= time <= settings.t_max

@@ -1,0 +1,56 @@
+"""Loading Hugging Face models by name or folder, with one message where that fails."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from dreamloom.core.errors import UserError
+from dreamloom.core.imports import import_extra
+from dreamloom.core.seeds import seeded
+
+
+class Frozen:
+    """Shared by every copy of the model that holds it."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+@contextmanager
+def fetching(name: str, key: str) -> Iterator[Any]:
+    """Gives `transformers`, kept quiet. Loading draws random numbers, which must not move the caller's generators."""
+    transformers = import_extra("transformers", "images", f"{key} ({name})")
+    if not Path(name).is_dir() and name.startswith(("/", ".", "~")):
+        raise UserError(f"{key}: there is no folder {name}. Give the model's folder, or its name on Hugging Face.")
+    logs = transformers.utils.logging
+    verbosity, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    logs.set_verbosity_error()
+    logs.disable_progress_bar()
+    try:
+        with seeded(0), torch.device("cpu"):
+            yield transformers
+    except UserError:
+        raise
+    except Exception as error:  # Network, file and format errors share no base class.
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise UserError(
+            f"{key}: the model '{name}' cannot be loaded: {reason}. Check its name, your connection and, for a gated "
+            "model, 'hf auth login'. A folder with config.json and the weights works too."
+        ) from None
+    finally:
+        logs.set_verbosity(verbosity)
+        if bars:
+            logs.enable_progress_bar()
+
+
+def load_model(cls: Any, name: str, key: str, **options: Any) -> Any:
+    """In float32 and frozen. Weights that the files lack would be left random, so they are an error."""
+    model, report = cls.from_pretrained(
+        name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
+    )
+    if missing := sorted(weight for weight in report["missing_keys"] if "pooler" not in weight):
+        raise UserError(f"{key}: the files of '{name}' lack {len(missing)} weight(s), such as {missing[0]}.")
+    return model.eval().requires_grad_(False)

@@ -1,0 +1,1 @@
+"""The recipes `atari` and `control`: an agent and its world model."""

@@ -1,0 +1,79 @@
+"""Building an agent's three models from a config."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from dreamloom.autoencoder.small import SmallAutoencoder
+from dreamloom.core.batched import LATENT, BatchedEnv, Mapped, Observation
+from dreamloom.core.errors import UserError
+from dreamloom.core.schema import Config
+from dreamloom.core.spec import Spec
+from dreamloom.dynamics.world_model import MlpWorldModel
+from dreamloom.policy.actor_critic import ActorCritic
+from dreamloom.recipes.building import build_section, check_latent_size, make_flow
+
+SUITABLE = {"stage_1": ("small", "rae"), "stage_2": ("mlp",), "policy": ("actor_critic",)}
+NAMES = ("autoencoder", "world_model", "policy")
+REQUIRED = {
+    "stage_1": ("latent_shape", "encode", "decode"),
+    "stage_2": ("context", "loss", "predict"),
+    "policy": ("reads_latents", "initial_state", "distribution", "value", "adapt"),
+}
+
+
+@dataclass
+class Models:
+    """A model-free agent has no world model, and no autoencoder either if it reads pixels."""
+
+    autoencoder: SmallAutoencoder | None
+    world_model: MlpWorldModel | None
+    policy: ActorCritic
+
+    def named(self) -> dict[str, nn.Module]:
+        return {name: module for name in NAMES if (module := getattr(self, name)) is not None}
+
+    @torch.no_grad()
+    def see(self, observation: Observation) -> Observation:
+        """A real observation with its latent."""
+        if self.autoencoder is None:
+            return observation
+        return observation | {LATENT: self.autoencoder.encode(observation)}
+
+    def visible(self, imagined: BatchedEnv) -> BatchedEnv:
+        """An imagined environment as the policy reads it: decoded, if that takes pixels."""
+        autoencoder = self.autoencoder
+        if self.policy.reads_latents or autoencoder is None:
+            return imagined
+        return Mapped(imagined, lambda observation: autoencoder.decode(observation[LATENT]))
+
+
+def build_models(config: Config, spec: Spec) -> Models:
+    def make(section: str, **offered: Any) -> Any:
+        return build_section(config, section, SUITABLE[section], REQUIRED[section], spec=spec, **offered)
+
+    autoencoder = make("stage_1", image_size=config.training.image_size)
+    shape = tuple(autoencoder.latent_shape)
+    check_latent_size(config, shape)
+    world_model = make("stage_2", latent_shape=shape, flow=make_flow(config, math.prod(shape)))
+    policy = make("policy", latent_shape=shape)
+    if getattr(getattr(policy, "head", None), "kind", None) == "delta" and not learns_through_dynamics(
+        config, spec, policy
+    ):
+        raise UserError(
+            "policy.params.head=delta has no log-probability. It needs latents and gradients through the model."
+        )
+    if config.agent.uncertainty_penalty and isinstance(world_model, MlpWorldModel) and world_model.ensemble is None:
+        raise UserError("agent.uncertainty_penalty needs an ensemble to measure doubt. Set stage_2.params.ensemble=3.")
+    if config.agent.model_free:
+        return Models(autoencoder if policy.reads_latents else None, None, policy)
+    return Models(autoencoder, world_model, policy)
+
+
+def learns_through_dynamics(config: Config, spec: Spec, policy: ActorCritic) -> bool:
+    """Gradients pass through the world model only to continuous actions, and not through decoded pixels."""
+    possible = spec.action.kind == "vector" and policy.reads_latents and not config.agent.model_free
+    return possible and config.agent.continuous_gradient == "dynamics"

@@ -1,0 +1,134 @@
+"""A trained run of the recipe `atari` or `control`."""
+
+import copy
+import functools
+import itertools
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import torch
+
+from dreamloom.core.config import update_config
+from dreamloom.core.devices import choose_device
+from dreamloom.core.errors import UserError
+from dreamloom.core.schema import Config
+from dreamloom.core.seeds import seeded
+from dreamloom.core.spec import Spec
+from dreamloom.core.team import Team
+from dreamloom.envs.single import Factory
+from dreamloom.envs.spaces import Spaces
+from dreamloom.evaluation.speed import measure_imagination
+from dreamloom.imagination.env import ImaginedEnv
+from dreamloom.imagination.gym_env import LearnedEnv
+from dreamloom.policy.rollout import PolicyActor, act, burn_in
+from dreamloom.recipes.agents.controller import Controller, as_batch
+from dreamloom.recipes.agents.models import Models, build_models
+from dreamloom.recipes.agents.scoring import Scorer, World
+from dreamloom.recipes.agents.simulator import Simulator
+from dreamloom.recipes.run import Run
+from dreamloom.report.curve import draw_curve
+from dreamloom.training.learner import micro_batch_size
+
+
+class AgentRun(Run):
+    _SETTABLE = (*Run._SETTABLE, "planner.*", "env.*")
+
+    def __init__(self, path: Path, config: Config, factory: Factory | None = None) -> None:
+        super().__init__(path, config)
+        state = self._newest_state()
+        self._world = World(path, config, Spec.from_json(state["spec"]), choose_device(config.training.device), factory)
+        self._progress = {"env_steps": state["env_steps"], "train_seconds": state["seconds"]}
+        self._models = self._load_models(state, "ema")
+        self._raw_models = self._load_models(state, "model") if config.eval.eval_model else None
+        self.autoencoder = self._models.autoencoder
+        self.world_model = self._models.world_model
+        self.policy = self._models.policy
+
+    def evaluate(self) -> dict[str, Any]:
+        scores = self._evaluate(Scorer(self._world, self._models))
+        if self.config.eval.eval_dir:
+            self._write_scores(scores)
+        return scores
+
+    def make_env(self, render_mode: str | None = None, max_episode_steps: int | None = None) -> gym.Env:
+        env = LearnedEnv(self._simulator.vector_env(1, render_mode, max_episode_steps))
+        # With a spec, Gymnasium's tools can make the environment again.
+        env.spec = gym.envs.registration.EnvSpec(
+            "dreamloom/Learned-v0", lambda **kwargs: self.make_env(kwargs.get("render_mode"), max_episode_steps)
+        )
+        return env
+
+    def make_vector_env(
+        self, n: int, render_mode: str | None = None, max_episode_steps: int | None = None
+    ) -> gym.vector.VectorEnv:
+        return self._simulator.vector_env(n, render_mode, max_episode_steps)
+
+    def score(self, policy: Callable[[Any], Any], episodes: int = 16, seed: int = 0) -> dict[str, Any]:
+        if episodes < 1:
+            raise UserError(f"episodes must be at least 1, but is {episodes}.")
+        env, returns = self.make_env(), []
+        for episode in range(episodes):
+            getattr(policy, "reset", lambda: None)()
+            observation, total, done = env.reset(seed=seed + episode)[0], 0.0, False
+            while not done:
+                observation, reward, terminated, truncated, _ = env.step(policy(observation))
+                total, done = total + float(reward), terminated or truncated
+            returns.append(total)
+        summary = {"return_mean": statistics.fmean(returns), "return_std": statistics.pstdev(returns)}
+        return summary | {"episodes": episodes, "returns": returns}
+
+    def make_policy(self, deterministic: bool | None = None, seed: int | None = None) -> Controller:
+        actor = PolicyActor(self.policy, self.config.eval.deterministic if deterministic is None else deterministic)
+        return Controller(actor, self._spaces, self._models.see, self._world.device, seed)
+
+    def make_planner(self, goal: Any = None, seed: int | None = None) -> Controller:
+        actor = self._world.planner(self._models)
+        if goal is not None and self.autoencoder is not None:
+            actor.goal = self.autoencoder.encode(as_batch(goal, self._spaces, self._world.device))
+        return Controller(actor, self._spaces, self._models.see, self._world.device, seed)
+
+    def bench(self) -> dict[str, Any]:
+        batch, horizon = micro_batch_size(update_config(self.config, "policy")), self.config.agent.horizon
+        predict = self._simulator.world_model.predict
+        with seeded(0), torch.no_grad():
+            contexts = itertools.cycle([self._simulator.contexts(batch) for _ in range(4)])
+            compiled = torch.compile(predict) if self.config.training.compile else predict
+            env = self._models.visible(ImaginedEnv(compiled, self._world.spec.action, lambda: next(contexts), horizon))
+
+            def imagine() -> None:
+                carry = burn_in(self.policy, env.reset())
+                for _ in range(horizon):
+                    _, carry = act(self.policy, env, carry)
+
+            return measure_imagination(imagine, batch * horizon, self._world.device) | {"batch_size": batch}
+
+    @functools.cached_property
+    def _spaces(self) -> Spaces:
+        return Spaces.from_spec(self._world.spec)
+
+    @functools.cached_property
+    def _simulator(self) -> Simulator:
+        return Simulator(self._world, self._models)
+
+    def _conclude(self, team: Team) -> tuple[dict[str, Any], list[Path]]:
+        if not team.is_main:
+            return {}, []
+        scorer, media = Scorer(self._world, self._models), self.path / "media"
+        scores = self._evaluate(scorer)
+        draw_curve(self.path, media / "learning_curve.png", self.config, scores)
+        return scores, [media / "learning_curve.png", *scorer.write_media(media), self._write_scores(scores)]
+
+    def _evaluate(self, scorer: Scorer) -> dict[str, Any]:
+        scores = scorer.evaluate() | self._progress
+        if self._raw_models:
+            scores["without_ema"] = Scorer(self._world, self._raw_models).evaluate()
+        return scores
+
+    def _load_models(self, state: dict[str, Any], weights: str) -> Models:
+        with seeded(0):  # Building draws initial weights, which should not move the caller's generators.
+            models = build_models(copy.deepcopy(self.config), self._world.spec)
+        self._restore(models.named(), state, weights, self._world.device)
+        return models

@@ -1,0 +1,125 @@
+"""Getting the training on an image set ready: its data, its models and the networks that judge it."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from dreamloom.autoencoder.discriminator import Discriminator
+from dreamloom.core.config import update_config
+from dreamloom.core.errors import UserError
+from dreamloom.core.schema import Config, DatasetConfig
+from dreamloom.core.team import launched_processes
+from dreamloom.data.images.sets import ImageSet
+from dreamloom.recipes.building import load_initial_weights
+from dreamloom.recipes.images.models import build_models
+from dreamloom.recipes.images.run import ImageRun
+from dreamloom.recipes.images.scoring import Features, ImageScorer, Sets
+from dreamloom.recipes.images.subject import find_subject
+from dreamloom.recipes.images.training import ImageTraining, listing_of, trains_decoder
+from dreamloom.recipes.job import Request
+from dreamloom.report.progress import Progress
+from dreamloom.training.checkpoints import Checkpoints
+from dreamloom.training.learner import micro_batch_size
+from dreamloom.training.loop import Loop
+
+logger = logging.getLogger(__name__)
+
+IDLE = (
+    *(f"{section}.*" for section in ("env", "agent", "policy", "planner")),
+    *(f"eval.{key}" for key in ("actor", "*episode*", "deterministic", "heldout_steps", "horizon")),
+    "dataset.target",
+)
+STAGE_2 = tuple(f"{section}.*" for section in ("stage_2", "transport", "sampler", "conditioning", "guidance", "repa"))
+
+
+class ImageJob:
+    fixed: tuple[str, ...] = (
+        "conditioning.*",
+        "!conditioning.cfg_dropout_prob",
+        "repa.use_repa",
+        "repa.repa_layer_depth",
+        "misc.num_classes",
+        "gan.arch.*",
+        "features.encoder_name",
+        "features.blocks",
+    )
+
+    def __init__(self, request: Request) -> None:
+        self.config = config = request.resolve()
+        self.path, self.idle = request.path, IDLE + STAGE_2 * (config.recipe == "rae")
+        _pin_paths(config)
+        self.sets = Sets(config)
+        self.images = self.sets.training or ImageSet.open(config.dataset, "dataset", self.sets.problems)
+        state = Checkpoints(self.path / "checkpoints").newest() or {}
+        subject = find_subject(config, self.images, state.get("subject"))
+        if config.stage_1.target == "rae":  # So that a run which takes this one's stage 1 takes its size too.
+            config.stage_1.params["resolution"] = list(subject.size)
+        self.models = build_models(config, subject)
+        for section in ("stage_1", "stage_2") if self.models.generator else ("stage_1",):
+            micro_batch_size(update_config(config, section), launched_processes())
+        features = Features(config, self.models.autoencoder.encoder)
+        _ = features.encoder.fingerprint  # Fetches it now.
+        self.scorer = ImageScorer(self.path, self.models, self.sets, features)
+        self.discriminator = None
+        if trains_decoder(self.models) and config.gan.loss.disc_weight:
+            self.discriminator = Discriminator(features.encoder, config.features.blocks, config.gan)
+        told = {"none": "", "label": f" in {len(subject.classes)} classes", "text": " with captions"}[subject.condition]
+        self.subject = f"{len(self.images):,} pictures{told} at {subject.size[0]}×{subject.size[1]}"
+
+    def load_initial_weights(self) -> None:
+        load_initial_weights(self.config, self.models.named())
+
+    def check_resume(self, state: dict[str, Any], changes: dict[str, Any]) -> None:
+        if state["listing"] != listing_of(self.images):
+            raise UserError(
+                f"The samples or their order differ from those that the run in {self.path} began with: it had "
+                f"{sum(part[1] for part in state['listing']):,} to train on, and there are {len(self.images):,}. "
+                "Train into a new --out, where stage_1.ckpt and stage_2.ckpt can carry its weights over."
+            )
+        if ("discriminator" in state) != (self.discriminator is not None):
+            raise UserError(
+                f"The run in {self.path} cannot change gan.loss.disc_weight from or to 0. Move its start instead."
+            )
+
+    def train(self, loop: Loop, state: dict[str, Any] | None, progress: Progress) -> None:
+        loss, epochs = self.config.gan.loss, update_config(self.config, "stage_1").epochs
+        if self.discriminator and loss.disc_start >= epochs and loop.team.is_main:
+            logger.warning("Stage 1 has %d epoch(s), so its GAN loss (gan.loss.disc_start) never starts.", epochs)
+        with ExitStack() as stack:
+            count = self.config.training.num_workers
+            workers = stack.enter_context(ThreadPoolExecutor(count)) if count else None
+            training = ImageTraining(self.models, self.images, self.scorer, self.discriminator, loop, progress, workers)
+            if state:
+                logger.info("Resuming from step %d", state["step"])
+                loop.restore(state)
+            training.run()
+
+    def open(self) -> ImageRun:
+        return ImageRun(self.path, self.config, self.scorer)
+
+
+def _pin_paths(config: Config) -> None:
+    """Make local paths absolute, so that the run works from any folder. Names on the Hub stay."""
+
+    def pinned(name: Any) -> Any:
+        path = Path(name).expanduser() if isinstance(name, str) and name else None
+        return str(path.absolute()) if path and path.exists() else name
+
+    def pin_set(dataset: DatasetConfig) -> None:
+        dataset.data_dir = pinned(dataset.data_dir)
+        for child in dataset.mix or ():
+            pin_set(child)
+
+    pin_set(config.dataset)
+    for dataset in config.eval.datasets.values():
+        pin_set(dataset)
+        dataset.reference_npz = pinned(dataset.reference_npz)
+    if "encoder_name" in config.stage_1.params:
+        config.stage_1.params["encoder_name"] = pinned(config.stage_1.params["encoder_name"])
+    text, features = config.conditioning.text_encoder, config.features
+    text.model_name, features.encoder_name = pinned(text.model_name), pinned(features.encoder_name)
+    features.inception_weights = pinned(features.inception_weights)
+    if features.lpips_weights:
+        features.lpips_weights = (pinned(features.lpips_weights[0]), pinned(features.lpips_weights[1]))

@@ -1,0 +1,106 @@
+"""A trained run of the recipe `rae` or `generate`."""
+
+import copy
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dreamloom.core.devices import choose_device
+from dreamloom.core.errors import UserError
+from dreamloom.core.files import write_text
+from dreamloom.core.schema import Config
+from dreamloom.core.seeds import seeded
+from dreamloom.core.team import Team
+from dreamloom.data.images.sets import Sample
+from dreamloom.recipes.images.models import ImageModels, build_models
+from dreamloom.recipes.images.scoring import Features, ImageScorer, Sets, draw_samples
+from dreamloom.recipes.images.subject import Subject
+from dreamloom.recipes.run import Run
+from dreamloom.report.curve import draw_losses
+
+logger = logging.getLogger(__name__)
+
+
+class ImageRun(Run):
+    _SETTABLE = (*Run._SETTABLE, "guidance.*", "dataset.*", "features.*", "conditioning.text_encoder.model_name")
+
+    def __init__(self, path: Path, config: Config, scorer: ImageScorer | None = None) -> None:
+        super().__init__(path, config)
+        state, self._scorer = self._newest_state(), scorer
+        self._progress = {"step": state["step"], "train_seconds": state["seconds"]}
+        self._skipped = dict(state["skipped"]["reasons"])
+        self._generator_trained = bool(config.stage_2.ckpt or state.get("generator", {}).get("updates"))
+        kinds = {"ema": "ema", "raw": "model"} if config.eval.eval_model else {"ema": "ema"}
+        self._models = {name: self._load_models(state, weights) for name, weights in kinds.items()}
+        self.autoencoder, self.world_model = self._models["ema"].autoencoder, self._models["ema"].generator
+
+    def evaluate(self) -> dict[str, Any]:
+        return self._evaluate(Team(), write=bool(self.config.eval.eval_dir))[0]
+
+    def sample(
+        self, count: int = 1, *, label: int | str | None = None, text: str | None = None, seed: int = 0
+    ) -> np.ndarray:
+        models = self._models["ema"]
+        subject, batch = models.subject, self.config.eval.batch_size
+        if models.generator is None:
+            self._lacks("generator to sample from")
+        if not self._generator_trained:
+            raise UserError(f"The run in {self.path} has not begun to train its generator. Resume it first.")
+        if count < 1:
+            raise UserError(f"count must be at least 1, but is {count}.")
+        for kind, value in (("label", label), ("text", text)):
+            if value is not None and subject.condition != kind:
+                takes = "no condition" if subject.condition == "none" else f"a {subject.condition}"
+                raise UserError(f"The run in {self.path} takes {takes}, and was given a {kind}.")
+        labels = [None if label is None else str(label)] * count
+        if label is None and subject.classes:  # Guidance needs a class, and gives the better pictures.
+            labels = [str(each) for each in np.random.default_rng(abs(seed)).choice(subject.classes, count)]
+        samples = [Sample(None, each, text and " ".join(text.split())) for each in labels]
+        batches = (range(start, min(start + batch, count)) for start in range(0, count, batch))
+        return torch.cat(
+            [models.generate([samples[n] for n in numbers], numbers, seed).cpu() for numbers in batches]
+        ).numpy()
+
+    def _conclude(self, team: Team) -> tuple[dict[str, Any], list[Path]]:
+        scores, files = self._evaluate(team, write=team.is_main)
+        if team.is_main and self._scorer:
+            media, models = self.path / "media", self._models["ema"]
+            pictures = [draw_samples(models, media / "samples.png")] if models.generator else []
+            pictures.append(self._scorer.draw_reconstructions(models, media / "reconstructions.png"))
+            files = [*pictures, draw_losses(self.path, media / "learning_curve.png"), *files]
+        team.wait()
+        return scores, files
+
+    def _evaluate(self, team: Team, write: bool) -> tuple[dict[str, Any], list[Path]]:
+        """The first named set's scores stand at the top."""
+        ema = self._models["ema"]
+        scorer = self._scorer = self._scorer or ImageScorer(
+            self.path, ema, Sets(self.config), Features(self.config, ema.autoencoder.encoder)
+        )
+        by_weights = {
+            name: scorer.evaluate(models, team, self._generator_trained) for name, models in self._models.items()
+        }
+        shown = {name: next(iter(sets.values())) | {"datasets": sets} for name, sets in by_weights.items()}
+        for reasons in team.gather(scorer.sets.problems.reasons):
+            self._skipped |= reasons
+        scores = shown["ema"] | self._progress | {"skipped": len(self._skipped)}
+        if "raw" in shown:
+            scores["without_ema"] = shown["raw"]
+        if not write:
+            return scores, []
+        files = [scorer.write_table(name, scores["step"], sets) for name, sets in by_weights.items()]
+        files.append(self._write_scores(scores))
+        if self._skipped:
+            files.append(files[-1].with_name("skipped.json"))
+            write_text(files[-1], json.dumps(self._skipped, indent=2, sort_keys=True) + "\n")
+        return scores, files
+
+    def _load_models(self, state: dict[str, Any], weights: str) -> ImageModels:
+        with seeded(0):  # Building draws initial weights, which should not move the caller's generators.
+            models = build_models(copy.deepcopy(self.config), Subject(**state["subject"]))
+        self._restore(models.named(), state, weights, choose_device(self.config.training.device))
+        return models

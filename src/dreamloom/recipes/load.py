@@ -1,0 +1,45 @@
+"""Opening a run folder."""
+
+import dataclasses
+from pathlib import Path
+
+from dreamloom.core.config import Overrides, apply_layer, changed_keys, parse_overrides, read_layer
+from dreamloom.core.errors import UserError
+from dreamloom.core.schema import Config
+from dreamloom.envs.single import FROM_PYTHON, Factory
+from dreamloom.recipes.agents.run import AgentRun
+from dreamloom.recipes.catalog import IMAGE_RECIPES
+from dreamloom.recipes.images.run import ImageRun
+from dreamloom.recipes.resolve import checked, matches
+from dreamloom.recipes.run import Run
+from dreamloom.recipes.trust import require_trust
+
+
+def read_config(path: Path, trust_code: bool) -> Config:
+    """A stored config. Its `${...}` are text, since a run may come from anyone."""
+    config = checked(read_layer(path / "config.yaml"))
+    require_trust(config, path, trust_code)
+    return config
+
+
+def load(run: str | Path, overrides: Overrides = None, *, env: Factory | None = None, trust_code: bool = False) -> Run:
+    """Open a run folder. `overrides` may set how it is evaluated and sampled, and the device.
+
+    `env` is a function that makes the real environment to evaluate in, in place of `env.id`. A run that names code
+    outside dreamloom opens only if you trained it on this machine or pass `trust_code=True`.
+    """
+    path = Path(run).expanduser()
+    if not (path / "config.yaml").is_file():
+        reason = "it has no config.yaml" if path.is_dir() else "there is no such folder"
+        raise UserError(f"{path} is not a run: {reason}. Give the folder that 'dreamloom train' wrote.")
+    stored = read_config(path, trust_code)
+    # These belong to the machine that trained the run.
+    stored.training.device, stored.eval.eval_dir = "cpu" if stored.training.device == "cpu" else "auto", None
+    if env is not None:
+        stored.env.id = FROM_PYTHON
+    config = checked(apply_layer(dataclasses.asdict(stored), parse_overrides(overrides)))
+    images = stored.recipe in IMAGE_RECIPES
+    settable = (ImageRun if images else AgentRun)._SETTABLE
+    if fixed := [key for key in changed_keys(stored, config) if not matches(key, settable)]:
+        raise UserError(f"A trained run cannot change {', '.join(fixed)}. It takes {', '.join(settable)}.")
+    return ImageRun(path, config) if images else AgentRun(path, config, env)

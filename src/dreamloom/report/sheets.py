@@ -1,0 +1,55 @@
+"""Pictures as files: labelled rows for a run's media, and what `dreamloom sample` writes."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from dreamloom.core.errors import UserError
+from dreamloom.core.files import atomic
+
+GAP, LEAST_SIDE, LABEL_COLUMNS = 2, 100, 24
+WRITABLE = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
+
+
+def write_sheet(path: Path, rows: Sequence[tuple[str, np.ndarray]]) -> None:
+    """Each row is a label and uint8 pictures [B, H, W, 3]. Small ones are enlarged by a whole factor."""
+    height, width = rows[0][1].shape[1:3] if rows else (LEAST_SIDE, LEAST_SIDE)
+    zoom, font = math.ceil(LEAST_SIDE / max(height, width)), ImageFont.load_default(14)
+    height, width = height * zoom, width * zoom
+    labels = [
+        textwrap.wrap(label, LABEL_COLUMNS, max_lines=max(height // 19, 1), placeholder="...") for label, _ in rows
+    ]
+    left = max((int(font.getlength(line)) + 16 for lines in labels for line in lines), default=0)
+    columns = max((len(pictures) for _, pictures in rows), default=1)
+    sheet = Image.new("RGB", (left + columns * (width + GAP), max(len(rows), 1) * (height + GAP)), "#444444")
+    for row, (lines, (_, pictures)) in enumerate(zip(labels, rows, strict=True)):
+        top = row * (height + GAP)
+        ImageDraw.Draw(sheet).text((8, top + height // 2), "\n".join(lines), "white", font, anchor="lm")
+        for column, picture in enumerate(pictures):
+            sheet.paste(Image.fromarray(picture.repeat(zoom, 0).repeat(zoom, 1)), (left + column * (width + GAP), top))
+    with atomic(path) as partial:
+        sheet.save(partial)
+
+
+def check_destination(path: Path) -> None:
+    if not path.is_dir() and (path.exists() or path.suffix) and path.suffix.lower() not in WRITABLE:
+        raise UserError(f"--out must be a folder, or a picture that ends in {', '.join(WRITABLE)}, but is {path}.")
+
+
+def write_pictures(path: Path, pictures: np.ndarray) -> list[Path]:
+    """A file takes them side by side in a grid. A folder takes one file each, numbered after those that it has."""
+    if path.is_dir() or not path.suffix:
+        first = max((int(each.stem) + 1 for each in path.glob("*.png") if each.stem.isdecimal()), default=0)
+        files = {path / f"{number:05d}.png": picture for number, picture in enumerate(pictures, first)}
+    else:
+        columns = math.ceil(math.sqrt(len(pictures)))
+        padded = np.pad(pictures, ((0, -len(pictures) % columns), (0, 0), (0, 0), (0, 0)), constant_values=68)
+        files = {path: np.vstack([np.hstack(list(row)) for row in np.split(padded, len(padded) // columns)])}
+    for file, picture in files.items():
+        with atomic(file) as partial:
+            Image.fromarray(picture).save(partial, quality=95)
+    return list(files)
