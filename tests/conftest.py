@@ -15,8 +15,20 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _own_trust_records(tmp_path_factory):
+def _own_trust_records_and_caches(tmp_path_factory):
+    os.environ.setdefault(
+        "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface")
+    )
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Overrides for a tiny image run: a random encoder, and squares in three colours."""
+    from pictures import tiny_overrides
+
+    return tiny_overrides(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,8 @@ from dreamloom.training.checkpoints import Checkpoints
 
 CPU = torch.device("cpu")
 
+MODELS = ("autoencoder", "world_model", "policy", "generator", "discriminator")
+
 TINY = {
     "env.id": "toys:Dot-v0",
     "env.steps": 400,
@@ -97,7 +99,7 @@ def metrics(run, task):
 def learned(run):
     """Every tensor of the models, their EMAs and their optimisers."""
     state = last_state(run)
-    return dict(flatten({name: state[name] for name in ("autoencoder", "world_model", "policy") if name in state}))
+    return dict(flatten({name: state[name] for name in MODELS if name in state}))
 
 
 def assert_same_run(one, other):

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from dreamloom.autoencoder.fields import DiscreteCodec, VectorCodec, plain_codec
 from dreamloom.autoencoder.sprites import CELL, SpriteCodec
+from dreamloom.autoencoder.whitening import Whitening
 from dreamloom.core.batched import Metrics, Observation
 from dreamloom.core.spec import Field, Spec
-from dreamloom.core.typed import Count, Fraction, Weight
+from dreamloom.core.typed import Count, Fraction, Positive, Weight
 
 
 class _Camera(nn.Module):
@@ -18,7 +19,9 @@ class _Camera(nn.Module):
     background: Tensor
     scale: Tensor
 
-    def __init__(self, field: Field, image_size: int, sprites: int, code: int, sprite_size: float) -> None:
+    def __init__(
+        self, field: Field, image_size: int, sprites: int, code: int, sprite_size: float, whitening: float | None
+    ) -> None:
         super().__init__()
         self.field = field
         shrink = min(image_size / max(field.shape[:2]), 1)
@@ -26,6 +29,7 @@ class _Camera(nn.Module):
         side = 2 * max(round(sprite_size * max(height, width) / 2), 1)
         self.codec = SpriteCodec((height, width, field.shape[2]), sprites, code, side)
         self.size = self.codec.size
+        self.whitening = Whitening(self.size, whitening) if whitening else None
         self.register_buffer("background", torch.zeros(self.codec.shape))
         self.register_buffer("scale", torch.tensor(64.0))
 
@@ -39,9 +43,11 @@ class _Camera(nn.Module):
         return (_resize(frames.float(), self.codec.shape) - self.background).div_(self.scale)
 
     def encode(self, frames: Tensor) -> Tensor:
-        return self.codec.encode(self.standardise(frames))[0].flatten(1)
+        latents = self.codec.encode(self.standardise(frames))[0].flatten(1)
+        return self.whitening(latents) if self.whitening else latents
 
     def decode(self, latents: Tensor) -> Tensor:
+        latents = self.whitening.restore(latents) if self.whitening else latents
         pictures = self.codec.decode(latents.unflatten(1, (self.codec.sprites, -1))) * self.scale + self.background
         return _resize(pictures, self.field.shape).round().clamp(0, 255).byte()
 
@@ -60,13 +66,14 @@ class SmallAutoencoder(nn.Module):
         sprite_size: Fraction = 0.375,
         noise: Weight = 0.1,
         smoothness: Weight = 0.1,
+        whitening: Positive | None = None,
     ) -> None:
         super().__init__()
         self.noise, self.smoothness = noise, smoothness
         self.parts: dict[str, _Camera | VectorCodec | DiscreteCodec] = {}
         for index, (key, field) in enumerate(spec.observations.items()):
             if field.kind == "image":
-                self.parts[key] = _Camera(field, image_size, sprites, code, sprite_size)
+                self.parts[key] = _Camera(field, image_size, sprites, code, sprite_size, whitening)
             else:
                 self.parts[key] = plain_codec(field)
             self.add_module(f"field_{index}", self.parts[key])  # A key may hold what a module's name may not.
@@ -95,7 +102,10 @@ class SmallAutoencoder(nn.Module):
         for key, part in self.parts.items():
             if isinstance(part, _Camera):
                 pictures = part.standardise(pairs[key].flatten(0, 1)).unflatten(0, (-1, 2))
-                for name, term in part.codec.loss(pictures, self.noise, self.smoothness).items():
+                terms, latents = part.codec.loss(pictures, self.noise, self.smoothness)
+                if part.whitening and self.training:
+                    part.whitening.update(latents.flatten(1))
+                for name, term in terms.items():
                     totals[name] = totals.get(name, 0) + term
         return torch.stack(list(totals.values())).sum(), totals
 

@@ -86,8 +86,8 @@ class SpriteCodec(nn.Module):
         canvas = canvas.view(-1, height + side, width + side, colours)
         return canvas[:, side // 2 : -side // 2, side // 2 : -side // 2]
 
-    def loss(self, pairs: Tensor, noise: float, smoothness: float) -> Metrics:
-        """The weighted terms for pairs of consecutive pictures [B, 2, H, W, C]."""
+    def loss(self, pairs: Tensor, noise: float, smoothness: float) -> tuple[Metrics, Tensor]:
+        """The weighted terms for pairs of consecutive pictures [B, 2, H, W, C], and their latents."""
         pictures = pairs.flatten(0, 1)
         latents, spread = self.encode(pictures)
         jitter = noise * torch.randn_like(latents)
@@ -101,7 +101,7 @@ class SpriteCodec(nn.Module):
             "smoothness": smoothness * latents.unflatten(0, (-1, 2)).diff(dim=1).square().mean(),
             "focus": 0.1 * spread,
             "code_size": 0.01 * latents[..., 2:].square().mean(),
-        }
+        }, latents
 
     def _locate(self, position: Tensor) -> tuple[Tensor, Tensor]:
         """Each window's values as indices into the flat picture with margins, and the part of a pixel left over."""

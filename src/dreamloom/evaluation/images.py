@@ -8,7 +8,6 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from dreamloom.core.errors import UserError
 from dreamloom.core.team import Team
 from dreamloom.data.images.order import Pick
 from dreamloom.data.images.sets import ImageSet, Sample, stack_pictures
@@ -56,6 +55,8 @@ class ImageBenchmark:
         picks, paired = self.images.spread(self.count), [name for name in PAIRED if name in self.metrics]
         generate = self.model.generate if "fd" in self.metrics else None
         count, mean_picture = self._mean_picture(picks)
+        if not count:  # Each picture has been named as skipped.
+            return {"samples": 0}
         sums: dict[str, float] = defaultdict(float)
         real, reconstructed, generated = (Moments(self.embedding.width) for _ in range(3))
         for samples, numbers in self._batches(self.images, picks):
@@ -99,8 +100,6 @@ class ImageBenchmark:
         for samples, _ in self._batches(self.images, picks):
             count, total = count + len(samples), total + self._stack(samples).sum(0).cpu()
         count = sum(self.team.gather(count))
-        if not count:
-            raise UserError(f"No picture to evaluate on can be read in {self.images.parts[0].config.data_dir}.")
         return count, as_floats(self.team.total(total)[None].to(self.model.device) / count)
 
     def _target(self, real: Moments) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 
 def make_activation(name: str) -> nn.Module:
     """SiLU is smooth, which suits gradients through a model. ReLU is cheaper on a CPU."""
-    return nn.ReLU(inplace=True) if name == "relu" else nn.SiLU()
+    return nn.ReLU(inplace=True) if name == "relu" else nn.SiLU(inplace=True)
 
 
 def mlp(inputs: int, width: int, depth: int, activation: str = "silu") -> nn.Sequential:

@@ -86,7 +86,7 @@ def settle_params(config: Config) -> None:
         params = config.stage_2.params
         if params.pop("patch_size", 1) not in (1, [1, 1]):
             raise UserError("stage_2.params.patch_size must be 1: the transformer has one token for each latent token.")
-        stated = {name: params.pop(name) for name in ("in_channels", "input_size") if name in params}
+        stated: Layer = {name: params.pop(name) for name in ("in_channels", "input_size") if name in params}
         if len(stated) == 2 and config.misc.latent_size is None:
             config.misc.latent_size = (stated["in_channels"], stated["input_size"], stated["input_size"])
         for name, size in zip(("in_channels", "input_size"), config.misc.latent_size or (), strict=False):

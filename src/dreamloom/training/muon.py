@@ -55,7 +55,7 @@ class GMuon(torch.optim.AdamW):
 
     def __init__(self, parameters: Sequence[nn.Parameter], config: OptimizerConfig, base_lr: float) -> None:
         scale = (config.adamw_lr or base_lr) / base_lr
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [each for each in parameters if each.ndim == 2]},
             {"params": [each for each in parameters if each.ndim != 2], "lr": base_lr * scale, "lr_scale": scale},
         ]

@@ -1,8 +1,8 @@
 """From the bytes of a file to the picture, or the text, that a viewer shows."""
 
-import codecs
 import contextlib
 import io
+import json
 import warnings
 from collections.abc import Sequence
 
@@ -38,14 +38,11 @@ def decode_picture(content: bytes, size: Sequence[int] | None = None) -> np.ndar
 
 
 def decode_text(content: bytes) -> str:
-    """One line, from UTF-8, UTF-16 with its BOM, or else Windows-1252."""
+    """One line, from UTF-8 or UTF-16."""
     try:
-        text = content.decode(
-            "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        return " ".join(content.decode(json.detect_encoding(content)).split())
     except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    return " ".join(text.split())
+        raise CorruptError("its text is not UTF-8") from None
 
 
 def _as_rgb(picture: Image.Image) -> Image.Image:

@@ -49,8 +49,8 @@ def open_source(config: DatasetConfig, key: str, cache: Path) -> Source:
             name for name in names if any(name.startswith(f"{base}/") if base else "/" not in name for base in bases)
         ]
     present = [kind for kind, suffixes in TYPE_SUFFIXES.items() if _ending(names, suffixes)]
-    kind = config.type or next(iter(present), None)
-    if kind not in present or kind is None:
+    kind = config.type or (present[0] if present else "")
+    if kind not in present:
         packed = " Unpack compressed shards with gunzip first." if _ending(names, (".tar.gz", ".tgz")) else ""
         sought = ", ".join(TYPE_SUFFIXES[kind]) if kind else "pictures, tar shards, Arrow or Parquet"
         raise UserError(f"{key}.data_dir: {config.data_dir} holds no files to read ({sought}).{packed}")
@@ -146,7 +146,7 @@ def _from_hub(config: DatasetConfig, key: str) -> Source:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
         raise UserError(f"{key}.data_dir: there is no folder {name}, nor is that a Hub name such as ylecun/mnist.")
     datasets, files = import_extra("datasets", "images", "A data set from the Hub"), []
-    for subset in config.subsets or [None]:
+    for subset in config.subsets or (None,):
         try:
             loaded = datasets.load_dataset(name, subset)
         except Exception as error:  # Network, file and format errors share no base class.

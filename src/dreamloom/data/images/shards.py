@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from dreamloom.core.team import launched_processes, launched_rank
-from dreamloom.data.images.decode import SUFFIXES, decode_text
+from dreamloom.data.images.decode import SUFFIXES, CorruptError, decode_text
 from dreamloom.data.images.source import Source, file_version
 
 ABSENT, NOT_A_NUMBER = -(2**62), -(2**62) + 1
@@ -45,7 +45,7 @@ class ShardSource(Source):
         shard, row = self._locate(index)
         entry = self._index(shard)[row]
         if entry["label"] == NOT_A_NUMBER:
-            raise OSError("its .cls is not a whole number")
+            raise CorruptError("its .cls is not a whole number")
         text = decode_text(self._read(shard, *entry["text"])) if entry["text"][0] else None
         return None if entry["label"] == ABSENT else str(entry["label"]), text
 
@@ -107,7 +107,7 @@ def _samples(path: Path) -> Iterator[tuple[tuple[int, int], tuple[int, int], int
                 text = place
             elif suffix == ".cls":
                 file.seek(member.offset_data)
-                digits = decode_text(file.read(min(member.size, 64)))
+                digits = file.read(min(member.size, 64)).decode("utf-8-sig", "replace").strip()
                 label = int(digits) if digits.removeprefix("-").isdecimal() and len(digits) < 18 else NOT_A_NUMBER
         file.seek(tar.offset)
         if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile stops silently at a broken header.

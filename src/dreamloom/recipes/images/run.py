@@ -92,7 +92,7 @@ class ImageRun(Run):
             scores["without_ema"] = shown["raw"]
         if not write:
             return scores, []
-        files = [scorer.write_table(name, scores["step"], sets) for name, sets in by_weights.items()]
+        files = [scorer.write_table(name, self._progress["step"], sets) for name, sets in by_weights.items()]
         files.append(self._write_scores(scores))
         if self._skipped:
             files.append(files[-1].with_name("skipped.json"))

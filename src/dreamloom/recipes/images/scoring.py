@@ -151,9 +151,9 @@ class ImageScorer:
 
 def draw_samples(models: ImageModels, path: Path) -> Path:
     """A row for each of some labels or texts. The noise is the same at every call, so that progress shows."""
-    rows, examples = [], models.subject.examples or [None] * 4
+    rows, examples = [], models.subject.examples or [""] * 4
     for row, example in enumerate(examples):
-        samples, numbers = [Sample(None, example, example)] * COLUMNS, range(row * COLUMNS, (row + 1) * COLUMNS)
-        rows.append((example or "", models.generate(samples, numbers, models.config.eval.seed).numpy(force=True)))
+        samples, numbers = [Sample(None, example or None, example)] * COLUMNS, range(row * COLUMNS, (row + 1) * COLUMNS)
+        rows.append((example, models.generate(samples, numbers, models.config.eval.seed).numpy(force=True)))
     write_sheet(path, rows)
     return path

@@ -15,11 +15,11 @@ agent:
   autoencoder_updates: 1200
   refit_rounds: [6]
   refit_updates: 500
-  world_model_updates: 400
+  world_model_updates: 500
   catch_up: 2
   recency: 2
-  policy_updates: 35
-  horizon: 15
+  policy_updates: 24
+  horizon: 10
   gamma: 0.97
   return_lambda: 0.9
   value_weight: 0.5
@@ -27,22 +27,26 @@ agent:
 
 stage_1:
   target: small
+  params: {whitening: 0.2}
   training:
     batch_size: 32
     scheduler: {type: linear, warmup_steps: 30, decay_end_epoch: 1, base_lr: 5.0e-3, final_lr: 5.0e-4}
 
 stage_2:
   target: mlp
-  params: {width: 512, activation: relu, context_noise: 0.5, outcome_weight: 0.1}
+  params: {width: 512, context_noise: 0.3, outcome_weight: 0.1}
   training:
-    optimizer: {lr: 1.5e-3, weight_decay: 0.5}
+    optimizer: {weight_decay: 0.5}
+    # A falling rate also weakens the weight decay, as the data grows. An epoch is a round.
+    scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 33, base_lr: 1.8e-3, final_lr: 5.0e-4}
 
 policy:
   target: actor_critic
   training:
     batch_size: 512
     ema_decay: 0.98
-    optimizer: {lr: 8.0e-4}
+    optimizer: {type: gmuon, momentum: 0.8, adamw_lr: 1.0e-3}
+    scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 31, base_lr: 8.0e-3, final_lr: 3.0e-3}
 
 # One step from pure noise gives the expected next latent, which suits a nearly deterministic game.
 transport: {prediction: x, t_eps: 1.0, pure_noise_share: 0.5}

@@ -1,0 +1,127 @@
+"""Two processes under torchrun against one. Starting them is slow, so one launch trains several runs."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import SMALL_CONTROL, last_state, learned, metrics
+from pictures import GENERATOR, train_images
+
+import dreamloom
+from dreamloom import UserError
+from dreamloom.recipes.agents.record import record
+
+SCRIPT = """
+import json, os, sys, dreamloom
+from dreamloom.recipes.images.stream import Stream
+from dreamloom.training.learner import Learner
+
+drawn, load, update, facts = [], Stream._load, Learner.update, {}
+Stream._load = lambda self, pick, position: drawn.append((self.with_pictures, pick[1])) or load(self, pick, position)
+
+def watched(self):
+    update(self)
+    weight = next((each for each in self.task.module.parameters() if each.ndim == 2), None)
+    if weight is not None:
+        held = weight.to_local() if hasattr(weight, "to_local") else weight
+        facts[name, self.task.name] = [held.numel() / weight.numel(), held.sum().item(), self._sums[-2].item()]
+
+Learner.update = watched
+for name, (recipe, overrides) in json.load(open("runs.json")).items():
+    drawn.clear()
+    dreamloom.train(recipe, overrides, name, progress=False)
+    facts[name, "drawn"] = [index for with_pictures, index in drawn if not with_pictures]
+json.dump({" ".join(key): value for key, value in facts.items()}, open(f"facts{os.environ['RANK']}.json", "w"))
+"""
+# AdamW's first step is the gradient's sign, which rounding can flip where the true gradient is zero.
+STEADY = {"training.optimizer.eps": 1e-3, "gan.optimizer.eps": 1e-3, "training.scheduler.decay_end_epoch": 2}
+SETTINGS = STEADY | {"dataset.heldout": 0.2, "eval.batch_size": 4, "eval.eval_interval": 8, "eval.eval_model": True}
+
+
+def torchrun(folder, runs):
+    (folder / "runs.json").write_text(json.dumps(runs))
+    (folder / "script.py").write_text(SCRIPT)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "script.py"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    result = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *launch],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stderr
+    return [json.loads((folder / f"facts{rank}.json").read_text()) for rank in range(2)]
+
+
+def assert_close_runs(one, other):
+    torch.testing.assert_close(learned(one), learned(other), atol=2e-4, rtol=1e-3)
+    scores = [json.loads((run / "eval" / "scores.json").read_text())["datasets"]["heldout"] for run in (one, other)]
+    assert scores[0] == pytest.approx(scores[1], rel=5e-3)
+
+
+def test_two_processes_match_one(tmp_path, tiny):
+    settings = SETTINGS | {"dataset.shared_tmpdir": str(tmp_path / "cache")}
+    short = {"stage_1.training.epochs": 2, "stage_2.training.epochs": 1}
+    train_images(tmp_path / "one", tiny, SETTINGS)
+    train_images(tmp_path / "from one", tiny, SETTINGS | short)
+    shutil.copytree(tmp_path / "from one", tmp_path / "from one, sharded")
+    record("toys:Slider-v0", tmp_path / "episodes", ["env.steps=200"], None, None, False)
+    offline = {
+        "dataset.data_dir": "episodes",
+        "training.epochs": 2,
+        "agent.world_model_updates": 3,
+        "agent.policy_updates": 2,
+    }
+    whole, fsdp = tiny | GENERATOR | settings, {"training.fsdp": True}
+    runs = {
+        "two": whole,
+        "sharded": whole | fsdp,
+        "from one": whole,
+        "from one, sharded": whole | fsdp,
+        "to one": whole | fsdp | short,
+    }
+    facts = torchrun(
+        tmp_path,
+        {name: ("generate", each) for name, each in runs.items()}
+        | {"agent": ("control", SMALL_CONTROL | offline | {"eval.episodes": 1})},
+    )
+    train_images(tmp_path / "to one", tiny, settings | {"training.fsdp": False})
+
+    for name in runs:
+        assert_close_runs(tmp_path / name, tmp_path / "one")
+    for task in ("autoencoder", "discriminator", "generator", "eval/raw/heldout"):
+        (one,), (two,) = (metrics(tmp_path / name, task) for name in ("one", "two"))
+        assert two | {"seconds": 0, "task": 0} == pytest.approx(one | {"seconds": 0, "task": 0}, rel=5e-3, abs=1e-5)
+    # Two epochs of 24 pictures: each is drawn twice, and within an epoch by one process only.
+    for epoch in (slice(0, 12), slice(12, 24)):
+        assert len({index for each in facts for index in each["two drawn"][epoch]}) == 24
+    assert [each[f"{name} generator"][0] for each in facts for name in ("two", "sharded")] == [1, 0.5, 1, 0.5]
+    # An offline agent's processes keep the same weights, and learn from different batches.
+    for model in ("world_model", "policy"):
+        (_, weights, loss), (_, other_weights, other_loss) = (each[f"agent {model}"] for each in facts)
+        assert weights == other_weights and loss != other_loss
+    assert last_state(tmp_path / "agent")["policy"]["updates"] == 4 and len(metrics(tmp_path / "agent", "round")) == 2
+
+
+@pytest.mark.parametrize(
+    ("recipe", "out", "message"),
+    [
+        ("atari", "run", "Online, an agent trains in one process"),
+        ("generate", None, "Give --out"),
+        ("generate", "run", "× 3 process"),
+    ],
+)
+def test_what_several_processes_cannot_do_is_refused(tmp_path, tiny, monkeypatch, recipe, out, message):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.raises(UserError, match=message):
+        dreamloom.train(recipe, tiny if recipe == "generate" else {}, out and Path(tmp_path, out))
