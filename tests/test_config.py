@@ -143,7 +143,7 @@ def test_every_key_is_in_the_manual():
 class TestOwnClasses:
     def test_params_reach_the_class_and_others_need_trust(self, tmp_path, monkeypatch):
         train_tiny(tmp_path / "run", {"stage_2.target": "toys.WideWorldModel", "stage_2.params.factor": 3})
-        assert dreamloom.load(tmp_path / "run").world_model.trunk[0].out_features == 24
+        assert dreamloom.load(tmp_path / "run").world_model.trunk[0].out_features == 3 * 32
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
         for open_run in (dreamloom.load, train_tiny):
             with pytest.raises(UserError, match=r"toys\.WideWorldModel.*--trust-code"):

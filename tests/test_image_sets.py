@@ -116,6 +116,12 @@ class TestFolders:
         with pytest.raises(UserError, match=r"no split 'test'\. It has: train, validation"):
             open_set(tmp_path / "a", split="test")
 
+    def test_an_unpacked_archive_with_its_own_folder(self, tmp_path):
+        for value in range(30):
+            write(tmp_path / "pets" / ("cat", "cow")[value % 2] / f"{value}.png", numbered(value))
+        write(tmp_path / "pets.tar", b"")
+        assert open_set(tmp_path).parts[0].source.labels == ("cat", "cow")
+
     def test_held_out_pictures_are_never_drawn(self, tmp_path):
         for value in range(40):
             write(tmp_path / f"{value}.png", numbered(value))

@@ -17,8 +17,7 @@ LEARN = {
     "stage_1.params.sprites": 2,
     "stage_2.params.width": 64,
     "stage_2.params.outcome_weight": 1,
-    "policy.params.width": 32,
-    "policy.training.optimizer.lr": 3e-3,
+    "stage_2.params.head_width": 256,
     "training.batch_size": 32,
     "eval.episodes": 16,
     "eval.heldout_steps": 200,
@@ -42,7 +41,12 @@ def test_an_agent_learns_in_imagination_and_more_steps_keep_its_score(tmp_path):
     [
         {"policy.params.core": "lstm"},
         {"policy.params.input": "pixels", "policy.params.conv_channels": [8], "training.batch_size": 16},
-        {"agent.model_free": True, "policy.params.input": "pixels", "env.steps": 3200},
+        {
+            "agent.model_free": True,
+            "policy.params.input": "pixels",
+            "env.steps": 3200,
+            "policy.training.optimizer.lr": 3e-3,
+        },
     ],
     ids=["lstm", "decoded pixels", "model-free"],
 )

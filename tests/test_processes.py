@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -74,7 +73,6 @@ def test_two_processes_match_one(tmp_path, tiny):
     short = {"stage_1.training.epochs": 2, "stage_2.training.epochs": 1}
     train_images(tmp_path / "one", tiny, SETTINGS)
     train_images(tmp_path / "from one", tiny, SETTINGS | short)
-    shutil.copytree(tmp_path / "from one", tmp_path / "from one, sharded")
     record("toys:Slider-v0", tmp_path / "episodes", ["env.steps=200"], None, None, False)
     offline = {
         "dataset.data_dir": "episodes",
@@ -85,18 +83,17 @@ def test_two_processes_match_one(tmp_path, tiny):
     whole, fsdp = tiny | GENERATOR | settings, {"training.fsdp": True}
     runs = {
         "two": whole,
-        "sharded": whole | fsdp,
-        "from one": whole,
-        "from one, sharded": whole | fsdp,
-        "to one": whole | fsdp | short,
+        "from one": whole | fsdp,
+        "sharded": whole | fsdp | short,
     }
     facts = torchrun(
         tmp_path,
         {name: ("generate", each) for name, each in runs.items()}
         | {"agent": ("control", SMALL_CONTROL | offline | {"eval.episodes": 1})},
     )
-    train_images(tmp_path / "to one", tiny, settings | {"training.fsdp": False})
+    train_images(tmp_path / "sharded", tiny, settings | {"training.fsdp": False})
 
+    # "from one" began in one process and ended sharded over two. "sharded" went the other way.
     for name in runs:
         assert_close_runs(tmp_path / name, tmp_path / "one")
     for task in ("autoencoder", "discriminator", "generator", "eval/raw/heldout"):

@@ -171,8 +171,8 @@ class Sampled(gym.Env):
 
 
 class WideWorldModel(MlpWorldModel):
-    def __init__(self, spec, latent_shape, flow, factor: int = 1):
-        super().__init__(spec, latent_shape, flow, width=8 * factor)
+    def __init__(self, spec, latent_shape, flow, width: int, head_width: int, factor: int = 1):
+        super().__init__(spec, latent_shape, flow, width=width * factor, head_width=head_width)
 
 
 class FailingWorldModel(MlpWorldModel):

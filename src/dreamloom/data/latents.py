@@ -26,7 +26,7 @@ class LatentCache:
             raise UserError(f"The checkpoint names the latent cache {key!r}, which is not a valid name.")
         self.key, self.shape = key, shape
         self.path = store / "latents" / f"{key}.f32"
-        self.path.parent.mkdir(exist_ok=True)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
         self.path.touch()
         row_bytes = 4 * math.prod(shape)
         self.rows = min(rows, self.path.stat().st_size // row_bytes)

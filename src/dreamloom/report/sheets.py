@@ -12,7 +12,7 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.files import atomic
 
 GAP, LEAST_SIDE, LABEL_COLUMNS = 2, 100, 24
-WRITABLE = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
+WRITABLE = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
 
 
 def write_sheet(path: Path, rows: Sequence[tuple[str, np.ndarray]]) -> None:

@@ -1,5 +1,6 @@
 """The one training loop. It knows tasks and no model."""
 
+import atexit
 import signal
 import threading
 import time
@@ -9,10 +10,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from accelerate import Accelerator
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedType, PartialState
 from accelerate.state import AcceleratorState
 
 from dreamloom.core.devices import choose_device, choose_precision, keep_freed_memory
+from dreamloom.core.errors import UserError
 from dreamloom.core.schema import TrainingConfig, UpdateConfig
 from dreamloom.core.seeds import RandomState, derive_seed, set_seed
 from dreamloom.core.team import Team
@@ -131,7 +134,12 @@ class Loop:
 
 def join_team(config: TrainingConfig) -> Team:
     """Under `torchrun` or `accelerate launch`, this returns once every process has called it."""
-    return _team_of(_make_accelerator(config))
+    joined, accelerator = dist.is_available() and dist.is_initialized(), _make_accelerator(config)
+    if accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED):
+        raise UserError("Launch without accelerate's own FSDP or DeepSpeed. training.fsdp=true shards the models.")
+    if accelerator.num_processes > 1 and not joined:
+        atexit.register(PartialState().destroy_process_group)
+    return _team_of(accelerator)
 
 
 def _team_of(accelerator: Accelerator) -> Team:

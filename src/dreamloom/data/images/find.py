@@ -25,6 +25,7 @@ SPLITS = {
     "test": "test",
     "testing": "test",
 }
+PICTURES_A_SHARD = 20
 
 
 class NoSuchSplit(UserError):
@@ -49,6 +50,9 @@ def open_source(config: DatasetConfig, key: str, cache: Path) -> Source:
             name for name in names if any(name.startswith(f"{base}/") if base else "/" not in name for base in bases)
         ]
     present = [kind for kind, suffixes in TYPE_SUFFIXES.items() if _ending(names, suffixes)]
+    # An archive or a table of metadata may lie beside many pictures, and a few pictures beside the shards of a set.
+    if len(_ending(names, SUFFIXES)) > PICTURES_A_SHARD * len(_ending(names, (*TYPE_SUFFIXES["hf"], ".tar"))):
+        present.reverse()
     kind = config.type or (present[0] if present else "")
     if kind not in present:
         packed = " Unpack compressed shards with gunzip first." if _ending(names, (".tar.gz", ".tgz")) else ""

@@ -1,5 +1,6 @@
 """Pictures as files: one subfolder a class, or a `.txt` caption beside each."""
 
+import posixpath
 from pathlib import Path
 
 from dreamloom.data.images.decode import decode_text
@@ -10,7 +11,7 @@ class FolderSource(Source):
     def __init__(self, root: Path, names: list[str], captions: list[str], bases: list[str]) -> None:
         """The classes are the folders directly below `bases`, which are the splits or subsets in use."""
         super().__init__(root, names)
-        self._bases = sorted((f"{base}/" if base else "" for base in bases), key=len, reverse=True)
+        self._bases = sorted((_unwrapped(f"{base}/" if base else "", names) for base in bases), key=len, reverse=True)
         self._captions = {name[: -len(".txt")].casefold(): name for name in captions}
         self._set_shards([1] * len(names))
         self.has_text = any(self._caption(name) for name in names)
@@ -34,3 +35,10 @@ class FolderSource(Source):
     def _caption(self, name: str) -> str | None:
         """`a.txt` or `a.png.txt`."""
         return self._captions.get(name.rpartition(".")[0].casefold()) or self._captions.get(name.casefold())
+
+
+def _unwrapped(base: str, names: list[str]) -> str:
+    """Pass through lone folders above the classes, such as unpacking an archive leaves."""
+    inside = [name for name in names if name.startswith(base)]
+    shared = posixpath.commonpath(inside) + "/" if len(inside) > 1 else "/"
+    return shared if shared != "/" and all("/" in name.removeprefix(shared) for name in inside) else base

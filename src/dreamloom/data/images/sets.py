@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -63,6 +63,14 @@ class ImageSet:
 
     def __len__(self) -> int:
         return sum(part.size for part in self.parts)
+
+    @property
+    def listing(self) -> list[list[Any]]:
+        """What the order of the samples, and the choice of held-out ones, depend on."""
+        return [
+            [part.source.listing, part.size, part.share, part.config.seed, part.config.shuffle_buffer]
+            for part in self.parts
+        ]
 
     def divide(self, cache: Path) -> tuple["ImageSet", "ImageSet | None"]:
         """The set to train on and the one to score: each part's `val` split, or else a random `heldout` share of it."""

@@ -85,7 +85,7 @@ class AgentJob:
 
 
 def _configure(request: Request) -> tuple[World, EpisodeStore | None]:
-    """Defaults depend on whether there are cameras and whether the run is offline, so the config is resolved twice."""
+    """Defaults depend on the observations and the kind of run, so the config is resolved twice."""
     config, path, factory = request.resolve(), request.path, request.factory
     device, source, origin = choose_device(config.training.device), None, None
     named = merge(request.file, request.overrides).get("env", {}).get("id")
@@ -103,7 +103,8 @@ def _configure(request: Request) -> tuple[World, EpisodeStore | None]:
             spec = env.spaces.spec
             if env.num_envs > 1:  # The factory makes a vector environment.
                 request.overrides = merge(request.overrides, {"env": {"num_envs": env.num_envs}})
-    config = request.resolve(["with_cameras"] * bool(spec.cameras) + ["offline"] * bool(source), origin)
+    traits = {"with_cameras": spec.cameras, "model_free": config.agent.model_free, "offline": source is not None}
+    config = request.resolve([name for name, applies in traits.items() if applies], origin)
     if source and origin and named is None:
         require_trusted_env(config.env, source.path, request.trust_code)
     return World(path, config, spec, device, factory), source

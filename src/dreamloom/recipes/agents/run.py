@@ -12,7 +12,7 @@ import gymnasium as gym
 import torch
 
 from dreamloom.core.config import update_config
-from dreamloom.core.devices import choose_device
+from dreamloom.core.devices import choose_device, keep_freed_memory
 from dreamloom.core.errors import UserError
 from dreamloom.core.schema import Config
 from dreamloom.core.seeds import seeded
@@ -93,6 +93,7 @@ class AgentRun(Run):
     def bench(self) -> dict[str, Any]:
         batch, horizon = micro_batch_size(update_config(self.config, "policy")), self.config.agent.horizon
         predict = self._simulator.world_model.predict
+        keep_freed_memory()  # As in training.
         with seeded(0), torch.no_grad():
             contexts = itertools.cycle([self._simulator.contexts(batch) for _ in range(4)])
             compiled = torch.compile(predict) if self.config.training.compile else predict

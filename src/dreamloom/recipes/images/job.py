@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamloom.autoencoder.discriminator import Discriminator
-from dreamloom.core.config import update_config
+from dreamloom.core.config import merge, update_config
 from dreamloom.core.errors import UserError
 from dreamloom.core.schema import Config, DatasetConfig
 from dreamloom.core.team import launched_processes
@@ -17,7 +17,7 @@ from dreamloom.recipes.images.models import build_models
 from dreamloom.recipes.images.run import ImageRun
 from dreamloom.recipes.images.scoring import Features, ImageScorer, Sets
 from dreamloom.recipes.images.subject import find_subject
-from dreamloom.recipes.images.training import ImageTraining, listing_of, trains_decoder
+from dreamloom.recipes.images.training import ImageTraining, trains_decoder
 from dreamloom.recipes.job import Request
 from dreamloom.report.progress import Progress
 from dreamloom.training.checkpoints import Checkpoints
@@ -54,6 +54,9 @@ class ImageJob:
         self.images = self.sets.training or ImageSet.open(config.dataset, "dataset", self.sets.problems)
         state = Checkpoints(self.path / "checkpoints").newest() or {}
         subject = find_subject(config, self.images, state.get("subject"))
+        asked = merge(request.file, request.overrides).get("training", {}).get("image_size")
+        if asked and config.training.image_size != max(subject.size):
+            logger.warning("stage_1.params.resolution is %s, and replaces training.image_size.", list(subject.size))
         if config.stage_1.target == "rae":  # So that a run which takes this one's stage 1 takes its size too.
             config.stage_1.params["resolution"] = list(subject.size)
         self.models = build_models(config, subject)
@@ -72,7 +75,7 @@ class ImageJob:
         load_initial_weights(self.config, self.models.named())
 
     def check_resume(self, state: dict[str, Any], changes: dict[str, Any]) -> None:
-        if state["listing"] != listing_of(self.images):
+        if state["listing"] != self.images.listing:
             raise UserError(
                 f"The samples or their order differ from those that the run in {self.path} began with: it had "
                 f"{sum(part[1] for part in state['listing']):,} to train on, and there are {len(self.images):,}. "

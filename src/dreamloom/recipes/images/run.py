@@ -32,7 +32,7 @@ class ImageRun(Run):
         super().__init__(path, config)
         state, self._scorer = self._newest_state(), scorer
         self._progress = {"step": state["step"], "train_seconds": state["seconds"]}
-        self._skipped = dict(state["skipped"]["reasons"])
+        self._skipped, self._listing = dict(state["skipped"]["reasons"]), state["listing"]
         self._generator_trained = bool(config.stage_2.ckpt or state.get("generator", {}).get("updates"))
         kinds = {"ema": "ema", "raw": "model"} if config.eval.eval_model else {"ema": "ema"}
         self._models = {name: self._load_models(state, weights) for name, weights in kinds.items()}
@@ -77,10 +77,7 @@ class ImageRun(Run):
 
     def _evaluate(self, team: Team, write: bool) -> tuple[dict[str, Any], list[Path]]:
         """The first named set's scores stand at the top."""
-        ema = self._models["ema"]
-        scorer = self._scorer = self._scorer or ImageScorer(
-            self.path, ema, Sets(self.config), Features(self.config, ema.autoencoder.encoder)
-        )
+        scorer = self._scorer = self._scorer or self._open_scorer()
         by_weights = {
             name: scorer.evaluate(models, team, self._generator_trained) for name, models in self._models.items()
         }
@@ -98,6 +95,12 @@ class ImageRun(Run):
             files.append(files[-1].with_name("skipped.json"))
             write_text(files[-1], json.dumps(self._skipped, indent=2, sort_keys=True) + "\n")
         return scores, files
+
+    def _open_scorer(self) -> ImageScorer:
+        sets, models = Sets(self.config), self._models["ema"]
+        if not self.config.eval.datasets and sets.training and sets.training.listing != self._listing:
+            logger.warning("The data set is not the one that this run trained on, so other pictures are held out.")
+        return ImageScorer(self.path, models, sets, Features(self.config, models.autoencoder.encoder))
 
     def _load_models(self, state: dict[str, Any], weights: str) -> ImageModels:
         with seeded(0):  # Building draws initial weights, which should not move the caller's generators.

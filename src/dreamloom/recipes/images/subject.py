@@ -92,7 +92,7 @@ def _classes(labels: list[str], numbered: bool, limit: int | None) -> list[str]:
     if low < 0 or high >= limit:
         fix = "Mend the data, or set conditioning.type=none" if low < 0 else "Raise misc.num_classes"
         raise UserError(f"The label {low if low < 0 else high} is out of range: it must be 0 to {limit - 1}. {fix}.")
-    return [str(number) for number in range(high + 1)]
+    return sorted(labels, key=int)
 
 
 def _spaced(values: list[str]) -> list[str]:

@@ -24,21 +24,13 @@ from dreamloom.training.loop import Loop
 logger = logging.getLogger(__name__)
 
 LEAST_CALIBRATION, MOST_CALIBRATION = 256, 10_000
-RECENT_SECONDS = 20  # The time left is judged from the pace over about this long.
+RECENT_SECONDS = 45  # The time left is judged from the pace over about this long.
 
 
 def trains_decoder(models: ImageModels) -> bool:
     """`generate` trains a stage 1 only if it is given none."""
     stage_1 = models.config.stage_1
     return models.generator is None or not (stage_1.ckpt or stage_1.params.get("pretrained_decoder_path"))
-
-
-def listing_of(images: ImageSet) -> list[list[Any]]:
-    """What the order of the samples and the held-out ones depend on."""
-    return [
-        [part.source.listing, part.size, part.share, part.config.seed, part.config.shuffle_buffer]
-        for part in images.parts
-    ]
 
 
 class ImageTraining:
@@ -64,7 +56,7 @@ class ImageTraining:
         for name, stream in streams.items():
             loop.track(f"{name}_stream", stream)
         loop.track("skipped", self)
-        fixed = {"subject": dataclasses.asdict(models.subject), "listing": listing_of(images)}
+        fixed = {"subject": dataclasses.asdict(models.subject), "listing": images.listing}
         loop.describe = lambda: fixed | {"step": self.step}
         self._marks: list[tuple[float, int]] = []
 
@@ -109,7 +101,7 @@ class ImageTraining:
         """Every process does the same here, and so ends with the same statistics."""
         if self.models.autoencoder.calibrated:
             return
-        picks = self.tokens.images.spread(count)
+        picks, self._marks = self.tokens.images.spread(count), []
 
         def batches() -> Iterator[Tensor]:
             for start in range(0, len(picks), BATCH):
@@ -163,8 +155,9 @@ class ImageTraining:
     def _show(self, status: str, done: int, total: int) -> None:
         if self.progress.due:
             now = time.monotonic()
-            self._marks = [mark for mark in self._marks if now - mark[0] < RECENT_SECONDS] or self._marks[-1:]
             self._marks.append((now, done))
+            while self._marks[1:] and now - self._marks[1][0] > RECENT_SECONDS:
+                del self._marks[0]
             began, before = self._marks[0]
             self.progress.show(
                 status, self.loop.seconds, (total - done) * (now - began) / (done - before) if done > before else None

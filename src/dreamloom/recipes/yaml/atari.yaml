@@ -18,7 +18,7 @@ agent:
   world_model_updates: 500
   catch_up: 2
   recency: 2
-  policy_updates: 24
+  policy_updates: 13
   horizon: 10
   gamma: 0.97
   return_lambda: 0.9
@@ -43,10 +43,10 @@ stage_2:
 policy:
   target: actor_critic
   training:
-    batch_size: 512
-    ema_decay: 0.98
-    optimizer: {type: gmuon, momentum: 0.8, adamw_lr: 1.0e-3}
-    scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 31, base_lr: 8.0e-3, final_lr: 3.0e-3}
+    batch_size: 1024
+    ema_decay: 0.96
+    optimizer: {type: gmuon, momentum: 0.7, adamw_lr: 1.5e-3}
+    scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 31, base_lr: 1.2e-2, final_lr: 4.0e-3}
 
 # One step from pure noise gives the expected next latent, which suits a nearly deterministic game.
 transport: {prediction: x, t_eps: 1.0, pure_noise_share: 0.5}
@@ -64,6 +64,15 @@ eval:
   episodes: 32
   noop_episodes: 2
   eval_interval: null
+
+# Laid over the above with agent.model_free=true, whose updates are many and small.
+model_free:
+  agent: {horizon: 15}
+  policy:
+    training:
+      ema_decay: 0.98
+      optimizer: {type: adamw, lr: 8.0e-4, momentum: 0.95, adamw_lr: null}
+      scheduler: null
 
 # Laid over the above when dataset.data_dir is set.
 offline:

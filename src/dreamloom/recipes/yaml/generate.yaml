@@ -4,7 +4,7 @@ recipe: generate
 stage_1:
   target: rae
   params: {encoder_name: facebook/dinov2-small, decoder_width: 192, decoder_depth: 2, noise_tau: 0.4}
-  training: {epochs: 16, batch_size: 32}
+  training: {epochs: 12, batch_size: 32}
 
 stage_2:
   target: transformer
@@ -24,7 +24,7 @@ misc: {num_classes: null, time_dist_shift_base: 768}
 # Epochs are virtual, so a run takes the same time whatever the size of the set.
 training:
   image_size: 56
-  epochs: 16
+  epochs: 10
   virtual_epoch_steps: 100
   batch_size: 64
   num_workers: 0
@@ -35,6 +35,6 @@ training:
   scheduler: {type: linear, warmup_epochs: 0.3, decay_end_epoch: null, base_lr: 4.0e-3, final_lr: 1.0e-4}
 
 gan:
-  loss: {perceptual_weight: 0.1, lpips_start: 14, disc_weight: 0}
+  loss: {perceptual_weight: 0.1, lpips_start: 11, disc_weight: 0}
 
 features: {blocks: 2}
