@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 from dreamloom.core.errors import NonFiniteError, UserError
 
 if TYPE_CHECKING:
+    from dreamloom.data.collate import collate
     from dreamloom.recipes.load import load
     from dreamloom.recipes.run import Run
     from dreamloom.recipes.train import train
 
-__all__ = ["NonFiniteError", "Run", "UserError", "load", "train"]
+__all__ = ["NonFiniteError", "Run", "UserError", "collate", "load", "train"]
 
 # Imported on first use, so that `dreamloom --help` does not wait for torch.
-_LAZY = {"Run": "recipes.run", "load": "recipes.load", "train": "recipes.train"}
+_LAZY = {"Run": "recipes.run", "collate": "data.collate", "load": "recipes.load", "train": "recipes.train"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,201 @@
+"""Batching samples whose keys, cameras, sizes and types differ."""
+
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import NoneType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from dreamloom.core.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+DEEPEST = 32
+MISSING = "is missing from some samples, so the batch has None"
+KeyPath = tuple[Any, ...]
+
+_reported: set[tuple[str, str]] = set()
+
+
+def collate(
+    samples: Sequence[Any],
+    *,
+    impute_missing_keys: bool = True,
+    pad_tensors: bool = True,
+    norm_str_lists: bool = True,
+    strict: bool = False,
+    quiet: bool = False,
+    return_masks: bool = False,
+) -> Any:
+    """Batch nested dicts, as any DataLoader's `collate_fn`. docs/collate.md has the rules.
+
+    With `return_masks` it gives the batch and a tree of the same form, which is true where a value is real.
+    """
+    if not len(samples):
+        raise UserError("collate needs at least one sample.")
+    result = _Collator(impute_missing_keys, pad_tensors, norm_str_lists, strict, quiet, return_masks).batch(
+        list(samples), ()
+    )
+    return result if return_masks else result[0]
+
+
+@dataclass
+class _Collator:
+    impute: bool
+    pad: bool
+    normalise_strings: bool
+    strict: bool
+    quiet: bool
+    masks: bool
+
+    def batch(self, values: list[Any], path: KeyPath, fills: Callable[[], bool] = bool) -> tuple[Any, Any]:
+        """The batched values and their mask. Where `fills` says so, zeros make up for absent and smaller arrays."""
+        kinds = set(map(type, values))
+        if any(issubclass(kind, Mapping) for kind in kinds):
+            return self._dicts(values, kinds, path)
+        if len(kinds) == 1 and (stacked := _stack_regular(values)) is not None:
+            return stacked, stacked.new_ones((), dtype=torch.bool).expand(stacked.shape) if self.masks else None
+        if NoneType in kinds and not (len(kinds) > 1 and fills()):
+            if len(kinds) > 1:
+                self._report(path, MISSING, values)
+            return None, None
+        if kinds != {str} and all(value is None or _is_numeric(value) for value in values):
+            try:
+                return self._stack_irregular(values, path, fills)
+            except (RuntimeError, TypeError, ValueError) as error:
+                problem = f"cannot be batched ({str(error).splitlines()[0]})"
+                if self.strict:
+                    raise UserError(f"{_name(path)} {problem}. It has {_describe(values)}.") from error
+                self._report(path, problem, values, logging.ERROR)
+                return None, None
+        if (
+            self.normalise_strings
+            and {issubclass(kind, str) for kind in kinds} == {True, False}
+            and all(map(_is_text, values))
+        ):
+            self._report(path, "has lists of strings, so single strings become lists", values)
+            values = [[value] if isinstance(value, str) else list(value) for value in values]
+        return values, torch.ones(len(values), dtype=torch.bool) if self.masks else None
+
+    def _dicts(self, values: list[Any], kinds: set[type], path: KeyPath) -> tuple[Any, Any]:
+        if len(path) > DEEPEST:
+            raise UserError(f"A sample is nested more than {DEEPEST} deep at {_name(path[:3])}, or holds itself.")
+        dicts = values if len(kinds) == 1 else [value for value in values if isinstance(value, Mapping)]
+        keys = sorted(set().union(*dicts), key=_order) if self.impute else list(dicts[0])
+        others = [value for value in values if not isinstance(value, Mapping)] if len(kinds) > 1 else []
+        known: list[bool] = []
+
+        def fills() -> bool:
+            """Worked out only for an irregular batch, and then once."""
+            if not known:
+                known.append(
+                    bool(path) and _are_grids([*others, *(value for each in dicts for value in each.values())])
+                )
+            return known[0]
+
+        if NoneType in kinds and not fills():
+            self._report(path, MISSING, values)
+            return None, None
+        if any(value is not None for value in others):
+            self._report(path, "is a dict in some samples only, so each other value stands for all its keys", values)
+        if others:
+            values = [value if isinstance(value, Mapping) else dict.fromkeys(keys, value) for value in values]
+        batch, masks = {}, {}
+        for key in keys:
+            batch[key], masks[key] = self.batch([value.get(key) for value in values], (*path, key), fills)
+        return batch, masks
+
+    def _stack_irregular(self, values: list[Any], path: KeyPath, fills: Callable[[], bool]) -> tuple[Any, Any]:
+        tensors = {row: _as_tensor(value) for row, value in enumerate(values) if value is not None}
+        shapes = {tensor.shape for tensor in tensors.values()}
+        if len(shapes) > 1 and not (fills() and self.pad and len(set(map(len, shapes))) == 1):
+            raise ValueError("its shapes differ")
+        if len(shapes) > 1:
+            self._report(path, "has several sizes, so the smaller are padded with zeros", values)
+        if len(tensors) < len(values):
+            self._report(path, "is missing from some samples, which get zeros", values)
+        dtype = functools.reduce(torch.promote_types, sorted({tensor.dtype for tensor in tensors.values()}, key=str))
+        stacked = next(iter(tensors.values())).new_zeros(
+            (len(values), *map(max, zip(*shapes, strict=True))), dtype=dtype
+        )
+        mask = torch.zeros_like(stacked, dtype=torch.bool) if self.masks else None
+        for row, tensor in tensors.items():
+            region = (row, *map(slice, tensor.shape))
+            stacked[region] = tensor
+            if mask is not None:
+                mask[region] = True
+        return stacked, mask
+
+    def _report(self, path: KeyPath, problem: str, values: list[Any], level: int = logging.WARNING) -> None:
+        """Once in each process for a path and a kind of problem."""
+        entry = (_name(path), problem.partition("(")[0])
+        if entry not in _reported and not (self.quiet and level < logging.ERROR):
+            _reported.add(entry)
+            logger.log(level, "%s %s. It has %s.", entry[0], problem, _describe(values))
+
+
+def _stack_regular(values: list[Any]) -> Tensor | None:
+    """Values of one type, if they stack as they are. Trying costs less than comparing their shapes first."""
+    first = values[0]
+    if not _is_numeric(first) or (hasattr(first, "dtype") and len({value.dtype for value in values}) > 1):
+        return None
+    try:
+        # default_collate stacks into shared memory in a worker, but cannot take every array, such as a flipped one.
+        return torch.from_numpy(np.stack(values)) if isinstance(first, np.ndarray) else default_collate(values)
+    except (RuntimeError, TypeError, ValueError, OverflowError):
+        return None
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biufc"
+    return isinstance(value, Tensor | int | float)
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list | tuple) and all(isinstance(each, str) for each in value))
+
+
+def _are_grids(values: list[Any]) -> bool:
+    """Arrays of two or more dimensions, such as pictures, and nothing else."""
+    present = [value for value in values if value is not None]
+    return bool(present) and all(getattr(value, "ndim", 0) >= 2 and _is_numeric(value) for value in present)
+
+
+def _as_tensor(value: Any) -> Tensor:
+    """A Python float is a double, as in torch's default."""
+    return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+
+
+@functools.lru_cache(4096)
+def _order(key: Any) -> tuple[Any, ...]:
+    """Sorts keys of any types, numbers by their value."""
+    if isinstance(key, tuple):
+        return 2, [_order(part) for part in key]
+    return (0, key) if isinstance(key, int | float) else (1, str(key), type(key).__name__)
+
+
+def _name(path: KeyPath) -> str:
+    """The numbers in a key such as (time, camera) are left out, so a camera's time steps count as one."""
+    parts = (
+        tuple("*" if isinstance(part, int | float | np.number) else part for part in key)
+        if isinstance(key, tuple)
+        else key
+        for key in path
+    )
+    return (
+        "/".join(f"({', '.join(map(str, part))})" if isinstance(part, tuple) else str(part) for part in parts)
+        or "The sample"
+    )
+
+
+def _describe(values: list[Any]) -> str:
+    kinds = [type(value).__name__ + (str(list(value.shape)) if hasattr(value, "shape") else "") for value in values]
+    counted = [f"{kinds.count(kind)} × {kind}" for kind in sorted(set(kinds))]
+    return ", ".join(counted[:5]) + (", …" if counted[5:] else "")
