@@ -103,6 +103,18 @@ class TestPieces:
         )
 
 
+def test_bfloat16_and_a_compiled_loss_follow_float32(tiny, tmp_path, monkeypatch):
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend="eager", fullgraph=True))
+    monkeypatch.setattr("dreamloom.recipes.images.run.ImageRun._conclude", lambda *_: ({}, []))
+    losses = {}
+    for name, settings in (("plain", {}), ("bf16", {"precision": "bf16"}), ("compiled", {"compile": True})):
+        train_images(tmp_path / name, tiny, {"training": settings})
+        losses[name] = [metrics(tmp_path / name, task)[0]["loss"] for task in ("autoencoder", "generator")]
+    assert losses["compiled"] == pytest.approx(losses["plain"])
+    assert losses["plain"] != losses["bf16"] == pytest.approx(losses["plain"], rel=0.05)
+
+
 class TestLearning:
     def test_labels(self, run):
         for label, colour in (("red", "red"), ("blue", "blue"), (1, "green")):

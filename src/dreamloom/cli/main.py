@@ -14,7 +14,7 @@ from dreamloom.core.errors import UserError
 from dreamloom.recipes import catalog
 
 app = typer.Typer(
-    help="Turn an environment into a fast, learned simulator and train agents in it.",
+    help="Turn an environment into a fast, learned simulator and train agents in it, or learn to generate pictures.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 from dreamloom.core.errors import UserError
 
@@ -143,7 +143,8 @@ class _Collator:
 def _stack_regular(values: list[Any]) -> Tensor | None:
     """Values of one type, if they stack as they are. Trying costs less than comparing their shapes first."""
     first = values[0]
-    if not _is_numeric(first) or (hasattr(first, "dtype") and len({value.dtype for value in values}) > 1):
+    promotes = isinstance(first, Tensor) and get_worker_info() is None  # In a worker, the first one's type would win.
+    if not promotes and (not _is_numeric(first) or len({getattr(value, "dtype", None) for value in values}) > 1):
         return None
     try:
         # default_collate stacks into shared memory in a worker, but cannot take every array, such as a flipped one.

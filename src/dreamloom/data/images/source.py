@@ -19,10 +19,9 @@ logger = logging.getLogger(__name__)
 NAMED_PROBLEMS = 20
 
 
-def natural_order(name: object) -> list[tuple[str, int]]:
-    """A sorting key under which 2 comes before 10."""
-    runs = re.findall(r"(\D*)(\d*)", str(name).casefold())
-    return [*((text, int(digits or -1)) for text, digits in runs), (str(name), 0)]
+def natural_order(name: str) -> str:
+    """A sorting key under which 2 comes before 10. It is one string, since a folder may have millions of names."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()) + "\0" + name
 
 
 class Problems:
