@@ -11,11 +11,11 @@ env:
 agent:
   warmup_steps: 10000
   warmup_hold: 3
-  round_steps: 3000
+  round_steps: 3750
   autoencoder_updates: 1200
-  refit_rounds: [6]
+  refit_rounds: [5]
   refit_updates: 500
-  world_model_updates: 500
+  world_model_updates: 400
   catch_up: 2
   recency: 2
   policy_updates: 13
@@ -38,7 +38,7 @@ stage_2:
   training:
     optimizer: {weight_decay: 0.5}
     # A falling rate also weakens the weight decay, as the data grows. An epoch is a round.
-    scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 33, base_lr: 1.8e-3, final_lr: 5.0e-4}
+    scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 27, base_lr: 1.8e-3, final_lr: 5.0e-4}
 
 policy:
   target: actor_critic
@@ -46,7 +46,7 @@ policy:
     batch_size: 1024
     ema_decay: 0.96
     optimizer: {type: gmuon, momentum: 0.7, adamw_lr: 1.5e-3}
-    scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 31, base_lr: 1.2e-2, final_lr: 4.0e-3}
+    scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 25, base_lr: 1.2e-2, final_lr: 4.0e-3}
 
 # One step from pure noise gives the expected next latent, which suits a nearly deterministic game.
 transport: {prediction: x, t_eps: 1.0, pure_noise_share: 0.5}
