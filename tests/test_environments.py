@@ -213,7 +213,7 @@ def test_pixels_come_from_render_and_bring_the_defaults_for_cameras(tmp_path):
     frames = stored_episodes(tmp_path)[0][0]["observation/observation"]
     assert frames.shape[1:] == (43, 64, 3) == run.make_env().observation_space.shape and (frames[0] != frames[-1]).any()
     vectors = train_tiny(tmp_path / ".." / "vectors", BRIEF | {"env.id": "CartPole-v1"}, "control")
-    assert run.config.stage_2.params["width"] > vectors.config.stage_2.params["width"]
+    assert run.config.stage_2.params["context"] > vectors.config.stage_2.params["context"]
 
 
 def test_deepmind_control_renders_without_a_screen(tmp_path):
