@@ -126,7 +126,7 @@ class _Collator:
         )
         mask = torch.zeros_like(stacked, dtype=torch.bool) if self.masks else None
         for row, tensor in tensors.items():
-            region = (row, *map(slice, tensor.shape))
+            region: Any = (row, *map(slice, tensor.shape))
             stacked[region] = tensor
             if mask is not None:
                 mask[region] = True

@@ -68,7 +68,8 @@ def find_subject(config: Config, images: ImageSet, known: dict[str, Any] | None)
     labels = list(dict.fromkeys(label for source in sources for label in source.labels))
     has_text = any(source.has_text for source in sources)
     stated = [config.dataset.condition_type, *(leaf.condition_type for leaf, *_ in leaves(config.dataset, "dataset"))]
-    kind = config.conditioning.type or next((each for each in stated if each), None)
+    from_data = next((each for each in stated if each), None)
+    kind = config.conditioning.type or from_data
     if kind == "nwm":
         raise UserError("dataset.condition_type 'nwm' is for navigation, which the recipe 'generate' does not do.")
     kind = kind or ("text" if has_text else "label" if len(labels) > 1 else "none")
