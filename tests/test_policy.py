@@ -9,10 +9,11 @@ from toys import Counting
 from dreamloom.core.batched import LATENT, Start
 from dreamloom.core.schema import AgentConfig
 from dreamloom.core.spec import Field, Spec
+from dreamloom.nn.blocks import RunningMoments
 from dreamloom.nn.distributions import MultiCategorical
 from dreamloom.policy.actor_critic import ActorCritic
 from dreamloom.policy.cores import FrameStack, Lstm
-from dreamloom.policy.objective import actor_critic_loss, lambda_returns
+from dreamloom.policy.objective import actor_critic_loss, lambda_returns, within_reach
 from dreamloom.policy.rollout import Trajectory, burn_in, rollout
 
 SPEC = Spec({"observation": Field("vector", (2,))}, Field("discrete", (1,), (4,)))
@@ -120,3 +121,22 @@ def test_choices_agree_with_torch():
         mine.log_prob(sample), theirs[0].log_prob(sample[:, 0]) + theirs[1].log_prob(sample[:, 1])
     )
     torch.testing.assert_close(mine.entropy()[0], theirs[0].entropy() + theirs[1].entropy())
+
+
+def test_a_critic_that_overshoots_cannot_inflate_its_own_unit():
+    """Its outputs spread over five deviations, so each batch of returns would widen the next."""
+
+    def unit_after(bound):
+        moments, outputs, never = RunningMoments((), 0.01), 5 * torch.randn(1, 64), torch.zeros(1, 64, dtype=torch.bool)
+        for _ in range(100):
+            values = moments.restore(outputs)
+            steps = bound(Trajectory(None, None, None, values, torch.ones(1, 64), never, never, ~never, None))
+            moments.update(lambda_returns(steps.reward, steps.next_value, never, never, 0.9, 0.95))
+        return moments.std
+
+    assert (
+        unit_after(lambda steps: within_reach(steps, 2.0, 0.9))
+        < 2 * 2.0 / (1 - 0.9)
+        < 1e4
+        < unit_after(lambda steps: steps)
+    )

@@ -54,6 +54,7 @@ class Windows:
             rewards = self.store.read("reward", new)
             self._rewards = np.concatenate([self._rewards, np.sign(rewards) if self._clip_rewards else rewards])
             self._actions = np.concatenate([self._actions, self.store.read("action", new)])
+        self.largest_reward = float(np.abs(self._rewards).max(initial=0))
 
     def draw(self, count: int) -> np.ndarray:
         """Rows that an action led to. One at a fraction u of the store has weight u^recency, whatever its episode.

@@ -28,6 +28,18 @@ def lambda_returns(
     return torch.stack(returns[:0:-1])
 
 
+def within_reach(trajectory: Trajectory, largest_reward: float, gamma: float) -> Trajectory:
+    """Hold the values that returns rest on within twice what the largest reward could add up to.
+
+    Values are in units of the returns' deviation, and returns are made from values. A critic that overshoots can
+    therefore inflate its own unit without end. A sound one never meets this limit.
+    """
+    if gamma == 1:
+        return trajectory
+    limit = 2 * trajectory.reward.detach().abs().max().clamp(min=largest_reward) / (1 - gamma)
+    return trajectory._replace(next_value=trajectory.next_value.clamp(-limit, limit))
+
+
 def actor_critic_loss(policy: ActorCritic, trajectory: Trajectory, config: AgentConfig) -> tuple[Tensor, Metrics]:
     """−mean(log π(a) · stopgrad(G − v)) + w_value · mean((v − G)²) − w_entropy · mean(H).
 

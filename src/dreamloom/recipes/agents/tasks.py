@@ -11,7 +11,7 @@ from dreamloom.core.schema import Config
 from dreamloom.data.windows import Window, Windows
 from dreamloom.dynamics.world_model import penalised
 from dreamloom.imagination.env import ImaginedEnv
-from dreamloom.policy.objective import actor_critic_loss
+from dreamloom.policy.objective import actor_critic_loss, within_reach
 from dreamloom.policy.rollout import Trajectory, burn_in, differentiable_rollout, rollout
 from dreamloom.recipes.agents.encoding import Encoding
 from dreamloom.recipes.agents.experience import Experience
@@ -76,7 +76,8 @@ class AgentTasks:
         return rollout(policy, env, burn_in(policy, env.reset()), horizon)[0]
 
     def _imagined_loss(self, contexts: Window) -> tuple[Tensor, Metrics]:
-        return actor_critic_loss(self.models.policy, self._imagine(contexts), self.config.agent)
+        trajectory = within_reach(self._imagine(contexts), self.windows.largest_reward, self.config.agent.gamma)
+        return actor_critic_loss(self.models.policy, trajectory, self.config.agent)
 
     def _real_loss(self, _: None) -> tuple[Tensor, Metrics]:
         assert self.experience is not None
