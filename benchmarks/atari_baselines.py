@@ -1,6 +1,6 @@
 """One Atari game at equal real steps: dreamloom, its model-free mode and Stable-Baselines3 PPO.
 
-    python benchmarks/atari_baselines.py --game Boxing --seeds 0 1 2
+    python benchmarks/atari_baselines.py --game Boxing --seeds 3 4 5
 
 Each run has its own process and result file, so the script can be stopped and started again.
 """
@@ -112,7 +112,7 @@ def run_one(method: str, game: str, seed: int, steps: int, episodes: int, folder
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--game", default="Boxing")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4, 5])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--episodes", type=int, default=32)
