@@ -12,7 +12,7 @@ from helpers import train_control, train_tiny
 import dreamloom
 from dreamloom.core.schema import PlannerConfig
 from dreamloom.core.spec import Field
-from dreamloom.dynamics.world_model import Prediction
+from dreamloom.dynamics.rollouts import Past, Prediction
 from dreamloom.planning.cem import Planner
 
 # In Slider, the best play scores about -2.3 and doing nothing -22.
@@ -122,7 +122,8 @@ def test_the_planner_solves_each_row_alone_and_minds_terminations():
         return Prediction(latents[:, -1], named + 1.5 * actions[:, -1, 2], actions[:, -1, 2])
 
     planner = Planner(predict, Field("discrete", (1,), (3,)), PlannerConfig(horizon=5), gamma=0.99)
-    plan = planner.plan(torch.tensor([0.0, 1.0]).view(2, 1, 1, 1), torch.zeros(2, 0, 3), planner.blank(2, "cpu"))
+    past = Past(torch.tensor([0.0, 1.0]).view(2, 1, 1, 1), torch.zeros(2, 0, 3), torch.ones(2, 1, dtype=torch.bool), {})
+    plan = planner.plan(past, planner.blank(2, "cpu"))
     assert plan.argmax(-1).tolist() == [[0, 0, 0, 0, 2], [1, 1, 1, 1, 2]]
 
 

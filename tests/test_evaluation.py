@@ -9,7 +9,7 @@ import dreamloom
 from dreamloom.core.spec import Field, Spec
 from dreamloom.data.store import EpisodeStore
 from dreamloom.data.windows import Windows
-from dreamloom.dynamics.world_model import Prediction
+from dreamloom.dynamics.rollouts import Prediction
 from dreamloom.evaluation import prediction
 from dreamloom.evaluation.episodes import first_returns, random_player
 

@@ -68,7 +68,7 @@ class TestPieces:
         assert guided(network, config, False)(None, torch.tensor([0.3])) == 5
 
     def test_rotary_scores_depend_on_the_offset_alone(self):
-        cos, sin = (each[:, 0, 0] for each in Rope((3, 4), 8)(13))
+        cos, sin = (each[:, 0] for each in Rope((3, 4), 8)(13))
         query, key = (x * cos + x.roll(4) * sin for x in torch.randn(2, 8))
         scores = query @ key.T
         torch.testing.assert_close(scores[0, 5], scores[6, 11])

@@ -5,9 +5,8 @@ import torch
 from dreamloom.autoencoder.sprites import POSITION_RANGE, SpriteCodec
 from dreamloom.core.batched import LATENT
 from dreamloom.core.spec import Field
-from dreamloom.data.windows import Window
-from dreamloom.dynamics.world_model import Prediction
-from dreamloom.imagination.env import ImaginedEnv, predict_sequence
+from dreamloom.dynamics.rollouts import Past, Prediction, predict_sequence
+from dreamloom.imagination.env import ImaginedEnv
 from dreamloom.nn.blocks import RunningMoments
 from dreamloom.nn.two_hot import TwoHot
 
@@ -63,7 +62,7 @@ def adding(latents, actions):
 
 def test_imagination_ends_at_the_horizon_or_a_termination_and_restarts_from_its_context():
     latents = torch.tensor([[0.0, 1.0], [7.0, 8.0]]).view(2, 2, 1, 1)
-    contexts = Window(latents, torch.ones(2, 1, 1), None, None, torch.ones(2, 2, dtype=torch.bool))
+    contexts = Past(latents, torch.ones(2, 1, 1), torch.ones(2, 2, dtype=torch.bool), {})
     env = ImaginedEnv(adding, Field("vector", (1,)), lambda: contexts, horizon=3)
     assert torch.equal(env.reset().frames[LATENT], latents)
     steps = [env.step(torch.ones(2, 1)) for _ in range(5)]
@@ -78,5 +77,5 @@ def test_imagination_ends_at_the_horizon_or_a_termination_and_restarts_from_its_
 
 
 def test_a_predicted_sequence_follows_the_actions_after_its_context():
-    actions = torch.tensor([100.0, 1.0, 2.0, 4.0]).view(1, 4, 1)
-    assert predict_sequence(adding, torch.zeros(1, 2, 1, 1), actions).flatten().tolist() == [1, 3, 7]
+    past = Past(torch.zeros(1, 2, 1, 1), torch.full((1, 1, 1), 100.0), torch.ones(1, 2, dtype=torch.bool), {})
+    assert predict_sequence(adding, past, torch.tensor([1.0, 2.0, 4.0]).view(1, 3, 1)).flatten().tolist() == [1, 3, 7]

@@ -12,7 +12,7 @@ from helpers import Crash, assert_same_run, cli, metrics, stored_episodes, train
 import dreamloom
 from dreamloom import UserError
 from dreamloom.data.store import EpisodeStore
-from dreamloom.dynamics.world_model import penalised
+from dreamloom.dynamics.rollouts import penalised
 from dreamloom.recipes.agents.record import record
 from dreamloom.training.loop import Loop
 

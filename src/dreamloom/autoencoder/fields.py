@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dreamloom.core.spec import Field
+from dreamloom.nn.blocks import masked_mean
 
 
 class VectorCodec(nn.Module):
@@ -16,9 +17,10 @@ class VectorCodec(nn.Module):
         self.register_buffer("mean", torch.zeros(self.size))
         self.register_buffer("std", torch.ones(self.size))
 
-    def calibrate(self, values: Tensor) -> None:
-        std = values.std(0, correction=0)
-        self.mean.copy_(values.mean(0))
+    def calibrate(self, values: Tensor, real: Tensor | None) -> None:
+        real = torch.ones_like(values, dtype=torch.bool) if real is None else real
+        self.mean.copy_(masked_mean(values, real, 0))
+        std = masked_mean((values - self.mean).square(), real, 0).sqrt()
         self.std.copy_(std.where(std > 1e-6 * self.mean.abs(), self.mean.abs().clamp(min=1)))
 
     def encode(self, values: Tensor) -> Tensor:
@@ -33,7 +35,7 @@ class DiscreteCodec(nn.Module):
         super().__init__()
         self.field, self.size = field, field.width
 
-    def calibrate(self, values: Tensor) -> None:
+    def calibrate(self, values: Tensor, real: Tensor | None) -> None:
         """One-hot codes have their scale already."""
 
     def encode(self, values: Tensor) -> Tensor:

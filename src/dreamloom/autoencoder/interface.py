@@ -25,5 +25,6 @@ class Autoencoder(Protocol):
 @torch.no_grad()
 def encode_rows(autoencoder: Autoencoder, windows: Windows, rows: np.ndarray) -> Tensor:
     """The latents of stored rows, with the shape of `rows` in front."""
-    parts = np.array_split(rows.ravel(), -(-rows.size // windows.store.spec.fitting(ENCODE_BATCH)))
-    return torch.cat([autoencoder.encode(windows.observations(part)) for part in parts]).unflatten(0, rows.shape)
+    distinct, places = np.unique(rows, return_inverse=True)
+    parts = np.array_split(distinct, -(-len(distinct) // windows.spec.fitting(ENCODE_BATCH)))
+    return torch.cat([autoencoder.encode(windows.observations(part)) for part in parts])[places.reshape(rows.shape)]

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from dreamloom.autoencoder.decoder import VitDecoder, from_raev2
 from dreamloom.autoencoder.fields import plain_codec
-from dreamloom.core.batched import Metrics, Observation
+from dreamloom.core.batched import LATENT, Metrics, Observation, real_key, without_padding
 from dreamloom.core.errors import UserError
+from dreamloom.core.latent_layout import LatentLayout, Part
 from dreamloom.core.spec import Spec
 from dreamloom.core.typed import Count, Weight
 from dreamloom.core.weights import load_weights, read_weights
+from dreamloom.nn.blocks import masked_mean
 from dreamloom.nn.transformer import check_heads
 from dreamloom.pretrained.vision import VisionEncoder, as_floats
 
@@ -69,13 +71,14 @@ class View(nn.Module):
         return self.tokenizer(pictures, self.grid)
 
     def calibrate(self, batches: Iterable[Tensor]) -> None:
-        """Take the mean and variance of each channel and position from batches of tokens."""
-        count, sums = 0, torch.zeros(2, *self.mean.shape, dtype=torch.float64)
+        """Take the mean and variance of each channel and position from batches of tokens. A NaN does not count."""
+        sums = torch.zeros(3, *self.mean.shape, dtype=torch.float64)
         for tokens in batches:
             values = tokens.cpu().double()
-            count, sums = count + len(values), sums + torch.stack([values.sum(0), values.square().sum(0)])
-        self.mean.copy_(sums[0] / count)
-        self.variance.copy_((sums[1] / count - (sums[0] / count).square()).clamp(min=0))
+            sums += torch.stack([values.isfinite().sum(0), values.nansum(0), values.square().nansum(0)])
+        mean, square = sums[1:] / sums[0].clamp(min=1)
+        self.mean.copy_(mean)
+        self.variance.copy_((square - mean.square()).clamp(min=0).where(sums[0] > 1, 1.0))
 
     def standardise(self, tokens: Tensor) -> Tensor:
         return (tokens - self.mean) / (self.variance + 1e-5).sqrt()
@@ -87,8 +90,11 @@ class View(nn.Module):
     def encode(self, pictures: Tensor) -> Tensor:
         return self.standardise(self.tokens(pictures))
 
+    def restore(self, latents: Tensor) -> Tensor:
+        return torch.addcmul(self.mean, latents, (self.variance + 1e-5).sqrt())
+
     def decode(self, latents: Tensor) -> Tensor:
-        pictures = self.decoder(latents * (self.variance + 1e-5).sqrt() + self.mean)
+        pictures = self.decoder(self.restore(latents))
         return rearrange(pictures.clamp(0, 1).mul(255).round().byte(), "b c h w -> b h w c")
 
 
@@ -134,6 +140,11 @@ class RepresentationAutoencoder(nn.Module):
         self._counts = [len(view.mean) for view in self.views.values()]
         self._counts.append(-(-sum(codec.size for codec in self.others.values()) // self.encoder.width))
         self.latent_shape = (sum(self._counts), self.encoder.width)
+        parts, start = {}, 0
+        for key, part in (self.views | self.others).items():
+            parts[key] = Part(start, part.mean.numel(), part.grid) if isinstance(part, View) else Part(start, part.size)
+            start += parts[key].size
+        self.layout = LatentLayout(spec, self.latent_shape, parts)
         self.register_buffer("calibrated", torch.tensor(False))
 
     @property
@@ -167,19 +178,33 @@ class RepresentationAutoencoder(nn.Module):
     def calibrate(self, sample: Observation) -> None:
         """Take statistics from a sample. Weights that came from a checkpoint keep their own."""
         if not self.calibrated:
-            for key, view in self.views.items() if not self.statistics_path else ():
-                view.calibrate(map(view.tokens, sample[key].split(CALIBRATION_BATCH)))
+            masks = self.layout.real(sample).split(self._counts, 1)
+            for (key, view), real in zip(self.views.items(), masks, strict=False) if not self.statistics_path else ():
+                has = real.flatten(1).any(1)
+                batches = zip(
+                    *(x[has].split(CALIBRATION_BATCH) for x in (without_padding(sample, key), real)), strict=True
+                )
+                view.calibrate(view.tokens(part).where(mask, torch.nan) for part, mask in batches if len(part))
             for key, codec in self.others.items():
-                codec.calibrate(sample[key])
+                codec.calibrate(sample[key], sample.get(real_key(key)))
             self.calibrated.fill_(True)
 
     def encode(self, observation: Observation) -> Tensor:
         """Fields [B, ...] to latents [B, N, C]."""
-        parts = [view.encode(observation[key]) for key, view in self.views.items()]
+        parts = []
+        for key, view in self.views.items():
+            pictures, real = without_padding(observation, key), observation.get(real_key(key))
+            if real is None:
+                parts.append(view.encode(pictures))
+            else:  # The encoder is most of the cost, and is spared the absent cameras.
+                has = real[:, 0, 0, 0]
+                parts.append(view.mean.new_zeros(len(has), *view.mean.shape))
+                if has.any():
+                    parts[-1][has] = view.encode(pictures[has])
         if self.others:
             values = torch.cat([codec.encode(observation[key]).float() for key, codec in self.others.items()], 1)
             parts.append(F.pad(values, (0, -values.shape[1] % self.encoder.width)).unflatten(1, (self._counts[-1], -1)))
-        return torch.cat(parts, 1)
+        return self.layout.cleared(torch.cat(parts, 1), observation)
 
     def decode(self, latents: Tensor) -> Observation:
         *grids, rest = latents.split(self._counts, 1)
@@ -190,12 +215,16 @@ class RepresentationAutoencoder(nn.Module):
         return decoded
 
     def loss(self, pairs: Observation) -> tuple[Tensor, Metrics]:
-        """L1 on the newer of each pair of observations. The recipe `rae` has the further losses."""
-        errors = []
-        for key, view in self.views.items():
-            tokens = view.tokens(pairs[key][:, -1])
-            tokens = view.noised(tokens, torch.rand_like(tokens[:, 0, 0]), torch.randn_like(tokens))
-            errors.append(F.l1_loss(view.decoder(tokens), as_floats(pairs[key][:, -1])))
+        """L1 on the newer of each pair of observations. The recipe `rae` has the further losses.
+
+        Where the pairs bring the newer one's latent, the encoder does not run.
+        """
+        newer, errors = {key: value[:, -1] for key, value in pairs.items() if key != LATENT}, []
+        latents = pairs[LATENT] if LATENT in pairs else self.encode(newer)
+        for (key, view), own in zip(self.views.items(), latents.split(self._counts, 1), strict=False):
+            tokens = view.noised(view.restore(own), torch.rand_like(own[:, 0, 0]), torch.randn_like(own))
+            error, real = (view.decoder(tokens) - as_floats(newer[key])).abs(), newer.get(real_key(key))
+            errors.append(error.mean() if real is None else masked_mean(error, real.movedim(3, 1)))
         total = torch.stack(errors).mean()
         return total, {"l1": total}
 

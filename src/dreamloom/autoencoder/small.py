@@ -1,5 +1,7 @@
 """The small autoencoder: every field of an observation in one token."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange
@@ -8,7 +10,8 @@ from torch import Tensor, nn
 from dreamloom.autoencoder.fields import DiscreteCodec, VectorCodec, plain_codec
 from dreamloom.autoencoder.sprites import CELL, SpriteCodec
 from dreamloom.autoencoder.whitening import Whitening
-from dreamloom.core.batched import Metrics, Observation
+from dreamloom.core.batched import Metrics, Observation, real_key, without_padding
+from dreamloom.core.latent_layout import LatentLayout, Part
 from dreamloom.core.spec import Field, Spec
 from dreamloom.core.typed import Count, Fraction, Positive, Weight
 
@@ -33,17 +36,25 @@ class _Camera(nn.Module):
         self.register_buffer("background", torch.zeros(self.codec.shape))
         self.register_buffer("scale", torch.tensor(64.0))
 
-    def calibrate(self, frames: Tensor) -> None:
+    def calibrate(self, frames: Tensor, real: Tensor | None) -> None:
         """The median, unlike the mean, keeps no ghost of what moves."""
         pictures = torch.cat([_resize(part.float(), self.codec.shape) for part in frames.split(64)])
-        self.background.copy_(pictures.cpu().median(0).values)
-        self.scale.copy_((pictures - self.background).square().mean().sqrt().clamp(min=1))
+        if real is not None:
+            pictures = pictures.where(self.weights(real) > 0, torch.nan)
+        self.background.copy_(pictures.cpu().nanmedian(0).values.nan_to_num())
+        self.scale.copy_((pictures - self.background).square().nanmean().sqrt().nan_to_num().clamp(min=1))
 
-    def standardise(self, frames: Tensor) -> Tensor:
-        return (_resize(frames.float(), self.codec.shape) - self.background).div_(self.scale)
+    def weights(self, real: Tensor) -> Tensor:
+        """At the working size: 1 where a pixel owes nothing to padding, and else 0."""
+        return (_resize(real.float(), self.codec.shape) > 0.999).float()
 
-    def encode(self, frames: Tensor) -> Tensor:
-        latents = self.codec.encode(self.standardise(frames))[0].flatten(1)
+    def standardise(self, frames: Tensor, real: Tensor | None) -> Tensor:
+        """Padding looks like the background."""
+        pictures = (_resize(frames.float(), self.codec.shape) - self.background).div_(self.scale)
+        return pictures if real is None else pictures * self.weights(real)
+
+    def encode(self, frames: Tensor, real: Tensor | None) -> Tensor:
+        latents = self.codec.encode(self.standardise(frames, real))[0].flatten(1)
         return self.whitening(latents) if self.whitening else latents
 
     def decode(self, latents: Tensor) -> Tensor:
@@ -77,7 +88,10 @@ class SmallAutoencoder(nn.Module):
             else:
                 self.parts[key] = plain_codec(field)
             self.add_module(f"field_{index}", self.parts[key])  # A key may hold what a module's name may not.
-        self.latent_shape = (1, sum(part.size for part in self.parts.values()))
+        starts = [0, *itertools.accumulate(part.size for part in self.parts.values())]
+        self.latent_shape = (1, starts[-1])
+        parts = {key: Part(start, part.size) for start, (key, part) in zip(starts, self.parts.items(), strict=False)}
+        self.layout = LatentLayout(spec, self.latent_shape, parts)
         self.register_buffer("calibrated", torch.tensor(False))
 
     @torch.no_grad()
@@ -85,12 +99,16 @@ class SmallAutoencoder(nn.Module):
         """Take backgrounds and scales from a sample. Weights that came from a checkpoint keep their own."""
         if not self.calibrated:
             for key, part in self.parts.items():
-                part.calibrate(sample[key])
+                part.calibrate(without_padding(sample, key), sample.get(real_key(key)))
             self.calibrated.fill_(True)
 
     def encode(self, observation: Observation) -> Tensor:
         """Fields [B, ...] to latents [B, 1, C]."""
-        return torch.cat([part.encode(observation[key]).float() for key, part in self.parts.items()], 1)[:, None]
+        pieces = []
+        for key, part in self.parts.items():
+            values, real = without_padding(observation, key), observation.get(real_key(key))
+            pieces.append((part.encode(values, real) if isinstance(part, _Camera) else part.encode(values)).float())
+        return self.layout.cleared(torch.cat(pieces, 1)[:, None], observation)
 
     def decode(self, latents: Tensor) -> Observation:
         pieces = latents[:, 0].split([part.size for part in self.parts.values()], 1)
@@ -101,12 +119,19 @@ class SmallAutoencoder(nn.Module):
         totals: Metrics = {}
         for key, part in self.parts.items():
             if isinstance(part, _Camera):
-                pictures = part.standardise(pairs[key].flatten(0, 1)).unflatten(0, (-1, 2))
-                terms, latents = part.codec.loss(pictures, self.noise, self.smoothness)
-                if part.whitening and self.training:
+                frames, real, counts = without_padding(pairs, key), pairs.get(real_key(key)), True
+                if real is not None:
+                    has = real.flatten(1).any(1)
+                    counts = bool(has.any())
+                    has[0] |= not counts  # Every weight must take part in every step of data-parallel training.
+                    frames, real = frames[has], real[has].flatten(0, 1)
+                pictures = part.standardise(frames.flatten(0, 1), real).unflatten(0, (-1, 2))
+                weights = None if real is None else part.weights(real)
+                terms, latents = part.codec.loss(pictures, self.noise, self.smoothness, weights)
+                if part.whitening and self.training and counts:
                     part.whitening.update(latents.flatten(1))
                 for name, term in terms.items():
-                    totals[name] = totals.get(name, 0) + term
+                    totals[name] = totals.get(name, 0) + (term if counts else 0 * term)
         return torch.stack(list(totals.values())).sum(), totals
 
 

@@ -86,13 +86,17 @@ class SpriteCodec(nn.Module):
         canvas = canvas.view(-1, height + side, width + side, colours)
         return canvas[:, side // 2 : -side // 2, side // 2 : -side // 2]
 
-    def loss(self, pairs: Tensor, noise: float, smoothness: float) -> tuple[Metrics, Tensor]:
-        """The weighted terms for pairs of consecutive pictures [B, 2, H, W, C], and their latents."""
+    def loss(self, pairs: Tensor, noise: float, smoothness: float, real: Tensor | None) -> tuple[Metrics, Tensor]:
+        """The weighted terms for pairs of consecutive pictures [B, 2, H, W, C], and their latents.
+
+        `real` [2B, H, W, C] is 0 for the pixels that do not count.
+        """
         pictures = pairs.flatten(0, 1)
         latents, spread = self.encode(pictures)
         jitter = noise * torch.randn_like(latents)
         jitter[..., :2] *= 0.2  # A position is only worth having if it is exact.
-        error = rearrange(self.decode(latents + jitter) - pictures, "b h w c -> b c h w")
+        error = self.decode(latents + jitter) - pictures
+        error = rearrange(error if real is None else error * real, "b h w c -> b c h w")
         # Blurred errors still pull on a sprite that does not yet overlap its object.
         coarse = F.avg_pool2d(error, CELL)
         return {

@@ -14,13 +14,13 @@ from dreamloom.core.errors import UserError
 from dreamloom.recipes import catalog
 
 app = typer.Typer(
-    help="Turn an environment into a fast, learned simulator and train agents in it, or learn to generate pictures.",
+    help="Turn an environment or recordings into a fast, learned simulator and train agents in it. Generate pictures.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
 
-data = typer.Typer(help="Work with episode stores.", no_args_is_help=True)
+data = typer.Typer(help="Work with recordings and episode stores.", no_args_is_help=True)
 app.add_typer(data, name="data")
 
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that 'dreamloom train' wrote.")]
@@ -64,24 +64,22 @@ def evaluate(
 @app.command()
 def sample(
     run: RunFolder,
-    out: Annotated[Path, typer.Option(help="A picture such as a.png, or a folder for one file each.")],
+    out: Annotated[Path, typer.Option(help="A file such as a.png, a.mp4 or a.gif, or a folder for one file each.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as guidance.cfg.scale=3.")
     ] = None,
     label: Annotated[str | None, typer.Option(help="A class's name or number.")] = None,
-    text: Annotated[str | None, typer.Option(help="A caption.")] = None,
+    text: Annotated[str | None, typer.Option(help="A caption or an instruction.")] = None,
     seed: int = 0,
     count: Annotated[int, typer.Option(min=1)] = 1,
     trust_code: TrustCode = False,
 ) -> None:
-    """Make pictures with a run of the recipe 'generate'."""
+    """Make pictures with a generator, or clips of real beside predicted views with a world model."""
     from dreamloom.recipes.folders import explaining_failures
-    from dreamloom.report.sheets import check_destination, write_pictures
 
-    check_destination(out)
-    pictures = dreamloom.load(run, overrides, trust_code=trust_code).sample(count, label=label, text=text, seed=seed)
+    opened = dreamloom.load(run, overrides, trust_code=trust_code)
     with explaining_failures(out.parent):
-        print(*write_pictures(out, pictures), sep="\n")
+        print(*opened._write_samples(out, count, label=label, text=text, seed=seed), sep="\n")
 
 
 @app.command()
@@ -90,6 +88,33 @@ def bench(run: RunFolder, overrides: Overrides = None, as_json: AsJson = False, 
     from dreamloom.report.scores import describe_speed
 
     _print(lambda: dreamloom.load(run, overrides, trust_code=trust_code).bench(), describe_speed, as_json)
+
+
+Recordings = Annotated[Path, typer.Argument(metavar="PATH", help="Videos, or a data set in a format that is known.")]
+ReaderOverrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as dataset.params.fps=10.")
+]
+
+
+@data.command()
+def inspect(path: Recordings, overrides: ReaderOverrides = None, as_json: AsJson = False) -> None:
+    """Summarise recordings or an episode store, and what is wrong with them."""
+    from dreamloom.recipes.datasets import inspect
+    from dreamloom.report.scores import describe_dataset
+
+    _print(lambda: inspect(path, overrides), describe_dataset, as_json)
+
+
+@data.command("import")
+def import_(
+    path: Recordings,
+    out: Annotated[Path, typer.Option(help="The episode store. An unfinished import into it goes on.")],
+    overrides: ReaderOverrides = None,
+) -> None:
+    """Convert recordings into an episode store, for dataset.data_dir."""
+    from dreamloom.recipes.datasets import import_dataset
+
+    print(import_dataset(path, out, overrides))
 
 
 @data.command()

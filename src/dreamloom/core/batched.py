@@ -12,6 +12,17 @@ LATENT = "@latent"
 """The key under which an observation carries its latent, [B, N, C]."""
 
 
+def real_key(key: str) -> str:
+    """The key of a field's mask, which is false for padding and for an absent field. Without one, all is real."""
+    return f"@real/{key}"
+
+
+def without_padding(observation: Observation, key: str) -> Tensor:
+    """The field with zeros wherever it is not real, so that nothing computed from it depends on what was there."""
+    mask = observation.get(real_key(key))
+    return observation[key] if mask is None else observation[key].where(mask, 0)
+
+
 class Start(NamedTuple):
     """Where each row begins: T frames, of which the last is current and the others warm up a policy's memory."""
 

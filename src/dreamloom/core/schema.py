@@ -124,7 +124,7 @@ class ConditionTokensConfig:
 
 @dataclass
 class ConditioningConfig:
-    type: Literal["none", "label", "text"] | None = None
+    type: Literal["none", "label", "text", "nwm"] | None = None
     cfg_dropout_prob: Decay = 0.1
     text_encoder: TextEncoderConfig = field(default_factory=TextEncoderConfig)
     arch: ConditionTokensConfig = field(default_factory=ConditionTokensConfig)
@@ -181,10 +181,18 @@ class GanConfig:
 
 
 @dataclass
-class ColumnsConfig:
+class DatasetParams:
     image_column: str | None = None
     label_column: str | None = None
     text_column: str | None = None
+    episodes: Literal["files", "folders"] | None = None
+    cameras: list[str] | None = None
+    action_keys: list[str] | None = None
+    action_rate: Positive | None = None
+    fps: Annotated[float, Bounds("between 0.001 and 1000", 0.001, 1000)] | None = None
+    context_size: Count = 4
+    len_traj_pred: Count = 8
+    waypoint_spacing: Positive | None = None
 
 
 @dataclass
@@ -197,7 +205,7 @@ class DatasetConfig:
     shared_tmpdir: str | None = None
     shuffle_buffer: Natural = 10000
     seed: Seed = 42
-    params: ColumnsConfig = field(default_factory=ColumnsConfig)
+    params: DatasetParams = field(default_factory=DatasetParams)
     splits: list[str] | None = None
     subsets: list[str] | None = None
     mix: list["DatasetConfig"] | None = None
@@ -227,6 +235,10 @@ class EvalConfig:
     seed: Seed = 0
     heldout_steps: Count = 2000
     horizon: Count = 15
+    long_horizon: Count | None = None
+    windows: Count = 256
+    goals: Count = 32
+    split: Literal["heldout", "training"] = "heldout"
     eval_interval: Count | None = 5000
     eval_model: bool = False
     eval_dir: str | None = None

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType
@@ -57,7 +58,7 @@ class _Collator:
     def batch(self, values: list[Any], path: KeyPath, fills: Callable[[], bool] = bool) -> tuple[Any, Any]:
         """The batched values and their mask. Where `fills` says so, zeros make up for absent and smaller arrays."""
         kinds = set(map(type, values))
-        if any(issubclass(kind, Mapping) for kind in kinds):
+        if kinds != {Tensor} and any(issubclass(kind, Mapping) for kind in kinds):
             return self._dicts(values, kinds, path)
         if len(kinds) == 1 and (stacked := _stack_regular(values)) is not None:
             return stacked, stacked.new_ones((), dtype=torch.bool).expand(stacked.shape) if self.masks else None
@@ -87,7 +88,8 @@ class _Collator:
         if len(path) > DEEPEST:
             raise UserError(f"A sample is nested more than {DEEPEST} deep at {_name(path[:3])}, or holds itself.")
         dicts = values if len(kinds) == 1 else [value for value in values if isinstance(value, Mapping)]
-        keys = sorted(set().union(*dicts), key=_order) if self.impute else list(dicts[0])
+        columns = _regular_columns(values) if kinds == {dict} else None
+        keys = sorted(columns or set().union(*dicts), key=_order) if self.impute else list(dicts[0])
         others = [value for value in values if not isinstance(value, Mapping)] if len(kinds) > 1 else []
         known: list[bool] = []
 
@@ -108,7 +110,8 @@ class _Collator:
             values = [value if isinstance(value, Mapping) else dict.fromkeys(keys, value) for value in values]
         batch, masks = {}, {}
         for key in keys:
-            batch[key], masks[key] = self.batch([value.get(key) for value in values], (*path, key), fills)
+            column = columns[key] if columns else [value.get(key) for value in values]
+            batch[key], masks[key] = self.batch(column, (*path, key), fills)
         return batch, masks
 
     def _stack_irregular(self, values: list[Any], path: KeyPath, fills: Callable[[], bool]) -> tuple[Any, Any]:
@@ -140,6 +143,15 @@ class _Collator:
             logger.log(level, "%s %s. It has %s.", entry[0], problem, _describe(values))
 
 
+def _regular_columns(dicts: list[dict[Any, Any]]) -> dict[Any, list[Any]] | None:
+    """The values by key, if all have the same keys. That is the usual case, and this finds it in one pass."""
+    try:
+        same_size = len(set(map(len, dicts))) == 1
+        return {key: list(map(operator.itemgetter(key), dicts)) for key in dicts[0]} if same_size else None
+    except KeyError:
+        return None
+
+
 def _stack_regular(values: list[Any]) -> Tensor | None:
     """Values of one type, if they stack as they are. Trying costs less than comparing their shapes first."""
     first = values[0]
@@ -147,6 +159,8 @@ def _stack_regular(values: list[Any]) -> Tensor | None:
     if not promotes and (not _is_numeric(first) or len({getattr(value, "dtype", None) for value in values}) > 1):
         return None
     try:
+        if promotes:
+            return torch.stack(values)
         # default_collate stacks into shared memory in a worker, but cannot take every array, such as a flipped one.
         return torch.from_numpy(np.stack(values)) if isinstance(first, np.ndarray) else default_collate(values)
     except (RuntimeError, TypeError, ValueError, OverflowError):

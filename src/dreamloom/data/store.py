@@ -3,6 +3,8 @@
 import bisect
 import itertools
 import json
+import math
+import os
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,6 +17,7 @@ from dreamloom.core.files import sync, write_text
 from dreamloom.core.spec import Spec
 
 FORMAT_VERSION = 1
+LARGE_ROW_BYTES = 1024  # Larger rows are read one by one, and smaller ones as a block.
 
 End = Literal["terminated", "truncated"]
 Chunk = dict[str, Any]
@@ -45,7 +48,7 @@ class EpisodeStore:
             raise UserError(f"{path / 'store.json'} is damaged. Restore it from a copy.") from None
         self._data, self._index = path / "data.bin", path / "index.jsonl"
         self._written: list[Chunk] = []
-        self._index_bytes = self._data_bytes = 0
+        self._sizes = [(0, 0)]  # of the data and the index, before each chunk and after the last
         self._read_index()
         self.rewind(len(self._written))
 
@@ -79,11 +82,16 @@ class EpisodeStore:
     # Writing
 
     def append(
-        self, arrays: Mapping[str, np.ndarray], episode: int | None = None, end: End | None = None, source: str = ""
+        self,
+        arrays: Mapping[str, np.ndarray],
+        episode: int | None = None,
+        end: End | None = None,
+        source: str = "",
+        facts: dict[str, Any] | None = None,
     ) -> int:
-        """Add rows to an episode, or begin a new one. Returns the episode's number."""
+        """Add rows to an episode, or begin a new one with its `facts`. Returns the episode's number."""
         chunk, payload = self._pack(arrays, episode, end)
-        chunk["source"] = source
+        chunk |= {"source": source} | ({"facts": facts} if facts else {})
         if self.chunks < len(self._written):
             if not self._is_next(chunk):
                 raise ValueError("the store was rewound and holds other rows here; call keep_ahead() first")
@@ -115,6 +123,15 @@ class EpisodeStore:
     def keep_ahead(self) -> None:
         """Undo `rewind`."""
         self.rewind(len(self._written))
+
+    def drop_last(self) -> None:
+        """Delete the newest episode. It must have been written after all the others."""
+        first = self._episodes[-1][0]
+        if len(self._episodes[-1]) != len(self._written) - first:
+            raise ValueError("the last episode's chunks lie among those of others")
+        del self._written[first:], self._sizes[first + 1 :], self._starts[first + 1 :], self._episodes[-1]
+        os.truncate(self._index, self._sizes[-1][1])
+        os.truncate(self._data, self._sizes[-1][0])
 
     def sync(self) -> None:
         sync(self._data)
@@ -150,6 +167,23 @@ class EpisodeStore:
         """How an episode ended. None if it is still running or was cut off."""
         return self._written[self._episodes[number][-1]]["end"]
 
+    def facts(self, number: int) -> dict[str, Any]:
+        """What is known of an imported episode as a whole. docs/formats.md lists the keys."""
+        return self._written[self._episodes[number][0]].get("facts", {})
+
+    def all_facts(self) -> list[dict[str, Any]]:
+        return list(map(self.facts, range(len(self))))
+
+    def field_shapes(self, number: int) -> dict[str, tuple[int, ...]]:
+        """The observation's fields that an episode has, each with its own shape."""
+        arrays = self._written[self._episodes[number][0]]["arrays"]
+        names = {key: observation_name(key) for key in self.spec.observations}
+        return {key: tuple(arrays[name]["shape"]) for key, name in names.items() if name in arrays}
+
+    def episode_numbers(self) -> np.ndarray:
+        """The episode of each row."""
+        return np.repeat(np.array([c["episode"] for c in self._written[: self.chunks]], int), np.diff(self._starts))
+
     def links(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each row: the one before it (itself for a first row), its step in the episode, whether it is terminal."""
         previous, age, terminal = np.empty(self.rows, int), np.empty(self.rows, int), np.zeros(self.rows, bool)
@@ -168,18 +202,17 @@ class EpisodeStore:
         chunk = self._written[index]
         array = chunk["arrays"][name]
         dtype, shape, start = np.dtype(array["dtype"]), array["shape"], chunk["offset"] + array["start"]
-        if "ends" not in array:
+        size, ends = math.prod(shape) * dtype.itemsize, array.get("ends")
+        if not ends and size < LARGE_ROW_BYTES:
             file.seek(start)
-            block = file.read(chunk["rows"] * int(np.prod(shape)) * dtype.itemsize)
-            return list(np.frombuffer(block, dtype).reshape(chunk["rows"], *shape)[rows])
+            return list(np.frombuffer(file.read(chunk["rows"] * size), dtype).reshape(chunk["rows"], *shape)[rows])
         frames = []
         for row in rows:
-            begin = array["ends"][row - 1] if row else 0
+            begin, end = (ends[row - 1] if row else 0, ends[row]) if ends else (row * size, (row + 1) * size)
             file.seek(start + begin)
+            content = file.read(end - begin)
             try:
-                frames.append(
-                    np.frombuffer(zlib.decompress(file.read(array["ends"][row] - begin)), dtype).reshape(shape)
-                )
+                frames.append(np.frombuffer(zlib.decompress(content) if ends else content, dtype).reshape(shape))
             except zlib.error:
                 raise UserError(f"{self._data} is damaged in episode {chunk['episode']}. Restore it.") from None
         return frames
@@ -193,7 +226,7 @@ class EpisodeStore:
         payload, entries = bytearray(), {}
         for name, array in arrays.items():
             entries[name] = {"dtype": array.dtype.str, "shape": list(array.shape[1:]), "start": len(payload)}
-            if array.dtype == np.uint8 and array.ndim > 2:  # Frames, each compressed alone for random access.
+            if _are_plain_frames(array):  # Each is compressed alone, for random access.
                 frames = [zlib.compress(frame.tobytes(), 1) for frame in array]
                 entries[name]["ends"] = list(itertools.accumulate(map(len, frames)))
                 payload += b"".join(frames)
@@ -208,9 +241,9 @@ class EpisodeStore:
 
     def _write(self, chunk: Chunk, payload: bytes) -> None:
         """The index line goes last and commits the chunk. What an interrupted write left behind is overwritten."""
-        chunk = chunk | {"offset": self._data_bytes}
+        chunk = chunk | {"offset": self._sizes[-1][0]}
         line = json.dumps(chunk, separators=(",", ":")).encode() + b"\n"
-        for path, size, content in ((self._data, self._data_bytes, payload), (self._index, self._index_bytes, line)):
+        for path, size, content in zip((self._data, self._index), self._sizes[-1], (payload, line), strict=True):
             with path.open("r+b") as file:
                 file.truncate(size)
                 file.seek(size)
@@ -219,8 +252,7 @@ class EpisodeStore:
 
     def _commit(self, chunk: Chunk, line: bytes) -> None:
         self._written.append(chunk)
-        self._data_bytes = chunk["offset"] + chunk["bytes"]
-        self._index_bytes += len(line)
+        self._sizes.append((chunk["offset"] + chunk["bytes"], self._sizes[-1][1] + len(line)))
 
     def _reveal(self) -> None:
         chunk = self._written[self.chunks]
@@ -243,3 +275,8 @@ class EpisodeStore:
                 except (ValueError, KeyError, TypeError):
                     raise UserError(f"{self._index} is damaged at line {number}. Restore it from a copy.") from None
                 self._commit(chunk, line)
+
+
+def _are_plain_frames(array: np.ndarray) -> bool:
+    """Games shrink to a small part of their size. Photographs hardly do, and zlib takes longer than decoding them."""
+    return array.dtype == np.uint8 and array.ndim > 2 and len(zlib.compress(array[0].tobytes(), 1)) < array[0].size / 3

@@ -1,5 +1,6 @@
 """Random windows of consecutive rows from an episode store."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dreamloom.core.batched import Observation
+from dreamloom.core.batched import Observation, real_key
+from dreamloom.data.collate import collate
 from dreamloom.data.store import EpisodeStore, observation_name
 
 EARLY_STEPS = 25
@@ -24,6 +26,7 @@ class Window(NamedTuple):
     rewards: Tensor  # [B, T - 1]
     terminated: Tensor  # [B, T - 1]
     mask: Tensor  # [B, T]
+    scene: dict[str, Tensor]  # what holds for each one's whole episode; empty for a model that does not ask
 
 
 class Windows:
@@ -37,7 +40,8 @@ class Windows:
         recency: float = 0.0,
         early_share: float = 0.0,
     ) -> None:
-        self.store, self.device = store, device
+        self.store, self.spec, self.device = store, store.spec, device
+        self.scenes: Callable[[np.ndarray], dict[str, Tensor]] = lambda episodes: {}
         self._clip_rewards, self._recency, self._early_share = clip_rewards, recency, early_share
         self._actions = np.zeros((0, *store.spec.action.shape), np.int8)
         self._rewards = np.zeros(0, np.float32)
@@ -46,6 +50,13 @@ class Windows:
     def refresh(self) -> None:
         """Take in the rows that were appended since the last call."""
         self._previous, age, self._terminal = self.store.links()
+        self.age, self.episodes = age, self.store.episode_numbers()
+        """Of each row: its step in its episode, and that episode."""
+        # Episodes of one kind have the same fields at the same sizes. Kind 0 has all of the spec.
+        kinds = {tuple(sorted((key, field.shape) for key, field in self.spec.observations.items())): 0}
+        shapes = (tuple(sorted(self.store.field_shapes(number).items())) for number in range(len(self.store)))
+        self._kind = np.array([kinds.setdefault(each, len(kinds)) for each in shapes], int)
+        self._kinds = list(map(dict, kinds))
         self.transition_rows = np.flatnonzero(age > 0)
         """The rows that an action led to."""
         self.first_rows, self._early_rows = np.flatnonzero(age == 0), np.flatnonzero((age > 0) & (age <= EARLY_STEPS))
@@ -67,34 +78,92 @@ class Windows:
         pools = ((self._early_rows, place[:early]), (self.transition_rows, place[early:]))
         return np.concatenate([rows.take((u * len(rows)).astype(int), mode="clip") for rows, u in pools])
 
-    def rows(self, last: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """The row numbers and the mask, both [B, T], of the windows that end at `last`."""
+    def rows(self, last: np.ndarray, length: int, gaps: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The row numbers and the mask, both [B, T], of the windows that end at `last`.
+
+        `gaps` [B, T − 1] are the steps from each frame to the next, if they are not 1.
+        """
         rows = np.empty((len(last), length), np.int64)
         rows[:, -1] = last
         for t in range(length - 1, 0, -1):
             rows[:, t - 1] = self._previous[rows[:, t]]
+            for further in [] if gaps is None else gaps[:, t - 1] > np.arange(1, gaps.max())[:, None]:
+                rows[further, t - 1] = self._previous[rows[further, t - 1]]
         mask = np.ones(rows.shape, bool)
         mask[:, :-1] = rows[:, :-1] != rows[:, 1:]
         return rows, mask
 
-    def observations(self, rows: np.ndarray) -> Observation:
-        keys = self.store.spec.observations
-        return {key: self._tensor(self.store.read(observation_name(key), rows)) for key in keys}
+    def training_rows(self, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.rows(self.draw(count), length)
 
-    def action_features(self, rows: np.ndarray) -> Tensor:
-        """The actions that led to these rows."""
-        return self.store.spec.action.features(self._tensor(self._actions[rows]))
+    def first_row(self, episode: int) -> np.ndarray:
+        """As an array of one."""
+        return self.first_rows[episode : episode + 1]
+
+    def complete_beginnings(self) -> np.ndarray:
+        """The first rows of the episodes that have the most of the fields and the actions."""
+        sizes = np.array([sum(map(math.prod, kind.values())) for kind in self._kinds])[self._kind]
+        sizes += np.array([self.known_actions(number).sum() for number in range(len(sizes))])
+        return self.first_rows[sizes == sizes.max()]
+
+    def one_of_each_kind(self) -> np.ndarray:
+        """First rows that show every field and size in the store."""
+        return self.first_rows[np.unique(self._kind, return_index=True)[1]]
+
+    def like(self, ends: np.ndarray, steps: int) -> np.ndarray:
+        """For each row that ends `steps` steps, a random other one that does, with actions of the same kind."""
+        candidates = np.flatnonzero(self.age >= steps)
+        known = np.array([self.known_actions(number) for number in range(len(self.store))])
+        kinds = np.unique(np.pad(known, ((0, 0), (0, 1))), axis=0, return_inverse=True)[1][self.episodes]
+        others = ends.copy()
+        for kind in np.unique(kinds[ends]):
+            pool, own = candidates[kinds[candidates] == kind], kinds[ends] == kind
+            onward = 1 + torch.randint(max(len(pool) - 1, 1), (own.sum(),)).numpy()
+            others[own] = pool[(pool.searchsorted(ends[own]) + onward) % len(pool)]
+        return others
+
+    def observations(self, rows: np.ndarray) -> Observation:
+        """In the spec's shapes. Where episodes differ, each field has a mask for its padding and its absence."""
+        keys = self.spec.observations
+        if not self._kind.any():
+            return {key: self._tensor(self.store.read(observation_name(key), rows)) for key in keys}
+        kinds = self._kind[self.episodes[rows.ravel()]]
+        samples: list[dict[str, np.ndarray]] = [{} for _ in kinds]
+        for kind in np.unique(kinds):
+            places = np.flatnonzero(kinds == kind)
+            for key in self._kinds[kind]:
+                for place, value in zip(places, self.store.read(observation_name(key), rows.flat[places]), strict=True):
+                    samples[place][key] = value[None]  # Only arrays of two or more dimensions are padded.
+        whole = {key: torch.zeros(1, *field.shape, dtype=field.dtype) for key, field in keys.items()}
+        batch, masks = collate([{"": each} for each in (*samples, whole)], strict=True, quiet=True, return_masks=True)
+        found = batch[""] | {real_key(key): mask for key, mask in masks[""].items()}
+        return {key: value[:-1, 0].unflatten(0, rows.shape).to(self.device) for key, value in found.items()}
+
+    def actions_between(self, rows: np.ndarray) -> Tensor:
+        """[B, T − 1, A]: the features of the actions from each of the rows [B, T] to the next."""
+        return self.spec.action.features(self._tensor(self._actions[rows[:, 1:]]))
+
+    def known_actions(self, episode: int) -> np.ndarray:
+        """[A]: which of the action's features an episode has."""
+        action = self.spec.action
+        known = np.zeros(action.shape, bool)
+        for start, stop in self.store.facts(episode).get("actions", [(0, len(known))]):
+            known[start:stop] = True
+        return known.repeat(action.classes or 1)
 
     def window(self, last: np.ndarray, length: int, latents: Callable[[np.ndarray], Tensor]) -> Window:
         """The windows that end at the rows `last`. `latents` gives the latents of row numbers."""
-        rows, mask = self.rows(last, length)
+        return self.window_of(*self.rows(last, length), latents)
+
+    def window_of(self, rows: np.ndarray, mask: np.ndarray, latents: Callable[[np.ndarray], Tensor]) -> Window:
         reached, real = rows[:, 1:], mask[:, :-1]
         return Window(
             latents=latents(rows).to(self.device),
-            actions=self.action_features(reached) * self._tensor(real[..., None]),
+            actions=self.actions_between(rows) * self._tensor(real[..., None]),
             rewards=self._tensor(self._rewards[reached] * real),
             terminated=self._tensor(self._terminal[reached] & real),
             mask=self._tensor(mask),
+            scene=self.scenes(self.episodes[rows[:, -1]]),
         )
 
     def contexts(self, count: int, length: int, latents: Callable[[np.ndarray], Tensor]) -> Window:

@@ -33,12 +33,12 @@ class TimeTokens(nn.Module):
     def __init__(self, width: int, count: int) -> None:
         super().__init__()
         self.embed = nn.Sequential(mlp(2 * TIME_FREQUENCIES, width, 1), nn.Linear(width, width))
-        self.offsets = nn.Parameter(0.1 * torch.randn(1, count, width))
+        self.offsets = nn.Parameter(0.1 * torch.randn(1, count, width)) if count else 0.0
 
     def forward(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        """For t [B, 1, 1], its embedding [B, 1, C] and its tokens."""
+        """For t [..., 1, 1], its embedding [..., 1, C] and its tokens."""
         angles = t * torch.logspace(0, math.log10(200), TIME_FREQUENCIES, device=t.device)
-        embedded = self.embed(torch.cat([angles.sin(), angles.cos()], 2))
+        embedded = self.embed(torch.cat([angles.sin(), angles.cos()], -1))
         return embedded, embedded + self.offsets
 
 

@@ -83,7 +83,9 @@ class FlowTransformer(nn.Module):
         if self.condition is not None:
             tokens, mask = self.condition(condition)
             parts.append(tokens)
-            visible = None if mask is None else F.pad(mask, (count + time_tokens.shape[1], 0), value=True)
+            visible = (
+                None if mask is None else F.pad(mask, (count + time_tokens.shape[1], 0), value=True)[:, None, None]
+            )
         hidden = torch.cat(parts, 1)
         rotation, early, aligned = self.rope(hidden.shape[1]), None, None
         for depth, block in enumerate(self.trunk, 1):

@@ -1,8 +1,7 @@
 """An action-conditioned flow model of the next latent, with reward and termination heads."""
 
 import math
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -13,22 +12,13 @@ from dreamloom.core.spec import Spec
 from dreamloom.core.typed import Count, Natural, Weight
 from dreamloom.data.windows import Window
 from dreamloom.dynamics.ensemble import Ensemble
+from dreamloom.dynamics.rollouts import Prediction
 from dreamloom.flow.matching import Flow, Network
 from dreamloom.nn.blocks import RunningMoments, make_activation, mlp
 from dreamloom.nn.two_hot import TwoHot
 
 # A few action inputs stand beside hundreds of latent ones, and would otherwise be slow to gain any weight.
 ACTION_GAIN = 3.0
-
-
-class Prediction(NamedTuple):
-    latent: Tensor  # [B, N, C]
-    reward: Tensor  # [B], expected given the sampled latent
-    termination: Tensor  # [B], a probability
-    doubt: Tensor | None = None  # [B], in rewards: zero where the model is as sure as on its own data
-
-
-Predict = Callable[[Tensor, Tensor], Prediction]
 
 
 class MlpWorldModel(nn.Module):
@@ -137,14 +127,3 @@ class MlpWorldModel(nn.Module):
     def _outcome(self, features: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.outcome(torch.cat([features, change], 1)).float()
         return logits[:, 1:], logits[:, 0]
-
-
-def penalised(predict: Predict, weight: float) -> Predict:
-    """Take `weight` times the model's doubt off each reward."""
-
-    def cautious(latents: Tensor, actions: Tensor) -> Prediction:
-        prediction = predict(latents, actions)
-        doubt = getattr(prediction, "doubt", None)
-        return prediction if doubt is None else prediction._replace(reward=prediction.reward - weight * doubt)
-
-    return cautious if weight else predict

@@ -106,7 +106,7 @@ class BoxActionCodec(Codec):
         self._cases = [self._has_low & self._has_high, self._has_low, self._has_high]
 
     def encode(self, values: np.ndarray) -> np.ndarray:
-        x, low, high = values.reshape(len(values), -1), self._low, self._high
+        x, low, high = values.reshape(len(values), len(self._low)), self._low, self._high
         span = np.where(high > low, high - low, 1)
         unit = [2 * (x - low) / span - 1, 2 * np.tanh(x - low) - 1, 1 - 2 * np.tanh(high - x)]
         return np.select(self._cases, unit, np.tanh(x)).clip(-1, 1).astype(np.float32)
@@ -138,7 +138,7 @@ _DISCRETE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 def _is_small_grid(space: spaces.Box) -> bool:
     classes = space.high.astype(np.float64) - space.low + 1
     integer = not np.issubdtype(space.dtype, np.floating)
-    return bool(integer and classes.max() <= MAX_GRID_CLASSES and classes.sum() <= MAX_ONE_HOT_WIDTH)
+    return bool(integer and classes.max(initial=0) <= MAX_GRID_CLASSES and classes.sum() <= MAX_ONE_HOT_WIDTH)
 
 
 def observation_codec(space: spaces.Space) -> Codec | None:

@@ -1,113 +1,179 @@
 """The static benchmark: reconstruction and multi-step prediction on held-out episodes."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dreamloom.autoencoder.interface import Autoencoder, encode_rows
-from dreamloom.core.batched import Observation
+from dreamloom.core.batched import Observation, real_key
+from dreamloom.data.jumps import Jumps
 from dreamloom.data.windows import Windows
-from dreamloom.dynamics.world_model import MlpWorldModel
+from dreamloom.dynamics.rollouts import Past, predict_sequence
 from dreamloom.evaluation.evaluator import Scores
 from dreamloom.evaluation.pictures import psnr
-from dreamloom.imagination.env import predict_sequence
+from dreamloom.nn.blocks import masked_mean
 
-WINDOWS = 256
 BATCH = 16
+RECONSTRUCTION = "reconstruction_{}"
+
+Measure = Callable[[Tensor, Tensor], Tensor]
+"""A score [B] for pictures and their targets, [B, C, H, W] in [0, 1]."""
 
 
-def continue_from(
-    windows: Windows,
-    autoencoder: Autoencoder,
-    world_model: MlpWorldModel,
-    last: np.ndarray,
-    steps: int,
-    shuffle: bool = False,
-) -> Observation:
-    """Predict the `steps` frames up to each row in `last` from the real frames before them and the real actions.
+def past_at(windows: Windows, autoencoder: Autoencoder, world_model: Any, last: np.ndarray) -> Past:
+    """The real contexts that end at these rows."""
+    window = windows.window(last, world_model.context, lambda rows: encode_rows(autoencoder, windows, rows))
+    return Past.of(window, world_model)
 
-    With `shuffle`, the actions to be followed are drawn from elsewhere in the data instead.
-    """
-    context = world_model.context
-    window = windows.window(last, context + steps, lambda rows: encode_rows(autoencoder, windows, rows[:, :context]))
-    actions = window.actions
-    if shuffle:
-        others = windows.action_features(windows.draw(len(last) * steps).reshape(len(last), steps))
-        actions = torch.cat([actions[:, : context - 1], others], 1)
-    latents = predict_sequence(world_model.predict, window.latents, actions)
+
+def decoded(autoencoder: Autoencoder, latents: Tensor) -> Observation:
+    """Of latents [B, S, N, C]."""
     return {
-        key: value.unflatten(0, (len(last), steps)) for key, value in autoencoder.decode(latents.flatten(0, 1)).items()
+        key: value.unflatten(0, latents.shape[:2]) for key, value in autoencoder.decode(latents.flatten(0, 1)).items()
     }
 
 
 def whole_stretches(windows: Windows, steps: int) -> tuple[np.ndarray, int]:
     """The rows that end `steps` transitions of one episode, with `steps` lowered where no episode is that long."""
-    rows = windows.transition_rows
-    _, mask = windows.rows(rows, steps + 1)
-    lengths = mask.sum(1) - 1
-    return rows[lengths == lengths.max()], int(lengths.max())
+    steps = min(steps, int(windows.age.max()))
+    return np.flatnonzero(windows.age >= steps), steps
+
+
+def spread(values: np.ndarray, count: int) -> np.ndarray:
+    return values[np.linspace(0, len(values) - 1, min(count, len(values))).astype(int)]
 
 
 @dataclass
 class PredictionBenchmark:
-    """Images are scored by PSNR, and other fields by squared error relative to their variance."""
+    """Images are scored by PSNR and by the `measures`, and other fields by squared error relative to their variance.
+
+    A score is the mean over steps 1 to `horizon`. Its list by horizon goes on in doublings to `long_horizon`, from a
+    quarter as many starts. Padding and absent cameras count nowhere.
+    """
 
     heldout: Callable[[], Windows]
     autoencoder: Autoencoder
-    world_model: MlpWorldModel | None
+    world_model: Any
     horizon: int
+    count: int = 256
+    long_horizon: int | None = None
+    measures: Mapping[str, Measure] = field(default_factory=dict)
     kind: ClassVar[Literal["static", "dynamic"]] = "static"
 
     def run(self) -> Scores:
         windows = self.heldout()
         candidates, steps = whole_stretches(windows, self.horizon)
-        chosen = candidates[np.linspace(0, len(candidates) - 1, min(WINDOWS, len(candidates))).astype(int)]
-        spec, fields = windows.store.spec, windows.store.spec.observations
-        spread = chosen[:: -(-len(chosen) // spec.fitting(WINDOWS))]
-        sample = {key: self._floats(windows, key, value) for key, value in windows.observations(spread).items()}
-        variances = {key: value.var(0, correction=0).mean().item() or 1.0 for key, value in sample.items()}
-        errors: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
-        for last in np.array_split(chosen, -(-len(chosen) // max(spec.fitting(BATCH * steps) // steps, 1))):
-            real = windows.observations(windows.rows(last, steps + 1)[0])
-            for name, guess in self._guesses(windows, last, real, steps).items():
-                for key, field in fields.items():
-                    truth = self._floats(windows, key, real[key][:, 1:])
-                    guessed = sample[key].mean(0) if guess is None else self._floats(windows, key, guess[key])
-                    error = (guessed - truth[:, -1:] if "reconstruction" in name else guessed - truth).square()
-                    error = error.flatten(2).mean(2)
-                    metric, score = ("psnr", psnr(error)) if field.kind == "image" else ("mse", error / variances[key])
-                    errors[metric, name].append(score)
-        scores: Scores = {}
-        for (metric, name), values in errors.items():
-            by_horizon = torch.cat(values).mean(0)
-            scores[name.format(metric)] = by_horizon.mean().item()
-            if name == "{}":
-                scores[f"{metric}_by_horizon"] = by_horizon.tolist()
-        return scores
+        starts = spread(candidates, self.count)
+        self._describe(windows, spread(starts, windows.spec.fitting(self.count)))
+        horizons = list(range(1, steps + 1))
+        near, far = self._score(windows, starts, horizons), {}
+        candidates, longest = whole_stretches(windows, self.long_horizon or 0)
+        if longest > steps and self.world_model is not None:
+            later = sorted({min(steps * 2**power, longest) for power in range(1, longest.bit_length() + 1)})
+            far, horizons = self._score(windows, spread(candidates, -(-self.count // 4)), later), horizons + later
+        scores = self._summarise(near, far, list(windows.spec.observations))
+        if self.world_model is not None:
+            scores["horizons"] = horizons
+        cameras = {key: self._summarise(near, far, [key]) for key in windows.spec.cameras}
+        return scores | ({"cameras": {key: own for key, own in cameras.items() if own}} if cameras else {})
+
+    def _describe(self, windows: Windows, rows: np.ndarray) -> None:
+        """The mean of each field, and the variance of those that are no cameras."""
+        sample, self._means, self._variances = windows.observations(rows), {}, {}
+        for key in windows.spec.observations:
+            values, real = self._floats(windows, key, sample[key]), self._real(windows, key, sample)
+            self._means[key] = masked_mean(values, real, 0)
+            self._variances[key] = masked_mean((values - self._means[key]).square(), real).item() or 1.0
+
+    def _score(self, windows: Windows, ends: np.ndarray, steps: list[int]) -> dict[tuple[str, str], list[Tensor]]:
+        """By name and field: scores [B, S] of the stretches that have the field."""
+        found: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
+        batch = max(windows.spec.fitting(BATCH * len(steps)) // len(steps), 1)
+        others = windows.like(ends, steps[-1])
+        for part in np.array_split(np.arange(len(ends)), -(-len(ends) // batch)):
+            rows, other_rows = (windows.rows(each[part], steps[-1] + 1)[0] for each in (ends, others))
+            real = windows.observations(rows[:, [0, *steps]])
+            for pattern, guess, counted in self._guesses(windows, rows, other_rows, real, steps):
+                for key in windows.spec.observations:
+                    truth, mask = self._floats(windows, key, real[key]), self._real(windows, key, real)
+                    truth, mask = (x[:, -1:] if "reconstruction" in pattern else x[:, 1:] for x in (truth, mask))
+                    guessed = self._means[key] if guess is None else self._floats(windows, key, guess[key])
+                    has = mask.flatten(1).any(1) & torch.as_tensor(counted, device=mask.device)
+                    if has.any():
+                        compared = (guessed.expand_as(truth)[has], truth[has], mask[has])
+                        for metric, values in self._compare(windows, key, *compared):
+                            found[pattern.format(metric), key].append(values.cpu().double())
+        return found
 
     def _guesses(
-        self, windows: Windows, last: np.ndarray, real: Observation, steps: int
-    ) -> dict[str, Observation | None]:
-        """Each way of guessing, by the pattern of its score's name. None stands for the mean observation."""
-        decoded = self.autoencoder.decode(self.autoencoder.encode({key: value[:, -1] for key, value in real.items()}))
-        guesses: dict[str, Observation | None] = {
-            "reconstruction_{}": {key: value[:, None] for key, value in decoded.items()},
-            "reconstruction_{}_mean_frame": None,
-        }
-        if self.world_model is not None:
-            guesses["{}"] = continue_from(windows, self.autoencoder, self.world_model, last, steps)
-            guesses["{}_repeat_last"] = {key: value[:, :1] for key, value in real.items()}
-            guesses["{}_shuffled_actions"] = continue_from(
-                windows, self.autoencoder, self.world_model, last, steps, True
+        self, windows: Windows, rows: np.ndarray, others: np.ndarray, real: Observation, steps: list[int]
+    ) -> Iterator[tuple[str, Observation | None, Any]]:
+        """The pattern of a score's name, the guess or None for the mean, and the stretches for which it counts."""
+        autoencoder, model, scored = self.autoencoder, self.world_model, [step - 1 for step in steps]
+        if steps[0] == 1:
+            latents = autoencoder.encode({key: value[:, -1] for key, value in real.items()})
+            yield RECONSTRUCTION, decoded(autoencoder, latents[:, None]), True
+            yield RECONSTRUCTION + "_mean_frame", None, True
+        if model is None:
+            return
+        past = past_at(windows, autoencoder, model, rows[:, 0])
+
+        def following(actions_of: np.ndarray) -> Observation:
+            return decoded(
+                autoencoder, predict_sequence(model.predict, past, windows.actions_between(actions_of))[:, scored]
             )
-        return guesses
+
+        yield "{}", following(rows), True
+        yield "{}_repeat_last", {key: value[:, :1] for key, value in real.items()}, True
+        if (acted := [bool(windows.known_actions(each).any()) for each in windows.episodes[rows[:, 0]]]).count(True):
+            yield "{}_shuffled_actions", following(others), acted
+        if isinstance(windows, Jumps) and steps[0] == 1 and steps[-1] <= windows.longest:
+            jumps = [
+                predict_sequence(model.predict, past, windows.actions_between(rows[:, [0, step]])) for step in steps
+            ]
+            yield "{}_one_jump", decoded(autoencoder, torch.cat(jumps, 1)), True
+
+    def _compare(
+        self, windows: Windows, key: str, guess: Tensor, truth: Tensor, real: Tensor
+    ) -> Iterator[tuple[str, Tensor]]:
+        error = masked_mean((guess - truth).square().flatten(2), real.flatten(2), 2)
+        if windows.spec.observations[key].kind != "image":
+            yield "mse", error / self._variances[key]
+            return
+        yield "psnr", psnr(error)
+        sizes = torch.stack([real[:, 0, :, 0, 0].sum(1), real[:, 0, 0, :, 0].sum(1)], 1)
+        for name, measure in self.measures.items():
+            values = torch.empty_like(error)
+            for size in sizes.unique(dim=0):
+                same = (sizes == size).all(1)
+                cut = (x[same, :, : size[0], : size[1]].flatten(0, 1).movedim(3, 1) for x in (guess, truth))
+                values[same] = measure(next(cut), next(cut)).float().to(error.device).view(-1, error.shape[1])
+            yield name, values
+
+    @staticmethod
+    def _summarise(near: dict[Any, list[Tensor]], far: dict[Any, list[Tensor]], keys: list[str]) -> Scores:
+        scores: Scores = {}
+        for name in dict.fromkeys(name for name, key in near if key in keys):
+            parts = ([each for key in keys for each in found.get((name, key), ())] for found in (near, far))
+            by_horizon = [torch.cat(part).mean(0) for part in parts if part]
+            scores[name] = by_horizon[0].mean().item()
+            if not name.startswith(RECONSTRUCTION.format("")):
+                scores[f"{name}_by_horizon"] = torch.cat(by_horizon).tolist()
+        return scores
 
     @staticmethod
     def _floats(windows: Windows, key: str, values: Tensor) -> Tensor:
-        field = windows.store.spec.observations[key]
+        field = windows.spec.observations[key]
         return values / 255 if field.kind == "image" else field.features(values)
+
+    @classmethod
+    def _real(cls, windows: Windows, key: str, observation: Observation) -> Tensor:
+        """In the shape of `_floats`."""
+        values = cls._floats(windows, key, observation[key])
+        mask = observation.get(real_key(key), values.new_ones(1, dtype=torch.bool))
+        return (mask[..., :1] if windows.spec.observations[key].classes else mask).expand_as(values)

@@ -75,6 +75,8 @@ class RunningMoments(nn.Module):
         return torch.addcmul(self.mean, standardised, self.std)
 
 
-def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """The mean of the entries where `mask`, of the same shape, is true."""
-    return values.where(mask, 0).sum() / mask.sum().clamp(min=1)
+def masked_mean(values: Tensor, mask: Tensor, dim: int | None = None) -> Tensor:
+    """The mean of the entries where `mask` is true, and zero where there are none. The mask may broadcast only in
+    the dimensions that remain.
+    """
+    return values.where(mask, 0).sum(dim) / mask.sum(dim).clamp(min=1)

@@ -43,8 +43,39 @@ class Rope(nn.Module):
 
     def forward(self, tokens: int) -> Rotation:
         """For the grid's tokens, followed by others that have no position and do not turn."""
-        angles = F.pad(self.angles, (0, 0, 0, tokens - len(self.angles)))[:, None, None]
-        return torch.cat([angles.cos(), angles.cos()], -1), torch.cat([-angles.sin(), angles.sin()], -1)
+        return _rotation(F.pad(self.angles, (0, 0, 0, tokens - len(self.angles))))
+
+
+class VideoRope(nn.Module):
+    """A quarter of a head's channel pairs each turn with the row, the column and the frame, and a quarter do not."""
+
+    angles: Tensor
+    pace: Tensor
+
+    def __init__(self, cells: Tensor, head_width: int) -> None:
+        """`cells` [M, 2] has each token's row and column."""
+        super().__init__()
+        count = head_width // 8
+        frequencies = 20.0 ** -(torch.arange(count) / count)
+        self.register_buffer("angles", F.pad((cells[..., None] * frequencies).flatten(1), (0, 2 * count)), False)
+        self.register_buffer("pace", F.pad(frequencies, (2 * count, count)), False)
+
+    def forward(self, frames: int) -> Rotation:
+        times = torch.arange(frames, device=self.pace.device)[:, None, None]
+        return _rotation((self.angles + times * self.pace).flatten(0, 1))
+
+
+def _rotation(angles: Tensor) -> Rotation:
+    cos, sin = angles[:, None].cos(), angles[:, None].sin()
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def _turned(x: Tensor, rotation: Rotation | None) -> Tensor:
+    """[B, N, heads, C] with the last N of the rotation's positions."""
+    if rotation is None:
+        return x
+    cos, sin = (each[len(each) - x.shape[1] :] for each in rotation)
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 
 
 class RmsNorm(nn.Module):
@@ -67,15 +98,22 @@ class Attention(nn.Module):
         self.qk_gain = nn.Parameter(torch.ones(2, 1, width // heads)) if qk_norm else None
 
     def forward(self, x: Tensor, rotation: Rotation | None = None, visible: Tensor | None = None) -> Tensor:
-        """`visible` [B, N] is false for the tokens that none may attend to."""
-        pair, value = self.qkv(x).unflatten(2, (3, self.heads, -1)).split([2, 1], 2)
+        """`visible` [B, 1, N or 1, N] says which tokens each may attend to."""
+        return self.attend(*self.project(x), rotation, visible)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values [B, N, heads, C], which do not know their positions yet."""
+        query, key, value = self.qkv(x).unflatten(2, (3, self.heads, -1)).unbind(2)
         if self.qk_gain is not None:
-            pair = self.norm(pair) * self.qk_gain
-        if rotation is not None:
-            pair = torch.addcmul(pair * rotation[0], pair.roll(pair.shape[-1] // 2, -1), rotation[1])
-        query, key = pair.to(value.dtype).transpose(1, 3).unbind(2)
-        mask = None if visible is None else visible[:, None, None]
-        attended = F.scaled_dot_product_attention(query, key, value.squeeze(2).transpose(1, 2), mask)
+            query, key = self.norm(query) * self.qk_gain[0], self.norm(key) * self.qk_gain[1]
+        return query, key, value
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, rotation: Rotation | None, visible: Tensor | None
+    ) -> Tensor:
+        """There may be more keys than queries, which then stand at their end."""
+        query, key = (_turned(each, rotation).to(value.dtype).transpose(1, 2) for each in (query, key))
+        attended = F.scaled_dot_product_attention(query, key, value.transpose(1, 2), visible)
         return self.out(attended.transpose(1, 2).flatten(2))
 
 
@@ -130,14 +168,33 @@ class Modulation(nn.Module):
         return torch.addcmul(shift, self.norm(x), 1 + scale), *gate
 
 
-class ModulatedBlock(nn.Module):
+class _Modulated(nn.Module):
     def __init__(self, width: int, heads: int, mlp_ratio: float, condition_width: int) -> None:
         super().__init__()
         self.attention, self.mlp = Attention(width, heads, qk_norm=True), SwiGlu(width, mlp_ratio)
         self.before_attention, self.before_mlp = Modulation(condition_width, width), Modulation(condition_width, width)
 
-    def forward(self, x: Tensor, condition: Tensor, rotation: Rotation) -> Tensor:
-        normed, gate = self.before_attention(x, condition)
-        x = torch.addcmul(x, gate, self.attention(normed, rotation))
+    def _with_mlp(self, x: Tensor, condition: Tensor) -> Tensor:
         normed, gate = self.before_mlp(x, condition)
         return torch.addcmul(x, gate, self.mlp(normed))
+
+
+class ModulatedBlock(_Modulated):
+    def forward(self, x: Tensor, condition: Tensor, rotation: Rotation, visible: Tensor | None = None) -> Tensor:
+        normed, gate = self.before_attention(x, condition)
+        return self._with_mlp(torch.addcmul(x, gate, self.attention(normed, rotation, visible)), condition)
+
+
+class CausalBlock(_Modulated):
+    """For frames [B, T, M, C] with a condition each, [B, T, 1, C], which also attend to earlier ones in a cache."""
+
+    def forward(
+        self, x: Tensor, condition: Tensor, rotation: Rotation, visible: Tensor, cache: Tensor | None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """Also returns all keys and values. They are kept unturned, so that their frames can count from zero."""
+        normed, gate = self.before_attention(x, condition)
+        query, key, value = self.attention.project(normed.flatten(1, 2))
+        if cache is not None:
+            key, value = torch.cat([cache[:, 0], key], 1), torch.cat([cache[:, 1], value], 1)
+        attended = self.attention.attend(query, key, value, rotation, visible).view_as(x)
+        return self._with_mlp(torch.addcmul(x, gate, attended), condition), (key, value)

@@ -35,7 +35,7 @@ class TwoHot(nn.Module):
             typical = target.abs().sum() / target.count_nonzero().clamp(min=1)
             self.unit.copy_(self.unit.where(self.unit > 0, typical))
         x = (target / self.unit.where(self.unit > 0, 1.0)).clamp(self.bins[0], self.bins[-1])
-        above = torch.bucketize(x, self.bins).clamp(1, self.size - 1)
+        above = torch.bucketize(x.contiguous(), self.bins).clamp(1, self.size - 1)
         share = (x - self.bins[above - 1]) / (self.bins[above] - self.bins[above - 1])
         pair, weights = torch.stack([above - 1, above], -1), torch.stack([1 - share, share], -1)
         if self.training:

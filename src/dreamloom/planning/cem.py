@@ -1,14 +1,17 @@
 """The cross-entropy method over action sequences, for many problems at once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dreamloom.core.batched import LATENT, Observation, rows_where
 from dreamloom.core.schema import PlannerConfig
 from dreamloom.core.spec import Field
-from dreamloom.dynamics.world_model import Predict
+from dreamloom.data.windows import Window
+from dreamloom.dynamics.rollouts import Past, Predict
 from dreamloom.nn.distributions import MultiCategorical
 
 FIRST_STD, LEAST_STD = 0.7, 0.05
@@ -23,17 +26,18 @@ class Planner:
     action: Field
     config: PlannerConfig
     gamma: float
+    usual: tuple[Tensor, Tensor] | None = None  # the mean and deviation [A] of continuous actions to search from
 
     @torch.no_grad()
-    def plan(self, latents: Tensor, actions: Tensor, plan: Tensor, goal: Tensor | None = None) -> Tensor:
-        """Improve `plan` for contexts [B, K, N, C] with their K − 1 actions: for reward, or toward latents `goal`."""
-        batch, samples = len(latents), self.config.samples
-        latents, actions = latents.repeat_interleave(samples, 0), actions.repeat_interleave(samples, 0)
+    def plan(self, past: Past, plan: Tensor, goal: Tensor | None = None) -> Tensor:
+        """Improve `plan` for reward, or toward latents `goal`."""
+        batch, samples = len(plan), self.config.samples
+        past = past.map(lambda each: each.repeat_interleave(samples, 0))
         goal = None if goal is None else goal.expand(batch, -1, -1).repeat_interleave(samples, 0)
-        std = torch.full_like(plan, FIRST_STD)
+        std = self.usual[1].expand_as(plan) if self.usual else torch.full_like(plan, FIRST_STD)
         for _ in range(self.config.iterations):
             candidates = self._draw(plan, std)
-            scores = self._score(latents, actions, candidates.flatten(0, 1), goal).view(batch, samples)
+            scores = self._score(past, candidates.flatten(0, 1), goal).view(batch, samples)
             best = scores.topk(min(self.config.elites, samples), 1).indices
             elites = candidates.take_along_dim(best[..., None, None], 1)
             plan, std = elites.mean(1), elites.std(1, correction=0).clamp(min=LEAST_STD)
@@ -42,7 +46,9 @@ class Planner:
     def blank(self, batch: int, device: torch.device) -> Tensor:
         """The plan without any preference."""
         step = [1 / count for count in self.action.classes for _ in range(count)] or [0.0] * self.action.width
-        return torch.tensor(step, device=device).expand(batch, self.config.horizon, -1)
+        return (self.usual[0] if self.usual else torch.tensor(step, device=device)).expand(
+            batch, self.config.horizon, -1
+        )
 
     def first_action(self, plan: Tensor) -> Tensor:
         return MultiCategorical(plan[:, 0], self.action.classes).mode if self.action.classes else plan[:, 0]
@@ -54,14 +60,12 @@ class Planner:
         probabilities = mean.lerp(self.blank(1, plan.device), UNIFORM_SHARE)
         return self.action.features(MultiCategorical(probabilities.log(), self.action.classes).sample())
 
-    def _score(self, latents: Tensor, actions: Tensor, candidates: Tensor, goal: Tensor | None) -> Tensor:
+    def _score(self, past: Past, candidates: Tensor, goal: Tensor | None) -> Tensor:
         """Discounted reward while the episode lasts, or minus the distance to the goal summed over the steps."""
-        total, weight = latents.new_zeros(len(latents)), latents.new_ones(len(latents))
+        total, weight = candidates.new_zeros(len(candidates)), candidates.new_ones(len(candidates))
         distance = torch.zeros_like(total)
         for action in candidates.unbind(1):
-            actions = torch.cat([actions, action[:, None]], 1)
-            prediction = self.predict(latents, actions)
-            latents, actions = torch.cat([latents[:, 1:], prediction.latent[:, None]], 1), actions[:, 1:]
+            prediction, past = past.advance(self.predict, action)
             if goal is None:
                 total += weight * prediction.reward
                 weight = weight * self.gamma * (1 - prediction.termination)
@@ -76,8 +80,10 @@ class Planner:
 class PlannerActor:
     """An `Actor` that plans again at every step, starting from the rest of its last plan."""
 
-    def __init__(self, planner: Planner, context: int, goal: Tensor | None = None) -> None:
-        self.planner, self.context, self.goal = planner, context, goal
+    def __init__(
+        self, planner: Planner, context: int, past_of: Callable[[Window], Past], goal: Tensor | None = None
+    ) -> None:
+        self.planner, self.context, self.past_of, self.goal = planner, context, past_of, goal
         self._memory: tuple[Tensor, ...] = ()
 
     def __call__(self, observation: Observation, first: Tensor) -> Tensor:
@@ -86,12 +92,18 @@ class PlannerActor:
         fresh = (
             latent.expand(-1, self.context, -1, -1),
             latent.new_zeros(len(first), self.context - 1, field.width),
+            first.new_zeros(len(first), self.context),
             blank,
         )
-        latents, actions, plan = (rows_where(first, *pair) for pair in zip(fresh, self._memory or fresh, strict=True))
-        latents = torch.cat([latents[:, 1:], latent], 1)
-        plan = self.planner.plan(latents, actions, plan, self.goal)
+        latents, actions, mask, plan = (
+            rows_where(first, *pair) for pair in zip(fresh, self._memory or fresh, strict=True)
+        )
+        latents, mask = torch.cat([latents[:, 1:], latent], 1), F.pad(mask[:, 1:], (0, 1), value=True)
+        nothing = latent.new_zeros(actions.shape[:2])
+        with torch.no_grad():
+            past = self.past_of(Window(latents, actions, nothing, nothing.bool(), mask, {}))
+        plan = self.planner.plan(past, plan, self.goal)
         action = self.planner.first_action(plan)
         actions = torch.cat([actions, field.features(action)[:, None]], 1)[:, 1:]
-        self._memory = (latents, actions, torch.cat([plan[:, 1:], blank[:, :1]], 1))
+        self._memory = (latents, actions, mask, torch.cat([plan[:, 1:], blank[:, :1]], 1))
         return action

@@ -14,6 +14,7 @@ from dreamloom.core.schema import Config
 from dreamloom.core.targets import build
 from dreamloom.core.weights import load_weights, read_weights
 from dreamloom.dynamics.transformer import FlowTransformer
+from dreamloom.dynamics.video import VideoTransformer
 from dreamloom.dynamics.world_model import MlpWorldModel
 from dreamloom.flow.matching import Flow, shift_for
 from dreamloom.policy.actor_critic import ActorCritic
@@ -21,7 +22,7 @@ from dreamloom.training.checkpoints import Checkpoints
 
 BUILTIN: dict[str, dict[str, type[nn.Module]]] = {
     "stage_1": {"small": SmallAutoencoder, "rae": RepresentationAutoencoder},
-    "stage_2": {"mlp": MlpWorldModel, "transformer": FlowTransformer},
+    "stage_2": {"mlp": MlpWorldModel, "transformer": FlowTransformer, "video_transformer": VideoTransformer},
     "policy": {"actor_critic": ActorCritic},
 }
 SECTIONS = {"autoencoder": "stage_1", "world_model": "stage_2", "generator": "stage_2", "policy": "policy"}
@@ -75,3 +76,19 @@ def load_initial_weights(config: Config, modules: Mapping[str, nn.Module]) -> No
             if path.is_dir() and name not in (state or {}):
                 raise UserError(f"{source} is not a run with a trained {name}.")
             load_weights(module, state[name]["ema"] if state else read_weights(path, source), source)
+
+
+def pinned(name: Any) -> Any:
+    """A local path made absolute, so that the run works from any folder. A name on the Hub stays."""
+    path = Path(name).expanduser() if isinstance(name, str) and name else None
+    return str(path.absolute()) if path and path.exists() else name
+
+
+def pin_networks(config: Config) -> None:
+    if "encoder_name" in config.stage_1.params:
+        config.stage_1.params["encoder_name"] = pinned(config.stage_1.params["encoder_name"])
+    text, features = config.conditioning.text_encoder, config.features
+    text.model_name, features.encoder_name = pinned(text.model_name), pinned(features.encoder_name)
+    features.inception_weights = pinned(features.inception_weights)
+    if features.lpips_weights:
+        features.lpips_weights = (pinned(features.lpips_weights[0]), pinned(features.lpips_weights[1]))

@@ -26,6 +26,7 @@ class Request:
     beneath: Layer  # what the run of `stage_1.ckpt` settled
     factory: Factory | None
     trust_code: bool
+    progress: Progress
 
     def resolve(self, traits: Sequence[str] = (), origin: Layer | None = None) -> Config:
         return resolve(self.file, self.overrides, self.smoke, self.stored, traits, merge(self.beneath, origin or {}))

@@ -55,7 +55,10 @@ def translate(layer: Layer) -> Layer:
             elif target.endswith("IG"):
                 params.setdefault("base_model_depth", 8)
     if "nwm" in (_section(layer, "conditioning").get("type"), _section(layer, "dataset").get("condition_type")):
-        raise UserError("conditioning.type 'nwm' is for navigation, which the recipe 'generate' does not do.")
+        raise UserError(
+            "conditioning.type 'nwm' would need RAEv2's navigation model, and dreamloom's is another. "
+            "Use the recipe 'navigation', which takes the same data, context_size and len_traj_pred."
+        )
     dropped = []
     _section(_section(layer, "conditioning"), "arch").pop("n_action_tokens", None)  # Only navigation reads it.
     for guidance in _section(layer, "guidance").values():

@@ -11,7 +11,7 @@ from dreamloom.core.config import Layer, apply_layer, changed_keys, escape, inte
 from dreamloom.core.errors import UserError
 from dreamloom.core.schema import MODEL_SECTIONS, Config, OptimizerConfig
 from dreamloom.core.typed import structure
-from dreamloom.recipes.catalog import IMAGE_RECIPES, recipe_path, recipes
+from dreamloom.recipes.catalog import IMAGE_RECIPES, RECORDING_RECIPES, recipe_path, recipes
 from dreamloom.recipes.raev2 import is_raev2, settle_params, translate
 from dreamloom.training.learner import micro_batch_size
 from dreamloom.training.optim import check_schedule
@@ -19,7 +19,7 @@ from dreamloom.training.optim import check_schedule
 logger = logging.getLogger(__name__)
 
 ORIGIN = {"env": ("id", "kwargs", "keys", "pixels", "action_repeat", "atari_protocol"), "training": ("image_size",)}
-TRAITS = ("with_cameras", "model_free", "offline")
+TRAITS = ("with_cameras", "model_free", "offline", "with_rewards")
 
 # What the stored weights, episodes or random streams depend on.
 FIXED_ON_RESUME = (
@@ -111,7 +111,14 @@ def checked(values: Layer) -> Config:
         raise UserError("A model-free update takes one window of real play. Raise agent.horizon, not grad_accum_steps.")
     if config.agent.model_free and config.dataset.data_dir:
         raise UserError("A model-free agent learns in the real environment. Drop dataset.data_dir or agent.model_free.")
-    if not config.env.id and not config.dataset.data_dir and config.recipe not in IMAGE_RECIPES:
+    if config.recipe in RECORDING_RECIPES and not (config.dataset.data_dir or config.dataset.mix):
+        raise UserError("dataset.data_dir is not set. Give a folder of recordings, such as dataset.data_dir=videos.")
+    if (
+        not config.env.id
+        and not config.dataset.mix
+        and not config.dataset.data_dir
+        and config.recipe not in IMAGE_RECIPES
+    ):
         raise UserError("env.id is empty. Name a game or a Gymnasium environment, such as env.id=Pong.")
     return config
 

@@ -49,7 +49,11 @@ class Run:
     def sample(
         self, count: int = 1, *, label: int | str | None = None, text: str | None = None, seed: int = 0
     ) -> np.ndarray:
-        """Pictures from a generator, as uint8 [count, H, W, 3]. `label` is a class's name or number."""
+        """Pictures from a generator, as uint8 [count, H, W, 3]. `label` is a class's name or number.
+
+        From a world model, held-out clips as uint8 [count, T, H, W, 3]: a row for each camera, with the real view on
+        the left and the predicted one on the right. A `text` replaces the episodes' own instruction.
+        """
         self._lacks("generator to sample from")
 
     def make_env(self, render_mode: str | None = None, max_episode_steps: int | None = None) -> gym.Env:
@@ -86,6 +90,10 @@ class Run:
 
     def _conclude(self, team: Team) -> tuple[dict[str, Any], list[Path]]:
         """Write the scores and the pictures that end a training. Every process of the team calls this."""
+        raise NotImplementedError
+
+    def _write_samples(self, out: Path, count: int, **asked: Any) -> list[Path]:
+        """What `dreamloom sample` does."""
         raise NotImplementedError
 
     def _lacks(self, what: str) -> NoReturn:

@@ -59,7 +59,7 @@ def train(
         with explaining_failures(path):
             stored = _stored_config(path, trust_code)
             beneath = {} if stored else _stage_1_of_run(merge(file, layer), trust_code)
-            request = Request(path, file, layer, smoke, stored, beneath, env, trust_code)
+            request = Request(path, file, layer, smoke, stored, beneath, env, trust_code, display)
             try:
                 run, summary = _run(request, display)
             except NonFiniteError as error:

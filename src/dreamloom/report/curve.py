@@ -65,17 +65,20 @@ def draw_curve(run: Path, path: Path, config: Config, scores: Mapping[str, Any])
 
 
 def draw_losses(run: Path, path: Path) -> Path:
-    """A panel for each model of an image run that has trained. A term is drawn from where it starts."""
+    """A panel for each model that has trained. A term is drawn from where it starts."""
     rows = read_metrics(run)
     terms = {
         "autoencoder": ("l1", "perceptual"),
+        "world_model": ("flow",),
         "discriminator": ("loss",),
         "generator": ("flow", "early_flow", "repa"),
     }
     tasks = [task for task in terms if rows[task]]
     figure = Figure(figsize=(4.5 * max(len(tasks), 1), 3.6), layout="constrained")
     for index, task in enumerate(tasks):
-        axes = figure.add_subplot(1, len(tasks), index + 1, title=task, xlabel="updates", ylabel="loss", yscale="log")
+        axes = figure.add_subplot(
+            1, len(tasks), index + 1, title=task.replace("_", " "), xlabel="updates", ylabel="loss", yscale="log"
+        )
         for term in [term for term in terms[task] if term in rows[task][0]] or ["loss"]:
             if started := [row for row in rows[task] if row[term]]:
                 axes.plot([row["step"] for row in started], [row[term] for row in started], ".-", label=term)

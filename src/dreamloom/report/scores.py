@@ -16,20 +16,80 @@ def describe_scores(scores: Mapping[str, Any]) -> str:
             f"  random player   {scores['random_return_mean']:.1f}",
             f"  doing nothing   {scores['noop_return_mean']:.1f}",
         ]
+    where = "on the training episodes" if scores.get("split") == "training" else "held out"
+    steps = sum(step == place for place, step in enumerate(scores.get("horizons", ()), 1))
     for metric, unit in (("psnr", "{:.1f} dB"), ("mse", "{:.3g} of the variance")):
         rows = (
-            ("Reconstruction", f"reconstruction_{metric}", ", held out"),
+            ("Reconstruction", f"reconstruction_{metric}", f", {where}"),
             ("  mean frame", f"reconstruction_{metric}_mean_frame", ""),
-            ("Prediction", metric, f", 1 to {len(scores.get(f'{metric}_by_horizon', ()))} steps ahead"),
+            ("Prediction", metric, f", 1 to {steps} steps ahead"),
+            ("  in one jump", f"{metric}_one_jump", ""),
             ("  repeat last", f"{metric}_repeat_last", ""),
             ("  other actions", f"{metric}_shuffled_actions", ""),
         )
         lines += [f"{label:<18}{unit.format(scores[key])}{note}" for label, key, note in rows if key in scores]
+    if "ssim" in scores:
+        lines += _by_horizon(scores)
+    if "goal_distance" in scores:
+        lines += [
+            f"Plans end         {scores['goal_distance']:.3g} from their goals",
+            f"  standing still  {scores['goal_distance_standing_still']:.3g}",
+            f"  random moves    {scores['goal_distance_random']:.3g}",
+            f"  the mean move   {scores['goal_distance_mean_move']:.3g}",
+        ]
     if "without_ema" in scores:
         lines += ["Without EMA:", *(f"  {line}" for line in describe_scores(scores["without_ema"]).splitlines())]
     if "env_steps" in scores:
         lines.append(f"Trained on {scores['env_steps']:,} real steps in {clock(scores['train_seconds'])}")
     return "\n".join(lines)
+
+
+def predicted_metrics(scores: Mapping[str, Any]) -> list[str]:
+    return [key.removesuffix("_repeat_last") for key in scores if key.endswith("_repeat_last")]
+
+
+def _by_horizon(scores: Mapping[str, Any]) -> list[str]:
+    horizons = scores["horizons"]
+    shown = [place for place, step in enumerate(horizons) if step.bit_count() == 1 or step == horizons[-1]]
+    tables = [(metric, scores, metric) for metric in predicted_metrics(scores) if metric != "mse"]
+    if len(scores["cameras"]) > 1:
+        tables += [(f"psnr of {name[-18:]}", own, "psnr") for name, own in scores["cameras"].items()]
+    lines = [f"{'Steps ahead':<26}" + "".join(f"{horizons[place]:>8}" for place in shown)]
+    for title, own, metric in tables:
+        for label, ending in ((title, ""), ("  repeat last", "_repeat_last"), ("  other actions", "_shuffled_actions")):
+            if values := own.get(f"{metric}{ending}_by_horizon"):
+                digits = 1 if metric == "psnr" else 3
+                lines.append(f"{label:<26}" + "".join(f"{values[i]:>8.{digits}f}" for i in shown if i < len(values)))
+    return lines
+
+
+def describe_dataset(summary: Mapping[str, Any]) -> str:
+    count, rates = summary["episodes"], summary["fps"]
+    span = " to ".join(dict.fromkeys(f"{summary[end]:,}" for end in ("shortest", "longest")))
+    rate = f", {' to '.join(dict.fromkeys(f'{each:g}' for each in (rates[0], rates[-1])))} a second" if rates else ""
+    lines = [
+        f"Format    {summary['format']}",
+        f"Episodes  {count:,}" + (f", of which {summary['heldout']:,} are held out" if summary["heldout"] else ""),
+        f"Frames    {summary['frames']:,}, {span} an episode{rate}",
+    ]
+    for name, field in summary["fields"].items():
+        kind, size = ("Camera", field["shape"][1::-1]) if name in summary["cameras"] else ("Vector", field["shape"])
+        calibrated = f", calibrated in {field['calibrated']:,}" if field["calibrated"] else ""
+        lines.append(
+            f"{kind:<10}{name}: stored as {'×'.join(map(str, size))}, in {field['episodes']:,} episode(s){calibrated}"
+        )
+    classes = "×".join(map(str, summary["action_classes"]))
+    actions = f"{classes} choices" if classes else f"{summary['action_size']} number(s)"
+    lines.append(
+        f"Actions   {actions}, in {summary['with_actions']:,} episode(s)"
+        if summary["with_actions"]
+        else "Actions   none"
+    )
+    for name in ("rewards", "text", "poses"):
+        lines += (
+            [f"{name.capitalize():<10}in {summary[f'with_{name}']:,} episode(s)"] if summary[f"with_{name}"] else []
+        )
+    return "\n".join([*lines, *(f"Warning: {warning}" for warning in summary["warnings"])])
 
 
 def _describe_image_scores(scores: Mapping[str, Any]) -> str:

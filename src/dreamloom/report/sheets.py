@@ -35,16 +35,21 @@ def write_sheet(path: Path, rows: Sequence[tuple[str, np.ndarray]]) -> None:
         sheet.save(partial)
 
 
-def check_destination(path: Path) -> None:
-    if not path.is_dir() and (path.exists() or path.suffix) and path.suffix.lower() not in WRITABLE:
-        raise UserError(f"--out must be a folder, or a picture that ends in {', '.join(WRITABLE)}, but is {path}.")
+def check_destination(path: Path, suffixes: Sequence[str] = WRITABLE) -> None:
+    if not path.is_dir() and (path.exists() or path.suffix) and path.suffix.lower() not in suffixes:
+        raise UserError(f"--out must be a folder, or a file that ends in {', '.join(suffixes)}, but is {path}.")
+
+
+def next_numbered(folder: Path, suffix: str, count: int) -> list[Path]:
+    """New files, numbered after those that the folder has."""
+    first = max((int(each.stem) + 1 for each in folder.glob(f"*{suffix}") if each.stem.isdecimal()), default=0)
+    return [folder / f"{number:05d}{suffix}" for number in range(first, first + count)]
 
 
 def write_pictures(path: Path, pictures: np.ndarray) -> list[Path]:
     """A file takes them side by side in a grid. A folder takes one file each, numbered after those that it has."""
     if path.is_dir() or not path.suffix:
-        first = max((int(each.stem) + 1 for each in path.glob("*.png") if each.stem.isdecimal()), default=0)
-        files = {path / f"{number:05d}.png": picture for number, picture in enumerate(pictures, first)}
+        files = dict(zip(next_numbered(path, ".png", len(pictures)), pictures, strict=True))
     else:
         columns = math.ceil(math.sqrt(len(pictures)))
         padded = np.pad(pictures, ((0, -len(pictures) % columns), (0, 0), (0, 0), (0, 0)), constant_values=68)

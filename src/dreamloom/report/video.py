@@ -1,6 +1,7 @@
 """Real frames beside predicted ones, as a video and as a still."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import av
@@ -9,48 +10,85 @@ from PIL import Image, ImageDraw, ImageFont
 
 from dreamloom.core.files import atomic
 from dreamloom.imagination.drawing import as_rgb
+from dreamloom.report.sheets import next_numbered
 
 PANEL_HEIGHT, LABEL_HEIGHT, GAP = 320, 28, 4
 FRAMES_PER_SECOND = 15
 STILL_STEPS = (1, 2, 4, 8, 15, 30)
 
-Clips = Sequence[np.ndarray]
-"""For each camera, uint8 frames [clips, T, H, W, C]."""
+CLIP_SUFFIXES = (".mp4", ".gif", ".png")
+
+Views = Mapping[str, tuple[np.ndarray, np.ndarray]]
+"""For each camera its real and its predicted frames, uint8 [clips, T, H, W, C]. An absent camera is black."""
 
 
-def write_video(path: Path, real: Clips, predicted: Clips) -> None:
-    with atomic(path) as partial, av.open(str(partial), "w") as container:
-        stream = container.add_stream("libx264", rate=FRAMES_PER_SECOND, options={"crf": "20"})
-        stream.pix_fmt = "yuv420p"
-        stream.width, stream.height = next(_frames(real, predicted)).size
-        for image in _frames(real, predicted):
-            container.mux(stream.encode(av.VideoFrame.from_image(image)))
-        container.mux(stream.encode())
-
-
-def write_still(path: Path, real: Clips, predicted: Clips) -> None:
-    """The last clip at a few steps, real above predicted."""
-    steps = [step for step in STILL_STEPS if step <= real[0].shape[1]]
+def side_by_side(views: Views) -> np.ndarray:
+    """[clips, T, H, W, 3] at the frames' own size, with a row for each camera."""
+    width = max(real.shape[3] for real, _ in views.values())
+    margins = [((0, 0),) * 3 + ((0, width - real.shape[3]), (0, 0)) for real, _ in views.values()]
     rows = [
-        [_panel(clips[-1, step - 1], f"{name}, step {step}", 192) for step in steps]
-        for pair in zip(real, predicted, strict=True)
-        for name, clips in zip(("real", "model"), pair, strict=True)
+        [np.pad(as_rgb(each), margin) for each in pair] for pair, margin in zip(views.values(), margins, strict=True)
+    ]
+    return np.concatenate([np.concatenate(row, 3) for row in rows], 2)
+
+
+def write_clips(path: Path, views: Views) -> list[Path]:
+    """A file takes the clips one after another, or as a still. A folder takes one MP4 each."""
+    if path.suffix and not path.is_dir():
+        (write_still if path.suffix.lower() == ".png" else write_video)(path, views)
+        return [path]
+    files = next_numbered(path, ".mp4", len(next(iter(views.values()))[0]))
+    for clip, file in enumerate(files):
+        write_video(file, {name: (real[[clip]], predicted[[clip]]) for name, (real, predicted) in views.items()})
+    return files
+
+
+def write_video(path: Path, views: Views) -> None:
+    frames = _frames(views)
+    first = next(frames)
+    with atomic(path) as partial:
+        if path.suffix.lower() == ".gif":
+            first.save(partial, save_all=True, append_images=frames, duration=1000 // FRAMES_PER_SECOND, loop=0)
+            return
+        with av.open(str(partial.absolute()), "w") as container:
+            stream = container.add_stream("libx264", rate=FRAMES_PER_SECOND, options={"crf": "20", "preset": "fast"})
+            stream.pix_fmt = "yuv420p"
+            stream.width, stream.height = first.size
+            for image in itertools.chain([first], frames):
+                container.mux(stream.encode(av.VideoFrame.from_image(image)))
+            container.mux(stream.encode())
+
+
+def write_still(path: Path, views: Views) -> None:
+    """The last clip with the most cameras at a few steps, real above predicted."""
+    present = np.sum([real.any((1, 2, 3, 4)) for real, _ in views.values()], 0)
+    clip, length = np.flatnonzero(present == present.max())[-1], next(iter(views.values()))[0].shape[1]
+    rows = [
+        [
+            _panel(frames[clip, step - 1], f"{kind}, step {step}", 192 if len(views) == 1 else 140)
+            for step in STILL_STEPS
+            if step <= length
+        ]
+        for pair in views.values()
+        for kind, frames in zip(("real", "model"), pair, strict=True)
+        if pair[0][clip].any() or not present[clip]
     ]
     with atomic(path) as partial:
         _tile(rows).save(partial)
 
 
-def _frames(real: Clips, predicted: Clips) -> Iterator[Image.Image]:
-    for clip, t in np.ndindex(real[0].shape[:2]):
-        yield _tile(
-            [
-                [_panel(seen[clip, t], "real"), _panel(guessed[clip, t], f"model, {t + 1} steps on its own")]
-                for seen, guessed in zip(real, predicted, strict=True)
-            ]
-        )
+def _frames(views: Views) -> Iterator[Image.Image]:
+    height = PANEL_HEIGHT if len(views) == 1 else 200
+    for clip, t in np.ndindex(next(iter(views.values()))[0].shape[:2]):
+        rows = []
+        for name, (real, predicted) in views.items():
+            labels = ("real" if len(views) == 1 else f"real: {name[-24:]}", f"model, {t + 1} steps on its own")
+            labels = labels if real[clip, t].any() or len(views) == 1 else (f"no camera {name[-24:]}", "")
+            rows.append([_panel(x[clip, t], label, height) for x, label in zip((real, predicted), labels, strict=True)])
+        yield _tile(rows)
 
 
-def _panel(frame: np.ndarray, label: str, height: int = PANEL_HEIGHT) -> Image.Image:
+def _panel(frame: np.ndarray, label: str, height: int) -> Image.Image:
     picture = Image.fromarray(as_rgb(frame))
     width = 2 * max(round(picture.width * height / picture.height / 2), 1)  # H.264 needs even sides.
     panel = Image.new("RGB", (width, height + LABEL_HEIGHT), "#111111")

@@ -29,6 +29,7 @@ class Task:
     loss: Loss
     epoch_updates: int = 1
     compilable: bool = True  # false where the loss steps an environment or takes gradients of its own
+    shardable: bool = True  # false where the module is also used outside its loss
 
 
 def micro_batch_size(config: UpdateConfig, processes: int = 1) -> int:
@@ -74,7 +75,7 @@ class Learner:
         self.ema = Ema(task.module.to(accelerator.device), config.ema_decay)
         self._objective = _Objective(task.module, loss)
         if any(parameter.requires_grad for parameter in task.module.parameters()):
-            if fsdp and team.size > 1:
+            if fsdp and task.shardable and team.size > 1:
                 # accelerate would shard on GPUs only. This is the call that it makes, and it can be tested on a CPU.
                 shard(self._objective, accelerator.device, team.size)
             else:

@@ -20,11 +20,13 @@ class CorruptError(Exception):
     """A picture or a shard that cannot be read. The message is the reason."""
 
 
-def decode_picture(content: bytes, size: Sequence[int] | None = None) -> np.ndarray:
+def decode_picture(content: bytes, size: Sequence[int] | None = None, longest: int | None = None) -> np.ndarray:
     """Upright uint8 sRGB [H, W, 3] on white. With a `size`, scaled to cover it and cropped at the centre."""
     Image.init()
     try:
         with Image.open(io.BytesIO(content), formats=[name for name in _FORMATS if name in Image.OPEN]) as opened:
+            if longest and max(opened.size) > longest:
+                raise CorruptError(f"it is {opened.width}×{opened.height}, and no side may pass {longest}")
             if size:
                 opened.draft(None, (2 * max(size), 2 * max(size)))  # A JPEG decodes faster at a fraction of its size.
             picture = _as_rgb(ImageOps.exif_transpose(opened))

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dreamloom.core.errors import UserError
 from dreamloom.core.imports import import_extra
-from dreamloom.core.schema import ColumnsConfig
+from dreamloom.core.schema import DatasetParams
 from dreamloom.data.images.decode import CorruptError
 from dreamloom.data.images.source import Source, natural_order
 
@@ -24,7 +26,7 @@ ARROW_FILE_MAGIC = b"ARROW1\0\0"  # What follows it is an Arrow stream.
 class TableSource(Source):
     """A shard is a record batch or a row group. Parquet decodes whole groups, so `buffer` rows of them are kept."""
 
-    def __init__(self, root: Path, names: list[str], columns: ColumnsConfig, buffer: int) -> None:
+    def __init__(self, root: Path, names: list[str], columns: DatasetParams, buffer: int) -> None:
         super().__init__(root, names)
         self._arrow = import_extra("pyarrow", "images", "An Arrow or Parquet data set")
         self._parquet = import_extra("pyarrow.parquet", "images", "An Arrow or Parquet data set")
@@ -61,11 +63,26 @@ class TableSource(Source):
         value = self._cell(index, "image")
         if isinstance(value, dict):
             value = value.get("bytes") or value.get("path")
-        if isinstance(value, str) and (self.root / value).is_file():
-            return (self.root / value).read_bytes()
+        if isinstance(value, str) and self.file(value).is_file():
+            return self.file(value).read_bytes()
         if not isinstance(value, bytes):
             raise CorruptError(f"there is no file {value}" if isinstance(value, str) else "it holds no picture")
         return value
+
+    def file(self, name: str) -> Path:
+        """Where a row's picture lies, if the row only names it."""
+        return self.root / name
+
+    def column(self, name: str) -> np.ndarray:
+        """All rows of a column of small values."""
+        parts = []
+        for path, place, schema in self._shards:
+            if schema is None:
+                with self._parquet.ParquetFile(path) as file:
+                    parts += file.read_row_group(place, [name])[name].to_pylist()
+            else:
+                parts += self._read_batch(path, place, schema)[0][name].to_pylist()
+        return np.fromiter(parts, object, len(parts))
 
     def label_and_text(self, index: int) -> tuple[str | None, str | None]:
         label, text = self._cell(index, "label") if self.labels else None, self._cell(index, "text")

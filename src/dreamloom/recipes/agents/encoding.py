@@ -22,16 +22,22 @@ class Encoding:
         self.autoencoder, self.windows, self.team = autoencoder, windows, team
         self.cache: LatentCache | None = None
 
-    def catch_up(self, tick: Callable[[], None]) -> None:
+    @property
+    def is_fixed(self) -> bool:
+        """Whether training leaves the latents as they are, so that the decoder can learn from the cache."""
+        return hasattr(type(self.autoencoder), "latent_key")
+
+    def catch_up(self, tick: Callable[[int, int], None]) -> None:
+        """`tick` hears the rows that are done and their total."""
         if self.autoencoder is None:
             return
         if self.team.is_main:
-            self._encode(self.autoencoder, tick if self.team.size == 1 else lambda: None)
+            self._encode(self.autoencoder, tick)
         written = self.team.gather(self.state_dict() if self.team.size > 1 else {})[0]
         if not self.team.is_main:
             self.load_state_dict(written)
 
-    def _encode(self, autoencoder: SmallAutoencoder, tick: Callable[[], None]) -> None:
+    def _encode(self, autoencoder: SmallAutoencoder, tick: Callable[[int, int], None]) -> None:
         key = (getattr(autoencoder, "latent_key", None) or _digest(autoencoder))[:16]
         if self.cache is None or self.cache.key != key:
             self.load_state_dict({"key": key, "rows": 0})
@@ -39,7 +45,7 @@ class Encoding:
         for start in range(self.cache.rows, self.windows.store.rows, ENCODE_BATCH):
             rows = np.arange(start, min(start + ENCODE_BATCH, self.windows.store.rows))
             self.cache.extend(encode_rows(autoencoder, self.windows, rows).numpy(force=True))
-            tick()
+            tick(self.cache.rows, self.windows.store.rows)
 
     def read(self, rows: np.ndarray) -> Tensor:
         assert self.cache is not None

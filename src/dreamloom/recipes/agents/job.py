@@ -1,6 +1,7 @@
 """Getting an agent's training ready: its environment or its episodes, and its models."""
 
 import dataclasses
+import shutil
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -10,18 +11,23 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.schema import MODEL_SECTIONS
 from dreamloom.core.seeds import derive_seed, set_seed
 from dreamloom.core.team import launched_processes
-from dreamloom.data.split import copy_split, open_dataset
+from dreamloom.data.split import copy_split
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.make import make_real_env
 from dreamloom.envs.single import FROM_PYTHON
-from dreamloom.recipes.agents.models import build_models
+from dreamloom.recipes.agents.models import build_models, navigates
 from dreamloom.recipes.agents.run import AgentRun
-from dreamloom.recipes.agents.scoring import World
 from dreamloom.recipes.agents.training import AgentTraining
-from dreamloom.recipes.building import load_initial_weights
+from dreamloom.recipes.agents.world import World, navigation_spec
+from dreamloom.recipes.building import load_initial_weights, pin_networks
+from dreamloom.recipes.catalog import RECORDING_RECIPES
+from dreamloom.recipes.datasets import READER_KEYS, Dataset, open_dataset, ticker
+from dreamloom.recipes.features import Features
 from dreamloom.recipes.job import Request
 from dreamloom.recipes.resolve import only_origin
 from dreamloom.recipes.trust import require_trusted_env
+from dreamloom.recordings.importer import REPORT, import_episodes
+from dreamloom.recordings.survey import Survey
 from dreamloom.report.progress import Progress
 from dreamloom.training.loop import Loop
 
@@ -32,6 +38,10 @@ IDLE = (
     *(f"{section}.training.epochs" for section in MODEL_SECTIONS),
     "misc.num_classes",
 )
+READ_OFFLINE = ("dataset.data_dir", "dataset.heldout", "dataset.strict", "dataset.condition_type", "training.epochs")
+READ_BY_TRANSFORMER = ("conditioning.type", "conditioning.cfg_dropout_prob", "conditioning.text_encoder.*")
+READ_IN_NAVIGATION = tuple(f"dataset.params.{key}" for key in ("context_size", "len_traj_pred", "waypoint_spacing"))
+IMPORT_FOLDER = "import"
 
 
 class AgentJob:
@@ -40,6 +50,11 @@ class AgentJob:
         "!env.steps",
         "!env.parallel",
         "dataset.data_dir",
+        "dataset.params.*",
+        "dataset.heldout",
+        "dataset.condition_type",
+        "conditioning.type",
+        "conditioning.text_encoder.*",
         "agent.model_free",
         "agent.clip_rewards",
     )
@@ -48,15 +63,20 @@ class AgentJob:
         self.world, self.source = _configure(request)
         self.config = config = self.world.config
         self.subject = f"the episodes of {config.dataset.data_dir}" if self.source else config.env.id
-        self.idle: tuple[str, ...] = (*IDLE, "!dataset.data_dir", "!training.epochs") if self.source else IDLE
+        read = [*READ_OFFLINE] if self.source else []
+        read += READER_KEYS if isinstance(self.source, Survey) or request.stored else ()
+        read += READ_BY_TRANSFORMER if config.stage_2.target != "mlp" else ()
+        read += (*READ_IN_NAVIGATION, "conditioning.type") if navigates(config) else ()
+        read += ["features.*"] if config.recipe in RECORDING_RECIPES else ()
+        self.idle = (*IDLE, *(f"!{key}" for key in read))
         if launched_processes() > 1 and not self.source:
             raise UserError("Online, an agent trains in one process. Start it without torchrun or accelerate launch.")
-        if config.training.fsdp:
-            raise UserError("training.fsdp is for the recipes rae and generate. An agent's models are small; drop it.")
         if self.source and config.env.id:
             self.world.make_env(1, 0).close()
         set_seed(config.training.global_seed)  # Whatever an environment drew must not change the first weights.
         self.models = build_models(config, self.world.spec)
+        if config.recipe in RECORDING_RECIPES and self.world.spec.cameras:  # Fetched now, and not after the training.
+            _ = Features(config, getattr(self.models.autoencoder, "encoder", None)).encoder.fingerprint
 
     def load_initial_weights(self) -> None:
         load_initial_weights(self.config, self.models.named())
@@ -73,7 +93,14 @@ class AgentJob:
                 env = stack.enter_context(closing(self.world.make_env(self.config.env.num_envs, seed)))
                 env.spaces.announce()
             elif loop.team.is_main and not (path / "episodes").exists():
-                copy_split(self.source, path / "episodes", path / "heldout")
+                store = self.source
+                if isinstance(store, Survey):
+                    store = import_episodes(store, path / IMPORT_FOLDER, ticker(progress, "importing frames"))
+                copy_split(store, path / "episodes", path / "heldout", self.config.dataset.heldout)
+            if loop.team.is_main and (path / IMPORT_FOLDER).exists():
+                if (path / IMPORT_FOLDER / REPORT).exists():
+                    (path / IMPORT_FOLDER / REPORT).replace(path / REPORT)
+                shutil.rmtree(path / IMPORT_FOLDER)
             loop.team.wait()
             training = AgentTraining(self.world, self.models, env, loop, progress)
             if state:
@@ -84,27 +111,44 @@ class AgentJob:
         return AgentRun(self.world.path, self.config, self.world.factory)
 
 
-def _configure(request: Request) -> tuple[World, EpisodeStore | None]:
+def _configure(request: Request) -> tuple[World, Dataset | None]:
     """Defaults depend on the observations and the kind of run, so the config is resolved twice."""
     config, path, factory = request.resolve(), request.path, request.factory
     device, source, origin = choose_device(config.training.device), None, None
+    facts: list[dict[str, Any]] = []
     named = merge(request.file, request.overrides).get("env", {}).get("id")
-    if config.dataset.data_dir:
+    if config.dataset.data_dir or config.dataset.mix:
         copied = request.stored is not None and (path / "episodes").exists()
-        source = open_dataset(str(path) if copied else config.dataset.data_dir)
-        spec = source.spec
-        recorded = only_origin(source.origin).get("env", {}).get("id")
+        source = EpisodeStore(path / "episodes") if copied else open_dataset(config, request.progress)
+        spec, facts = source.spec, source.all_facts()
+        stated = only_origin(source.origin) if isinstance(source, EpisodeStore) else {}
+        recorded = stated.get("env", {}).get("id")
         if request.stored is None and named in (None, recorded):
             usable = recorded and (factory or recorded != FROM_PYTHON)
-            origin = only_origin(source.origin) if usable else {"env": {"id": ""}}
+            origin = stated if usable else {"env": {"id": ""}}
     else:
         probe = dataclasses.replace(config, env=dataclasses.replace(config.env, parallel=False))
         with closing(make_real_env(probe, 1, 0, device, factory)) as env:
             spec = env.spaces.spec
             if env.num_envs > 1:  # The factory makes a vector environment.
                 request.overrides = merge(request.overrides, {"env": {"num_envs": env.num_envs}})
+    rewarded = source is None or any(each.get("rewarded", True) and each.get("actions", True) for each in facts)
     traits = {"with_cameras": spec.cameras, "model_free": config.agent.model_free, "offline": source is not None}
+    traits["with_rewards"] = rewarded
     config = request.resolve([name for name, applies in traits.items() if applies], origin)
+    pin_networks(config)
     if source and origin and named is None:
         require_trusted_env(config.env, source.path, request.trust_code)
+    if config.policy.target and not rewarded:
+        raise UserError(
+            f"An agent learns from actions and rewards, and no episode of {config.dataset.data_dir} has both. "
+            "The recipe 'video' trains a world model without them."
+        )
+    if navigates(config):
+        spec = navigation_spec(spec, config, facts or [{}])
+    elif config.conditioning.type is None and config.stage_2.target == "video_transformer":
+        texts = {each.get("text", "") for each in facts}
+        config.conditioning.type = config.dataset.condition_type or ("text" if len(texts) > 1 else "none")
+    if config.conditioning.type == "label":
+        raise UserError("Recordings have no labels. Set conditioning.type to text or none.")
     return World(path, config, spec, device, factory), source

@@ -14,9 +14,11 @@ from dreamloom.core.schema import Config
 from dreamloom.core.spec import Spec
 from dreamloom.dynamics.world_model import MlpWorldModel
 from dreamloom.policy.actor_critic import ActorCritic
+from dreamloom.pretrained.text import TextEncoder
 from dreamloom.recipes.building import build_section, check_latent_size, make_flow
+from dreamloom.recipes.catalog import RECORDING_RECIPES
 
-SUITABLE = {"stage_1": ("small", "rae"), "stage_2": ("mlp",), "policy": ("actor_critic",)}
+SUITABLE = {"stage_1": ("small", "rae"), "stage_2": ("mlp", "video_transformer"), "policy": ("actor_critic",)}
 NAMES = ("autoencoder", "world_model", "policy")
 REQUIRED = {
     "stage_1": ("latent_shape", "encode", "decode"),
@@ -27,11 +29,14 @@ REQUIRED = {
 
 @dataclass
 class Models:
-    """A model-free agent has no world model, and no autoencoder either if it reads pixels."""
+    """A model-free agent has no world model, and no autoencoder either if it reads pixels. Recordings without
+    rewards give no policy.
+    """
 
     autoencoder: SmallAutoencoder | None
     world_model: MlpWorldModel | None
-    policy: ActorCritic
+    policy: ActorCritic | None
+    text_encoder: TextEncoder | None = None
 
     def named(self) -> dict[str, nn.Module]:
         return {name: module for name in NAMES if (module := getattr(self, name)) is not None}
@@ -46,7 +51,7 @@ class Models:
     def visible(self, imagined: BatchedEnv) -> BatchedEnv:
         """An imagined environment as the policy reads it: decoded, if that takes pixels."""
         autoencoder = self.autoencoder
-        if self.policy.reads_latents or autoencoder is None:
+        if self.policy is None or self.policy.reads_latents or autoencoder is None:
             return imagined
         return Mapped(imagined, lambda observation: autoencoder.decode(observation[LATENT]))
 
@@ -58,7 +63,22 @@ def build_models(config: Config, spec: Spec) -> Models:
     autoencoder = make("stage_1", image_size=config.training.image_size)
     shape = tuple(autoencoder.latent_shape)
     check_latent_size(config, shape)
-    world_model = make("stage_2", latent_shape=shape, flow=make_flow(config, math.prod(shape)))
+    conditioning = config.conditioning
+    text_encoder = TextEncoder(conditioning.text_encoder) if conditioning.type == "text" else None
+    offered = {
+        "latent_shape": shape,
+        "layout": getattr(autoencoder, "layout", None),
+        "flow": make_flow(config, math.prod(shape)),
+        "text_width": text_encoder.width if text_encoder else 0,
+        "text_dropout": conditioning.cfg_dropout_prob,
+    }
+    if config.stage_2.target == "video_transformer" and offered["layout"] is None:
+        raise UserError("stage_1.target lacks layout, which video_transformer needs. docs/config.md describes it.")
+    world_model = make(
+        "stage_2", **offered, **({"context": config.dataset.params.context_size} if navigates(config) else {})
+    )
+    if not config.policy.target and config.recipe in RECORDING_RECIPES:
+        return Models(autoencoder, world_model, None, text_encoder)
     policy = make("policy", latent_shape=shape)
     if getattr(getattr(policy, "head", None), "kind", None) == "delta" and not learns_through_dynamics(
         config, spec, policy
@@ -66,11 +86,22 @@ def build_models(config: Config, spec: Spec) -> Models:
         raise UserError(
             "policy.params.head=delta has no log-probability. It needs latents and gradients through the model."
         )
-    if config.agent.uncertainty_penalty and isinstance(world_model, MlpWorldModel) and world_model.ensemble is None:
-        raise UserError("agent.uncertainty_penalty needs an ensemble to measure doubt. Set stage_2.params.ensemble=3.")
+    if (
+        config.agent.uncertainty_penalty
+        and config.stage_2.target in SUITABLE["stage_2"]
+        and not getattr(world_model, "ensemble", None)
+    ):
+        fix = (
+            "Set stage_2.params.ensemble=3" if config.stage_2.target == "mlp" else "This model has none, so set it to 0"
+        )
+        raise UserError(f"agent.uncertainty_penalty needs an ensemble to measure doubt. {fix}.")
     if config.agent.model_free:
         return Models(autoencoder if policy.reads_latents else None, None, policy)
-    return Models(autoencoder, world_model, policy)
+    return Models(autoencoder, world_model, policy, text_encoder)
+
+
+def navigates(config: Config) -> bool:
+    return "nwm" in (config.conditioning.type, config.dataset.condition_type)
 
 
 def learns_through_dynamics(config: Config, spec: Spec, policy: ActorCritic) -> bool:

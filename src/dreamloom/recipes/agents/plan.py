@@ -15,6 +15,7 @@ PLAYING = ("explore", "collect", "model_free")
 
 # Rough seconds a unit on a laptop. Each only feeds the time left until its kind has been timed.
 _FIRST_GUESS = {"explore": 6e-4, "autoencoder": 0.03, "world_model": 0.007}
+_FIRST_GUESS_FOR_TOKENS = {"autoencoder": 0.1, "world_model": 0.3, "policy": 1.0}
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Plan:
     config: Config
     has_autoencoder: bool
     trains_autoencoder: bool
+    has_policy: bool
     offline: bool  # Then nothing is played, and `training.epochs` is the number of rounds.
 
     def __post_init__(self) -> None:
@@ -70,7 +72,7 @@ class Plan:
             Stage("calibrate", int(index == 0 and self.has_autoencoder)),
             Stage("autoencoder", fits),
             Stage("world_model", 0 if agent.model_free else agent.world_model_updates * catch_up),
-            Stage("policy", 0 if agent.model_free else agent.policy_updates),
+            Stage("policy", 0 if agent.model_free or not self.has_policy else agent.policy_updates),
         ]
 
     def record(self, kind: str, amount: int, seconds: float) -> None:
@@ -94,4 +96,5 @@ class Plan:
         if amount and seconds > 1:
             return seconds / amount
         # Where the environment is slow, the policy's play takes about as long as random play.
-        return self._unit_seconds("explore") if kind in PLAYING[1:] else _FIRST_GUESS.get(kind, 0.06)
+        guesses = _FIRST_GUESS | (_FIRST_GUESS_FOR_TOKENS if self.config.stage_2.target == "video_transformer" else {})
+        return self._unit_seconds("explore") if kind in PLAYING[1:] else guesses.get(kind, 0.06)

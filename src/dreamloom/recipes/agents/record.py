@@ -33,7 +33,7 @@ def record(
 ) -> str:
     """Add `env.steps` steps, or else whole `episodes`, to the store at `out`. Returns a summary."""
     run = load(policy, trust_code=trust_code) if policy else None
-    if run is not None and not isinstance(run, AgentRun):
+    if run is not None and not (isinstance(run, AgentRun) and run.policy):
         raise UserError(f"The run in {policy} is of the recipe '{run.config.recipe}', which has no policy.")
     base = (
         run.config

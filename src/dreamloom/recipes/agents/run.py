@@ -1,4 +1,4 @@
-"""A trained run of the recipe `atari` or `control`."""
+"""A trained run of the recipe `atari`, `control`, `video` or `navigation`."""
 
 import copy
 import functools
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 
 from dreamloom.core.config import update_config
@@ -26,15 +27,19 @@ from dreamloom.imagination.gym_env import LearnedEnv
 from dreamloom.policy.rollout import PolicyActor, act, burn_in
 from dreamloom.recipes.agents.controller import Controller, as_batch
 from dreamloom.recipes.agents.models import Models, build_models
-from dreamloom.recipes.agents.scoring import Scorer, World
+from dreamloom.recipes.agents.scoring import Scorer
 from dreamloom.recipes.agents.simulator import Simulator
+from dreamloom.recipes.agents.world import World
 from dreamloom.recipes.run import Run
-from dreamloom.report.curve import draw_curve
+from dreamloom.report.curve import draw_curve, draw_losses
+from dreamloom.report.horizons import draw_horizons
+from dreamloom.report.sheets import check_destination
+from dreamloom.report.video import CLIP_SUFFIXES, Views, side_by_side, write_clips
 from dreamloom.training.learner import micro_batch_size
 
 
 class AgentRun(Run):
-    _SETTABLE = (*Run._SETTABLE, "planner.*", "env.*")
+    _SETTABLE = (*Run._SETTABLE, "planner.*", "env.*", "features.*", "conditioning.text_encoder.model_name")
 
     def __init__(self, path: Path, config: Config, factory: Factory | None = None) -> None:
         super().__init__(path, config)
@@ -52,6 +57,11 @@ class AgentRun(Run):
         if self.config.eval.eval_dir:
             self._write_scores(scores)
         return scores
+
+    def sample(
+        self, count: int = 1, *, label: int | str | None = None, text: str | None = None, seed: int = 0
+    ) -> np.ndarray:
+        return side_by_side(self._views(count, label, text, seed))
 
     def make_env(self, render_mode: str | None = None, max_episode_steps: int | None = None) -> gym.Env:
         env = LearnedEnv(self._simulator.vector_env(1, render_mode, max_episode_steps))
@@ -81,28 +91,37 @@ class AgentRun(Run):
         return summary | {"episodes": episodes, "returns": returns}
 
     def make_policy(self, deterministic: bool | None = None, seed: int | None = None) -> Controller:
+        if self.policy is None:
+            raise UserError(f"The run in {self.path} has no policy, since its recordings have no rewards.")
         actor = PolicyActor(self.policy, self.config.eval.deterministic if deterministic is None else deterministic)
         return Controller(actor, self._spaces, self._models.see, self._world.device, seed)
 
     def make_planner(self, goal: Any = None, seed: int | None = None) -> Controller:
-        actor = self._world.planner(self._models)
+        if goal is None and self.policy is None:
+            raise UserError(f"The run in {self.path} knows no rewards to plan for. Give a goal.")
+        actor = self._world.planner_actor(self._models)
         if goal is not None and self.autoencoder is not None:
             actor.goal = self.autoencoder.encode(as_batch(goal, self._spaces, self._world.device))
         return Controller(actor, self._spaces, self._models.see, self._world.device, seed)
 
     def bench(self) -> dict[str, Any]:
-        batch, horizon = micro_batch_size(update_config(self.config, "policy")), self.config.agent.horizon
+        batch = micro_batch_size(update_config(self.config, "policy" if self.policy else "stage_2"))
+        horizon, action = self.config.agent.horizon, self._world.spec.action
         predict = self._simulator.world_model.predict
         keep_freed_memory()  # As in training.
         with seeded(0), torch.no_grad():
             contexts = itertools.cycle([self._simulator.contexts(batch) for _ in range(4)])
             compiled = torch.compile(predict) if self.config.training.compile else predict
-            env = self._models.visible(ImaginedEnv(compiled, self._world.spec.action, lambda: next(contexts), horizon))
+            env = self._models.visible(ImaginedEnv(compiled, action, lambda: next(contexts), horizon))
 
             def imagine() -> None:
-                carry = burn_in(self.policy, env.reset())
+                start = env.reset()
+                carry = burn_in(self.policy, start) if self.policy else None
                 for _ in range(horizon):
-                    _, carry = act(self.policy, env, carry)
+                    if carry:
+                        _, carry = act(self.policy, env, carry)
+                    else:
+                        env.step(action.random(batch).to(self._world.device))
 
             return measure_imagination(imagine, batch * horizon, self._world.device) | {"batch_size": batch}
 
@@ -119,8 +138,28 @@ class AgentRun(Run):
             return {}, []
         scorer, media = Scorer(self._world, self._models), self.path / "media"
         scores = self._evaluate(scorer)
-        draw_curve(self.path, media / "learning_curve.png", self.config, scores)
-        return scores, [media / "learning_curve.png", *scorer.write_media(media), self._write_scores(scores)]
+        files = [media / "learning_curve.png"]
+        if self.policy is None:
+            draw_losses(self.path, files[0])
+        else:
+            draw_curve(self.path, files[0], self.config, scores)
+        if "horizons" in scores:
+            files.append(draw_horizons(media / "horizons.png", scores))
+        return scores, [*files, *scorer.write_media(media), self._write_scores(scores)]
+
+    def _write_samples(self, out: Path, count: int, **asked: Any) -> list[Path]:
+        check_destination(out, CLIP_SUFFIXES)
+        return write_clips(out, self._views(count, **asked))
+
+    def _views(self, count: int, label: int | str | None, text: str | None, seed: int) -> Views:
+        if self.world_model is None or not self._world.spec.cameras:
+            raise UserError(f"The run in {self.path} has no world model of pictures to sample from.")
+        if count < 1:
+            raise UserError(f"count must be at least 1, but is {count}.")
+        if label is not None or (text is not None and self._models.text_encoder is None):
+            raise UserError(f"The run in {self.path} takes no {'text' if label is None else 'label'}.")
+        clips = Scorer(self._world, self._models).clips(count, seed, text and " ".join(text.split()))
+        return {key: (clips.real[key], clips.predicted[key]) for key in self._world.spec.cameras}
 
     def _evaluate(self, scorer: Scorer) -> dict[str, Any]:
         scores = scorer.evaluate() | self._progress

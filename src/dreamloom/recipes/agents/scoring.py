@@ -3,62 +3,41 @@
 import functools
 import tempfile
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from dreamloom.core.batched import Actor
+from dreamloom.core.batched import Actor, without_padding
 from dreamloom.core.errors import UserError
-from dreamloom.core.schema import Config
 from dreamloom.core.seeds import derive_seed, seeded
-from dreamloom.core.spec import Spec
 from dreamloom.data.store import EpisodeStore
 from dreamloom.data.windows import Windows
-from dreamloom.dynamics.world_model import penalised
-from dreamloom.envs.make import make_real_env
-from dreamloom.envs.real import RealEnv
-from dreamloom.envs.single import Factory
+from dreamloom.dynamics.rollouts import predict_sequence
+from dreamloom.dynamics.scenes import Scenes
 from dreamloom.evaluation.episodes import EpisodeBenchmark, actor_player
 from dreamloom.evaluation.evaluator import Benchmark, Scores, evaluate
-from dreamloom.evaluation.prediction import PredictionBenchmark, continue_from, whole_stretches
-from dreamloom.planning.cem import Planner, PlannerActor
+from dreamloom.evaluation.goals import GoalBenchmark
+from dreamloom.evaluation.pictures import ssim
+from dreamloom.evaluation.prediction import Measure, PredictionBenchmark, decoded, past_at, whole_stretches
 from dreamloom.policy.rollout import PolicyActor
 from dreamloom.recipes.agents.experience import Experience
-from dreamloom.recipes.agents.models import Models
+from dreamloom.recipes.agents.models import Models, navigates
+from dreamloom.recipes.agents.world import World
+from dreamloom.recipes.catalog import RECORDING_RECIPES
+from dreamloom.recipes.features import Features
 from dreamloom.report.traces import draw_traces
 from dreamloom.report.video import write_still, write_video
 
 CLIPS, CLIP_STEPS = 6, 30
 
 
-@dataclass
-class World:
-    """A run's setting: its folder, its config and the environment that it is about."""
+class Clips(NamedTuple):
+    """Fields [clips, T, ...], with zeros for padding and for what an episode lacks."""
 
-    path: Path
-    config: Config
-    spec: Spec
-    device: torch.device
-    factory: Factory | None = None
-
-    def make_env(self, num_envs: int, seed: int) -> RealEnv:
-        if self.config.env.parallel:
-            num_envs = min(num_envs, self.config.env.num_envs)  # Each copy is a process.
-        env = make_real_env(self.config, num_envs, seed, self.device, self.factory)
-        if env.spaces.spec != self.spec:
-            env.close()
-            raise UserError(f"'{self.config.env.id}' has other observations or actions than the run's episodes.")
-        return env
-
-    def planner(self, models: Models, goal: Tensor | None = None) -> PlannerActor:
-        if models.world_model is None:
-            raise UserError(f"The run in {self.path} is model-free, so it has no world model to plan in.")
-        predict = penalised(models.world_model.predict, self.config.agent.uncertainty_penalty)
-        planner = Planner(predict, self.spec.action, self.config.planner, self.config.agent.gamma)
-        return PlannerActor(planner, models.world_model.context, goal)
+    real: dict[str, np.ndarray]
+    predicted: dict[str, np.ndarray]
 
 
 class Scorer:
@@ -67,8 +46,11 @@ class Scorer:
     def __init__(self, world: World, models: Models) -> None:
         self.world, self.models, self.settings = world, models, world.config.eval
         self.seed = derive_seed(world.config.training.global_seed, "evaluation", self.settings.seed)
-        self._can_play = bool(world.config.env.id)
-        self._has_heldout = self._can_play or (world.path / "heldout").exists()
+        acts = models.policy is not None or self.settings.actor == "planner"
+        self._can_play = bool(world.config.env.id) and acts
+        # Without any held-out episodes, the scores are those of the training ones, and say so.
+        has_heldout = (world.path / "heldout").exists() or (self._can_play and models.policy is not None)
+        self.split = self.settings.split if has_heldout else "training"
 
     def evaluate(self) -> Scores:
         settings, models = self.settings, self.models
@@ -77,42 +59,65 @@ class Scorer:
             benchmarks.append(
                 EpisodeBenchmark(self.world.make_env, actor_player(self._actor, models.see), settings, self.seed)
             )
+        elif settings.kind == "dynamic" and models.policy is None:
+            raise UserError("This run has no policy to play with, since its recordings have no rewards.")
         elif settings.kind == "dynamic":
             raise UserError("This run was trained offline and knows no environment to play in. Set env.id.")
-        if models.autoencoder is not None and self._has_heldout:
-            benchmarks.append(
-                PredictionBenchmark(lambda: self.heldout, models.autoencoder, models.world_model, settings.horizon)
-            )
+        if models.autoencoder is not None:
+            scored = (lambda: self.episodes, models.autoencoder, models.world_model)
+            horizons = (settings.horizon, settings.windows, settings.long_horizon)
+            benchmarks.append(PredictionBenchmark(*scored, *horizons, self._measures()))
+            if navigates(self.world.config):
+                benchmarks.append(GoalBenchmark(*scored, self.world.planner(models), settings.goals))
         elif settings.kind == "static":
-            raise UserError("This run has no autoencoder to score, or no held-out episodes. Use eval.kind=dynamic.")
-        return evaluate(benchmarks, settings.kind, self.seed)
+            raise UserError("This run has no autoencoder to score. Use eval.kind=dynamic.")
+        scores = evaluate(benchmarks, settings.kind, self.seed)
+        return scores | ({"split": self.split} if models.autoencoder is not None and settings.kind != "dynamic" else {})
+
+    def clips(self, count: int, seed: int | None = None, text: str | None = None) -> Clips:
+        """Held-out play and the model's prediction from the same actions: evenly spread, or drawn with a seed."""
+        autoencoder, model, windows = self.models.autoencoder, self.models.world_model, self.episodes
+        assert autoencoder is not None and model is not None
+        candidates, steps = whole_stretches(windows, CLIP_STEPS)
+        if seed is None:
+            last = np.unique(candidates[(np.arange(count) * 2 + 1) * len(candidates) // (2 * count)])
+        else:
+            last = np.random.default_rng(abs(seed)).choice(candidates, count, replace=count > len(candidates))
+        if isinstance(windows.scenes, Scenes):
+            windows.scenes.text = text
+        rows = windows.rows(last, steps + 1)[0]
+        with seeded(derive_seed(self.seed, seed)), torch.no_grad():
+            past = past_at(windows, autoencoder, model, rows[:, 0])
+            latents = predict_sequence(model.predict, past, windows.actions_between(rows))
+            parts = [decoded(autoencoder, clip) for clip in latents.split(1)]
+        real = windows.observations(rows[:, 1:])
+        predicted = real | {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+        real_fields, predicted_fields = (
+            {key: without_padding(each, key).numpy(force=True) for key in self.world.spec.observations}
+            for each in (real, predicted)
+        )
+        return Clips(real_fields, predicted_fields)
 
     def write_media(self, folder: Path) -> list[Path]:
-        """Held-out play beside the model's prediction from the same actions."""
-        autoencoder, world_model, spec = self.models.autoencoder, self.models.world_model, self.world.spec
-        if autoencoder is None or world_model is None or not self._has_heldout:
+        if self.models.autoencoder is None or self.models.world_model is None:
             return []
-        candidates, steps = whole_stretches(self.heldout, CLIP_STEPS)
-        last = np.unique(candidates[(np.arange(CLIPS) * 2 + 1) * len(candidates) // (2 * CLIPS)])
-        with seeded(self.seed), torch.no_grad():
-            predicted = continue_from(self.heldout, autoencoder, world_model, last, steps)
-        both = (self.heldout.observations(self.heldout.rows(last, steps)[0]), predicted)
-        written = []
-        if spec.cameras:
-            clips = [[frames[key].numpy(force=True) for key in spec.cameras] for frames in both]
+        clips, cameras, written = self.clips(CLIPS), self.world.spec.cameras, []
+        if cameras:
             written += [folder / "prediction.mp4", folder / "prediction.png"]
-            write_video(written[0], *clips)
-            write_still(written[1], *clips)
-        if others := [key for key in spec.observations if key not in spec.cameras]:
+            views = {key: (clips.real[key], clips.predicted[key]) for key in cameras}
+            write_video(written[0], views)
+            write_still(written[1], views)
+        if others := [key for key in clips.real if key not in cameras]:
             written.append(folder / "traces.png")
-            draw_traces(written[-1], *({key: values[key].numpy(force=True) for key in others} for values in both))
+            draw_traces(written[-1], *({key: values[key] for key in others} for values in clips))
         return written
 
     @functools.cached_property
-    def heldout(self) -> Windows:
-        """An offline run's own held-out episodes, or else fresh play of the policy."""
-        if (self.world.path / "heldout").exists():
-            return Windows(EpisodeStore(self.world.path / "heldout"), self.world.device)
+    def episodes(self) -> Windows:
+        """Those that are scored: an offline run's own held-out ones, or else fresh play of the policy."""
+        stored = self.world.path / ("episodes" if self.split == "training" else "heldout")
+        if stored.exists() or self.split == "training":
+            return self.world.windows(EpisodeStore(stored), self.models)
         self._folder = tempfile.TemporaryDirectory(prefix="dreamloom-")  # Removed with this object.
         store, seed = EpisodeStore.create(Path(self._folder.name), self.world.spec), derive_seed(self.seed, "held out")
         with seeded(seed), closing(self.world.make_env(1, seed)) as env:
@@ -121,9 +126,16 @@ class Scorer:
             while experience.steps < experience.budget:
                 experience.act()
             experience.recorder.flush()
-        return Windows(store, self.world.device)
+        return self.world.windows(store, self.models)
+
+    def _measures(self) -> dict[str, Measure]:
+        """Only the recipes for recordings have them, so that an agent needs no pretrained network."""
+        if self.world.config.recipe not in RECORDING_RECIPES or not self.world.spec.cameras:
+            return {}
+        perceptual = Features(self.world.config, getattr(self.models.autoencoder, "encoder", None)).perceptual
+        return {"ssim": ssim, perceptual.name: perceptual}
 
     def _actor(self) -> Actor:
-        if self.settings.actor == "planner":
-            return self.world.planner(self.models)
+        if self.models.policy is None or self.settings.actor == "planner":
+            return self.world.planner_actor(self.models)
         return PolicyActor(self.models.policy, self.settings.deterministic)

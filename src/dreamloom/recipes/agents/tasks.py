@@ -1,15 +1,16 @@
 """An agent's three models as tasks of the loop: where each one's batches come from, and its loss."""
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dreamloom.core.batched import Metrics, Observation
+from dreamloom.core.batched import LATENT, Metrics, Observation
 from dreamloom.core.config import update_config
 from dreamloom.core.schema import Config
 from dreamloom.data.windows import Window, Windows
-from dreamloom.dynamics.world_model import penalised
+from dreamloom.dynamics.rollouts import Past, penalised
 from dreamloom.imagination.env import ImaginedEnv
 from dreamloom.policy.objective import actor_critic_loss, within_reach
 from dreamloom.policy.rollout import Trajectory, burn_in, differentiable_rollout, rollout
@@ -32,9 +33,8 @@ class AgentTasks:
             name: loop.add(self._task(name), update_config(config, SECTIONS[name])) for name in models.named()
         }
         averaged: dict[str, Any] = {name: learner.ema.module for name, learner in self.learners.items()}
-        self.averaged = Models(averaged.get("autoencoder"), averaged.get("world_model"), averaged["policy"])
+        self.averaged = dataclasses.replace(models, **averaged)
         self.encoding = Encoding(self.averaged.autoencoder, windows, loop.team)
-        self._differentiable = learns_through_dynamics(config, windows.store.spec, models.policy)
         if self.averaged.world_model is not None:
             predict = penalised(self.averaged.world_model.predict, config.agent.uncertainty_penalty)
             self._predict = torch.compile(predict) if config.training.compile else predict
@@ -48,39 +48,52 @@ class AgentTasks:
         module: Any = self.models.named()[name]
         agent = self.config.agent
         if name == "autoencoder":
-            return Task(name, module, self._frame_pairs, lambda pairs: module.loss(pairs), agent.autoencoder_updates)
+            return Task(
+                name,
+                module,
+                self._frame_pairs,
+                lambda pairs: module.loss(pairs),
+                agent.autoencoder_updates,
+                shardable=False,
+            )
         if name == "world_model":
             return Task(name, module, self._transitions, module.loss, agent.world_model_updates)
         if agent.model_free:
-            return Task(name, module, lambda size: None, self._real_loss, agent.policy_updates, compilable=False)
-        return Task(name, module, self._contexts, self._imagined_loss, agent.policy_updates, compilable=False)
+            return Task(name, module, lambda size: None, self._real_loss, agent.policy_updates, False, False)
+        return Task(name, module, self._contexts, self._imagined_loss, agent.policy_updates, False, False)
 
     def _frame_pairs(self, size: int) -> Observation:
-        return self.windows.observations(self.windows.rows(self.windows.draw(size), 2)[0])
+        rows = self.windows.rows(self.windows.draw(size), 2)[0]
+        cached = {LATENT: self.encoding.read(rows[:, -1]).to(self.windows.device)} if self.encoding.is_fixed else {}
+        return self.windows.observations(rows) | cached
 
     def _transitions(self, size: int) -> Window:
-        assert self.models.world_model is not None
-        return self.windows.window(self.windows.draw(size), self.models.world_model.context + 1, self.encoding.read)
+        model = self.models.world_model
+        assert model is not None
+        length = getattr(model, "window", model.context + 1)
+        return self.windows.window_of(*self.windows.training_rows(size, length), self.encoding.read)
 
-    def _contexts(self, size: int) -> Window:
-        assert self.models.world_model is not None
-        return self.windows.contexts(size, self.models.world_model.context, self.encoding.read)
+    @torch.no_grad()
+    def _contexts(self, size: int) -> Past:
+        model = self.averaged.world_model
+        assert model is not None
+        return Past.of(self.windows.contexts(size, model.context, self.encoding.read), model)
 
-    def _imagine(self, contexts: Window) -> Trajectory:
+    def _imagine(self, contexts: Past) -> Trajectory:
         policy, horizon = self.models.policy, self.config.agent.horizon
-        env = self.averaged.visible(
-            ImaginedEnv(self._predict, self.windows.store.spec.action, lambda: contexts, horizon)
-        )
-        if self._differentiable:
+        assert policy is not None and self.averaged.policy is not None
+        env = self.averaged.visible(ImaginedEnv(self._predict, self.windows.spec.action, lambda: contexts, horizon))
+        if learns_through_dynamics(self.config, self.windows.spec, policy):
             return differentiable_rollout(policy, self.averaged.policy, env, horizon)
         return rollout(policy, env, burn_in(policy, env.reset()), horizon)[0]
 
-    def _imagined_loss(self, contexts: Window) -> tuple[Tensor, Metrics]:
+    def _imagined_loss(self, contexts: Past) -> tuple[Tensor, Metrics]:
+        assert self.models.policy is not None
         trajectory = within_reach(self._imagine(contexts), self.windows.largest_reward, self.config.agent.gamma)
         return actor_critic_loss(self.models.policy, trajectory, self.config.agent)
 
     def _real_loss(self, _: None) -> tuple[Tensor, Metrics]:
-        assert self.experience is not None
+        assert self.experience is not None and self.models.policy is not None
         left = (self.config.env.steps - self.experience.steps) // self.experience.num_envs
         trajectory = self.experience.rollout(min(self.config.agent.horizon, left))
         if self.config.agent.clip_rewards:

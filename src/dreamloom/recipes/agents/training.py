@@ -11,13 +11,14 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.schema import Config
 from dreamloom.core.spec import Spec
 from dreamloom.data.store import EpisodeStore
-from dreamloom.data.windows import Windows
 from dreamloom.envs.real import RealEnv
 from dreamloom.recipes.agents.experience import Experience
 from dreamloom.recipes.agents.models import Models
 from dreamloom.recipes.agents.plan import PLAYING, Plan, Position, Stage
-from dreamloom.recipes.agents.scoring import Scorer, World
+from dreamloom.recipes.agents.scoring import Scorer
 from dreamloom.recipes.agents.tasks import AgentTasks
+from dreamloom.recipes.agents.world import World
+from dreamloom.recipes.datasets import ticker
 from dreamloom.recipes.resolve import origin_of
 from dreamloom.report.progress import Progress
 from dreamloom.training.loop import Loop
@@ -51,10 +52,13 @@ class AgentTraining:
             self.experience.on_episode = lambda score, length: self._log("episode", {"return": score, "length": length})
             loop.track("experience", self.experience)
         agent = self.config.agent
-        self.windows = Windows(self.store, loop.device, agent.clip_rewards, agent.recency, agent.early_share)
+        drawing = {"clip_rewards": agent.clip_rewards, "recency": agent.recency, "early_share": agent.early_share}
+        self.windows = world.windows(self.store, models, **drawing)
         self.tasks = AgentTasks(self.config, models, self.windows, loop, self.experience)
         learns = hasattr(models.autoencoder, "loss") and self.tasks.learners["autoencoder"].optimizer is not None
-        self.plan = Plan(self.config, models.autoencoder is not None, learns, offline=env is None)
+        self.plan = Plan(
+            self.config, models.autoencoder is not None, learns, models.policy is not None, offline=env is None
+        )
         self.position = Position()
         self._timer = (0, 0.0)
         loop.track("position", self.position)
@@ -98,13 +102,24 @@ class AgentTraining:
         if stage.kind == "calibrate":
             self._calibrate()
             return
-        if stage.kind not in ("explore", "autoencoder"):
-            self.tasks.encoding.catch_up(self.loop.tick)
+        if stage.kind != "explore" and (stage.kind != "autoencoder" or self.tasks.encoding.is_fixed):
+            self._encode(stage.kind)
         if stage.kind in PLAYING:
             self._play(stage.kind, min(goal, self.config.env.steps))
         else:
             learner = self.tasks.learners[stage.kind]
             self.loop.fit(learner, lambda: learner.updates < goal)
+
+    def _encode(self, kind: str) -> None:
+        show = ticker(self.progress, "encoding frames", self.loop.seconds)
+
+        def tick(done: int, total: int) -> None:
+            show(done, total)
+            self._timer = (self._counter(kind), time.monotonic())  # This says nothing of the stage's pace.
+            if self.loop.team.size == 1:  # Else the others are waiting, and would not answer.
+                self.loop.tick()
+
+        self.tasks.encoding.catch_up(tick)
 
     def _play(self, kind: str, goal: int) -> None:
         experience = self.experience
@@ -133,7 +148,7 @@ class AgentTraining:
             rows = np.linspace(
                 0, self.store.rows - 1, min(self.store.spec.fitting(CALIBRATION_FRAMES), self.store.rows)
             ).astype(int)
-            autoencoder.calibrate(self.windows.observations(rows))
+            autoencoder.calibrate(self.windows.observations(np.union1d(rows, self.windows.one_of_each_kind())))
             self.tasks.learners["autoencoder"].ema.module.load_state_dict(autoencoder.state_dict())
 
     def _end_round(self) -> None:
@@ -142,8 +157,8 @@ class AgentTraining:
         rewards = {}
         if self.store.rows > position.round_rows and self.experience:
             rewards["real_reward"] = self.windows.mean_reward(position.round_rows)
-        if self.models.world_model is not None:
-            self.tasks.encoding.catch_up(lambda: None)
+        if self.models.world_model is not None and self.models.policy is not None:
+            self.tasks.encoding.catch_up(lambda done, total: None)
             rewards["imagined_reward"] = self.tasks.imagined_reward()
         if rewards:
             self._log("round", rewards)
@@ -160,8 +175,8 @@ class AgentTraining:
         return self.tasks.learners[kind].updates if kind in self.tasks.learners else 0
 
     def _clock(self) -> int:
-        """What rounds are logged against: real steps, or offline the policy's updates."""
-        return self.steps if self.experience else self._counter("policy")
+        """What rounds are logged against: real steps, or offline the updates of the last model."""
+        return self.steps if self.experience else self._counter(list(self.tasks.learners)[-1])
 
     def _log(self, task: str, values: dict[str, float]) -> None:
         self.loop.log.write(task, self._clock(), values | {"seconds": self.loop.seconds})
@@ -183,4 +198,6 @@ class AgentTraining:
                 status += f" · {self.steps:,} steps · " + (
                     f"score {statistics.fmean(scores):.1f}" if scores else "no score yet"
                 )
+            elif kind in self.tasks.learners:
+                status += f" · update {counter:,}"
             self.progress.show(status, self.loop.seconds, seconds_left)

@@ -3,7 +3,6 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from dreamloom.autoencoder.discriminator import Discriminator
@@ -12,10 +11,11 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.schema import Config, DatasetConfig
 from dreamloom.core.team import launched_processes
 from dreamloom.data.images.sets import ImageSet
-from dreamloom.recipes.building import load_initial_weights
+from dreamloom.recipes.building import load_initial_weights, pin_networks, pinned
+from dreamloom.recipes.features import Features
 from dreamloom.recipes.images.models import build_models
 from dreamloom.recipes.images.run import ImageRun
-from dreamloom.recipes.images.scoring import Features, ImageScorer, Sets
+from dreamloom.recipes.images.scoring import ImageScorer, Sets
 from dreamloom.recipes.images.subject import find_subject
 from dreamloom.recipes.images.training import ImageTraining, trains_decoder
 from dreamloom.recipes.job import Request
@@ -28,7 +28,12 @@ logger = logging.getLogger(__name__)
 
 IDLE = (
     *(f"{section}.*" for section in ("env", "agent", "policy", "planner")),
-    *(f"eval.{key}" for key in ("actor", "*episode*", "deterministic", "heldout_steps", "horizon")),
+    *(
+        f"eval.{key}"
+        for key in ("actor", "*episode*", "deterministic", "heldout_steps", "*horizon", "windows", "goals", "split")
+    ),
+    "dataset.params.*",
+    "!dataset.params.*_column",
     "dataset.target",
 )
 STAGE_2 = tuple(f"{section}.*" for section in ("stage_2", "transport", "sampler", "conditioning", "guidance", "repa"))
@@ -104,12 +109,6 @@ class ImageJob:
 
 
 def _pin_paths(config: Config) -> None:
-    """Make local paths absolute, so that the run works from any folder. Names on the Hub stay."""
-
-    def pinned(name: Any) -> Any:
-        path = Path(name).expanduser() if isinstance(name, str) and name else None
-        return str(path.absolute()) if path and path.exists() else name
-
     def pin_set(dataset: DatasetConfig) -> None:
         dataset.data_dir = pinned(dataset.data_dir)
         for child in dataset.mix or ():
@@ -119,10 +118,4 @@ def _pin_paths(config: Config) -> None:
     for dataset in config.eval.datasets.values():
         pin_set(dataset)
         dataset.reference_npz = pinned(dataset.reference_npz)
-    if "encoder_name" in config.stage_1.params:
-        config.stage_1.params["encoder_name"] = pinned(config.stage_1.params["encoder_name"])
-    text, features = config.conditioning.text_encoder, config.features
-    text.model_name, features.encoder_name = pinned(text.model_name), pinned(features.encoder_name)
-    features.inception_weights = pinned(features.inception_weights)
-    if features.lpips_weights:
-        features.lpips_weights = (pinned(features.lpips_weights[0]), pinned(features.lpips_weights[1]))
+    pin_networks(config)

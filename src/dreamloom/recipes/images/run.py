@@ -16,11 +16,13 @@ from dreamloom.core.schema import Config
 from dreamloom.core.seeds import seeded
 from dreamloom.core.team import Team
 from dreamloom.data.images.sets import Sample
+from dreamloom.recipes.features import Features
 from dreamloom.recipes.images.models import ImageModels, build_models
-from dreamloom.recipes.images.scoring import Features, ImageScorer, Sets, draw_samples
+from dreamloom.recipes.images.scoring import ImageScorer, Sets, draw_samples
 from dreamloom.recipes.images.subject import Subject
 from dreamloom.recipes.run import Run
 from dreamloom.report.curve import draw_losses
+from dreamloom.report.sheets import check_destination, write_pictures
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +66,10 @@ class ImageRun(Run):
         return torch.cat(
             [models.generate([samples[n] for n in numbers], numbers, seed).cpu() for numbers in batches]
         ).numpy()
+
+    def _write_samples(self, out: Path, count: int, **asked: Any) -> list[Path]:
+        check_destination(out)
+        return write_pictures(out, self.sample(count, **asked))
 
     def _conclude(self, team: Team) -> tuple[dict[str, Any], list[Path]]:
         scores, files = self._evaluate(team, write=team.is_main)

@@ -16,9 +16,7 @@ from dreamloom.data.images.source import Problems
 from dreamloom.evaluation.evaluator import Scores, evaluate
 from dreamloom.evaluation.images import ImageBenchmark, ImageModel
 from dreamloom.evaluation.reference import Reference
-from dreamloom.pretrained.embeddings import Embedding, EncoderEmbedding, InceptionEmbedding
-from dreamloom.pretrained.perceptual import EncoderDistance, Lpips, Perceptual
-from dreamloom.pretrained.vision import VisionEncoder
+from dreamloom.recipes.features import Features
 from dreamloom.recipes.images.models import ImageModels
 from dreamloom.report.sheets import write_sheet
 from dreamloom.report.table import add_rows
@@ -57,22 +55,6 @@ class Sets:
         if self.training and not self.scored:
             self.training, heldout = self.training.divide(cache)
             self.scored = {"heldout" if heldout else "training": (heldout or self.training, EvalDatasetConfig())}
-
-
-class Features:
-    """The frozen networks that judge pictures."""
-
-    def __init__(self, config: Config, own: VisionEncoder) -> None:
-        features = config.features
-        self.encoder = VisionEncoder(features.encoder_name, "features.encoder_name") if features.encoder_name else own
-        self.perceptual: Perceptual = (
-            Lpips(*features.lpips_weights) if features.lpips_weights else EncoderDistance(self.encoder, features.blocks)
-        )
-        self.embedding: Embedding = (
-            InceptionEmbedding(features.inception_weights)
-            if features.inception_weights
-            else EncoderEmbedding(self.encoder)
-        )
 
 
 class ImageScorer:

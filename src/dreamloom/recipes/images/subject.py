@@ -71,7 +71,7 @@ def find_subject(config: Config, images: ImageSet, known: dict[str, Any] | None)
     from_data = next((each for each in stated if each), None)
     kind = config.conditioning.type or from_data
     if kind == "nwm":
-        raise UserError("dataset.condition_type 'nwm' is for navigation, which the recipe 'generate' does not do.")
+        raise UserError("The condition 'nwm' is for the recipe 'navigation'.")
     kind = kind or ("text" if has_text else "label" if len(labels) > 1 else "none")
     if kind != "none" and not (labels or (has_text and kind == "text")):
         wanted = "one subfolder a class, a .cls or a label column" if kind == "label" else "a .txt or a text column"

@@ -20,6 +20,6 @@ training:
 
 gan:
   optimizer: {lr: 1.0e-3, betas: [0.5, 0.9]}
-  loss: {perceptual_weight: 0.1, lpips_start: 10, disc_weight: 0.1, disc_upd_start: 12, disc_start: 13}
+  loss: {perceptual_weight: 0.1, lpips_start: 10, disc_weight: 0.75, disc_upd_start: 8, disc_start: 10}
 
 features: {blocks: 2}

@@ -1,0 +1,64 @@
+"""Where each field of an observation lies in a latent, and which of its values stand for something real."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dreamloom.core.batched import Observation, real_key
+from dreamloom.core.spec import Spec
+
+
+class Part(NamedTuple):
+    """A run of the flattened latent. A camera's is divided evenly among the cells of its grid, row by row."""
+
+    start: int
+    size: int
+    grid: tuple[int, int] = (1, 1)
+
+
+class Token(NamedTuple):
+    """Channels of one row of the latent that belong to one field, and to one cell if that is a camera."""
+
+    key: str
+    row: int
+    channels: slice
+    cell: tuple[int, int]
+
+
+@dataclass
+class LatentLayout:
+    spec: Spec
+    shape: tuple[int, int]
+    parts: dict[str, Part]
+
+    def tokens(self) -> list[Token]:
+        width, found = self.shape[1], []
+        for key, (start, size, grid) in self.parts.items():
+            for row in range(start // width, -(-(start + size) // width)):
+                channels = slice(max(start - row * width, 0), min(start + size - row * width, width))
+                cell = divmod(row - start // width, grid[1]) if grid != (1, 1) else (0, 0)
+                found.append(Token(key, row, channels, cell))
+        return found
+
+    def real(self, observation: Observation) -> Tensor:
+        """[B, N, C]: false for absent fields, for cells that hold only padding, and where no field lies."""
+        first = observation[next(iter(self.parts))]
+        real = torch.zeros(len(first), math.prod(self.shape), dtype=torch.bool, device=first.device)
+        for key, (start, size, grid) in self.parts.items():
+            mask, kind = observation.get(real_key(key)), self.spec.observations[key].kind
+            if mask is not None and kind == "image":
+                cells = F.adaptive_max_pool2d(mask[..., 0].float(), grid).flatten(1) > 0
+                mask = cells.repeat_interleave(size // cells.shape[1], 1)
+            elif mask is not None and kind == "discrete":
+                mask = mask[:, :1]
+            real[:, start : start + size] = True if mask is None else mask
+        return real.view(len(first), *self.shape)
+
+    def cleared(self, latents: Tensor, observation: Observation) -> Tensor:
+        """With zeros for what is not real."""
+        masked = any(real_key(key) in observation for key in self.parts)
+        return latents.where(self.real(observation), 0) if masked else latents

@@ -1,0 +1,215 @@
+"""A transformer world model over the tokens of several cameras."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dreamloom.core.batched import Metrics
+from dreamloom.core.latent_layout import LatentLayout
+from dreamloom.core.spec import Spec
+from dreamloom.core.typed import Count, Natural, Positive, Weight
+from dreamloom.data.windows import Window
+from dreamloom.dynamics.conditions import TimeTokens
+from dreamloom.dynamics.rollouts import Memory, Prediction
+from dreamloom.flow.matching import Flow, Network
+from dreamloom.nn.blocks import masked_mean, mlp, zeroed
+from dreamloom.nn.transformer import CausalBlock, ModulatedBlock, Modulation, RmsNorm, VideoRope, check_heads
+from dreamloom.nn.two_hot import TwoHot
+
+OUTCOME_WIDTH = 64
+SCALE_RATE = 0.005
+
+
+class VideoTransformer(nn.Module):
+    """The trunk reads each frame once, with its action. All cameras attend to each other and to the frames before,
+    `context` in all. The head denoises the change to the next frame, steered token by token by the trunk.
+
+    The trunk never sees a noisy latent, so its keys and values stay valid, and one window trains all its steps.
+    M counts tokens here: one for each cell of a camera, and one for each other field.
+    """
+
+    rows: Tensor
+    channels: Tensor
+    change_sums: Tensor
+
+    def __init__(
+        self,
+        spec: Spec,
+        layout: LatentLayout,
+        flow: Flow,
+        text_width: int,
+        text_dropout: float,
+        context: Count = 4,
+        steps: Count = 5,
+        hidden_size: tuple[Count, Count] = (192, 192),
+        depth: tuple[Count, Natural] = (3, 1),
+        num_heads: tuple[Count, Count] = (4, 4),
+        mlp_ratio: Positive = 4.0,
+        context_noise: Weight = 0.1,
+        outcome_weight: Weight = 0.1,
+    ) -> None:
+        super().__init__()
+        for size, heads in zip(hidden_size, num_heads, strict=True):
+            check_heads(size, heads, "stage_2.params.hidden_size and num_heads", multiple=8)
+        self.flow, self.context, self.window = flow, context, max(steps, context) + 1
+        self.context_noise, self.outcome_weight, self.text_dropout = context_noise, outcome_weight, text_dropout
+        tokens, self.latent_shape, (width, head_width) = layout.tokens(), layout.shape, hidden_size
+        size = layout.shape[1]
+        channels = torch.zeros(len(tokens), size, dtype=torch.bool)
+        for index, token in enumerate(tokens):
+            channels[index, token.channels] = True
+        self.register_buffer("rows", torch.tensor([token.row for token in tokens]), persistent=False)
+        self.register_buffer("channels", channels, persistent=False)
+        self.register_buffer("change_sums", torch.zeros(2, size))  # of each channel: its squared change, its count
+        cells = torch.tensor([token.cell for token in tokens])
+        self.rope, self.head_rope = (VideoRope(cells, w // h) for w, h in zip(hidden_size, num_heads, strict=True))
+        self.places = nn.Parameter(0.5 * torch.randn(1, len(tokens), width))  # says which camera, and where in it
+        self.embed, self.embed_change, self.embed_ray = (nn.Linear(each, width) for each in (size, size, 6))
+        self.condition = nn.Sequential(mlp(3 * spec.action.width + text_width + 1, width, 1), nn.Linear(width, width))
+        self.trunk = nn.ModuleList(CausalBlock(width, num_heads[0], mlp_ratio, width) for _ in range(depth[0]))
+        self.norm, self.time = RmsNorm(), TimeTokens(width, 0)
+        self.widen = nn.Identity() if width == head_width else nn.Linear(width, head_width)
+        self.head_embed = nn.Linear(size, head_width, bias=False)
+        self.head = nn.ModuleList(ModulatedBlock(head_width, num_heads[1], mlp_ratio, width) for _ in range(depth[1]))
+        self.before_output = Modulation(width, head_width, gated=False)
+        self.output = zeroed(nn.Linear(head_width, size + 1))
+        self.rewards = TwoHot()
+        self.outcome_inputs = nn.ModuleDict(
+            {"hidden": nn.Linear(width, OUTCOME_WIDTH), "change": nn.Linear(size, OUTCOME_WIDTH)}
+        )
+        self.outcome = nn.Sequential(
+            mlp(OUTCOME_WIDTH, OUTCOME_WIDTH, 1), nn.Linear(OUTCOME_WIDTH, self.rewards.size + 1)
+        )
+
+    def loss(self, window: Window) -> tuple[Tensor, Metrics]:
+        """Every step of the window, each with a noise level of its own."""
+        scene, steps = window.scene, window.mask[:, :-1]
+        real = self._tokens(scene["real"][:, None])
+        tokens = self._tokens(window.latents.where(scene["real"][:, None], 0))
+        frames, changes = tokens[:, :-1], tokens.diff(dim=1)
+        if self.training:
+            self._measure(changes, real & steps[..., None, None])
+            kept = torch.rand_like(scene["rays"][:, 0, :1]) >= self.text_dropout
+            scene = scene | {"text": scene["text"] * kept}
+        scale, seen = self.scale, frames
+        if self.training and self.context_noise:  # In a rollout the frames are the model's own imperfect output.
+            level = 2 * self.context_noise * torch.rand_like(frames[..., :1, :1])
+            seen = torch.addcmul(frames, torch.randn_like(frames), level * scale * real)
+        hidden = self._read(seen, window.actions, steps, scene)[0]
+        errors, estimate = self.flow.loss(self._denoiser(hidden, frames, real), changes / scale, time_dims=2)
+        present = real.any(3)
+        reward_logits, termination_logit = self._outcome(hidden, estimate.detach(), real)
+        rewarded = steps & scene["rewarded"][:, None]
+        ended = F.binary_cross_entropy_with_logits(termination_logit, window.terminated.float(), reduction="none")
+        terms = {
+            "flow": masked_mean(masked_mean(errors, real, 3), present & steps[..., None]),
+            "reward": masked_mean(self.rewards.loss(reward_logits, window.rewards * rewarded), rewarded),
+            "termination": masked_mean(ended, steps),
+        }
+        return terms["flow"] + self.outcome_weight * (terms["reward"] + terms["termination"]), terms
+
+    def remember(self, window: Window) -> Memory:
+        """The scene, and the keys and values of all frames of a context but its last."""
+        frames = self._tokens(window.latents.where(window.scene["real"][:, None], 0))
+        actions = F.pad(window.actions, (0, 0, 0, 1))  # A context of one frame has none, and keeps nothing.
+        kept = slice(0, max(self.context - 1, 1))
+        cache = _stacked(self._read(frames[:, kept], actions[:, kept], window.mask[:, kept], window.scene)[1])
+        cache = cache[:, :, :, : (self.context - 1) * len(self.rows)]
+        return window.scene | {"cache": cache, "seen": window.mask[:, :-1]}
+
+    def predict(self, latents: Tensor, actions: Tensor, memory: Memory, sample_reward: bool = False) -> Prediction:
+        """Only the newest frame passes through the trunk."""
+        real = self._tokens(memory["real"][:, None])
+        frames = self._tokens(latents[:, -2:].where(memory["real"][:, None], 0))
+        seen = F.pad(memory["seen"], (0, 1), value=True)
+        hidden, cache = self._read(frames, actions[:, -2:], seen, memory, memory["cache"])
+        last = frames[:, -1:]
+        change = self.flow.sample(self._denoiser(hidden, last, real), torch.randn_like(last)).where(real, 0)
+        reward_logits, termination_logit = (each[:, 0] for each in self._outcome(hidden, change, real))
+        reward = self.rewards.sample(reward_logits) if sample_reward else self.rewards.mean(reward_logits)
+        tokens = torch.addcmul(last, change, self.scale)[:, 0]
+        latent = tokens.new_zeros(len(tokens), *self.latent_shape).index_add(1, self.rows, tokens)
+        memory = memory | {"cache": _stacked(cache)[:, :, :, len(self.rows) :], "seen": seen[:, 1:]}
+        return Prediction(latent, reward, termination_logit.sigmoid(), memory=memory)
+
+    def simulate(self, latents: Tensor, actions: Tensor, memory: Memory) -> Prediction:
+        return self.predict(latents, actions, memory, sample_reward=True)
+
+    @property
+    def scale(self) -> Tensor:
+        """[C], the usual change of a channel in one step."""
+        scale = (self.change_sums[0] / self.change_sums[1].clamp(min=1e-12)).sqrt()
+        floor = 0.05 * scale.mean()
+        return scale.clamp(min=floor).where(floor > 0, 1.0)
+
+    @torch.no_grad()
+    def _measure(self, changes: Tensor, real: Tensor) -> None:
+        sums = torch.stack([changes.square().where(real, 0).sum((0, 1, 2)), real.sum((0, 1, 2))])
+        self.change_sums = self.change_sums.lerp(sums, SCALE_RATE)
+
+    def _tokens(self, latents: Tensor) -> Tensor:
+        """[B, T, N, C] to [B, T, M, C]. Fields that share a row get a token each, zero but for their own channels."""
+        return latents.index_select(2, self.rows) * self.channels
+
+    def _read(
+        self, frames: Tensor, actions: Tensor, seen: Tensor, scene: Memory, cache: Tensor | None = None
+    ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """The trunk's output [B, T, M, width], and the keys and values that each block attended to.
+
+        With a `cache` only the last frame is new. `seen` [B, T] covers the cached frames too.
+        """
+        acted = scene["acted"][:, None]
+        actions = actions.where(acted, 0)
+        changes, turns = (each.diff(dim=1, prepend=each[:, :1]) for each in (frames, actions))
+        follows = F.pad(seen[:, :-1], (1, 0))[:, -frames.shape[1] :, None] & (self.context > 1)
+        changes, turns = changes * (follows[..., None] / self.scale), turns * follows
+        if cache is not None:
+            frames, changes, actions, turns, follows = (x[:, -1:] for x in (frames, changes, actions, turns, follows))
+        told = [each.expand(-1, frames.shape[1], -1) for each in (acted, scene["text"][:, None])]
+        condition = self.condition(torch.cat([3 * actions, 3 * turns, *told, follows], 2))[:, :, None]
+        place = self.places + self.embed_ray(scene["rays"].asinh())  # The origin may be in any unit.
+        hidden = (self.embed(frames) + self.embed_change(changes) + place[:, None] + condition).float()
+        present = self._tokens(scene["real"][:, None]).any(3)
+        visible, rotation = self._visible(seen, present, frames.shape[1]), self.rope(seen.shape[1])
+        kept, condition = [], F.silu(condition)
+        for index, block in enumerate(self.trunk):
+            hidden, pairs = block(hidden, condition, rotation, visible, None if cache is None else cache[:, index])
+            kept.append(pairs)
+        return self.norm(hidden), kept
+
+    def _visible(self, seen: Tensor, present: Tensor, new: int) -> Tensor:
+        """[B, 1, new M, T M]. A frame from before its episode sees itself, and no later one sees it."""
+        times = torch.arange(seen.shape[1], device=seen.device)
+        age = times[-new:, None] - times
+        frames = (age == 0) | ((age > 0) & (age < self.context) & seen[:, None])
+        visible = frames[:, :, None, :, None] & present[:, :, None, None]
+        return visible.expand(-1, -1, len(self.rows), -1, -1).flatten(3).flatten(1, 2)[:, None]
+
+    def _denoiser(self, hidden: Tensor, frames: Tensor, real: Tensor) -> Network:
+        """The change is a new part less a share of the old token, so a head narrower than a token can both keep
+        that whole and forget it whole.
+        """
+        start, rotation, scale = self.widen(hidden), self.head_rope(1), self.scale
+        visible = real.any(3).expand(-1, hidden.shape[1], -1).flatten(0, 1)[:, None, None]
+
+        def network(x_t: Tensor, t: Tensor) -> Tensor:
+            steering = F.silu(hidden + self.time(t)[0]).flatten(0, 1)
+            state = (start + self.head_embed((1 - t) * x_t.where(real, 0))).float().flatten(0, 1)
+            for block in self.head:
+                state = block(state, steering, rotation, visible)
+            output = self.output(self.before_output(state, steering)[0]).float().unflatten(0, hidden.shape[:2])
+            new, forget = output.split([output.shape[3] - 1, 1], 3)
+            change = torch.addcmul(new, (forget + (0.1 * scale.mean()).log()).sigmoid(), frames / scale, value=-1)
+            return change if self.flow.prediction == "x" else (x_t - change) / t.clamp(min=1e-3)
+
+        return network
+
+    def _outcome(self, hidden: Tensor, change: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.outcome_inputs["hidden"](hidden) + self.outcome_inputs["change"](change.where(real, 0))
+        logits = self.outcome(masked_mean(F.silu(features), real.any(3, keepdim=True), 2)).float()
+        return logits[..., 1:], logits[..., 0]
+
+
+def _stacked(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """[B, blocks, 2, tokens, heads, C]."""
+    return torch.stack([each.float() for pair in pairs for each in pair], 1).unflatten(1, (-1, 2))

@@ -1,0 +1,99 @@
+"""A run's setting: its folder, its config, and the environment or the recordings that it is about."""
+
+import dataclasses
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor
+
+from dreamloom.core.errors import UserError
+from dreamloom.core.schema import Config
+from dreamloom.core.spec import Field, Spec
+from dreamloom.data.jumps import Jumps
+from dreamloom.data.store import EpisodeStore
+from dreamloom.data.windows import Window, Windows
+from dreamloom.dynamics.rollouts import Past, penalised
+from dreamloom.dynamics.scenes import Scenes
+from dreamloom.envs import layout
+from dreamloom.envs.make import make_real_env
+from dreamloom.envs.real import RealEnv
+from dreamloom.envs.single import Factory
+from dreamloom.planning.cem import Planner, PlannerActor
+from dreamloom.recipes.agents.models import Models, navigates
+
+
+@dataclass
+class World:
+    path: Path
+    config: Config
+    spec: Spec
+    device: torch.device
+    factory: Factory | None = None
+
+    def make_env(self, num_envs: int, seed: int) -> RealEnv:
+        if self.config.env.parallel:
+            num_envs = min(num_envs, self.config.env.num_envs)  # Each copy is a process.
+        env = make_real_env(self.config, num_envs, seed, self.device, self.factory)
+        if env.spaces.spec != self.spec:
+            env.close()
+            raise UserError(f"'{self.config.env.id}' has other observations or actions than the run's episodes.")
+        return env
+
+    def windows(self, store: EpisodeStore, models: Models, **options: Any) -> Windows:
+        if navigates(self.config):
+            windows: Windows = Jumps(store, self.device, self.spec, self.config.dataset.params.context_size, **options)
+        else:
+            windows = Windows(store, self.device, **options)
+        if models.autoencoder is not None and hasattr(models.world_model, "remember"):
+            windows.scenes = Scenes(windows, models.autoencoder.layout, models.text_encoder)
+        return windows
+
+    def planner(self, models: Models) -> Planner:
+        if models.world_model is None:
+            raise UserError(f"The run in {self.path} is model-free, so it has no world model to plan in.")
+        predict = penalised(models.world_model.predict, self.config.agent.uncertainty_penalty)
+        windows = self._stored(models) if navigates(self.config) else None
+        usual = windows.usual_move() if isinstance(windows, Jumps) else None
+        return Planner(predict, self.spec.action, self.config.planner, self.config.agent.gamma, usual)
+
+    def planner_actor(self, models: Models, goal: Tensor | None = None) -> PlannerActor:
+        """It takes the real scene to be like that of the most complete stored episode."""
+        planner, model, scene = self.planner(models), models.world_model, {}
+        assert model is not None
+        if hasattr(model, "remember"):
+            windows = self._stored(models)
+            scene = windows.scenes(windows.episodes[windows.complete_beginnings()[:1]])
+
+        def past_of(window: Window) -> Past:
+            repeated = {name: value.expand(len(window.mask), *value.shape[1:]) for name, value in scene.items()}
+            return Past.of(window._replace(scene=repeated), model)
+
+        return PlannerActor(planner, model.context, past_of, goal)
+
+    def _stored(self, models: Models) -> Windows:
+        return self.windows(EpisodeStore(self.path / "episodes"), models)
+
+
+def navigation_spec(spec: Spec, config: Config, facts: list[dict[str, Any]]) -> Spec:
+    """With the action (dx, dy, dyaw, steps). This settles `waypoint_spacing`, and so how far an action can reach."""
+    params = config.dataset.params
+    if without := [each for each in facts if "spacing" not in each]:
+        raise UserError(
+            f"Navigation needs the position and yaw of each frame, and {without[0].get('name', 'an episode')} of "
+            f"{config.dataset.data_dir} has none. Give data in NWM's layout, or use the recipe 'video'."
+        )
+    params.waypoint_spacing = params.waypoint_spacing or statistics.median(
+        [e["spacing"] for e in facts if e["spacing"]] or [1.0]
+    )
+    reach = params.waypoint_spacing * params.len_traj_pred
+    low, high = np.array([-reach, -reach, -np.pi, 1]), np.array([reach, reach, np.pi, params.len_traj_pred])
+    spaces = {
+        "action": layout.describe(Box(low, high, dtype=np.float64)),
+        "action_names": ["dx", "dy", "dyaw", "steps"],
+    }
+    return dataclasses.replace(spec, action=Field("vector", (4,)), spaces=spec.spaces | spaces)

@@ -1,0 +1,1 @@
+"""Reading recordings in the forms that people have them, into an episode store."""

@@ -1,0 +1,101 @@
+"""Bringing cameras and tables that run at their own rates onto one sequence of frames."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from dreamloom.recordings.recording import Reading, Recording, Steps, Unreadable
+from dreamloom.recordings.tables import Table
+from dreamloom.recordings.video import Timeline, Videos
+
+MOST_ACTIONS_A_STEP = 8
+MISMATCH = 0.1  # the share by which durations may differ
+
+
+def from_videos(timelines: Mapping[str, Timeline], table: Table | None, videos: Videos, reading: Reading) -> Recording:
+    """The frames are those of an even rate: that of the slowest camera, unless the user gives one."""
+    shortest, longest = (pick(timelines.values(), key=lambda each: each.times[-1]) for pick in (min, max))
+    slowest = min(timelines.values(), key=lambda each: each.fps)
+    seconds, fps = shortest.times[-1], reading.params.fps or slowest.fps
+    if longest.times[-1] - seconds > max(MISMATCH * seconds, 2.5 / slowest.fps):
+        raise Unreadable(
+            shortest.path,
+            f"it lasts {seconds:.1f} s, and {longest.path.name} of the same episode {longest.times[-1]:.1f} s. "
+            "If each file is an episode, set dataset.params.episodes=files",
+        )
+    times = even_times(seconds + 0.5 / max(slowest.fps, fps), fps)
+    if len(times) < 2:
+        raise Unreadable(shortest.path, f"it is too short for two frames at {fps:g} a second")
+    cameras = {name: videos.camera(name, each, each.nearest(times)) for name, each in timelines.items()}
+    recording = Recording(len(times), cameras, fps=fps, text=table.text if table else "")
+    if table and table.rows:
+        recording.steps = steps_at(table, _row_times(table, table.rows, slowest, reading), times)
+        for name, values in table.vectors.items():
+            recording.steps.vectors[name] = values[_held(_row_times(table, len(values), slowest, reading), times)]
+    return recording
+
+
+def even_times(seconds: float, fps: float) -> np.ndarray:
+    return np.arange(int(seconds * fps) + 1) / fps
+
+
+def steps_at(table: Table, row_times: np.ndarray, times: np.ndarray) -> Steps:
+    """Where several actions lie between two frames, the step's action is all of them in a row.
+
+    A reward goes to the step in which its row falls. One from after the last frame goes to the last step, so that
+    the return is kept.
+    """
+    period, row_period = times[1] - times[0], _period(row_times, times[1] - times[0])
+    count = int(np.clip(round(period / row_period), 1, MOST_ACTIONS_A_STEP))
+    rows = _held(row_times, times[:-1, None] + period * np.arange(count) / count, period / count)
+    steps = Steps({name: values[rows].reshape(len(rows), -1) for name, values in table.actions.items()})
+    if table.rewards is not None:
+        rewards = table.rewards[: len(row_times)]
+        step = np.searchsorted(times, row_times[: len(rewards)] + 0.49 * min(period, row_period), "right") - 1
+        steps.rewards = np.bincount(step.clip(0, len(rows) - 1), rewards, len(rows))
+    steps.terminated = table.terminated
+    return steps
+
+
+def _held(row_times: np.ndarray, times: np.ndarray, period: float = np.inf) -> np.ndarray:
+    """The newest row at each time. One that comes less than half a period late is on time."""
+    slack = 0.49 * min(_period(row_times, 0.0), period)
+    return (np.searchsorted(row_times, times + slack, "right") - 1).clip(0)
+
+
+def _period(times: np.ndarray, default: float) -> float:
+    gaps = np.diff(times)
+    return float(np.median(gaps[gaps > 0])) if (gaps > 0).any() else default
+
+
+def _row_times(table: Table, rows: int, video: Timeline, reading: Reading) -> np.ndarray:
+    """When each of so many rows happens, in seconds from the video's first frame."""
+    own, rate = video.times, reading.params.action_rate or table.rate
+    frames, ticks = len(own), np.append(own, own[-1] + 1 / video.fps)
+    if table.times is not None and len(table.times) - rows in (0, 1):
+        times = table.times[:rows]
+        times = times - times[0] if abs(times[0]) > own[-1] else times  # by a wall clock
+    elif table.frames is not None and len(table.frames) - rows in (0, 1):
+        numbers = table.frames[:rows] - (table.frames[0] == 1 and rows >= frames - 1)
+        times = np.interp(numbers, np.arange(frames + 1), ticks) + (numbers - frames).clip(0) / video.fps
+    elif rate and rows == table.rows:
+        times = np.arange(rows) / rate
+    else:
+        count = max(-(-rows // frames), 1)
+        if rows < count * (frames - 1):
+            raise Unreadable(
+                table.path,
+                f"its {rows} rows do not match the {frames} frames of {video.path.name}. Give one row a frame or a "
+                "whole number of them, add a column 'time' in seconds, or set dataset.params.action_rate",
+            )
+        return np.interp(np.arange(rows) / count, np.arange(frames + 1), ticks)
+    if (backward := np.diff(times) < 0).any():
+        raise Unreadable(table.path, f"its time runs backward in data row {backward.argmax() + 2}")
+    slack = max(MISMATCH * own[-1], 1.5 * _period(times, 0.0), 1.5 / video.fps)
+    if times[0] > slack or abs(times[-1] - own[-1]) > slack:
+        raise Unreadable(
+            table.path,
+            f"its rows run from {times[0]:.2f} to {times[-1]:.2f} s, which does not match {video.path.name}, whose "
+            f"frames run from 0 to {own[-1]:.2f} s",
+        )
+    return times

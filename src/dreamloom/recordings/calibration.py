@@ -1,0 +1,49 @@
+"""Where cameras stand and how they see, from the nearest `calibration.json` above an episode."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dreamloom.recordings.files import as_rows, blaming, read_json
+from dreamloom.recordings.recording import Size, Unreadable
+
+FILE = "calibration.json"
+
+
+class Calibrations:
+    def __init__(self, root: Path) -> None:
+        self.root, self._read = root, functools.lru_cache(64)(read_json)
+
+    def file_for(self, place: Path) -> Path | None:
+        folders = (folder for folder in (place, *place.parents) if folder.is_relative_to(self.root))
+        return next((folder / FILE for folder in folders if (folder / FILE).is_file()), None)
+
+    def of(self, path: Path, camera: str, shown: Size, stored: Size) -> dict[str, Any] | None:
+        """For the frames as they are stored, at another size than they are `shown` in the video."""
+        with blaming(path, KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError):
+            stated = self._read(path).get(camera)
+            if stated is None:
+                return None
+            intrinsics, pose = (as_rows(stated[key], path, key) for key in ("intrinsics", "camera_to_world"))
+            if intrinsics.shape != (3, 3) or pose.shape not in ((3, 4), (4, 4)):
+                raise Unreadable(path, f"'{camera}' must have 3×3 intrinsics and a 4×4 camera_to_world")
+            if min(intrinsics[0, 0], intrinsics[1, 1]) <= 0 or (intrinsics[1:, 0].any(), *intrinsics[2, 1:]) != (
+                0,
+                0,
+                1,
+            ):
+                raise Unreadable(path, f"the intrinsics of '{camera}' must be [[fx, 0, cx], [0, fy, cy], [0, 0, 1]]")
+            if not np.allclose(pose[:3, :3].T @ pose[:3, :3], np.eye(3), atol=0.02) or pose[3:, :3].any():
+                raise Unreadable(
+                    path, f"the camera_to_world of '{camera}' must be a rotation with the origin to its right"
+                )
+            height, width = stated.get("size", shown)
+            intrinsics = resized(intrinsics, stored[1] / width, stored[0] / height)
+        return {"intrinsics": intrinsics.tolist(), "camera_to_world": pose[:3].tolist()}
+
+
+def resized(intrinsics: np.ndarray, across: float, down: float) -> np.ndarray:
+    """Pixel centres lie on whole numbers, as in OpenCV, so it is the corner at −½ that stays where it is."""
+    return np.array([[across, 0, (across - 1) / 2], [0, down, (down - 1) / 2], [0, 0, 1]]) @ intrinsics

@@ -1,0 +1,54 @@
+"""DIAMOND's episodes: `dataset/{train,test}/**/N.pt`, each a dict of tensors."""
+
+import functools
+import pickle
+import warnings
+from pathlib import Path
+
+import torch
+
+from dreamloom.recordings.files import as_rows, blaming
+from dreamloom.recordings.recording import Entry, Recording, Source, Steps, Unreadable, camera_of, check_size
+
+CAMERA = "observation"
+
+
+def is_diamond(path: Path) -> bool:
+    return path.suffix.lower() == ".pt" and path.stem.isdecimal()
+
+
+def read_diamond(paths: list[Path]) -> Source:
+    return Source("diamond", [Entry(path, functools.partial(_open, path)) for path in paths])
+
+
+def _open(path: Path) -> Recording:
+    """Its last action leads to `info["final_observation"]`. Without that, its reward goes to the step before."""
+    with blaming(path, RuntimeError, EOFError, KeyError, IndexError, TypeError, ValueError, AttributeError):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                episode = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError:
+            raise Unreadable(path, "it holds more than tensors and plain values") from None
+        frames = episode["obs"]
+        if frames.dtype != torch.uint8 or frames.ndim != 4 or frames.shape[1] > 4:
+            raise Unreadable(path, "its 'obs' must be uint8 [T, C, H, W]")
+        check_size(path, *frames.shape[2:])
+        actions, rewards, ends = (as_rows(episode[name].numpy(), path, name) for name in ("act", "rew", "end"))
+        final = (episode.get("info") or {}).get("final_observation")
+    if not len(frames) == len(actions) == len(rewards) == len(ends):
+        raise Unreadable(
+            path, f"its {len(actions)} actions and {len(rewards)} rewards do not match its {len(frames)} frames"
+        )
+    pictures = [frames.permute(0, 2, 3, 1).numpy()]
+    if isinstance(final, torch.Tensor) and final.numel() == frames[0].numel():
+        final = ((final + 1) * 127.5).round().clamp(0, 255) if final.is_floating_point() else final
+        pictures.append(final.byte().reshape(frames[:1].shape).permute(0, 2, 3, 1).numpy())
+    elif len(frames) < 2:
+        raise Unreadable(path, "it has fewer than two frames")
+    else:
+        rewards = rewards.copy()
+        rewards[-2] += rewards[-1]
+        actions, rewards = actions[:-1], rewards[:-1]
+    steps = Steps({"action": actions}, rewards=rewards[:, 0], terminated=bool(ends[-1, 0]))
+    whole = not episode["act"].is_floating_point()
+    return Recording(len(actions) + 1, {CAMERA: camera_of(*pictures)}, steps, actions_are_classes=whole)

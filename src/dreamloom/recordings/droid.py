@@ -1,0 +1,49 @@
+"""DROID as Ctrl-World prepares it: `annotation/SPLIT/N.json`, which names its videos and holds states and actions."""
+
+import functools
+from pathlib import Path
+
+from dreamloom.data.images.source import natural_order
+from dreamloom.recordings.align import from_videos
+from dreamloom.recordings.files import blaming, inside, read_json
+from dreamloom.recordings.recording import Entry, Reading, Recording, Source, Unreadable
+from dreamloom.recordings.tables import as_table, role_of
+from dreamloom.recordings.video import Videos
+
+
+def is_droid(folder: Path) -> bool:
+    return (folder / "annotation").is_dir() and any("videos" in _keys(path) for path in _annotations(folder)[:8])
+
+
+def read_droid(root: Path, reading: Reading) -> Source:
+    videos = Videos()
+    entries = [Entry(path, functools.partial(_open, root, path, videos, reading)) for path in _annotations(root)]
+    return Source("droid", entries)
+
+
+def _open(root: Path, path: Path, videos: Videos, reading: Reading) -> Recording:
+    annotation, timelines = read_json(path), {}
+    with blaming(path, KeyError, TypeError):
+        files = [inside(root, each["video_path"], path) for each in annotation["videos"]]
+    for file in files:
+        if reading.wants(file.stem) and not file.exists():
+            reading.warn(f"{path} names {file}, which is missing. The episode goes without that camera.")
+        elif reading.wants(file.stem):
+            timelines[file.stem] = videos.timeline(file)
+    if not timelines:
+        raise Unreadable(path, f"none of its cameras ({', '.join(file.stem for file in files)}) is there and wanted")
+    keys = reading.params.action_keys
+    used = [name for name in annotation if name in ("states", "texts", *(keys or ())) or role_of(name) == "action"]
+    return from_videos(timelines, as_table({name: annotation[name] for name in used}, path, keys), videos, reading)
+
+
+def _annotations(root: Path) -> list[Path]:
+    found = (*(root / "annotation").glob("*.json"), *(root / "annotation").glob("*/*.json"))
+    return sorted((path for path in found if not path.name.startswith(".")), key=lambda path: natural_order(str(path)))
+
+
+def _keys(path: Path) -> list[str]:
+    try:
+        return list(read_json(path))
+    except (Unreadable, TypeError):
+        return []

@@ -1,0 +1,110 @@
+"""Reading the small files of a data set, which may come from anyone, within limits."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+from dreamloom.core.errors import UserError
+from dreamloom.recordings.recording import Unreadable
+
+LARGEST_FILE = 256 * 2**20
+DEEPEST_VALUE = 32
+WIDEST_ROW = 65_536
+
+
+@contextmanager
+def blaming(path: Path | str, *errors: type[Exception]) -> Iterator[None]:
+    """Name the file for what goes wrong in reading it."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise Unreadable(path, "there is no such file") from None
+    except OSError as error:
+        raise Unreadable(path, error.strerror or _first_line(error)) from None
+    except errors as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else _first_line(error)
+        raise Unreadable(path, f"it is cut, damaged or of another form ({reason})") from None
+
+
+def inside(root: Path, name: object, source: Path) -> Path:
+    """The file that the metadata in `source` names. It may not lie outside the data set, by `..` or by a link."""
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise Unreadable(source, f"it has {name!r:.60} where a path should be")
+    path, top = root / name.replace("\\", "/"), root.resolve()
+    # The Hugging Face cache keeps a snapshot's files as links into the folder `blobs`.
+    allowed = [top, *(folder.parent / "blobs" for folder in top.parents if folder.name == "snapshots")]
+    if PureWindowsPath(name).drive or not any(map(Path(os.path.realpath(path)).is_relative_to, allowed)):
+        raise UserError(f"{source} names the file {name}, which lies outside the data set's folder. Correct it.")
+    return path
+
+
+def read_bytes(path: Path) -> bytes:
+    with blaming(path):
+        check_bytes(path, path.stat().st_size)
+        if not path.is_file():
+            raise Unreadable(path, "it is not a file")
+        return path.read_bytes()
+
+
+def check_bytes(path: Path, count: int) -> None:
+    if count > LARGEST_FILE:
+        raise Unreadable(path, f"it holds more than {LARGEST_FILE >> 20} MB, which is the limit for such a file")
+
+
+def read_text(path: Path) -> str:
+    content = read_bytes(path)
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        raise Unreadable(path, "it is not UTF-8 text. Save it as UTF-8") from None
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), path)
+
+
+def read_json_lines(path: Path) -> list[Any]:
+    lines = enumerate(read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
+    return [parse_json(line, path, number) for number, line in lines if line.strip()]
+
+
+def parse_json(text: str, path: Path, line: int = 1) -> Any:
+    too_deep = Unreadable(path, f"it is nested more than {DEEPEST_VALUE} deep")
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise Unreadable(path, f"it is not valid JSON at line {line + error.lineno - 1} ({error.msg})") from None
+    except ValueError as error:
+        raise Unreadable(path, _first_line(error)) from None
+    except RecursionError:
+        raise too_deep from None
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(DEEPEST_VALUE):
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
+    return value
+
+
+def as_rows(values: Any, path: Path | str, name: str) -> np.ndarray:
+    """Finite float64 [R, D], from a number or an array of them for each row."""
+    try:
+        rows = np.asarray(values, np.float64)
+        rows = rows.reshape(len(rows), -1)
+    except (TypeError, ValueError, OverflowError):
+        raise Unreadable(path, f"'{name}' must have a number, or equally many numbers, in each row") from None
+    if rows.shape[1] > WIDEST_ROW:
+        raise Unreadable(path, f"'{name}' has more than {WIDEST_ROW} numbers in a row")
+    if not (usable := np.abs(rows) < np.finfo(np.float32).max).all():
+        raise Unreadable(path, f"'{name}' is empty, NaN or infinite in data row {usable.all(1).argmin() + 1}")
+    return rows
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).splitlines() or [type(error).__name__])[0][:200].rstrip(".")

@@ -1,0 +1,94 @@
+"""Writing a surveyed data set into an episode store. It only reads its source."""
+
+import itertools
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dreamloom.core.errors import UserError
+from dreamloom.core.files import write_text
+from dreamloom.data.poses import POSE
+from dreamloom.data.recorder import CHUNK_ROWS
+from dreamloom.data.store import End, EpisodeStore, observation_name
+from dreamloom.recordings.recording import Unreadable
+from dreamloom.recordings.survey import Found, Survey
+
+REPORT = "import.json"
+CHUNK_BYTES = 2**23
+
+
+def read_report(store: Path) -> dict[str, Any] | None:
+    """None for a store that was not imported."""
+    try:
+        return dict(json.loads((store / REPORT).read_bytes()))
+    except FileNotFoundError:
+        return None
+    except (ValueError, TypeError):
+        raise UserError(f"{store / REPORT} is damaged. Restore it from a copy, or import again.") from None
+
+
+def import_episodes(survey: Survey, out: Path, tick: Callable[[int, int], None]) -> EpisodeStore:
+    """Go on after the last whole episode. `tick` hears the frames done and their total, and may interrupt."""
+    report = read_report(out)
+    if (report and report.get("listing") != survey.listing) or (not report and (out / "store.json").exists()):
+        raise UserError(
+            f"{out} holds other episodes than those of {survey.path}, or the same with other settings. Use a new --out."
+        )
+
+    def write_report(finished: bool) -> None:
+        known = {"format": survey.format, "listing": survey.listing, "finished": finished}
+        write_text(out / REPORT, json.dumps(known | {"skipped": survey.skipped, "warnings": list(survey.warnings)}))
+
+    write_report(finished=False)
+    store = EpisodeStore.create(out, survey.spec)
+    if len(store) and store.end(len(store) - 1) is None:
+        store.drop_last()
+    written = {store.facts(number)["name"] for number in range(len(store))}
+    total = sum(found.frames for found in survey.episodes)
+    for found in survey.episodes:
+        if found.facts["name"] not in written:
+            before = len(store)
+            try:
+                _write_episode(survey, found, store, lambda: tick(store.rows, total))
+            except Unreadable as error:
+                if len(store) > before:
+                    store.drop_last()
+                survey.skip(found.entry, error)
+    if not len(store):
+        raise UserError(f"No episode of {survey.path} can be read. {next(iter(survey.skipped.values()))}.")
+    store.sync()
+    write_report(finished=True)
+    return store
+
+
+def _write_episode(survey: Survey, found: Found, store: EpisodeStore, tick: Callable[[], None]) -> None:
+    recording, fields, codec = found.entry.open(), survey.spec.observations, survey.spaces.action
+    steps, frames = recording.steps, recording.frames
+    if frames != found.frames:
+        raise Unreadable(found.entry.path, "it changed during the import")
+    actions = codec.encode(survey.joined_actions(recording).reshape(frames - 1, *codec.shape))
+    if codec.field.classes and not ((actions >= 0) & (actions < codec.field.classes)).all():
+        raise Unreadable(found.entry.path, f"an action lies outside {survey.spaces.action_space}")
+    rewards = np.zeros(frames - 1) if steps.rewards is None else steps.rewards
+    arrays = {"action": np.pad(actions, ((1, 0), (0, 0))), "reward": np.pad(rewards, (1, 0)).astype(np.float32)}
+    for name, values in steps.vectors.items():
+        arrays[observation_name(name)] = values.astype(np.int64 if fields[name].classes else np.float32)
+    if steps.poses is not None:
+        arrays[POSE] = steps.poses
+    pictures = {
+        observation_name(name): camera.frames((found.shapes[name][0], found.shapes[name][1]))
+        for name, camera in recording.cameras.items()
+    }
+    rows = min(max(CHUNK_BYTES // sum(map(math.prod, found.shapes.values())), 1), CHUNK_ROWS)
+    episode = None
+    end: End = "terminated" if steps.terminated else "truncated"
+    for start in range(0, frames, rows):
+        chunk = {name: np.stack(list(itertools.islice(each, rows))) for name, each in pictures.items()}
+        chunk |= {name: values[start : start + rows] for name, values in arrays.items()}
+        last, facts = start + rows >= frames, None if start else found.facts
+        episode = store.append(chunk, episode, end if last else None, "import", facts)
+        tick()

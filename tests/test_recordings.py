@@ -1,0 +1,360 @@
+"""Each format, read into a store."""
+
+import json
+import os
+import pickle
+import shutil
+import warnings
+from pathlib import Path
+
+import av
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from clips import (
+    imported,
+    jpeg,
+    numbered,
+    numbers_of,
+    raw_actions,
+    write_json,
+    write_lerobot,
+    write_parquet,
+    write_trajectory,
+    write_video,
+)
+from gymnasium import spaces
+from helpers import Crash, cli, stored_episodes
+from pictures import write
+
+from dreamloom import UserError
+from dreamloom.data.store import EpisodeStore
+from dreamloom.envs.spaces import Spaces
+from dreamloom.recipes.datasets import import_dataset, inspect
+from dreamloom.recordings import video
+
+REAL = Path(os.environ.get("DREAMLOOM_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+needs_real_data = pytest.mark.skipif(not (REAL / "droid").is_dir(), reason="DREAMLOOM_TEST_DATA has no real data")
+
+
+def shown(store, number, camera="video"):
+    return numbers_of(store.episode(number)[f"observation/{camera}"])
+
+
+def names(store):
+    return [facts["name"] for facts in store.all_facts()]
+
+
+class TestVideos:
+    def test_files_in_any_container_come_in_numeric_order_without_actions(self, tmp_path):
+        data = tmp_path / "my clips é"
+        for name in ("10.MP4", "2.mkv", "3.avi", "val/1.mov"):
+            write_video(data / name, range(12))
+        write(data / "._2.mkv", b"junk")
+        write(data / "2.txt", "\ufeffopen the\r\ndoor".encode())
+        store = imported(data)
+        assert names(store) == ["2.mkv", "3.avi", "10.MP4", "val/1.mov"]
+        assert all(shown(store, number) == list(range(12)) for number in range(4))
+        assert [(each["text"], each["heldout"]) for each in store.all_facts()[::3]] == [("open the door", 0), ("", 1)]
+        assert store.spec.action.width == 0 and inspect(data / "2.mkv", [])["with_text"] == 1
+
+    def test_folders_are_episodes_with_cameras_at_their_own_rates_and_sizes(self, tmp_path):
+        data = tmp_path / "data"
+        write_video(data / "a/wrist.mp4", range(12), fps=20)
+        write_video(data / "a/top.mp4", [numbered(n, (64, 128)) for n in range(6)])
+        write_video(data / "b/top.mp4", range(6))
+        write(data / "a/actions.csv", b"action\n0\n2\n1\n1\n3\n")
+        store = imported(data, "training.image_size=64")
+        assert shown(store, 0, "wrist") == [0, 2, 4, 6, 8, 10] and shown(store, 0, "top") == list(range(6))
+        assert [store.field_shapes(n) for n in (0, 1)] == [
+            {"top": (32, 64, 3), "wrist": (32, 48, 3)},
+            {"top": (32, 48, 3)},
+        ]
+        assert store.spec.action.classes == (4,) and raw_actions(store, 0).tolist() == [0, 2, 1, 1, 3]
+        assert "1 of 2 episodes have no actions, such as b" in inspect(data, [])["warnings"][0]
+        assert inspect(data, ["dataset.params.episodes=files"])["episodes"] == 3
+        assert inspect(data, ["dataset.params.cameras=[top]"])["cameras"] == ["top"]
+        with pytest.raises(UserError, match="'wrst', which no episode has"):
+            inspect(data, ["dataset.params.cameras=[top,wrst]"])
+
+    @pytest.mark.parametrize("degrees", [90, -90, 180])
+    def test_a_rotated_video_is_upright(self, tmp_path, degrees):
+        upright = [numbered(n) for n in (1, 2, 3)]
+        # FFmpeg's angle is the counterclockwise turn that a player gives the stored frames.
+        write_video(tmp_path / "data/a.mp4", [np.rot90(each, -degrees // 90) for each in upright], rotation=degrees)
+        assert shown(imported(tmp_path / "data"), 0) == [1, 2, 3]
+
+    def test_a_variable_rate_is_resampled_with_its_actions(self, tmp_path):
+        times = [0, 0.1, 0.2, 0.3, 0.6, 0.7, 0.73, 0.76, 0.8, 0.9, 1.0]
+        write_video(tmp_path / "data/a.mp4", range(11), times=times)
+        assert shown(imported(tmp_path / "data"), 0) == [0, 1, 2, 3, 3, 4, 4, 5, 8, 9, 10]
+        write_json(tmp_path / "data/a.json", np.arange(0.5, 11).tolist())
+        actions = raw_actions(imported(tmp_path / "data"), 0).ravel() - 0.5
+        assert actions[:7] == pytest.approx([0, 1, 2, 3, 3, 3, 4], abs=1e-5)
+
+    def test_bad_files_are_named_and_skipped_or_fatal(self, tmp_path):
+        data = tmp_path / "data"
+        noise = np.random.default_rng(0).integers(0, 256, (90, 32, 32, 3), np.uint8)
+        write_video(data / "good.mp4", range(5))
+        for name, options in (("cut.mp4", {}), ("cut-fast.mp4", {"movflags": "faststart"}), ("cut.mkv", {})):
+            path = write_video(data / name, noise, **options)
+            os.truncate(path, path.stat().st_size // 2)
+        content = bytearray(write_video(data / "holed.mp4", noise).read_bytes())
+        start = len(content) * 8 // 10
+        content[start : start + 8000] = b"\xff" * 8000
+        write(data / "holed.mp4", content)
+        write(data / "empty.mp4", b"")
+        write(data / "playlist.mp4", b"ffconcat version 1.0\nfile good.mp4\n")
+        write_video(data / "wide.mp4", np.zeros((2, 16, 8208, 3), np.uint8))
+        store = imported(data)
+        skipped = json.loads((store.path / "import.json").read_text())["skipped"]
+        assert names(store) == ["good.mp4"] and store.rows == 5 and len(skipped) == 7
+        assert all(name in reason for name, reason in skipped.items())
+        assert "is cut" in skipped["cut-fast.mp4"] and "is cut" in skipped["cut.mkv"] and "8192" in skipped["wide.mp4"]
+        with pytest.raises(UserError, match=r"cut-fast\.mp4 cannot be used"):
+            imported(data, "dataset.strict=true")
+
+    def test_folders_may_not_nest_without_end(self, tmp_path):
+        write_video(tmp_path / "a/b.mp4", range(3))
+        (tmp_path / "a/again").symlink_to(tmp_path)
+        assert inspect(tmp_path, [])["episodes"] == 1
+        tmp_path.joinpath(*"x" * 17).mkdir(parents=True)
+        with pytest.raises(UserError, match="more than 16 folders deep"):
+            inspect(tmp_path, [])
+
+
+class TestLeRobot:
+    CAMERA = "observation.images.top"
+
+    def test_fifty_episodes_in_one_file_with_jitter_and_a_dropped_frame_take_one_pass(self, tmp_path, monkeypatch):
+        data, opened, real_open = write_lerobot(tmp_path / "data", 50, dropped=101), [], av.open
+        monkeypatch.setattr(av, "open", lambda *args, **options: opened.append(args) or real_open(*args, **options))
+        store = imported(data)
+        frames = [frame for number in range(50) for frame in shown(store, number, self.CAMERA)]
+        assert frames.pop(101) in (100, 102) and frames == [n for n in range(200) if n != 101]
+        assert len(opened) == 2  # once for its timestamps, and once to decode
+        np.testing.assert_allclose(raw_actions(store, 49), [[196, -196], [197, -197], [198, -198]], atol=1e-3)
+        assert "lacks some frames" in inspect(data, [])["warnings"][0]
+
+    @pytest.mark.parametrize("options", [{"shared": False}, {"codec": "libsvtav1", "size": (64, 64)}])
+    def test_both_versions_and_av1(self, tmp_path, options):
+        store = imported(write_lerobot(tmp_path / "data", splits={"train": "0:2", "test": "2:3"}, **options))
+        episode = store.episode(2)
+        assert shown(store, 2, self.CAMERA) == [8, 9, 10, 11] and episode["reward"].tolist() == [0, 1, 1, 2]
+        assert episode["observation/state"].ravel().tolist() == [4, 4.5, 5, 5.5]
+        assert [(each["text"], each["heldout"]) for each in store.all_facts()] == [
+            ("push", 0),
+            ("pull", 0),
+            ("push", 1),
+        ]
+
+    def test_pictures_within_the_table(self, tmp_path):
+        data = write_lerobot(tmp_path / "data", 1, shared=False, features={"eye": {"dtype": "image"}})
+        cells = [{"bytes": jpeg(numbered(n)), "path": "x.jpg"} for n in (5, 6, 7, 8)]
+        write_parquet(data / "data/chunk-000/episode_000000.parquet", {"eye": cells, "action": [0.5] * 4})
+        assert shown(imported(data), 0, "eye") == [5, 6, 7, 8]
+
+    def test_a_video_that_ends_early_costs_only_the_episodes_beyond_it(self, tmp_path):
+        data = write_lerobot(tmp_path / "data")
+        write_video(next(data.rglob("*.mp4")), range(8))
+        summary = inspect(data, [])
+        assert summary["episodes"] == 2 and "file-002.mp4: episode 2 runs from" in summary["warnings"][0]
+
+    @pytest.mark.parametrize(
+        ("template", "message"),
+        [
+            ("../secret.mp4", "lies outside"),
+            ("/etc/secret.mp4", "lies outside"),
+            ("..\\secret.mp4", "lies outside"),
+            ("link.mp4", "lies outside"),
+            ("{video_key.__class__}.mp4", "not known"),
+            ("{file_index:999999999d}.mp4", "not known"),
+        ],
+    )
+    def test_a_path_may_not_lead_out_of_the_folder(self, tmp_path, template, message):
+        data = write_lerobot(tmp_path / "data", video_path=template)
+        (data / "link.mp4").symlink_to(write_video(tmp_path / "secret.mp4", range(12)))
+        with pytest.raises(UserError, match=rf"info\.json.*{message}"):
+            inspect(data, [])
+
+    def test_a_snapshot_of_the_hub_cache_may_link_to_its_blobs(self, tmp_path):
+        data = write_lerobot(tmp_path / "snapshots/abc")
+        path = next(data.rglob("*.mp4"))
+        (tmp_path / "blobs").mkdir()
+        path.symlink_to(path.rename(tmp_path / "blobs/0f"))
+        assert inspect(data, [])["frames"] == 12
+
+    @needs_real_data
+    def test_the_real_set_reads_whole_and_warns_of_its_missing_cameras(self):
+        result = cli("data", "inspect", REAL / "lerobot-v3", "--json")
+        summary = json.loads(result.stdout)
+        assert (summary["format"], summary["episodes"], summary["frames"]) == ("lerobot-v3.0", 1, 722)
+        assert summary["cameras"] == ["observation.image.exterior_image_2_left"]
+        assert sum("is missing" in warning for warning in summary["warnings"]) == 2
+
+
+class TestDroid:
+    def test_three_actions_lie_between_two_frames(self, tmp_path):
+        data, videos = tmp_path / "data", [{"video_path": f"videos/val/7/{n}.mp4"} for n in (0, 1)]
+        write_video(data / videos[0]["video_path"], range(4), fps=5)
+        annotation = {"texts": ["wipe"], "videos": videos, "states": [[1], [2], [3], [4]], "joints": [9] * 4}
+        write_json(data / "annotation/val/7.json", annotation | {"action.gripper_position": list(range(10))})
+        store = imported(data)
+        np.testing.assert_allclose(raw_actions(store, 0), np.arange(9).reshape(3, 3), atol=1e-5)
+        assert store.episode(0)["observation/state"].ravel().tolist() == [1, 2, 3, 4] and store.facts(0)["heldout"]
+        assert "1.mp4, which is missing" in inspect(data, [])["warnings"][0]
+        write_json(data / "annotation/val/7.json", {"videos": [{"video_path": "../x.mp4"}]})
+        with pytest.raises(UserError, match=r"7\.json names the file \.\./x\.mp4"):
+            inspect(data, [])
+
+    @needs_real_data
+    def test_the_real_set(self):
+        summary = inspect(REAL / "droid", [])
+        assert [summary[key] for key in ("episodes", "frames", "heldout", "warnings")] == [11, 854, 4, []]
+        assert summary["cameras"] == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("form", ["hdf5", "arrow"])
+def test_minari_keeps_its_spaces_and_its_last_observation(tmp_path, monkeypatch, form):
+    import minari
+    from minari.data_collector import EpisodeBuffer
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "sets"))
+    observed = spaces.Dict(pixels=spaces.Box(0, 255, (32, 48, 3), np.uint8), mood=spaces.Discrete(5))
+    acted = spaces.Box(-2, 2, (1,))
+    observations = {"pixels": np.stack([numbered(n) for n in range(4)]), "mood": np.array([4, 3, 2, 1])}
+    steps = {"rewards": [1.0, 2.0, 3.0], "terminations": [False, False, True], "truncations": [False] * 3}
+    episode = EpisodeBuffer(observations=observations, actions=np.float32([[1], [-1], [0]]), infos={}, **steps)
+    with warnings.catch_warnings(action="ignore"):
+        minari.create_dataset_from_buffers(
+            "a-v0", [episode], None, None, action_space=acted, observation_space=observed, data_format=form
+        )
+    store = imported(tmp_path / "sets/a-v0")
+    assert store.spec == Spaces(observed, acted).spec and store.end(0) == "terminated"
+    assert shown(store, 0, "pixels") == [0, 1, 2, 3]
+    found = [store.episode(0)[name].ravel().tolist() for name in ("observation/mood", "action", "reward")]
+    assert found == [[4, 3, 2, 1], [0, 0.5, -0.5, 0], [0, 1, 2, 3]]
+    path = tmp_path / "sets/a-v0/data/metadata.json"
+    write_json(path, {key: value for key, value in json.loads(path.read_text()).items() if key != "action_space"})
+    with pytest.raises(UserError, match="does not state its spaces"):
+        inspect(tmp_path / "sets/a-v0", [])
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_diamond_episodes_with_and_without_their_final_frame(tmp_path):
+    frames = torch.tensor(np.stack([numbered(n) for n in range(4)])).permute(0, 3, 1, 2)
+    episode = {"obs": frames[:3], "act": torch.tensor([2, 0, 5]), "rew": torch.tensor([1.0, 0, -1]), "info": {}}
+    episode |= {"end": torch.tensor([0, 0, 1]).byte(), "trunc": torch.zeros(3).byte()}
+    final = {"info": {"final_observation": frames[3] / 127.5 - 1}}
+    for name, value in {
+        "test/0.pt": episode,
+        "train/000/10/2.pt": episode | final,
+        "train/3.pt": Trap(tmp_path / "ran"),
+    }.items():
+        (tmp_path / "dataset" / name).parent.mkdir(parents=True, exist_ok=True)
+        torch.save(value, tmp_path / "dataset" / name)
+    store = imported(tmp_path / "dataset")
+    assert len(store) == 2 and not (tmp_path / "ran").exists() and store.spec.action.classes == (6,)
+    assert shown(store, 1, "observation") == [0, 1, 2, 3] and raw_actions(store, 1).tolist() == [2, 0, 5]
+    assert store.episode(0)["reward"].tolist() == [0, 1, -1] and store.end(0) == "terminated"
+    assert [each["heldout"] for each in store.all_facts()] == [True, False]
+
+
+class TestNavigationData:
+    # Eleven steps north while facing west, and a last turn across ±π.
+    POSES = np.array([[1.0, y, np.pi - 0.1 if y == 11 else -np.pi] for y in range(12)])
+
+    def check(self, store, number=0):
+        assert shown(store, number, "image") == list(range(12))
+        np.testing.assert_array_equal(store.episode(number)["pose"], self.POSES)
+        np.testing.assert_allclose(raw_actions(store, number)[-2:], [[0, -1, 0], [0, -1, -0.1]], atol=1e-6)
+
+    def test_folders_in_each_pickle_protocol(self, tmp_path):
+        frames = [numbered(n) for n in range(12)]
+        for protocol in (2, 4, 5):
+            write_trajectory(tmp_path / f"data/{protocol}", np.asfortranarray(self.POSES), frames, protocol)
+        objects = {"position": self.POSES[:, :2].astype(object), "yaw": [np.array([yaw]) for yaw in self.POSES[:, 2]]}
+        write(shutil.copytree(tmp_path / "data/2", tmp_path / "data/6") / "traj_data.pkl", pickle.dumps(objects))
+        store = imported(tmp_path / "data")
+        for number in range(4):
+            self.check(store, number)
+
+    def test_a_table_with_unordered_rows(self, tmp_path):
+        order = np.random.default_rng(0).permutation(24)
+        columns = {"image": [{"bytes": jpeg(numbered(n % 12))} for n in order], "traj_id": order // 12}
+        columns |= {"frame_idx": order % 12} | dict(
+            zip(("position_x", "position_y", "yaw"), self.POSES[order % 12].T, strict=True)
+        )
+        (tmp_path / "data").mkdir()
+        for index, part in enumerate((pa.table(columns)[:10], pa.table(columns)[10:])):
+            with pa.ipc.new_stream(str(tmp_path / f"data/data-{index}.arrow"), part.schema) as writer:
+                writer.write(part)
+        self.check(imported(tmp_path / "data"), 1)
+
+    def test_a_pickle_runs_nothing_and_cannot_swell(self, tmp_path):
+        write_trajectory(tmp_path / "a", self.POSES, [numbered(n) for n in range(11)])
+        swollen = [0.0]
+        for _ in range(7):
+            swollen = [swollen] * 100
+        for value, message in (
+            (None, "12 poses do not match the 11 pictures"),
+            (Trap(tmp_path / "ran"), r"calls \w+\.mkdir"),
+            ({"position": swollen, "yaw": []}, "too many values"),
+            ({"position": []}, "lacks 'yaw'"),
+        ):
+            if value:
+                write(tmp_path / "a/traj_data.pkl", pickle.dumps(value))
+            with pytest.raises(UserError, match=rf"traj_data\.pkl: .*{message}"):
+                inspect(tmp_path, [])
+        assert not (tmp_path / "ran").exists()
+
+
+class TestImport:
+    def test_sets_side_by_side_keep_their_own_actions(self, tmp_path):
+        write_lerobot(tmp_path / "data/arm", 1)
+        write_json(write_video(tmp_path / "data/cart/a.mp4", range(3)).with_suffix(".json"), [0.25, 0.75])
+        store = imported(tmp_path / "data")
+        assert inspect(tmp_path / "data", [])["format"] == "lerobot-v3.0 + videos"
+        assert [each["actions"] for each in store.all_facts()] == [[[0, 2]], [[2, 3]]]
+        assert store.episode(1)["action"][1:].tolist() == [[0, 0, -1], [0, 0, 1]]
+
+    def test_an_interrupted_import_resumes_and_the_source_is_untouched(self, tmp_path, monkeypatch):
+        data = write_lerobot(tmp_path / "data", 3, 80)
+        before = {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in data.rglob("*") if path.is_file()}
+        import_dataset(data, tmp_path / "whole/episodes", [])
+        out, append, calls = tmp_path / "broken/episodes", EpisodeStore.append, []
+
+        def dying(store, *arguments):
+            calls.append(arguments)
+            if len(calls) == 4:  # within the second episode
+                raise Crash
+            return append(store, *arguments)
+
+        monkeypatch.setattr(EpisodeStore, "append", dying)
+        monkeypatch.setattr(video, "SEEK_FRAMES", 30)
+        with pytest.raises(Crash):
+            import_dataset(data, out, [])
+        with pytest.raises(UserError, match="not finished"):
+            inspect(out, [])
+        assert "3 episode(s) of 240 frames" in import_dataset(data, out, []) and len(calls) == 8
+        np.testing.assert_equal(stored_episodes(tmp_path / "broken"), stored_episodes(tmp_path / "whole"))
+        assert inspect(out, []) == inspect(data, []) | {"format": "dreamloom"}
+        for target, overrides, message in (
+            (out, ["training.image_size=32"], "other settings"),
+            (data / "store", [], "never changed"),
+            (tmp_path, [], "holds other files"),
+            (tmp_path / "new", ["env.steps=5"], "does not use env.steps"),
+        ):
+            with pytest.raises(UserError, match=message):
+                import_dataset(data, target, overrides)
+        assert before == {
+            path: (path.read_bytes(), path.stat().st_mtime_ns) for path in data.rglob("*") if path.is_file()
+        }
