@@ -154,8 +154,8 @@ def write_robots(folder, episodes=12, length=16):
     return folder
 
 
-def train_recordings(out, data, encoder, overrides=None, recipe="video"):
-    settings = {
+def recording_settings(data, encoder):
+    return {
         "dataset.data_dir": data,
         "stage_1.params": {"encoder_name": encoder, "decoder_width": 16, "decoder_depth": 1, "noise_tau": 0.1},
         "stage_2.params": {"hidden_size": [32, 32], "depth": [1, 0], "num_heads": [2, 2]},
@@ -163,6 +163,10 @@ def train_recordings(out, data, encoder, overrides=None, recipe="video"):
         "training": {"epochs": 2, "device": "cpu"},
         "eval": {"windows": 8, "horizon": 2, "long_horizon": 4, "goals": 2},
     }
+
+
+def train_recordings(out, data, encoder, overrides=None, recipe="video"):
+    settings = recording_settings(data, encoder)
     if (overrides or {}).get("stage_1.target"):
         settings |= {"stage_1.params": {}, "features.encoder_name": encoder}
     return dreamloom.train(recipe, settings | (overrides or {}), out, progress=False)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from clips import recording_settings, write_robots
 from helpers import SMALL_CONTROL, last_state, learned, metrics
 from pictures import GENERATOR, train_images
 
@@ -80,6 +81,7 @@ def test_two_processes_match_one(tmp_path, tiny):
         "agent.world_model_updates": 3,
         "agent.policy_updates": 2,
     }
+    robots = str(write_robots(tmp_path / "robots", episodes=4, length=6))
     whole, fsdp = tiny | GENERATOR | settings, {"training.fsdp": True}
     runs = {
         "two": whole,
@@ -89,7 +91,8 @@ def test_two_processes_match_one(tmp_path, tiny):
     facts = torchrun(
         tmp_path,
         {name: ("generate", each) for name, each in runs.items()}
-        | {"agent": ("control", SMALL_CONTROL | offline | {"eval.episodes": 1})},
+        | {"agent": ("control", SMALL_CONTROL | offline | {"eval.episodes": 1})}
+        | {"video": ("video", recording_settings(robots, tiny["stage_1.params.encoder_name"]) | fsdp)},
     )
     train_images(tmp_path / "sharded", tiny, settings | {"training.fsdp": False})
 
@@ -107,6 +110,8 @@ def test_two_processes_match_one(tmp_path, tiny):
     for model in ("world_model", "policy"):
         (_, weights, loss), (_, other_weights, other_loss) = (each[f"agent {model}"] for each in facts)
         assert weights == other_weights and loss != other_loss
+    assert [each["video world_model"][0] for each in facts] == pytest.approx([0.5, 0.5])
+    assert facts[0]["video autoencoder"][:2] == facts[1]["video autoencoder"][:2]
     assert last_state(tmp_path / "agent")["policy"]["updates"] == 4 and len(metrics(tmp_path / "agent", "round")) == 2
 
 

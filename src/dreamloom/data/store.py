@@ -17,7 +17,6 @@ from dreamloom.core.files import sync, write_text
 from dreamloom.core.spec import Spec
 
 FORMAT_VERSION = 1
-LARGE_ROW_BYTES = 1024  # Larger rows are read one by one, and smaller ones as a block.
 
 End = Literal["terminated", "truncated"]
 Chunk = dict[str, Any]
@@ -203,7 +202,7 @@ class EpisodeStore:
         array = chunk["arrays"][name]
         dtype, shape, start = np.dtype(array["dtype"]), array["shape"], chunk["offset"] + array["start"]
         size, ends = math.prod(shape) * dtype.itemsize, array.get("ends")
-        if not ends and size < LARGE_ROW_BYTES:
+        if not ends and "checks" not in array:
             file.seek(start)
             return list(np.frombuffer(file.read(chunk["rows"] * size), dtype).reshape(chunk["rows"], *shape)[rows])
         frames = []
@@ -212,42 +211,50 @@ class EpisodeStore:
             file.seek(start + begin)
             content = file.read(end - begin)
             try:
+                if "checks" in array and zlib.crc32(content) != array["checks"][row]:
+                    raise zlib.error
                 frames.append(np.frombuffer(zlib.decompress(content) if ends else content, dtype).reshape(shape))
             except zlib.error:
                 raise UserError(f"{self._data} is damaged in episode {chunk['episode']}. Restore it.") from None
         return frames
 
-    def _pack(self, arrays: Mapping[str, np.ndarray], episode: int | None, end: End | None) -> tuple[Chunk, bytes]:
+    def _pack(self, arrays: Mapping[str, np.ndarray], episode: int | None, end: End | None) -> tuple[Chunk, list[Any]]:
         lengths = {len(array) for array in arrays.values()}
         if len(lengths) != 1 or 0 in lengths:
             raise ValueError(f"the arrays of a chunk need one length above zero, and have {sorted(lengths)}")
         if episode is not None and self.end(episode):
             raise ValueError(f"episode {episode} has ended")
-        payload, entries = bytearray(), {}
+        payload: list[Any] = []  # in pieces, since frames are too large to copy about
+        entries = {}
         for name, array in arrays.items():
-            entries[name] = {"dtype": array.dtype.str, "shape": list(array.shape[1:]), "start": len(payload)}
-            if _are_plain_frames(array):  # Each is compressed alone, for random access.
-                frames = [zlib.compress(frame.tobytes(), 1) for frame in array]
-                entries[name]["ends"] = list(itertools.accumulate(map(len, frames)))
-                payload += b"".join(frames)
+            entries[name] = {"dtype": array.dtype.str, "shape": list(array.shape[1:]), "start": sum(map(len, payload))}
+            if array.dtype != np.uint8 or array.ndim <= 2:
+                payload.append(array.tobytes())
+            elif _shrinks(array[0]):  # Each frame is compressed alone, for random access.
+                payload += [zlib.compress(frame.tobytes(), 1) for frame in array]
+                entries[name]["ends"] = list(itertools.accumulate(map(len, payload[-len(array) :])))
             else:
-                payload += array.tobytes()
+                payload.append(np.ascontiguousarray(array).ravel())
+                entries[name]["checks"] = list(map(zlib.crc32, payload[-1].reshape(len(array), -1)))
         number = len(self) if episode is None else episode
         chunk = {"episode": number, "rows": lengths.pop(), "end": end, "arrays": entries}
-        return chunk | {"bytes": len(payload), "crc32": zlib.crc32(payload)}, bytes(payload)
+        checksum = 0
+        for piece in payload:  # Frames that have their own checksums are not read again.
+            checksum = zlib.crc32(piece, checksum) if isinstance(piece, bytes) else checksum
+        return chunk | {"bytes": sum(map(len, payload)), "crc32": checksum}, payload
 
     def _is_next(self, chunk: Chunk) -> bool:
         return all(self._written[self.chunks][key] == value for key, value in chunk.items())
 
-    def _write(self, chunk: Chunk, payload: bytes) -> None:
+    def _write(self, chunk: Chunk, payload: list[Any]) -> None:
         """The index line goes last and commits the chunk. What an interrupted write left behind is overwritten."""
         chunk = chunk | {"offset": self._sizes[-1][0]}
         line = json.dumps(chunk, separators=(",", ":")).encode() + b"\n"
-        for path, size, content in zip((self._data, self._index), self._sizes[-1], (payload, line), strict=True):
+        for path, size, content in zip((self._data, self._index), self._sizes[-1], (payload, [line]), strict=True):
             with path.open("r+b") as file:
                 file.truncate(size)
                 file.seek(size)
-                file.write(content)
+                file.writelines(content)
         self._commit(chunk, line)
 
     def _commit(self, chunk: Chunk, line: bytes) -> None:
@@ -277,6 +284,7 @@ class EpisodeStore:
                 self._commit(chunk, line)
 
 
-def _are_plain_frames(array: np.ndarray) -> bool:
+def _shrinks(frame: np.ndarray) -> bool:
     """Games shrink to a small part of their size. Photographs hardly do, and zlib takes longer than decoding them."""
-    return array.dtype == np.uint8 and array.ndim > 2 and len(zlib.compress(array[0].tobytes(), 1)) < array[0].size / 3
+    rows = frame[:: max(frame.size // 8192, 1)]
+    return len(zlib.compress(rows.tobytes(), 1)) < rows.size / 3

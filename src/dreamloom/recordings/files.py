@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
@@ -15,6 +16,8 @@ from dreamloom.recordings.recording import Unreadable
 LARGEST_FILE = 256 * 2**20
 DEEPEST_VALUE = 32
 WIDEST_ROW = 65_536
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_DEPTH_STEPS, _NO_BRACKETS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff"), bytes(set(range(256)) - set(b"[{]}"))
 
 
 @contextmanager
@@ -74,22 +77,15 @@ def read_json_lines(path: Path) -> list[Any]:
 
 
 def parse_json(text: str, path: Path, line: int = 1) -> Any:
-    too_deep = Unreadable(path, f"it is nested more than {DEEPEST_VALUE} deep")
+    brackets = _STRING.sub("", text).encode(errors="ignore").translate(_DEPTH_STEPS, _NO_BRACKETS)
+    if np.frombuffer(brackets, np.int8).cumsum(dtype=np.int32).max(initial=0) > DEEPEST_VALUE:
+        raise Unreadable(path, f"it is nested more than {DEEPEST_VALUE} deep")
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except json.JSONDecodeError as error:
         raise Unreadable(path, f"it is not valid JSON at line {line + error.lineno - 1} ({error.msg})") from None
     except ValueError as error:
         raise Unreadable(path, _first_line(error)) from None
-    except RecursionError:
-        raise too_deep from None
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(DEEPEST_VALUE):
-        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
-        level = [child for child in children if isinstance(child, dict | list)]
-    if level:
-        raise too_deep
-    return value
 
 
 def as_rows(values: Any, path: Path | str, name: str) -> np.ndarray:

@@ -3,7 +3,8 @@
 import itertools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -86,9 +87,19 @@ def _write_episode(survey: Survey, found: Found, store: EpisodeStore, tick: Call
     rows = min(max(CHUNK_BYTES // sum(map(math.prod, found.shapes.values())), 1), CHUNK_ROWS)
     episode = None
     end: End = "terminated" if steps.terminated else "truncated"
-    for start in range(0, frames, rows):
-        chunk = {name: np.stack(list(itertools.islice(each, rows))) for name, each in pictures.items()}
-        chunk |= {name: values[start : start + rows] for name, values in arrays.items()}
-        last, facts = start + rows >= frames, None if start else found.facts
-        episode = store.append(chunk, episode, end if last else None, "import", facts)
-        tick()
+    with ThreadPoolExecutor(max(len(pictures), 1)) as cameras:
+
+        def next_chunk() -> dict[str, Future[np.ndarray]]:
+            return {name: cameras.submit(_take, each, rows) for name, each in pictures.items()}
+
+        coming = next_chunk()
+        for start in range(0, frames, rows):
+            chunk, last = {name: each.result() for name, each in coming.items()}, start + rows >= frames
+            coming = {} if last else next_chunk()  # It is decoded while this one is written.
+            chunk |= {name: values[start : start + rows] for name, values in arrays.items()}
+            episode = store.append(chunk, episode, end if last else None, "import", None if start else found.facts)
+            tick()
+
+
+def _take(frames: Iterator[np.ndarray], count: int) -> np.ndarray:
+    return np.stack(list(itertools.islice(frames, count)))
