@@ -1,19 +1,32 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test
+.PHONY: demo test lint pytest system-packages
 
 # Run it again to resume; delete runs/demo to start afresh.
 demo: .venv/.installed
 	$(BIN)/dreamloom train atari --out runs/demo $(ARGS)
 
-test: .venv/.installed-dev
+test:
+	$(MAKE) --jobs 2 --no-print-directory lint pytest
+
+lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: .venv/.installed-dev system-packages
+	@command -v chromium >/dev/null || $(BIN)/playwright install chromium || echo "The browser tests will skip."
 	$(BIN)/pytest --numprocesses 2
+
+# Chromium for the browser tests, and OSMesa for DeepMind Control. This needs Debian and root.
+system-packages:
+	@if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && ! dpkg -s chromium libosmesa6 >/dev/null 2>&1; then \
+		apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium libosmesa6 >/dev/null \
+			|| echo "Could not install chromium and libosmesa6."; \
+	fi
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

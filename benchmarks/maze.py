@@ -43,7 +43,7 @@ class Maze:
         self.game.set_render_weapon(False)
         self.game.set_render_messages(False)
         self.game.set_window_visible(False)
-        self.game.add_game_args("+movebob 0")
+        self.game.add_game_args("+movebob 0 +sv_cheats 1")  # The latter allows `warp`.
         self.game.set_seed(seed)
         self.game.init()
 
@@ -75,6 +75,8 @@ class Maze:
         self.game.send_game_command(f"warp {pose[0]:.0f} {pose[1]:.0f}")
         self.game.make_action([0, 0, -np.degrees(displacement(self.pose, pose)[2])], 1)
         self.game.make_action([0, 0, 0], 2)
+        error = displacement(self.pose, pose)
+        assert np.hypot(*error[:2]) < 3 and abs(error[2]) < 0.02, f"The player was put {error} from its start."
 
     def follow(self, move: np.ndarray) -> None:
         """Drive toward a displacement for `AHEAD` steps, within the walks' speeds. Walls stop it."""

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import dreamloom
-from dreamloom.report.curve import read_metrics
+from dreamloom.report.charts import read_metrics
 
 RATES = {"adamw": [1e-3, 3e-3], "gmuon": [4e-3, 1.2e-2]}
 TRIAL = 4

@@ -16,7 +16,7 @@ from dreamloom.core.batched import LATENT, Metrics, Observation, real_key, witho
 from dreamloom.core.errors import UserError
 from dreamloom.core.latent_layout import LatentLayout, Part
 from dreamloom.core.spec import Spec
-from dreamloom.core.typed import Count, Weight
+from dreamloom.core.typed import Count, Fraction, Weight
 from dreamloom.core.weights import load_weights, read_weights
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.nn.transformer import check_heads
@@ -28,9 +28,10 @@ CALIBRATION_BATCH = 64
 class Tokenizer:
     """The mean of the encoder's layer-normed blocks. Except in DINOv2, several get the last one's token mean added."""
 
-    def __init__(self, encoder: VisionEncoder, layers: Sequence[int] | None) -> None:
+    def __init__(self, encoder: VisionEncoder, layers: Sequence[int] | None, share: float = 1.0) -> None:
         published = encoder.published if layers is None else None
-        chosen = published.layers if published else range(encoder.depth) if layers is None else layers
+        first = range(max(round(share * encoder.depth), 1))
+        chosen = published.layers if published else first if layers is None else layers
         if not chosen or not all(-encoder.depth <= layer < encoder.depth for layer in chosen):
             raise UserError(
                 f"stage_1.params.layers must name blocks from 0 to {encoder.depth - 1}, or from the end as -1, "
@@ -52,8 +53,9 @@ class View(nn.Module):
     mean: Tensor
     variance: Tensor
 
-    def __init__(self, tokenizer: Tokenizer, decoder: VitDecoder, noise_tau: float) -> None:
+    def __init__(self, tokenizer: Tokenizer, decoder: VitDecoder, noise_tau: float, pooled_variance: bool) -> None:
         super().__init__()
+        self.pooled_variance = pooled_variance
         self.tokenizer, self.decoder, self.noise_tau, self.grid = tokenizer, decoder, noise_tau, decoder.grid
         shape = (self.grid[0] * self.grid[1], tokenizer.encoder.width)
         self.register_buffer("mean", torch.zeros(shape))
@@ -78,7 +80,10 @@ class View(nn.Module):
             sums += torch.stack([values.isfinite().sum(0), values.nansum(0), values.square().nansum(0)])
         mean, square = sums[1:] / sums[0].clamp(min=1)
         self.mean.copy_(mean)
-        self.variance.copy_((square - mean.square()).clamp(min=0).where(sums[0] > 1, 1.0))
+        variance, measured = (square - mean.square()).clamp(min=0), sums[0] > 1
+        if self.pooled_variance:  # Else a still background's noise weighs as much as what moves.
+            variance, measured = masked_mean(variance, measured, 0), measured.any(0)
+        self.variance.copy_(variance.where(measured, 1.0))
 
     def standardise(self, tokens: Tensor) -> Tensor:
         return (tokens - self.mean) / (self.variance + 1e-5).sqrt()
@@ -109,6 +114,7 @@ class RepresentationAutoencoder(nn.Module):
         image_size: int,
         encoder_name: str = "facebook/dinov2-small",
         layers: list[int] | None = None,
+        layer_share: Fraction = 1.0,
         resolution: Count | tuple[Count, Count] | None = None,
         decoder_patch_size: Count | None = None,
         decoder_width: Count = 192,
@@ -116,6 +122,7 @@ class RepresentationAutoencoder(nn.Module):
         decoder_heads: Count = 4,
         decoder_mlp_width: Count | None = None,
         noise_tau: Weight = 0.8,
+        pooled_variance: bool = False,
         pretrained_decoder_path: str | None = None,
         normalization_stat_path: str | None = None,
     ) -> None:
@@ -125,14 +132,15 @@ class RepresentationAutoencoder(nn.Module):
         check_heads(decoder_width, decoder_heads, "stage_1.params.decoder_width and decoder_heads")
         self.encoder = VisionEncoder(encoder_name, "stage_1.params.encoder_name")
         self.decoder_path, self.statistics_path = pretrained_decoder_path, normalization_stat_path
-        tokenizer, patch = Tokenizer(self.encoder, layers), decoder_patch_size or self.encoder.patch
+        tokenizer, patch = Tokenizer(self.encoder, layers, layer_share), decoder_patch_size or self.encoder.patch
         sizes = (decoder_width, decoder_depth, decoder_heads, decoder_mlp_width or 4 * decoder_width)
         self.views: dict[str, View] = {}
         for index, key in enumerate(spec.cameras):
             shape = spec.observations[key].shape
             shrink = min(image_size / max(shape[:2]), 1)
             grid = self.encoder.grid(as_size(resolution) or [round(side * shrink) for side in shape[:2]], patch)
-            self.views[key] = View(tokenizer, VitDecoder(self.encoder.width, grid, patch, shape, *sizes), noise_tau)
+            decoder = VitDecoder(self.encoder.width, grid, patch, shape, *sizes)
+            self.views[key] = View(tokenizer, decoder, noise_tau, pooled_variance)
             self.add_module(f"view_{index}", self.views[key])  # A key may hold what a module's name may not.
         self.others = {key: plain_codec(field) for key, field in spec.observations.items() if key not in self.views}
         for index, codec in enumerate(self.others.values()):

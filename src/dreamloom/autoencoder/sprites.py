@@ -82,7 +82,9 @@ class SpriteCodec(nn.Module):
         windows = F.pad(self.draw(hidden).float().unflatten(-1, (side, side * colours)), (colours, colours, 1, 1))
         index, fraction = self._locate(latents[..., :2])
         windows = self._blend(windows, 1 - fraction)
-        canvas = windows.new_zeros(len(latents), (height + side) * self.row).scatter_add(1, index, windows.flatten(1))
+        canvas = windows.new_zeros(latents.shape[0], (height + side) * self.row).scatter_add(
+            1, index, windows.flatten(1)
+        )
         canvas = canvas.view(-1, height + side, width + side, colours)
         return canvas[:, side // 2 : -side // 2, side // 2 : -side // 2]
 
@@ -126,5 +128,5 @@ class SpriteCodec(nn.Module):
         half, colours = self.side // 2, self.shape[2]
         canvas = F.pad(pictures.flatten(2), (half * colours, half * colours, half, half)).flatten(1)
         index, fraction = self._locate(position)
-        windows = canvas.gather(1, index).view(len(pictures), self.sprites, self.side + 1, -1)
+        windows = canvas.gather(1, index).view(pictures.shape[0], self.sprites, self.side + 1, -1)
         return self._blend(windows, fraction).flatten(2)

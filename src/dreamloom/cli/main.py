@@ -23,7 +23,9 @@ app = typer.Typer(
 data = typer.Typer(help="Work with recordings and episode stores.", no_args_is_help=True)
 app.add_typer(data, name="data")
 
-RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that 'dreamloom train' wrote.")]
+RunFolder = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's folder, an export, or a Hugging Face repository that holds one.")
+]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as eval.episodes=8.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import the code that the stored run names.")]
@@ -80,6 +82,59 @@ def sample(
     opened = dreamloom.load(run, overrides, trust_code=trust_code)
     with explaining_failures(out.parent):
         print(*opened._write_samples(out, count, label=label, text=text, seed=seed), sep="\n")
+
+
+@app.command()
+def play(
+    run: RunFolder,
+    overrides: Overrides = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8765,
+    host: Annotated[str, typer.Option(help="The address to listen on. Any but loopback needs --token.")] = "127.0.0.1",
+    token: Annotated[str | None, typer.Option(envvar="DREAMLOOM_TOKEN", help="A secret that visitors need.")] = None,
+    allow_host: Annotated[list[str] | None, typer.Option(help="A further name that the page is reached by.")] = None,
+    max_players: Annotated[int, typer.Option(min=1)] = 8,
+    trust_code: TrustCode = False,
+) -> None:
+    """Play inside the model, or prompt a generator, in a browser."""
+    from dreamloom.studio.access import Access
+    from dreamloom.studio.serve import serve
+
+    access = Access(host, token, allow_host or [])
+    serve(lambda: dreamloom.load(run, overrides, trust_code=trust_code), access, port, max_players)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Several are compared.")],
+    out: Annotated[Path | None, typer.Option(help="By default report.html: in the run, or for several here.")] = None,
+) -> None:
+    """Write one HTML file that shows a run, or compares several."""
+    from dreamloom.recipes.folders import explaining_failures
+    from dreamloom.report.page import write_report
+    from dreamloom.report.summary import Summary
+
+    summaries = [Summary.read(path) for path in dict.fromkeys(run.expanduser().resolve() for run in runs)]
+    out = out or (runs[0] if len(summaries) == 1 else Path())
+    out = out / "report.html" if out.is_dir() else out
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--out must be a folder or a file that ends in .html, but is {out}.")
+    with explaining_failures(out.parent):
+        print(write_report(summaries, out))
+
+
+@app.command()
+def export(
+    run: RunFolder,
+    out: Annotated[Path, typer.Option(help="A new or an empty folder.")],
+    onnx: Annotated[bool, typer.Option(help="Also write the policy and a step of the world model as ONNX.")] = True,
+    trust_code: TrustCode = False,
+) -> None:
+    """Write a small folder to share: weights, config, model card and ONNX files."""
+    from dreamloom.recipes.export.folder import export
+    from dreamloom.report.progress import showing
+
+    with showing():
+        print(*export(run, out, onnx, trust_code), sep="\n")
 
 
 @app.command()

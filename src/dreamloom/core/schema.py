@@ -294,6 +294,15 @@ class PlannerConfig:
 
 
 @dataclass
+class WandbConfig:
+    enabled: bool = False
+    project: str = "dreamloom"
+    entity: str | None = None
+    name: str | None = None
+    mode: Literal["online", "offline"] | None = None
+
+
+@dataclass
 class Config:
     recipe: str = ""
     smoke: bool = False
@@ -315,3 +324,4 @@ class Config:
     training: TrainingConfig = field(default_factory=TrainingConfig)
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)

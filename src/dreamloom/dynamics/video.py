@@ -55,6 +55,7 @@ class VideoTransformer(nn.Module):
         self.context_noise, self.outcome_weight, self.text_dropout = context_noise, outcome_weight, text_dropout
         tokens, self.latent_shape, (width, head_width) = layout.tokens(), layout.shape, hidden_size
         size = layout.shape[1]
+        self.noise_shape = (len(tokens), size)
         channels = torch.zeros(len(tokens), size, dtype=torch.bool)
         for index, token in enumerate(tokens):
             channels[index, token.channels] = True
@@ -117,18 +118,21 @@ class VideoTransformer(nn.Module):
         cache = cache[:, :, :, : (self.context - 1) * len(self.rows)]
         return window.scene | {"cache": cache, "seen": window.mask[:, :-1]}
 
-    def predict(self, latents: Tensor, actions: Tensor, memory: Memory, sample_reward: bool = False) -> Prediction:
+    def predict(
+        self, latents: Tensor, actions: Tensor, memory: Memory, sample_reward: bool = False, noise: Tensor | None = None
+    ) -> Prediction:
         """Only the newest frame passes through the trunk."""
         real = self._tokens(memory["real"][:, None])
         frames = self._tokens(latents[:, -2:].where(memory["real"][:, None], 0))
         seen = F.pad(memory["seen"], (0, 1), value=True)
         hidden, cache = self._read(frames, actions[:, -2:], seen, memory, memory["cache"])
         last = frames[:, -1:]
-        change = self.flow.sample(self._denoiser(hidden, last, real), torch.randn_like(last)).where(real, 0)
+        noise = torch.randn_like(last) if noise is None else noise[:, None]
+        change = self.flow.sample(self._denoiser(hidden, last, real), noise).where(real, 0)
         reward_logits, termination_logit = (each[:, 0] for each in self._outcome(hidden, change, real))
         reward = self.rewards.sample(reward_logits) if sample_reward else self.rewards.mean(reward_logits)
         tokens = torch.addcmul(last, change, self.scale)[:, 0]
-        latent = tokens.new_zeros(len(tokens), *self.latent_shape).index_add(1, self.rows, tokens)
+        latent = tokens.new_zeros(tokens.shape[0], *self.latent_shape).index_add(1, self.rows, tokens)
         memory = memory | {"cache": _stacked(cache)[:, :, :, len(self.rows) :], "seen": seen[:, 1:]}
         return Prediction(latent, reward, termination_logit.sigmoid(), memory=memory)
 

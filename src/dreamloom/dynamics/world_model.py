@@ -50,6 +50,7 @@ class MlpWorldModel(nn.Module):
         self.flow, self.context = flow, context
         self.context_noise, self.outcome_weight = context_noise, outcome_weight
         size = math.prod(latent_shape)
+        self.noise_shape = (size,)
         self.change = RunningMoments((size,), rate=0.002)
         self.register_buffer("low", torch.full((size,), math.inf))
         self.register_buffer("high", torch.full((size,), -math.inf))
@@ -97,12 +98,16 @@ class MlpWorldModel(nn.Module):
             total = total + terms["ensemble"]
         return total, terms
 
-    def predict(self, latents: Tensor, actions: Tensor, sample_reward: bool = False) -> Prediction:
+    def predict(
+        self, latents: Tensor, actions: Tensor, sample_reward: bool = False, noise: Tensor | None = None
+    ) -> Prediction:
         """Sample what follows `context` latents [B, T, N, C], given the action taken at each of them [B, T, A]."""
         context, scale = latents.flatten(2), self.change.std
         inputs = self._inputs(context, actions, scale)
         features = self.trunk(inputs)
-        change = self.flow.sample(self._denoiser(features), torch.randn_like(context[:, -1]))
+        change = self.flow.sample(
+            self._denoiser(features), torch.randn_like(context[:, -1]) if noise is None else noise
+        )
         reward_logits, termination_logit = self._outcome(features, change)
         # However long a rollout, it stays near the range that has been seen. Before any training it stays at zero.
         margin = (self.high - self.low) / 4

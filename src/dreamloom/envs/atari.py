@@ -29,6 +29,14 @@ def find_rom(env_id: str) -> str | None:
     return {name.lower(): rom for name, rom in games().items()}.get(game_name(env_id).lower())
 
 
+def action_names(rom: str) -> list[str]:
+    """Of the minimal action set, such as NOOP and UPRIGHTFIRE."""
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    emulator = ale_py.ALEInterface()
+    emulator.loadROM(str(roms.get_rom_path(rom)))
+    return [action.name for action in emulator.getMinimalActionSet()]
+
+
 class _NativeEnv(AtariVectorEnv):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.metadata = {}  # Else ALE writes its autoreset mode into a dict that all vector environments share.

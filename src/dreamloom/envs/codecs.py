@@ -1,6 +1,7 @@
 """Converting the values of one Gymnasium space to a field and back."""
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -112,13 +113,22 @@ class BoxActionCodec(Codec):
         return np.select(self._cases, unit, np.tanh(x)).clip(-1, 1).astype(np.float32)
 
     def decode(self, values: np.ndarray) -> np.ndarray:
-        u, low, high = values.astype(np.float64).clip(-1, 1), self._low, self._high
+        return self._fit(self.in_units(values.astype(np.float64)))
 
-        def stretch(x: np.ndarray) -> np.ndarray:
-            return np.arctanh(x.clip(-self._EDGE, self._EDGE))
+    def in_units(self, values: Any) -> Any:
+        """For a NumPy array, or for a tensor so that an exported policy can end in this."""
+        tools = np if isinstance(values, np.ndarray) else sys.modules["torch"]
+        low, high = (tools.asarray(end, dtype=values.dtype) for end in (self._low, self._high))
+        u = values.clip(-1, 1)
 
+        def stretch(x: Any) -> Any:
+            return tools.arctanh(x.clip(-self._EDGE, self._EDGE))
+
+        result = stretch(u)
         ranged = [low + (u + 1) / 2 * (high - low), low + stretch((u + 1) / 2), high - stretch((1 - u) / 2)]
-        return self._fit(np.select(self._cases, ranged, stretch(u)))
+        for case, value in zip(self._cases[::-1], ranged[::-1], strict=True):
+            result = tools.where(tools.asarray(case), value, result)
+        return result
 
 
 def _bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -73,7 +73,7 @@ class Flow:
         """Follow the velocity from `noise` at t = 1 to t = 0, on a uniform grid with the training shift."""
 
         def velocity(x: Tensor, t: float) -> Tensor:
-            output = network(x, x.new_full((len(x), *[1] * (x.ndim - 1)), t)).float()
+            output = network(x, x.new_full((x.shape[0], *[1] * (x.ndim - 1)), t)).float()
             return (x - output) / t if self.prediction == "x" else output
 
         x = noise

@@ -114,7 +114,7 @@ class VisionEncoder(Frozen):
         return [found[index] for index in blocks]
 
     def _forward(self, pixels: Tensor, rows: int, columns: int) -> None:
-        kind, count, device = self._config.model_type, len(pixels), pixels.device
+        kind, count, device = self._config.model_type, pixels.shape[0], pixels.device
         if kind == "siglip2_vision_model":
             patches = rearrange(pixels, "b c (h p) (w q) -> b (h w) (p q c)", h=rows, w=columns)
             everything = torch.ones(patches.shape[:2], dtype=torch.int32, device=device)

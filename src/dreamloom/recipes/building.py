@@ -18,7 +18,7 @@ from dreamloom.dynamics.video import VideoTransformer
 from dreamloom.dynamics.world_model import MlpWorldModel
 from dreamloom.flow.matching import Flow, shift_for
 from dreamloom.policy.actor_critic import ActorCritic
-from dreamloom.training.checkpoints import Checkpoints
+from dreamloom.training.checkpoints import newest_state
 
 BUILTIN: dict[str, dict[str, type[nn.Module]]] = {
     "stage_1": {"small": SmallAutoencoder, "rae": RepresentationAutoencoder},
@@ -72,7 +72,7 @@ def load_initial_weights(config: Config, modules: Mapping[str, nn.Module]) -> No
             module.load_pretrained()
         if ckpt := getattr(config, SECTIONS[name]).ckpt:
             path, source = Path(ckpt).expanduser(), f"{SECTIONS[name]}.ckpt ({ckpt})"
-            state = Checkpoints(path / "checkpoints").newest() if path.is_dir() else None
+            state = newest_state(path) if path.is_dir() else None
             if path.is_dir() and name not in (state or {}):
                 raise UserError(f"{source} is not a run with a trained {name}.")
             load_weights(module, state[name]["ema"] if state else read_weights(path, source), source)

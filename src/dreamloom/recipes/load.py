@@ -1,10 +1,12 @@
 """Opening a run folder."""
 
 import dataclasses
+import re
 from pathlib import Path
 
 from dreamloom.core.config import Overrides, apply_layer, changed_keys, parse_overrides, read_layer
 from dreamloom.core.errors import UserError
+from dreamloom.core.imports import import_extra
 from dreamloom.core.schema import Config
 from dreamloom.envs.single import FROM_PYTHON, Factory
 from dreamloom.recipes.agents.run import AgentRun
@@ -13,6 +15,7 @@ from dreamloom.recipes.images.run import ImageRun
 from dreamloom.recipes.resolve import checked, matches
 from dreamloom.recipes.run import Run
 from dreamloom.recipes.trust import require_trust
+from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, is_export
 
 
 def read_config(path: Path, trust_code: bool) -> Config:
@@ -22,13 +25,33 @@ def read_config(path: Path, trust_code: bool) -> Config:
     return config
 
 
-def load(run: str | Path, overrides: Overrides = None, *, env: Factory | None = None, trust_code: bool = False) -> Run:
-    """Open a run folder. `overrides` may set how it is evaluated and sampled, and the device.
+def _find(name: str) -> Path:
+    """`owner/name` is taken for a repository only where there is no folder `owner`. With `hf://` it always is."""
+    path, repository = Path(name).expanduser(), re.fullmatch(r"(hf://?)?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", name)
+    if not repository or (not repository[1] and Path(repository[2]).parent.exists()):
+        return path
+    hub = import_extra("huggingface_hub", "export", f"{name} is no folder, and fetching it from Hugging Face")
+    try:
+        wanted = ["config.yaml", EXPORTED_WEIGHTS, "eval/scores.json"]
+        path = Path(hub.snapshot_download(repository[2], revision=repository[3], allow_patterns=wanted))
+    except Exception as error:  # Network and file errors share no base class.
+        raise UserError(
+            f"{name} is not a run: there is no such folder, and it cannot be fetched from Hugging Face "
+            f"({type(error).__name__}). Check the name, your connection and, if it is private, 'hf auth login'."
+        ) from None
+    if not ((path / "config.yaml").is_file() and is_export(path)):
+        raise UserError(f"The repository {name} holds no export. 'dreamloom export' writes what to upload.")
+    return path
 
+
+def load(run: str | Path, overrides: Overrides = None, *, env: Factory | None = None, trust_code: bool = False) -> Run:
+    """Open a run folder, an export, or a Hugging Face repository that holds one, such as "owner/name".
+
+    `overrides` may set how it is evaluated and sampled, and the device.
     `env` is a function that makes the real environment to evaluate in, in place of `env.id`. A run that names code
     outside dreamloom opens only if you trained it on this machine or pass `trust_code=True`.
     """
-    path = Path(run).expanduser()
+    path = _find(str(run))
     if not (path / "config.yaml").is_file():
         reason = "it has no config.yaml" if path.is_dir() else "there is no such folder"
         raise UserError(f"{path} is not a run: {reason}. Give the folder that 'dreamloom train' wrote.")

@@ -139,7 +139,6 @@ def _drop_harmless(layer: Layer) -> list[str]:
             for section in sections:
                 inner = inner[section]
             del inner[name]
-    layer.pop("wandb", None)
     return dropped
 
 

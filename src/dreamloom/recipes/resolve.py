@@ -23,7 +23,6 @@ TRAITS = ("with_cameras", "model_free", "offline", "with_rewards")
 
 # What the stored weights, episodes or random streams depend on.
 FIXED_ON_RESUME = (
-    "recipe",
     "smoke",
     "*.target",
     "*.params.*",

@@ -14,11 +14,11 @@ from dreamloom.core.files import write_text
 from dreamloom.core.schema import Config
 from dreamloom.core.team import Team
 from dreamloom.core.weights import load_weights
-from dreamloom.training.checkpoints import Checkpoints
+from dreamloom.training.checkpoints import is_export, newest_state
 
 
 class Run:
-    """The EMA weights of a run's newest whole checkpoint. Made by `dreamloom.load` and `dreamloom.train`.
+    """The EMA weights of an export, or of a run's newest whole checkpoint. Made by `load` and `train`.
 
     `autoencoder`, `world_model` (the flow model of stage 2) and `policy` are None where the run has none. A method that
     does not apply to the run's recipe raises `UserError`.
@@ -38,6 +38,7 @@ class Run:
 
     def __init__(self, path: Path, config: Config) -> None:
         self.path, self.config = path, config
+        self._is_export = is_export(path)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -100,7 +101,9 @@ class Run:
         raise UserError(f"The run in {self.path} is of the recipe '{self.config.recipe}', which has no {what}.")
 
     def _newest_state(self) -> dict[str, Any]:
-        state = Checkpoints(self.path / "checkpoints").newest()
+        if self._is_export and self.config.eval.eval_model:
+            raise UserError(f"{self.path} is an export, which has only EMA weights. Drop eval.eval_model.")
+        state = newest_state(self.path)
         if state is None:
             raise UserError(f"The run in {self.path} has no checkpoint yet. Train it first.")
         return state

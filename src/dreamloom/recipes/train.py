@@ -22,10 +22,13 @@ from dreamloom.recipes.load import read_config
 from dreamloom.recipes.resolve import check_resumable, read_request, warn_of_idle_keys
 from dreamloom.recipes.run import Run
 from dreamloom.recipes.trust import remember
+from dreamloom.report.page import write_report
 from dreamloom.report.progress import Progress, showing
 from dreamloom.report.scores import describe_scores
+from dreamloom.report.summary import Summary
 from dreamloom.training.checkpoints import Checkpoints
 from dreamloom.training.loop import Loop, join_team
+from dreamloom.training.tracking import Tracker, import_wandb, tracking
 
 logger = logging.getLogger(__name__)
 
@@ -79,19 +82,25 @@ def _run(request: Request, display: Progress) -> tuple[Run, str]:
         raise UserError(f"The run in {path} cannot change recipe from {request.stored.recipe}. Train into a new --out.")
     with seeded(config.training.global_seed), ExitStack() as held:
         job: Job = ImageJob(request) if config.recipe in IMAGE_RECIPES else AgentJob(request)
-        team = _train(job, request, display, held)
+        team, tracker = _train(job, request, display, held)
         display.close()
         logger.info("Evaluating")
         run = job.open()
         scores, files = run._conclude(team)
+        if team.is_main:
+            files.append(write_report([Summary.read(path, scores)], path / "report.html"))
+        if tracker:
+            tracker.conclude(scores, files)
     return run, "\n".join([describe_scores(scores), f"The run is in {path}:", *(f"  {file}" for file in files)])
 
 
-def _train(job: Job, request: Request, display: Progress, held: ExitStack) -> Team:
+def _train(job: Job, request: Request, display: Progress, held: ExitStack) -> tuple[Team, Tracker | None]:
     """Whatever can be refused comes before the folder is touched. `held` keeps the folder's lock afterwards."""
     config, path = job.config, request.path
     changes = check_resumable(request.stored, config, path, job.fixed) if request.stored else {}
     checkpoints = Checkpoints(path / "checkpoints", config.training.keep_checkpoints)
+    if config.wandb.enabled:
+        import_wandb()
     if not checkpoints.paths():
         job.load_initial_weights()
     team = join_team(config.training)
@@ -111,8 +120,12 @@ def _train(job: Job, request: Request, display: Progress, held: ExitStack) -> Te
         for key, (old, new) in changes.items():
             logger.info("%s changes from %s to %s", key, old, new)
     team.wait()
-    job.train(Loop(config.training, path, checkpoints), state, display)
-    return team
+    tracker = held.enter_context(tracking(config, path)) if config.wandb.enabled and team.is_main else None
+    loop = Loop(config.training, path, checkpoints)
+    if tracker:
+        loop.log.on_write = tracker.write
+    job.train(loop, state, display)
+    return team, tracker
 
 
 def _new_folder(recipe: str) -> Path:

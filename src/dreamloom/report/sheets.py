@@ -17,7 +17,7 @@ WRITABLE = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
 
 def write_sheet(path: Path, rows: Sequence[tuple[str, np.ndarray]]) -> None:
     """Each row is a label and uint8 pictures [B, H, W, 3]. Small ones are enlarged by a whole factor."""
-    height, width = rows[0][1].shape[1:3] if rows else (LEAST_SIDE, LEAST_SIDE)
+    height, width = (max((each.shape[axis] for _, each in rows), default=LEAST_SIDE) for axis in (1, 2))
     zoom, font = math.ceil(LEAST_SIDE / max(height, width)), ImageFont.load_default(14)
     height, width = height * zoom, width * zoom
     labels = [

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from dreamloom.core.files import atomic
-from dreamloom.report.curve import IMAGINED, REAL
+from dreamloom.report.charts import IMAGINED, REAL
 
 MOST_VALUES, MOST_CLIPS = 6, 3
 

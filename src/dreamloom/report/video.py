@@ -1,7 +1,8 @@
 """Real frames beside predicted ones, as a video and as a still."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -44,14 +45,24 @@ def write_clips(path: Path, views: Views) -> list[Path]:
 
 
 def write_video(path: Path, views: Views) -> None:
-    frames = _frames(views)
+    _encode(path, _frames(views), FRAMES_PER_SECOND)
+
+
+def write_film(path: Path, frames: Iterable[list[tuple[str, np.ndarray]]], rate: float) -> None:
+    """Each frame is a row of labelled pictures."""
+    _encode(path, (_tile([[_panel(picture, label, PANEL_HEIGHT) for label, picture in row]]) for row in frames), rate)
+
+
+def _encode(path: Path, frames: Iterator[Image.Image], rate: float) -> None:
     first = next(frames)
     with atomic(path) as partial:
         if path.suffix.lower() == ".gif":
-            first.save(partial, save_all=True, append_images=frames, duration=1000 // FRAMES_PER_SECOND, loop=0)
+            first.save(partial, save_all=True, append_images=frames, duration=round(1000 / rate), loop=0)
             return
         with av.open(str(partial.absolute()), "w") as container:
-            stream = container.add_stream("libx264", rate=FRAMES_PER_SECOND, options={"crf": "20", "preset": "fast"})
+            stream = container.add_stream(
+                "libx264", rate=Fraction(rate).limit_denominator(1001), options={"crf": "20", "preset": "fast"}
+            )
             stream.pix_fmt = "yuv420p"
             stream.width, stream.height = first.size
             for image in itertools.chain([first], frames):
@@ -82,7 +93,7 @@ def _frames(views: Views) -> Iterator[Image.Image]:
     for clip, t in np.ndindex(next(iter(views.values()))[0].shape[:2]):
         rows = []
         for name, (real, predicted) in views.items():
-            labels = ("real" if len(views) == 1 else f"real: {name[-24:]}", f"model, {t + 1} steps on its own")
+            labels = ("real" if len(views) == 1 else f"real: {name[-24:]}", f"model, step {t + 1}")
             labels = labels if real[clip, t].any() or len(views) == 1 else (f"no camera {name[-24:]}", "")
             rows.append([_panel(x[clip, t], label, height) for x, label in zip((real, predicted), labels, strict=True)])
         yield _tile(rows)

@@ -19,6 +19,7 @@ from dreamloom.core.files import PARTIAL_PREFIX, atomic
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+EXPORTED_WEIGHTS = "model.safetensors"
 
 
 class DamagedError(Exception):
@@ -101,6 +102,20 @@ class Checkpoints:
                 "train again from the start; the stored episodes are kept."
             )
         return None
+
+
+def is_export(folder: Path) -> bool:
+    return (folder / EXPORTED_WEIGHTS).is_file() and not (folder / "checkpoints").is_dir()
+
+
+def newest_state(folder: Path) -> dict[str, Any] | None:
+    """Of a run or of an export."""
+    try:
+        if is_export(folder):
+            return read_checkpoint(folder / EXPORTED_WEIGHTS)
+    except DamagedError:
+        raise UserError(f"{folder / EXPORTED_WEIGHTS} is damaged. Fetch or export it again.") from None
+    return Checkpoints(folder / "checkpoints").newest()
 
 
 def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:

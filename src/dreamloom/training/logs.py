@@ -5,7 +5,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ class MetricsLog:
     def __init__(self, run: Path, writes: bool = True) -> None:
         files = {"lines": run / "metrics.jsonl", "events": run / "tensorboard" / "events.out.tfevents.dreamloom"}
         self._files = files if writes else {}
+        self.on_write: Callable[[str, int, Mapping[str, float]], None] = lambda task, step, values: None
         for path in self._files.values():
             path.parent.mkdir(exist_ok=True)
             path.touch()
@@ -36,6 +37,7 @@ class MetricsLog:
         for name, path in self._files.items():
             with path.open("ab") as file:
                 file.write(line.encode() if name == "lines" else record.getvalue())
+        self.on_write(task, step, values)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: path.stat().st_size for name, path in self._files.items()}

@@ -78,6 +78,10 @@ class Loop:
         if learner.updates % self.config.log_interval == 0 or not more():
             self.log.write(learner.task.name, learner.updates, learner.take_metrics() | {"seconds": self.seconds})
 
+    def end_stage(self, name: str, step: int) -> None:
+        """The time since the last such call is that stage's."""
+        self.log.write(f"stage/{name}", step, {"seconds": self.seconds})
+
     def tick(self) -> None:
         """Call this wherever the tracked state is consistent. It saves when that is due, and stops on a signal."""
         self.on_tick()

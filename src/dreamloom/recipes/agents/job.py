@@ -102,6 +102,8 @@ class AgentJob:
                     (path / IMPORT_FOLDER / REPORT).replace(path / REPORT)
                 shutil.rmtree(path / IMPORT_FOLDER)
             loop.team.wait()
+            if self.source is not None and state is None:
+                loop.end_stage("import", 0)
             training = AgentTraining(self.world, self.models, env, loop, progress)
             if state:
                 training.resume(state)

@@ -31,8 +31,8 @@ from dreamloom.recipes.agents.scoring import Scorer
 from dreamloom.recipes.agents.simulator import Simulator
 from dreamloom.recipes.agents.world import World
 from dreamloom.recipes.run import Run
-from dreamloom.report.curve import draw_curve, draw_losses
-from dreamloom.report.horizons import draw_horizons
+from dreamloom.report.charts import agent_charts, loss_charts, read_metrics
+from dreamloom.report.curve import draw_charts
 from dreamloom.report.sheets import check_destination
 from dreamloom.report.video import CLIP_SUFFIXES, Views, side_by_side, write_clips
 from dreamloom.training.learner import micro_batch_size
@@ -45,6 +45,7 @@ class AgentRun(Run):
         super().__init__(path, config)
         state = self._newest_state()
         self._world = World(path, config, Spec.from_json(state["spec"]), choose_device(config.training.device), factory)
+        self._world.exported = state if self._is_export else None
         self._progress = {"env_steps": state["env_steps"], "train_seconds": state["seconds"]}
         self._models = self._load_models(state, "ema")
         self._raw_models = self._load_models(state, "model") if config.eval.eval_model else None
@@ -138,13 +139,9 @@ class AgentRun(Run):
             return {}, []
         scorer, media = Scorer(self._world, self._models), self.path / "media"
         scores = self._evaluate(scorer)
-        files = [media / "learning_curve.png"]
-        if self.policy is None:
-            draw_losses(self.path, files[0])
-        else:
-            draw_curve(self.path, files[0], self.config, scores)
-        if "horizons" in scores:
-            files.append(draw_horizons(media / "horizons.png", scores))
+        rows = read_metrics(self.path)
+        charts = agent_charts(rows, scores, self.config.agent.horizon) or loss_charts(rows)
+        files = [draw_charts(media / "learning_curve.png", charts)]
         return scores, [*files, *scorer.write_media(media), self._write_scores(scores)]
 
     def _write_samples(self, out: Path, count: int, **asked: Any) -> list[Path]:

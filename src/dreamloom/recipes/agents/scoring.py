@@ -20,13 +20,15 @@ from dreamloom.evaluation.episodes import EpisodeBenchmark, actor_player
 from dreamloom.evaluation.evaluator import Benchmark, Scores, evaluate
 from dreamloom.evaluation.goals import GoalBenchmark
 from dreamloom.evaluation.pictures import ssim
-from dreamloom.evaluation.prediction import Measure, PredictionBenchmark, decoded, past_at, whole_stretches
+from dreamloom.evaluation.prediction import Measure, PredictionBenchmark, decoded, past_at, spread, whole_stretches
+from dreamloom.imagination.drawing import as_rgb
 from dreamloom.policy.rollout import PolicyActor
 from dreamloom.recipes.agents.experience import Experience
 from dreamloom.recipes.agents.models import Models, navigates
 from dreamloom.recipes.agents.world import World
 from dreamloom.recipes.catalog import RECORDING_RECIPES
 from dreamloom.recipes.features import Features
+from dreamloom.report.sheets import write_sheet
 from dreamloom.report.traces import draw_traces
 from dreamloom.report.video import write_still, write_video
 
@@ -107,6 +109,7 @@ class Scorer:
             views = {key: (clips.real[key], clips.predicted[key]) for key in cameras}
             write_video(written[0], views)
             write_still(written[1], views)
+            written.append(self._draw_reconstructions(folder / "reconstructions.png"))
         if others := [key for key in clips.real if key not in cameras]:
             written.append(folder / "traces.png")
             draw_traces(written[-1], *({key: values[key] for key in others} for values in clips))
@@ -115,9 +118,8 @@ class Scorer:
     @functools.cached_property
     def episodes(self) -> Windows:
         """Those that are scored: an offline run's own held-out ones, or else fresh play of the policy."""
-        stored = self.world.path / ("episodes" if self.split == "training" else "heldout")
-        if stored.exists() or self.split == "training":
-            return self.world.windows(EpisodeStore(stored), self.models)
+        if self.split == "training" or (self.world.path / "heldout").exists():
+            return self.world.stored(self.models, "episodes" if self.split == "training" else "heldout")
         self._folder = tempfile.TemporaryDirectory(prefix="dreamloom-")  # Removed with this object.
         store, seed = EpisodeStore.create(Path(self._folder.name), self.world.spec), derive_seed(self.seed, "held out")
         with seeded(seed), closing(self.world.make_env(1, seed)) as env:
@@ -127,6 +129,19 @@ class Scorer:
                 experience.act()
             experience.recorder.flush()
         return self.world.windows(store, self.models)
+
+    @torch.no_grad()
+    def _draw_reconstructions(self, path: Path) -> Path:
+        autoencoder, windows, rows = self.models.autoencoder, self.episodes, []
+        assert autoencoder is not None
+        real = windows.observations(spread(windows.transition_rows, CLIPS))
+        rebuilt = real | autoencoder.decode(autoencoder.encode(real))
+        for key in windows.spec.cameras:
+            for kind, observation in (("real", real), ("decoded", rebuilt)):
+                label = kind if len(windows.spec.cameras) == 1 else f"{key}: {kind}"
+                rows.append((label, as_rgb(without_padding(observation, key).numpy(force=True))))
+        write_sheet(path, rows)
+        return path
 
     def _measures(self) -> dict[str, Measure]:
         """Only the recipes for recordings have them, so that an agent needs no pretrained network."""

@@ -4,20 +4,16 @@ import functools
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dreamloom.autoencoder.interface import encode_rows
 from dreamloom.core.errors import UserError
-from dreamloom.data.store import EpisodeStore
-from dreamloom.data.windows import Window
+from dreamloom.data.windows import Windows
 from dreamloom.dynamics.rollouts import Past
 from dreamloom.envs.spaces import Spaces
 from dreamloom.imagination.env import ImaginedEnv
 from dreamloom.imagination.gym_env import LearnedVectorEnv
 from dreamloom.recipes.agents.models import Models
 from dreamloom.recipes.agents.world import World
-
-MOST_BEGINNINGS = 1000
 
 
 class Simulator:
@@ -26,37 +22,35 @@ class Simulator:
     def __init__(self, world: World, models: Models) -> None:
         if models.autoencoder is None or models.world_model is None:
             raise UserError(f"The run in {world.path} is model-free, so it has no world model.")
-        self.world, self.autoencoder, self.world_model = world, models.autoencoder, models.world_model
-        self.windows = world.windows(EpisodeStore(world.path / "episodes"), models)
-        if not len(self.windows.transition_rows):
-            raise UserError(f"The run in {world.path} has stored no steps yet. Train it first.")
+        self.world, self.models, self.starts = world, models, world.starts(models)
+        self.autoencoder, self.world_model = models.autoencoder, models.world_model
+        self.simulate = getattr(self.world_model, "simulate", self.world_model.predict)
+        self.spaces = Spaces.from_spec(world.spec)
+
+    @functools.cached_property
+    def windows(self) -> Windows | None:
+        """None for an export."""
+        return None if self.world.exported else self.world.stored(self.models)
+
+    def beginnings(self, count: int) -> Past:
+        chosen = torch.randint(len(self.starts.latents), (count,))
+        window = self.starts.window(chosen, self.world_model.context, self.world.spec.action.width)
+        return Past.of(window, self.world_model)
 
     def contexts(self, count: int) -> Past:
         """From anywhere in the stored episodes, as in training."""
-        return Past.of(self.windows.contexts(count, self.world_model.context, self._encode), self.world_model)
+        if (windows := self.windows) is None:
+            return self.beginnings(count)
+
+        def encode(rows: np.ndarray) -> torch.Tensor:
+            return encode_rows(self.autoencoder, windows, rows)
+
+        return Past.of(windows.contexts(count, self.world_model.context, encode), self.world_model)
 
     def vector_env(self, copies: int, render_mode: str | None, limit: int | None) -> LearnedVectorEnv:
         if copies < 1 or (limit is not None and limit < 1):
             raise UserError("The number of copies and max_episode_steps must be at least 1.")
-        store, spec, beginnings = self.windows.store, self.world.spec, self._beginnings
-
-        def draw() -> Past:
-            chosen = torch.randint(len(beginnings.mask), (copies,))
-            scene = {name: value[chosen] for name, value in beginnings.scene.items()}
-            return Past.of(Window._make([*(part[chosen] for part in beginnings[:-1]), scene]), self.world_model)
-
-        limit = limit or spec.max_episode_steps or max(map(store.length, range(len(store))))
-        imagined = ImaginedEnv(
-            getattr(self.world_model, "simulate", self.world_model.predict), spec.action, draw, limit
-        )
-        return LearnedVectorEnv(
-            imagined, self.autoencoder.decode, Spaces.from_spec(spec), copies, self.world.device, render_mode
-        )
-
-    @functools.cached_property
-    def _beginnings(self) -> Window:
-        rows = self.windows.complete_beginnings()[-MOST_BEGINNINGS:]
-        return self.windows.window(rows, self.world_model.context, self._encode)
-
-    def _encode(self, rows: np.ndarray) -> Tensor:
-        return encode_rows(self.autoencoder, self.windows, rows)
+        spec = self.world.spec
+        limit = limit or spec.max_episode_steps or self.starts.longest
+        imagined = ImaginedEnv(self.simulate, spec.action, lambda: self.beginnings(copies), limit)
+        return LearnedVectorEnv(imagined, self.autoencoder.decode, self.spaces, copies, self.world.device, render_mode)

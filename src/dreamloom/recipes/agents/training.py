@@ -83,6 +83,7 @@ class AgentTraining:
                 while position.stage < len(stages):
                     if stages[position.stage].amount or position.stage_start is not None:
                         self._run_stage(stages[position.stage])
+                        self.loop.end_stage(stages[position.stage].kind, self._clock())
                     position.stage, position.stage_start = position.stage + 1, None
                 self._end_round()
                 unsaved = True
@@ -113,13 +114,19 @@ class AgentTraining:
     def _encode(self, kind: str) -> None:
         show = ticker(self.progress, "encoding frames", self.loop.seconds)
 
+        encoded = False
+
         def tick(done: int, total: int) -> None:
+            nonlocal encoded
+            encoded = True
             show(done, total)
             self._timer = (self._counter(kind), time.monotonic())  # This says nothing of the stage's pace.
             if self.loop.team.size == 1:  # Else the others are waiting, and would not answer.
                 self.loop.tick()
 
         self.tasks.encoding.catch_up(tick)
+        if encoded:
+            self.loop.end_stage("encoding", self._clock())
 
     def _play(self, kind: str, goal: int) -> None:
         experience = self.experience
@@ -167,6 +174,7 @@ class AgentTraining:
         if due and self.loop.team.is_main and self.plan.stages(position.round + 1, clock):
             scores = Scorer(self.world, self.tasks.averaged).evaluate()
             self._log("eval", {name: value for name, value in scores.items() if isinstance(value, int | float)})
+            self.loop.end_stage("evaluation", clock)
         position.load_state_dict(vars(Position(position.round + 1, clock, self.store.rows)))
 
     def _counter(self, kind: str) -> int:

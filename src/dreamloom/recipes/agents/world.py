@@ -25,6 +25,7 @@ from dreamloom.envs.real import RealEnv
 from dreamloom.envs.single import Factory
 from dreamloom.planning.cem import Planner, PlannerActor
 from dreamloom.recipes.agents.models import Models, navigates
+from dreamloom.recipes.agents.starts import Starts
 
 
 @dataclass
@@ -34,6 +35,8 @@ class World:
     spec: Spec
     device: torch.device
     factory: Factory | None = None
+    exported: dict[str, Any] | None = None  # the state of an export, which has no episodes
+    _starts: tuple[Models, Starts] | None = None
 
     def make_env(self, num_envs: int, seed: int) -> RealEnv:
         if self.config.env.parallel:
@@ -57,26 +60,37 @@ class World:
         if models.world_model is None:
             raise UserError(f"The run in {self.path} is model-free, so it has no world model to plan in.")
         predict = penalised(models.world_model.predict, self.config.agent.uncertainty_penalty)
-        windows = self._stored(models) if navigates(self.config) else None
-        usual = windows.usual_move() if isinstance(windows, Jumps) else None
+        usual = self.starts(models).usual_move if navigates(self.config) else None
         return Planner(predict, self.spec.action, self.config.planner, self.config.agent.gamma, usual)
 
     def planner_actor(self, models: Models, goal: Tensor | None = None) -> PlannerActor:
         """It takes the real scene to be like that of the most complete stored episode."""
-        planner, model, scene = self.planner(models), models.world_model, {}
+        planner, model = self.planner(models), models.world_model
         assert model is not None
-        if hasattr(model, "remember"):
-            windows = self._stored(models)
-            scene = windows.scenes(windows.episodes[windows.complete_beginnings()[:1]])
+        scene = self.starts(models).scene if hasattr(model, "remember") else {}
 
         def past_of(window: Window) -> Past:
-            repeated = {name: value.expand(len(window.mask), *value.shape[1:]) for name, value in scene.items()}
+            repeated = {name: value[:1].expand(len(window.mask), *value.shape[1:]) for name, value in scene.items()}
             return Past.of(window._replace(scene=repeated), model)
 
         return PlannerActor(planner, model.context, past_of, goal)
 
-    def _stored(self, models: Models) -> Windows:
-        return self.windows(EpisodeStore(self.path / "episodes"), models)
+    def stored(self, models: Models, name: str = "episodes") -> Windows:
+        if self.exported:
+            raise UserError(f"{self.path} is an export, which has no episodes to score or to sample from. Use its run.")
+        windows = self.windows(EpisodeStore(self.path / name), models)
+        if not len(windows.transition_rows):
+            raise UserError(f"The run in {self.path} has stored no steps yet. Train it first.")
+        return windows
+
+    def starts(self, models: Models) -> Starts:
+        if self._starts is None or self._starts[0] is not models:
+            assert models.autoencoder is not None
+            if self.exported:
+                self._starts = (models, Starts.from_state(self.exported["starts"], self.device))
+            else:
+                self._starts = (models, Starts.of(self.stored(models), models.autoencoder))
+        return self._starts[1]
 
 
 def navigation_spec(spec: Spec, config: Config, facts: list[dict[str, Any]]) -> Spec:

@@ -21,7 +21,8 @@ from dreamloom.recipes.images.models import ImageModels, build_models
 from dreamloom.recipes.images.scoring import ImageScorer, Sets, draw_samples
 from dreamloom.recipes.images.subject import Subject
 from dreamloom.recipes.run import Run
-from dreamloom.report.curve import draw_losses
+from dreamloom.report.charts import loss_charts, read_metrics
+from dreamloom.report.curve import draw_charts
 from dreamloom.report.sheets import check_destination, write_pictures
 
 logger = logging.getLogger(__name__)
@@ -46,12 +47,8 @@ class ImageRun(Run):
     def sample(
         self, count: int = 1, *, label: int | str | None = None, text: str | None = None, seed: int = 0
     ) -> np.ndarray:
-        models = self._models["ema"]
+        models = self._sampling_models()
         subject, batch = models.subject, self.config.eval.batch_size
-        if models.generator is None:
-            self._lacks("generator to sample from")
-        if not self._generator_trained:
-            raise UserError(f"The run in {self.path} has not begun to train its generator. Resume it first.")
         if count < 1:
             raise UserError(f"count must be at least 1, but is {count}.")
         for kind, value in (("label", label), ("text", text)):
@@ -67,6 +64,13 @@ class ImageRun(Run):
             [models.generate([samples[n] for n in numbers], numbers, seed).cpu() for numbers in batches]
         ).numpy()
 
+    def _sampling_models(self) -> ImageModels:
+        if self.world_model is None:
+            self._lacks("generator to sample from")
+        if not self._generator_trained:
+            raise UserError(f"The run in {self.path} has not begun to train its generator. Resume it first.")
+        return self._models["ema"]
+
     def _write_samples(self, out: Path, count: int, **asked: Any) -> list[Path]:
         check_destination(out)
         return write_pictures(out, self.sample(count, **asked))
@@ -77,7 +81,7 @@ class ImageRun(Run):
             media, models = self.path / "media", self._models["ema"]
             pictures = [draw_samples(models, media / "samples.png")] if models.generator else []
             pictures.append(self._scorer.draw_reconstructions(models, media / "reconstructions.png"))
-            files = [*pictures, draw_losses(self.path, media / "learning_curve.png"), *files]
+            files = [*pictures, draw_charts(media / "learning_curve.png", loss_charts(read_metrics(self.path))), *files]
         team.wait()
         return scores, files
 
@@ -91,6 +95,8 @@ class ImageRun(Run):
         for reasons in team.gather(scorer.sets.problems.reasons):
             self._skipped |= reasons
         scores = shown["ema"] | self._progress | {"skipped": len(self._skipped)}
+        if examples := self._models["ema"].subject.examples:
+            scores["examples"] = examples
         if "raw" in shown:
             scores["without_ema"] = shown["raw"]
         if not write:
@@ -103,6 +109,9 @@ class ImageRun(Run):
         return scores, files
 
     def _open_scorer(self) -> ImageScorer:
+        data = self.config.dataset.data_dir
+        if self._is_export and not (self.config.eval.datasets or (data and Path(data).expanduser().exists())):
+            raise UserError(f"{self.path} is an export, which has no pictures to score. Set dataset.data_dir.")
         sets, models = Sets(self.config), self._models["ema"]
         if not self.config.eval.datasets and sets.training and sets.training.listing != self._listing:
             logger.warning("The data set is not the one that this run trained on, so other pictures are held out.")

@@ -86,10 +86,14 @@ class ImageTraining:
                 if draws > len(self.tokens.images):  # Else a cache would only add work.
                     self.tokens.fill(cache_folder(dataset), dataset.cache_gb, loop.team, encoded)
                 self._calibrate(min(max(draws, LEAST_CALIBRATION), MOST_CALIBRATION))
+                if not self.step:
+                    loop.end_stage("encoding", 0)
             for name in stages:
                 loop.save()
                 self._fit(name, last=name == stages[-1])
-            loop.save()
+                loop.end_stage(name, self.step)
+            if stages or not loop.checkpoints.paths():
+                loop.save()
 
     def _goal(self, name: str) -> int:
         learner = self.tasks[name].learner

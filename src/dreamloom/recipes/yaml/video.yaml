@@ -4,12 +4,18 @@ recipe: video
 # An epoch is a round of these updates. The decoder trains in the first.
 agent:
   autoencoder_updates: 800
-  world_model_updates: 150
+  world_model_updates: 200
   catch_up: 1
 
 stage_1:
   target: rae
-  params: {encoder_name: facebook/dinov2-small, decoder_width: 128, decoder_depth: 2, noise_tau: 0.4}
+  params:
+    encoder_name: facebook/dinov2-small
+    layer_share: 0.33 # Early blocks change only where the picture does.
+    pooled_variance: true
+    decoder_width: 128
+    decoder_depth: 2
+    noise_tau: 0.4
   training:
     batch_size: 16
     scheduler: {warmup_epochs: 0.03, decay_end_epoch: 1}
@@ -21,7 +27,6 @@ stage_2:
 # One step from pure noise gives the expected next frame. More steps give a sample, which is sharper and scores lower.
 transport: {prediction: x, t_eps: 1.0, pure_noise_share: 0.75}
 sampler: {num_steps: 1}
-misc: {time_dist_shift_base: 4096}
 
 training:
   image_size: 70

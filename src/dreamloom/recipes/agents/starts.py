@@ -1,0 +1,53 @@
+"""The little that simulating and planning need of a run's episodes. An export keeps this in their place."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dreamloom.autoencoder.interface import Autoencoder, encode_rows
+from dreamloom.data.jumps import Jumps
+from dreamloom.data.windows import Window, Windows
+
+MOST_STARTS, MOST_VALUES = 1000, 2**19
+
+
+@dataclass
+class Starts:
+    """The first frames of the newest episodes, among those that have the most cameras and actions."""
+
+    latents: Tensor  # [B, N, C]
+    scene: dict[str, Tensor]
+    longest: int  # the steps of the longest episode
+    fps: float | None
+    usual_move: tuple[Tensor, Tensor] | None  # in navigation
+
+    @classmethod
+    def of(cls, windows: Windows, autoencoder: Autoencoder) -> "Starts":
+        count = min(max(MOST_VALUES // math.prod(autoencoder.latent_shape), 1), MOST_STARTS)
+        rows = windows.complete_beginnings()[-count:]
+        rates = [facts["fps"] for facts in windows.store.all_facts() if facts.get("fps")]
+        return cls(
+            encode_rows(autoencoder, windows, rows),
+            windows.scenes(windows.episodes[rows]),
+            int(windows.age.max()),
+            statistics.median(rates) if rates else None,
+            windows.usual_move() if isinstance(windows, Jumps) else None,
+        )
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], device: torch.device) -> "Starts":
+        scene, move = {name: value.to(device) for name, value in state["scene"].items()}, state["usual_move"]
+        move = move and (move[0].to(device), move[1].to(device))
+        return cls(state["latents"].to(device), scene, state["longest"], state["fps"], move)
+
+    def window(self, chosen: Tensor, context: int, action_width: int) -> Window:
+        """Contexts in which only the last frame is real."""
+        latents = self.latents[chosen, None].expand(-1, context, -1, -1)
+        nothing = latents.new_zeros(len(chosen), context - 1)
+        mask = (torch.arange(context, device=latents.device) == context - 1).expand(len(chosen), -1)
+        actions = nothing[..., None].expand(-1, -1, action_width)
+        return Window(latents, actions, nothing, nothing.bool(), mask, {k: v[chosen] for k, v in self.scene.items()})

@@ -1,0 +1,1 @@
+"""A run as a small folder to share."""

@@ -1,0 +1,117 @@
+"""Writing an export: weights, config, scores, model card and ONNX files. docs/formats.md describes it."""
+
+import copy
+import json
+import logging
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from dreamloom.core.config import to_yaml
+from dreamloom.core.errors import UserError
+from dreamloom.core.files import PARTIAL_PREFIX, write_text
+from dreamloom.core.imports import import_extra
+from dreamloom.core.schema import MODEL_SECTIONS, Config, DatasetConfig, WandbConfig
+from dreamloom.core.seeds import seeded
+from dreamloom.recipes.agents.run import AgentRun
+from dreamloom.recipes.building import SECTIONS
+from dreamloom.recipes.export.graphs import Graph, ModelStep, PolicyStep, Step, write_graph
+from dreamloom.recipes.folders import explaining_failures, holds_files
+from dreamloom.recipes.load import load
+from dreamloom.recipes.run import Run
+from dreamloom.report.page import render
+from dreamloom.report.summary import Summary
+from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, write_checkpoint
+
+logger = logging.getLogger(__name__)
+
+TOLERANCE = 1e-4
+KEPT = ("spec", "env_steps", "seconds", "subject", "step", "listing")
+
+
+def export(path: str | Path, out: Path, onnx: bool = True, trust_code: bool = False) -> list[Path]:
+    """No file appears in `out` until all are written."""
+    if holds_files(out):
+        raise UserError(f"{out} holds files already. Give --out a new or an empty folder.")
+    run = load(path, ["training.device=cpu"], trust_code=trust_code)
+    if onnx and isinstance(run, AgentRun):
+        import_extra("onnxscript", "export", "Writing ONNX (--no-onnx does without)")
+    with explaining_failures(out), seeded(0):
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=out) as name:
+            _write(run, Path(name), onnx)
+            for file in sorted(Path(name).iterdir(), key=lambda file: file.name == "config.yaml"):
+                shutil.move(file, out / file.name)
+    return sorted(file for file in out.rglob("*") if file.is_file())
+
+
+def _write(run: Run, folder: Path, onnx: bool) -> None:
+    state, config, scores = run._newest_state(), _shareable(run.config), Summary.read(run.path).scores
+    kept: dict[str, Any] = {name: state[name] for name in KEPT if name in state} | {"skipped": {"reasons": []}}
+    for name in (name for name in SECTIONS if name in state):
+        given = bool(getattr(run.config, SECTIONS[name]).ckpt)
+        kept[name] = {"ema": state[name]["ema"], "updates": state[name]["updates"] or int(given)}
+    steps: list[Step] = []
+    if isinstance(run, AgentRun):
+        if run.world_model is not None:
+            kept["starts"] = vars(run._simulator.starts)
+            steps.append(ModelStep(run._simulator))
+        steps += [PolicyStep(run._models, run._spaces)] if run.policy is not None else []
+    if scores and abs(scores.get("train_seconds", 0) - state["seconds"]) > 1e-6:
+        logger.warning("The run has trained on since it was scored, so the export has no scores.")
+        scores = {}
+    write_checkpoint(folder / EXPORTED_WEIGHTS, kept)
+    write_text(folder / "config.yaml", to_yaml(config))
+    if scores:
+        write_text(folder / "eval" / "scores.json", json.dumps(scores, indent=2) + "\n")
+    fetched = [config.stage_1.params.get("encoder_name")]
+    told = "text" in (config.conditioning.type, state.get("subject", {}).get("condition"))
+    fetched = [name for name in (*fetched, config.conditioning.text_encoder.model_name if told else None) if name]
+    for name in (name for name in fetched if Path(name).is_dir()):
+        logger.warning("The export needs the encoder in %s, which is a folder on this machine.", name)
+    card = {
+        "run": Summary.read(folder),
+        "recipe": config.recipe,
+        "weights": sum(value.numel() for name in SECTIONS if name in kept for value in kept[name]["ema"].values()),
+        "playable": run.world_model is not None,
+        "fetched": [_as_text(Path(name).name if Path(name).is_dir() else name) for name in fetched],
+        "graphs": [graph for step in steps if onnx and (graph := _graph(step, folder))],
+    }
+    write_text(folder / "README.md", render("card.md", text=_as_text, **card))
+
+
+def _graph(step: Step, folder: Path) -> Graph | None:
+    try:
+        graph = write_graph(step, folder)
+    except OSError:
+        raise
+    except Exception as error:  # A user's own model may use anything, and the exporter's errors share no base class.
+        reason = (str(error.__cause__ or error).strip().splitlines() or [""])[0][:200]
+        logger.warning("%s is left out, since the model cannot be written as ONNX: %s", step.file, reason)
+        (folder / step.file).unlink(missing_ok=True)
+        return None
+    if graph.difference is not None and not graph.difference <= TOLERANCE:
+        logger.warning("On random input, %s differs from torch by %.2g.", step.file, graph.difference)
+    return graph
+
+
+def _shareable(config: Config) -> Config:
+    """Without the paths and accounts of this machine, but for the encoders that it cannot do without."""
+    config = copy.deepcopy(config)
+    dataset, features = config.dataset, config.features
+    name = dataset.data_dir and (Path(dataset.data_dir).name or "recordings")
+    config.dataset = DatasetConfig(data_dir=name, condition_type=dataset.condition_type, params=dataset.params)
+    config.wandb, config.eval.datasets, config.eval.eval_dir, config.eval.eval_model = WandbConfig(), {}, None, False
+    config.training.device, features.inception_weights, features.lpips_weights = "auto", None, None
+    for section in MODEL_SECTIONS:
+        getattr(config, section).ckpt = None
+    if config.stage_1.target == "rae":
+        config.stage_1.params |= {name: None for name in config.stage_1.params if name.endswith("_path")}
+    return config
+
+
+def _as_text(value: object) -> str:
+    """For Markdown."""
+    return re.sub(r"([\\`*_\[\]<>|!#&])", r"\\\1", " ".join(str(value).split()))

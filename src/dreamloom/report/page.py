@@ -1,0 +1,96 @@
+"""One or several runs as one HTML file that needs nothing beside it."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from dreamloom.core.files import write_text
+from dreamloom.report.charts import Chart, agent_charts, horizon_charts, loss_charts, stage_seconds
+from dreamloom.report.compare import Group, group_runs, half_interval, merged_charts
+from dreamloom.report.plot import plot
+from dreamloom.report.progress import clock
+from dreamloom.report.summary import Summary, number
+
+MEDIA = {
+    "prediction.mp4": "Held-out episodes beside the model's prediction from the same actions",
+    "prediction.png": "One of them at a few steps",
+    "samples.png": "Samples",
+    "reconstructions.png": "Pictures through the autoencoder",
+    "traces.png": "Real and predicted values",
+}
+STAGES = {"explore": "random play", "collect": "play", "model_free": "model-free learning", "calibrate": "calibration"}
+# HTML is escaped, so whatever a run or its data says stays text.
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("dreamloom.report"),
+    autoescape=jinja2.select_autoescape(["html"]),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {"number": number, "clock": clock, "plot": plot}
+
+
+def render(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(template).render(values)
+
+
+def write_report(runs: Sequence[Summary], path: Path) -> Path:
+    write_text(
+        path, render("run.html", **_of_run(runs[0])) if len(runs) == 1 else render("runs.html", **_of_runs(runs))
+    )
+    return path
+
+
+def _learning(run: Summary) -> list[Chart]:
+    return agent_charts(run.rows, run.scores, int(run.settings.get("agent.horizon", 1))) + loss_charts(run.rows)
+
+
+def _of_run(run: Summary) -> dict[str, Any]:
+    media = []
+    for name, caption in MEDIA.items():
+        file = run.path / "media" / name
+        # A run may come from anyone, and a link could put one of the reader's own files into the page.
+        if file.is_file() and file.resolve().is_relative_to(run.path.resolve()):
+            kind = "video/mp4" if file.suffix == ".mp4" else "image/png"
+            media.append((caption, kind, base64.b64encode(file.read_bytes()).decode()))
+    stages = {STAGES.get(name, name.replace("_", " ")): took for name, took in stage_seconds(run.rows).items()}
+    return {
+        "run": run,
+        "learning": _learning(run),
+        "horizons": horizon_charts(run.scores),
+        "media": media,
+        "stages": {name: took for name, took in stages.items() if took > 0.002 * sum(stages.values())},
+        "examples": run.scores.get("examples", []),
+    }
+
+
+def _of_runs(runs: Sequence[Summary]) -> dict[str, Any]:
+    groups = group_runs(runs)
+    titles = {result.key: result for run in runs for result in run.results()}
+    return {
+        "runs": runs,
+        "groups": groups,
+        "tables": [
+            (result, [row for group in groups if (row := _across_seeds(group, key))]) for key, result in titles.items()
+        ],
+        "learning": merged_charts(groups, _learning),
+        "horizons": merged_charts(groups, lambda run: horizon_charts(run.scores)),
+    }
+
+
+def _across_seeds(group: Group, key: str) -> dict[str, Any] | None:
+    results = [result for run in group.runs for result in run.results() if result.key == key]
+    if not results:
+        return None
+    values, names = np.array([result.value for result in results]), results[0].baselines
+    return {
+        "group": group,
+        "mean": values.mean(),
+        "interval": half_interval(values) if len(values) > 1 else None,
+        "each": values.tolist(),
+        "baselines": {name: np.mean([r.baselines[name] for r in results if name in r.baselines]) for name in names},
+    }

@@ -1,0 +1,57 @@
+"""A chart's geometry, for the template that writes it as SVG."""
+
+import math
+from typing import Any
+
+import numpy as np
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from dreamloom.report.charts import Chart, Series
+
+LEFT, RIGHT, TOP, BOTTOM = 46, 348, 8, 186
+MOST_POINTS = 400
+
+
+class Axis:
+    def __init__(self, values: np.ndarray, start: float, end: float, log_base: int | None) -> None:
+        self.start, self.end, self.log = start, end, log_base is not None
+        low, high = float(values.min()), float(values.max())
+        if log_base:
+            powers = np.arange(math.floor(math.log(low, log_base)), math.ceil(math.log(high, log_base)) + 1.0)
+            factors = (1, 2, 5) if log_base == 10 and len(powers) < 4 else (1,)
+            ticks = np.outer(log_base**powers, factors).ravel()
+            ticks = ticks[max(ticks.searchsorted(low, "right") - 1, 0) : ticks.searchsorted(high) + 1]
+            self.ticks = np.append(ticks, ticks[0] * log_base) if len(ticks) < 2 else ticks
+        else:
+            margin = 0 if high > low else max(abs(low), 1) / 2
+            self.ticks = np.array(MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low - margin, high + margin))
+
+    def place(self, values: Any) -> np.ndarray:
+        values, low, high = (np.log(x) if self.log else np.asarray(x, float) for x in (values, *self.ticks[[0, -1]]))
+        return (self.start + (values - low) / (high - low) * (self.end - self.start)).round(1)
+
+    def labelled(self) -> list[tuple[float, str]]:
+        ticks = self.ticks[:: -(-len(self.ticks) // 8)]
+        labels = (EngFormatter(sep="")(tick) if abs(tick) >= 1000 else f"{tick:.4g}" for tick in ticks)
+        return list(zip(self.place(ticks).tolist(), (label.replace("-", "−") for label in labels), strict=True))
+
+
+def plot(chart: Chart) -> dict[str, Any]:
+    xs = np.concatenate([[1 if chart.log_x else 0], *(series.x for series in chart.series)])
+    ys = np.concatenate([np.concatenate(_ends(series)) for series in chart.series])
+    across = Axis(xs, LEFT, RIGHT, 2 if chart.log_x else None)
+    up = Axis(ys, BOTTOM, TOP, 10 if chart.log_y and ys.min() > 0 else None)
+    drawn = []
+    for series in chart.series:
+        kept = np.unique(np.linspace(0, len(series.y) - 1, MOST_POINTS).astype(int)) if len(series.x) else [0, 0]
+        x = across.place(series.x)[kept].tolist() if len(series.x) else [LEFT, RIGHT]
+        y, low, high = (up.place(each)[kept].tolist() for each in (series.y, *_ends(series)))
+        band = [*zip(x, low, strict=True), *zip(x[::-1], high[::-1], strict=True)] if series.spread is not None else []
+        drawn.append({"series": series, "points": list(zip(x, y, strict=True)), "band": band})
+    frame = {"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM}
+    return frame | {"chart": chart, "x_ticks": across.labelled(), "y_ticks": up.labelled(), "drawn": drawn}
+
+
+def _ends(series: Series) -> tuple[np.ndarray, np.ndarray]:
+    y, spread = np.array(series.y, float), np.array(0 if series.spread is None else series.spread)
+    return y - spread, y + spread

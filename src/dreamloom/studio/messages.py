@@ -1,0 +1,74 @@
+"""What the page sends, checked, and pictures as it shows them."""
+
+import base64
+import io
+import json
+from typing import Any, Protocol
+
+import numpy as np
+from PIL import Image
+
+from dreamloom.core.errors import UserError
+from dreamloom.imagination.drawing import as_rgb
+
+LARGEST_MESSAGE = 16_384
+LARGEST_PNG = 160 * 160  # pixels; beyond that, JPEG is much quicker
+
+Reply = dict[str, Any]
+
+
+class Message:
+    """Each getter refuses what is not of its type and range."""
+
+    def __init__(self, text: str | None) -> None:
+        try:
+            self.values = json.loads(text or "")
+        except (ValueError, RecursionError):
+            self.values = None
+        if not isinstance(self.values, dict) or not isinstance(self.values.get("type"), str):
+            raise UserError("A message must be a JSON object with a 'type'.")
+        self.type: str = self.values["type"]
+
+    def has(self, name: str) -> bool:
+        return self.values.get(name) is not None
+
+    def whole(self, name: str, low: int, high: int) -> int:
+        return int(_checked(name, self.values.get(name), low, high, whole=True))
+
+    def number(self, name: str, low: float, high: float) -> float:
+        return _checked(name, self.values.get(name), low, high, whole=False)
+
+    def numbers(self, name: str, ranges: list[tuple[float, float]], whole: bool) -> list[float]:
+        values = self.values.get(name)
+        if not isinstance(values, list) or len(values) != len(ranges):
+            raise UserError(f"'{name}' must be a list of {len(ranges)} number(s).")
+        return [_checked(name, value, *ends, whole) for value, ends in zip(values, ranges, strict=True)]
+
+    def text(self, name: str) -> str | None:
+        value = self.values.get(name)
+        if value is not None and not (isinstance(value, str) and value.encode(errors="ignore").decode() == value):
+            raise UserError(f"'{name}' must be text.")
+        return value
+
+
+class Session(Protocol):
+    """One player's state. All its methods run on the one thread that uses the models."""
+
+    def greet(self) -> list[Reply]:
+        """What a page needs to show when it connects, or connects again."""
+
+    def answer(self, message: Message) -> Reply: ...
+
+    def close(self) -> None: ...
+
+
+def picture_address(frame: np.ndarray) -> str:
+    content, kind = io.BytesIO(), "png" if frame.shape[0] * frame.shape[1] <= LARGEST_PNG else "jpeg"
+    Image.fromarray(np.ascontiguousarray(as_rgb(frame))).save(content, kind, compress_level=1, quality=90)
+    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+def _checked(name: str, value: Any, low: float, high: float, whole: bool) -> float:
+    if type(value) not in ((int,) if whole else (int, float)) or not low <= value <= high:
+        raise UserError(f"'{name}' must be a {'whole ' * whole}number from {low:g} to {high:g}.")
+    return value

@@ -1,0 +1,64 @@
+"""Sending a run's metrics, scores and pictures to Weights & Biases."""
+
+import dataclasses
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from dreamloom.core.errors import UserError
+from dreamloom.core.files import write_text
+from dreamloom.core.imports import import_extra
+from dreamloom.core.schema import Config
+
+
+def import_wandb() -> Any:
+    return import_extra("wandb", "wandb", "wandb.enabled")
+
+
+class Tracker:
+    """Each task is charted against its own step, since they count different things."""
+
+    def __init__(self, remote: Any) -> None:
+        self._remote = remote
+        self._tasks: set[str] = set()
+
+    def write(self, task: str, step: int, values: Mapping[str, float]) -> None:
+        if task not in self._tasks:
+            self._tasks.add(task)
+            self._remote.define_metric(f"{task}/*", step_metric=f"{task}/step")
+        self._remote.log({f"{task}/{name}": value for name, value in {"step": step, **values}.items()})
+
+    def conclude(self, scores: Mapping[str, Any], files: Sequence[Path]) -> None:
+        wandb = import_wandb()
+        self._remote.summary.update({name: value for name, value in scores.items() if isinstance(value, int | float)})
+        pictures = {file.stem: wandb.Image(str(file)) for file in files if file.suffix == ".png"}
+        videos = {f"{file.stem}_video": wandb.Video(str(file), format="mp4") for file in files if file.suffix == ".mp4"}
+        self._remote.log(pictures | videos)
+
+
+@contextmanager
+def tracking(config: Config, run: Path) -> Iterator[Tracker]:
+    """A resumed run goes on under the same id. Its files are in the run's `wandb/`."""
+    wandb, settings, identity = import_wandb(), config.wandb, run / "wandb" / "id"
+    if not identity.exists():
+        write_text(identity, secrets.token_hex(6))
+    try:
+        remote = wandb.init(
+            project=settings.project,
+            entity=settings.entity,
+            name=settings.name or run.resolve().name,
+            mode=settings.mode,
+            id=identity.read_text().strip(),
+            resume="allow",
+            dir=run,
+            config=dataclasses.asdict(config),
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+    except wandb.Error as error:
+        raise UserError(
+            f"Weights & Biases cannot start: {str(error).rstrip('.')}. Run 'wandb login', or set wandb.mode=offline."
+        ) from None
+    with remote:
+        yield Tracker(remote)

@@ -1,0 +1,182 @@
+"""Exports, reports and Weights & Biases."""
+
+import json
+import re
+import shutil
+
+import gymnasium as gym
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from clips import train_recordings, write_robots
+from helpers import train_control, train_tiny
+from pictures import train_images
+from serving import HOSTILE, client, serving
+from typer.testing import CliRunner
+
+import dreamloom
+from dreamloom import UserError
+from dreamloom.cli.main import app
+from dreamloom.dynamics.rollouts import Past
+from dreamloom.recipes.export.folder import export
+from dreamloom.report.charts import read_metrics, stage_seconds
+from dreamloom.report.compare import half_interval
+
+QUICK = {"env.steps": 200, "agent.warmup_steps": 100, "agent.round_steps": 100, "eval.episodes": 2}
+QUICK |= {"agent.world_model_updates": 3, "agent.policy_updates": 5}
+
+
+@pytest.fixture(scope="module")
+def slider(tmp_path_factory):
+    return train_control(tmp_path_factory.mktemp("slider") / "seed0", QUICK | {"policy.params.core": "lstm"})
+
+
+def run_onnx(path, **inputs):
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    return session.run(None, {each.name: np.asarray(inputs[each.name]) for each in session.get_inputs()})
+
+
+def check_policy(run, folder, env):
+    """Against the run's own policy, through an episode."""
+    policy, observation = run.make_policy(deterministic=True), env.reset(seed=0)[0]
+    state = run.policy.initial_state(1).numpy()
+    for _ in range(4):
+        seen = observation[None] if observation.ndim == 3 else np.float32(observation[None])
+        action, _, state = run_onnx(folder / "policy.onnx", **{"observation/observation": seen, "state": state})
+        np.testing.assert_allclose(action[0], policy(observation), atol=1e-4)
+        observation = env.step(env.action_space.sample())[0]
+
+
+def check_world_model(run, folder):
+    """On stored contexts, at another batch size than the traced one."""
+    windows, model = run._simulator.windows, run.world_model
+    window = windows.contexts(5, model.context, lambda rows: torch.randn(*rows.shape, *run.autoencoder.latent_shape))
+    past, action, noise = (
+        Past.of(window, model),
+        torch.rand(5, window.actions.shape[2]),
+        torch.randn(5, *model.noise_shape),
+    )
+    expected = past.advance(lambda *inputs: model.predict(*inputs, noise=noise), action)[0]
+    inputs = {"latents": past.latents, "actions": torch.cat([past.actions, action[:, None]], 1), "mask": past.mask}
+    for found, wanted in zip(
+        run_onnx(folder / "world_model.onnx", noise=noise, **inputs, **window.scene), expected, strict=False
+    ):
+        np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+def rollout(run):
+    env = run.make_env()
+    env.action_space.seed(0)
+    return [env.reset(seed=1)[0], *(env.step(env.action_space.sample())[:2] for _ in range(3))]
+
+
+def test_an_export_of_pixels_plays_scores_and_runs_in_onnx_without_its_run(tmp_path):
+    run = train_tiny(tmp_path / "run")
+    files = export(run.path, tmp_path / "out")
+    names = ["README.md", "config.yaml", "scores.json", "model.safetensors", "policy.onnx", "world_model.onnx"]
+    assert [file.name for file in files] == names and "random player" in files[0].read_text()
+    assert files[3].stat().st_size < max(each.stat().st_size for each in (run.path / "checkpoints").iterdir()) / 3
+    check_policy(run, tmp_path / "out", gym.make("toys:Dot-v0"))
+    check_world_model(run, tmp_path / "out")
+    expected = (rollout(run), run.evaluate())
+    shutil.rmtree(run.path)
+    exported = dreamloom.load(tmp_path / "out")
+    np.testing.assert_equal((rollout(exported), exported.evaluate()), expected)
+    with serving(exported) as address, client(address) as player:
+        assert player.hello["episodes"] == 0 and player.ask("step", driver="agent")["step"] == 1
+    with pytest.raises(UserError, match="holds files already"):
+        export(tmp_path / "out", tmp_path / "out")
+    files[3].write_bytes(files[3].read_bytes()[:-9])
+    with pytest.raises(UserError, match=r"model\.safetensors is damaged"):
+        dreamloom.load(tmp_path / "out")
+
+
+def test_a_recurrent_policy_acts_in_the_environments_units_and_comes_from_the_hub(slider, tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    # The hub's own cache stands in for the hub.
+    repository, revision = tmp_path / "models--someone--slider", "0" * 40
+    export(slider.path, repository / "snapshots" / revision)
+    check_policy(slider, repository / "snapshots" / revision, gym.make("toys:Slider-v0"))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(revision)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    np.testing.assert_equal(rollout(dreamloom.load("someone/slider")), rollout(slider))
+    with pytest.raises(UserError, match="cannot be fetched from Hugging Face"):
+        dreamloom.load("someone/else")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
+    with pytest.raises(UserError, match="--trust-code"):
+        dreamloom.load("hf://someone/slider")
+
+
+def test_the_video_transformer_exports_without_the_path_of_its_data(tiny, tmp_path):
+    data = write_robots(tmp_path / "private" / "data", episodes=4, length=6)
+    run = train_recordings(tmp_path / "run", data, tiny["stage_1.params.encoder_name"])
+    files = export(run.path, tmp_path / "out")
+    check_world_model(run, tmp_path / "out")
+    assert not any(b"private" in file.read_bytes() or b"site-packages" in file.read_bytes() for file in files)
+    np.testing.assert_equal(rollout(dreamloom.load(tmp_path / "out")), rollout(run))
+    with pytest.raises(UserError, match="is an export"):
+        dreamloom.load(tmp_path / "out").evaluate()
+
+
+def test_a_generator_exports(tiny, tmp_path):
+    run = train_images(tmp_path / "run", tiny, {"gan.loss.disc_weight": 0})
+    export(run.path, tmp_path / "out")
+    np.testing.assert_equal(dreamloom.load(tmp_path / "out").sample(2, label="red"), run.sample(2, label="red"))
+
+
+def text_of(path):
+    return " ".join(re.sub(r"<style>.*</style>|<[^>]*>", " ", path.read_text(), flags=re.DOTALL).split())
+
+
+def test_a_run_ends_with_its_report(slider):
+    text, scores = text_of(slider.path / "report.html"), json.loads((slider.path / "eval/scores.json").read_text())
+    assert f"random player {scores['random_return_mean']:.1f}".replace("-", "−") in text
+    assert all(part in text for part in ("Return in 6 steps", "imagined", "steps ahead", "policy.params.core lstm"))
+    stages = stage_seconds(read_metrics(slider.path))
+    assert {"explore", "world_model", "policy", "collect"} <= stages.keys()
+    assert sum(stages.values()) == pytest.approx(scores["train_seconds"], abs=1)
+
+
+def test_runs_are_compared_with_intervals_across_seeds(slider, tmp_path):
+    assert half_interval(np.array([[1.0, 5], [3, 5]])) == pytest.approx([12.706, 0], abs=0.01)
+    runs = []
+    for seed, (score, gamma) in enumerate([(10, 0.9), (20, 0.9), (30, 0.9), (77, 0.5)]):
+        runs.append(path := shutil.copytree(slider.path, tmp_path / f"{seed}"))
+        config = (path / "config.yaml").read_text().replace("global_seed: 0", f"global_seed: {seed}")
+        (path / "config.yaml").write_text(
+            config.replace("gamma: 0.9", f"gamma: {gamma}").replace("toys:Slider-v0", f"'{HOSTILE}'")
+        )
+        scores = json.loads((path / "eval/scores.json").read_text())
+        (path / "eval/scores.json").write_text(json.dumps(scores | {"return_mean": score}))
+    assert CliRunner().invoke(app, ["report", *map(str, runs), "--out", str(tmp_path)]).exit_code == 0
+    text = text_of(tmp_path / "report.html")
+    assert re.search(r"gamma=0\.9 10\.0, 20\.0, 30\.0 .*? 20\.0 ± 24\.8 agent\.gamma=0\.5 one seed .*? 77\.0", text)
+    assert "&lt;b&gt;bold" in text
+
+    # An unfinished run has a report too, and a link among its media is not followed.
+    (runs[0] / "eval/scores.json").unlink()
+    (runs[0] / "media/samples.png").symlink_to(runs[1] / "media/traces.png")
+    assert CliRunner().invoke(app, ["report", str(runs[0])]).exit_code == 0
+    assert "has not finished" in text_of(runs[0] / "report.html") and "Samples" not in text_of(runs[0] / "report.html")
+
+
+def test_weights_and_biases_gets_the_metrics_offline(tmp_path, monkeypatch):
+    import wandb
+
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
+    settings = QUICK | {"wandb": {"enabled": True, "mode": "offline", "project": "loom-test"}}
+    run = train_control(tmp_path / "run", settings)
+    train_control(tmp_path / "run", settings | {"env.steps": 300})
+    wandb.teardown()
+    logs = list((run.path / "wandb").glob("offline-run-*/*.wandb"))
+    content = b"".join(log.read_bytes() for log in logs)
+    assert len({log.name for log in logs}) == 1 and all(
+        word in content for word in (b"loom-test", b"return_mean", b"learning_curve")
+    )
+    assert all(repr(row["flow"]).encode() in content for row in read_metrics(run.path)["world_model"])
