@@ -132,6 +132,8 @@ def _convert_scalar(kind: type, value: Any, key: str) -> Any:
         raise wrong
     if kind is str and isinstance(value, str):
         return value  # Kept from OmegaConf, which would expand a ${...} in a stored run's text.
+    if type(value) is kind and (not isinstance(value, float) or math.isfinite(value)):
+        return value  # Most are, and OmegaConf takes milliseconds for each.
     node = OmegaConf.structured(dataclasses.make_dataclass("Setting", [("value", kind)]))
     try:
         if isinstance(value, str) and "${" in value:

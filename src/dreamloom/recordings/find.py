@@ -51,7 +51,7 @@ def _walk(root: Path) -> Iterator[tuple[Path, list[Path], list[Path]]]:
     waiting, seen = [root], set()
     while waiting:
         folder = waiting.pop()
-        if folder.resolve() in seen or (folder != root and (folder / "checkpoints").is_dir() and _is_run(folder)):
+        if folder.resolve() in seen or (folder != root and _is_run(folder)):
             continue
         if len(folder.relative_to(root).parts) > DEEPEST_FOLDER:
             raise UserError(f"{folder} lies more than {DEEPEST_FOLDER} folders deep in the data set. Move it up.")
@@ -64,7 +64,7 @@ def _walk(root: Path) -> Iterator[tuple[Path, list[Path], list[Path]]]:
 
 def _is_run(folder: Path) -> bool:
     """A run's own videos are no data."""
-    return (folder / "config.yaml").is_file() and (folder / ".lock").exists()
+    return (folder / "config.yaml").is_file() and (folder / "checkpoints").is_dir()
 
 
 def _listing(folder: Path) -> list[Path]:

@@ -10,6 +10,7 @@ from dreamloom.recordings.files import parse_json, read_text
 from dreamloom.recordings.recording import Unreadable
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.IGNORECASE)
+_SHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?]|#{2,})")
 _TRUTH = {"true": 1.0, "false": 0.0}
 UNNAMED = "action"
 
@@ -23,7 +24,7 @@ class Words(Unreadable):
 def read_sheet(path: Path) -> dict[str, Any]:
     """Each column by its name: a list of values, or the `Unreadable` to raise if that column is wanted.
 
-    Lines above the header are titles. A table without a header is one column of rows, `UNNAMED`.
+    Shorter lines above the header are titles. A table without a header is one column of rows, `UNNAMED`.
     """
     lines = _split(read_text(path), path)
     first = next((index for index, (_, cells) in enumerate(lines) if any(map(_is_value, cells))), None)
@@ -35,6 +36,8 @@ def read_sheet(path: Path) -> dict[str, Any]:
     if header is None and _is_numbered_header(body):
         header, body = body[0][1], body[1:]
     used = [index for index in range(width) if any(cells[index] for _, cells in body)]
+    if first > 1 and len(used) > 1 and all(lines[first - 2][1][index] for index in used):
+        header = lines[first - 2][1][:width]  # The line below it gives units.
     if header and len(used) > 1 and not any(header[1:]):
         header = None  # It is a title.
     if header and (nameless := [index for index in used[1:] if not header[index]]):
@@ -75,7 +78,9 @@ def _rows(text: str, delimiter: str, path: Path) -> list[Line]:
             cells = [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
-            if cells and cells[0].startswith("#"):  # NumPy writes its header as a comment.
+            if (
+                cells and cells[0].startswith("#") and not _SHEET_ERROR.fullmatch(cells[0])
+            ):  # NumPy writes its header as a comment.
                 cells = [] if lines or any(map(_is_value, cells)) else [cells[0].lstrip("# "), *cells[1:]]
                 cells = cells[1:] if cells[:1] == [""] else cells
             lines += [(reader.line_num, cells)] if cells else []

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -20,7 +21,11 @@ def draw_charts(path: Path, charts: Sequence[Chart]) -> Path:
     for place, chart in enumerate(charts, 1):
         axes = figure.add_subplot(rows, columns, place, xlabel=chart.across, yscale="log" if chart.log_y else "linear")
         for series in chart.series:
-            look = {"color": series.colour, "label": series.label, "alpha": 0.45 if series.style == "points" else 1}
+            look: dict[str, Any] = {
+                "color": series.colour,
+                "label": series.label,
+                "alpha": 0.45 if series.style == "points" else 1,
+            }
             if len(series.x):
                 axes.errorbar(
                     series.x, series.y, series.spread and np.array(series.spread), fmt=STYLES[series.style], **look

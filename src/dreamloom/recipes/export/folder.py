@@ -66,9 +66,9 @@ def _write(run: Run, folder: Path, onnx: bool) -> None:
     write_text(folder / "config.yaml", to_yaml(config))
     if scores:
         write_text(folder / "eval" / "scores.json", json.dumps(scores, indent=2) + "\n")
-    fetched = [config.stage_1.params.get("encoder_name")]
     told = "text" in (config.conditioning.type, state.get("subject", {}).get("condition"))
-    fetched = [name for name in (*fetched, config.conditioning.text_encoder.model_name if told else None) if name]
+    names = [config.stage_1.params.get("encoder_name", ""), config.conditioning.text_encoder.model_name * told]
+    fetched = [name for name in names if name]
     for name in (name for name in fetched if Path(name).is_dir()):
         logger.warning("The export needs the encoder in %s, which is a folder on this machine.", name)
     card = {

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from dreamloom.core.batched import LATENT
 from dreamloom.data.store import observation_name
 from dreamloom.data.windows import Window
-from dreamloom.dynamics.rollouts import Past
+from dreamloom.dynamics.rollouts import Past, Predict
 from dreamloom.envs.codecs import BoxActionCodec
 from dreamloom.envs.spaces import Spaces
 from dreamloom.recipes.agents.models import Models
@@ -109,11 +109,13 @@ class ModelStep(Step):
         latents = inputs["latents"]
         inputs |= {name: value.new_zeros(latents.shape[0], *value.shape[1:]) for name, value in self.empty.items()}
         actions, nothing = inputs["actions"], latents[:, 1:, 0, 0] * 0
-        mask = inputs.get("mask", latents[:, :, 0, 0] == latents[:, :, 0, 0])
+        mask = inputs.get("mask", torch.ones_like(latents[:, :, 0, 0], dtype=torch.bool))
         window = Window(
             latents, actions[:, :-1], nothing, nothing > 0, mask, {name: inputs[name] for name in self.scene}
         )
-        predict = functools.partial(self.model.predict, **({"noise": inputs["noise"]} if "noise" in inputs else {}))
+        predict: Predict = self.model.predict
+        if "noise" in inputs:
+            predict = functools.partial(predict, noise=inputs["noise"])
         prediction = Past.of(window, self.model).advance(predict, actions[:, -1])[0]
         return prediction.latent, prediction.reward, prediction.termination
 

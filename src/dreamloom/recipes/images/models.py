@@ -15,6 +15,7 @@ from dreamloom.core.seeds import Draws
 from dreamloom.data.images.sets import Sample
 from dreamloom.dynamics.conditions import Condition, ConditionSpec
 from dreamloom.dynamics.transformer import FlowTransformer
+from dreamloom.flow.matching import Flow
 from dreamloom.pretrained.text import TextEncoder
 from dreamloom.recipes.building import build_section, check_latent_size, make_flow
 from dreamloom.recipes.images.subject import CAMERA, Subject, caption_of
@@ -27,6 +28,7 @@ class ImageModels:
     autoencoder: RepresentationAutoencoder
     generator: FlowTransformer | None
     text_encoder: TextEncoder
+    flow: Flow
 
     @property
     def view(self) -> View:
@@ -71,8 +73,9 @@ def build_models(config: Config, subject: Subject) -> ImageModels:
     shape, grid, conditioning = tuple(autoencoder.latent_shape), autoencoder.views[CAMERA].grid, config.conditioning
     check_latent_size(config, shape, grid)
     text_encoder = TextEncoder(conditioning.text_encoder, fixed_length=config.training.compile)
+    flow = make_flow(config, math.prod(shape))
     if config.recipe == "rae":
-        return ImageModels(config, subject, autoencoder, None, text_encoder)
+        return ImageModels(config, subject, autoencoder, None, text_encoder, flow)
     if subject.condition == "text":
         size = subject.text_width = subject.text_width or text_encoder.width
     else:
@@ -80,7 +83,7 @@ def build_models(config: Config, subject: Subject) -> ImageModels:
     offered = {
         "grid": grid,
         "latent_shape": shape,
-        "flow": make_flow(config, math.prod(shape)),
+        "flow": flow,
         "condition": ConditionSpec(
             subject.condition, size, conditioning.arch.num_t_tokens, conditioning.arch.num_c_tokens
         ),
@@ -95,4 +98,4 @@ def build_models(config: Config, subject: Subject) -> ImageModels:
         raise UserError(
             "guidance.cfg needs conditioning.cfg_dropout_prob above 0. Raise it, or set guidance.cfg.scale=1."
         )
-    return ImageModels(config, subject, autoencoder, generator, text_encoder)
+    return ImageModels(config, subject, autoencoder, generator, text_encoder, flow)

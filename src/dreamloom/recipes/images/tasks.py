@@ -16,7 +16,6 @@ from dreamloom.data.images.sets import stack_pictures
 from dreamloom.dynamics.transformer import NoisyBatch
 from dreamloom.pretrained.perceptual import Perceptual
 from dreamloom.pretrained.vision import as_floats
-from dreamloom.recipes.building import make_flow
 from dreamloom.recipes.images.models import ImageModels
 from dreamloom.recipes.images.stream import Stream
 from dreamloom.training.learner import Task, global_batch_size
@@ -90,7 +89,6 @@ class GeneratorTask:
     def __init__(self, models: ImageModels, stream: Stream, loop: Loop) -> None:
         assert models.generator is not None
         self.models, self.stream, self.config = models, stream, models.config
-        self.flow = make_flow(self.config, math.prod(models.autoencoder.latent_shape))
         updates = update_config(self.config, "stage_2")
         task = Task("generator", models.generator, self._batch, models.generator.loss, _epoch_updates(updates, stream))
         self.learner = loop.add(task, updates)
@@ -104,6 +102,6 @@ class GeneratorTask:
         draws = Draws(drawn.positions, self.models.device, self.config.training.global_seed, "generator")
         dropout, pure_noise = draws.uniform(2).unbind(1)
         condition = self.models.condition(drawn.samples).dropped(dropout < self.config.conditioning.cfg_dropout_prob)
-        t = self.flow.times(draws.normal(), pure_noise)[:, None, None]
+        t = self.models.flow.times(draws.normal(), pure_noise)[:, None, None]
         latents = self.models.view.standardise(drawn.tokens)
         return NoisyBatch(latents, condition, draws.normal(*latents.shape[1:]), t)
