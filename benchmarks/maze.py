@@ -2,8 +2,9 @@
 
     python benchmarks/maze.py --seeds 1 2
 
-Random walks are recorded in NWM's layout. A goal is the picture 8 steps after a start on a held-out walk, if that lies
-at least a body's width away. The player is put at the start and is given only its own view and the goal's. A plan is a
+Random walks that turn away from walls are recorded in NWM's layout. A goal is the picture 8 steps after a start on a
+held-out walk, if that lies at least a body's width away.
+ The player is put at the start and is given only its own view and the goal's. A plan is a
 displacement, which a follower drives to by odometry, as a robot's base would; the baselines use the same follower.
 Further KEY=VALUE overrides go after --set. Each run has its own folder, so the script can be started again.
 """
@@ -28,6 +29,7 @@ from dreamloom.report.sheets import write_sheet
 WALKS, FRAMES, TICS = {"train": 130, "val": 20}, 100, 4
 FASTEST, SHARPEST = 16.0, np.radians(14)  # map units and radians a step
 AHEAD, BODY, PLANS = 8, 32, 3
+CLEARANCE = 9  # in the depth buffer's units, of which a room is about 25 wide
 
 
 class Maze:
@@ -40,6 +42,7 @@ class Maze:
         )
         self.game.set_screen_resolution(vizdoom.ScreenResolution.RES_160X120)
         self.game.set_screen_format(vizdoom.ScreenFormat.RGB24)
+        self.game.set_depth_buffer_enabled(True)
         self.game.set_render_weapon(False)
         self.game.set_render_messages(False)
         self.game.set_window_visible(False)
@@ -62,6 +65,10 @@ class Maze:
     def over(self) -> bool:
         """The episode ends at the vest in the last room."""
         return self.game.is_episode_finished()
+
+    def room(self) -> list[float]:
+        """How far the walls are in each third of the view."""
+        return [third.mean() for third in np.array_split(self.game.get_state().depth_buffer[58], 3)]
 
     def step(self, forward: float, left: float, turn: float) -> None:
         for _ in range(TICS):
@@ -93,15 +100,19 @@ def record(maze: Maze, folder: Path, random: np.random.Generator) -> None:
             while len(views) < FRAMES:
                 if not views or maze.over:
                     maze.game.new_episode()
-                    views, poses, until = [], [], 0
+                    views, poses, until, away = [], [], 0, 0
                 views.append(maze.view)
                 poses.append(maze.pose)
-                blocked = len(poses) > 2 and np.hypot(*(poses[-1] - poses[-2])[:2]) < 0.15 * FASTEST
-                if len(views) >= until or (blocked and len(views) % 4 == 0):
-                    heading = random.normal(0, 0.6) if random.random() < 0.8 else random.uniform(-np.pi, np.pi)
+                if len(views) >= until:
+                    heading = random.normal(0, 0.6) if random.random() < 0.7 else random.uniform(-np.pi, np.pi)
                     speed, until = FASTEST * random.uniform(0.3, 1), len(views) + random.integers(3, 12)
-                    turn = SHARPEST * (random.choice([-1, 1]) if blocked else np.clip(random.normal(0, 0.5), -1, 1))
-                maze.step(speed * np.cos(heading), speed * np.sin(heading), turn)
+                    turn = SHARPEST * np.clip(random.normal(0, 0.4), -1, 1)
+                left, ahead, right = maze.room()
+                away = (away or (1 if left > right else -1)) if ahead < CLEARANCE else 0
+                if away:
+                    maze.step(-speed / 3, 0, away * SHARPEST)
+                else:
+                    maze.step(speed * np.cos(heading), speed * np.sin(heading), turn)
             path = folder / split / f"walk{number}"
             path.mkdir(parents=True, exist_ok=True)
             for index, view in enumerate(views):

@@ -136,6 +136,7 @@ class TestPage:
             expect(page.locator("#instruction")).to_have_text(HOSTILE)
             page.click("#start")
             expect(page.locator("#real img")).to_have_count(2)
+            assert page.locator("#controls span").all_inner_texts() == ["push", "grip"]
             page.locator("#controls input").first.fill("-0.5")
             press(page, ".", 1)
             assert page.locator("#stage").get_attribute("data-action").startswith("-0.5,")

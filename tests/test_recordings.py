@@ -155,11 +155,14 @@ class TestLeRobot:
         write_parquet(data / "data/chunk-000/episode_000000.parquet", {"eye": cells, "action": [0.5] * 4})
         assert shown(imported(data), 0, "eye") == [5, 6, 7, 8]
 
-    def test_a_video_that_ends_early_costs_only_the_episodes_beyond_it(self, tmp_path):
+    def test_a_video_that_does_not_match_costs_only_the_episodes_that_it_affects(self, tmp_path):
         data = write_lerobot(tmp_path / "data")
         write_video(next(data.rglob("*.mp4")), range(8))
         summary = inspect(data, [])
         assert summary["episodes"] == 2 and "file-002.mp4: episode 2 runs from" in summary["warnings"][0]
+        data = write_lerobot(tmp_path / "own files", shared=False)
+        write_video(next(data.rglob("*000001.mp4")), range(12))
+        assert "000001.mp4: episode 1 runs from" in inspect(data, [])["warnings"][0]
 
     @pytest.mark.parametrize(
         ("template", "message"),

@@ -120,7 +120,7 @@ def test_a_text_steers_where_there_are_no_actions(encoder, tmp_path):
 
 def test_an_agent_learns_offline_in_the_transformer(encoder, tmp_path):
     record("toys:Slider-v0", tmp_path / "data", ["env.steps=900"], None, None, False)
-    settings = {"stage_1.target": "small", "agent.world_model_updates": 100, "agent.policy_updates": 35}
+    settings = {"stage_1.params": {}, "agent.world_model_updates": 100, "agent.policy_updates": 35}
     settings |= {"stage_2.params.context": 1, "stage_2.params.outcome_weight": 1, "policy.training.optimizer.lr": 1e-2}
     run = train_recordings(tmp_path / "run", tmp_path / "data", encoder, settings)
     scores = written_scores(run)

@@ -1,5 +1,6 @@
 """What `train` asks of each kind of recipe."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from dreamloom.envs.single import Factory
 from dreamloom.recipes.resolve import resolve
 from dreamloom.recipes.run import Run
 from dreamloom.report.progress import Progress
+from dreamloom.training.checkpoints import Checkpoints
 from dreamloom.training.loop import Loop
 
 
@@ -27,6 +29,15 @@ class Request:
     factory: Factory | None
     trust_code: bool
     progress: Progress
+
+    @functools.cached_property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints")
+
+    @functools.cached_property
+    def state(self) -> dict[str, Any] | None:
+        """Of the newest whole checkpoint."""
+        return self.checkpoints.newest()
 
     def resolve(self, traits: Sequence[str] = (), origin: Layer | None = None) -> Config:
         return resolve(self.file, self.overrides, self.smoke, self.stored, traits, merge(self.beneath, origin or {}))

@@ -19,7 +19,7 @@ from dreamloom.training.optim import check_schedule
 logger = logging.getLogger(__name__)
 
 ORIGIN = {"env": ("id", "kwargs", "keys", "pixels", "action_repeat", "atari_protocol"), "training": ("image_size",)}
-TRAITS = ("with_cameras", "model_free", "offline", "with_rewards")
+TRAITS = ("with_cameras", "without_cameras", "model_free", "offline", "with_rewards")
 
 # What the stored weights, episodes or random streams depend on.
 FIXED_ON_RESUME = (

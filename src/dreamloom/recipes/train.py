@@ -98,7 +98,8 @@ def _train(job: Job, request: Request, display: Progress, held: ExitStack) -> tu
     """Whatever can be refused comes before the folder is touched. `held` keeps the folder's lock afterwards."""
     config, path = job.config, request.path
     changes = check_resumable(request.stored, config, path, job.fixed) if request.stored else {}
-    checkpoints = Checkpoints(path / "checkpoints", config.training.keep_checkpoints)
+    checkpoints = request.checkpoints
+    checkpoints.keep = config.training.keep_checkpoints
     if config.wandb.enabled:
         import_wandb()
     if not checkpoints.paths():
@@ -107,7 +108,7 @@ def _train(job: Job, request: Request, display: Progress, held: ExitStack) -> tu
     if team.is_main:
         held.enter_context(locked(path))
     team.wait()
-    state = checkpoints.newest()
+    state = request.state
     if state:
         job.check_resume(state, changes)
     if team.is_main:

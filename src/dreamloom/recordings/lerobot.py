@@ -10,7 +10,7 @@ import numpy as np
 
 from dreamloom.core.imports import import_extra
 from dreamloom.data.images.find import SPLITS
-from dreamloom.recordings.align import even_times, steps_at
+from dreamloom.recordings.align import MISMATCH, even_times, steps_at
 from dreamloom.recordings.files import as_rows, blaming, inside, read_json, read_json_lines
 from dreamloom.recordings.pictures import picture_camera
 from dreamloom.recordings.recording import Camera, Entry, Reading, Recording, Source, Unreadable, as_text
@@ -175,11 +175,13 @@ class _Dataset:
             times = float(start) + stamps
         numbers = timeline.nearest(times)
         off = np.abs(timeline.times_of(numbers) - times) * self.fps
-        if not off[[0, -1]].max() < 2.5:
+        rows = episode.get("length", len(timeline.stamps))
+        longer = not self.shares_files and timeline.times_of(slice(-1, None))[0] * self.fps > (1 + MISMATCH) * rows + 2
+        if longer or not off[[0, -1]].max() < 2.5:
             raise Unreadable(
                 path,
                 f"episode {episode['episode_index']} runs from {times[0]:.2f} to {times[-1]:.2f} s, and the video "
-                f"has no frames there. It is cut, or does not match its rows",
+                f"from 0 to {timeline.times[-1]:.2f} s. It is cut, or does not match its rows",
             )
         if (off > 0.5).any():
             self.reading.warn(f"{path} lacks some frames. Their rows take the nearest one.")

@@ -60,7 +60,7 @@ def merged_charts(groups: Sequence[Group], charts_of: Callable[[Summary], list[C
                     found.setdefault((chart.title, chart.across, series.label == "imagined"), []).append(series)
         for (title, across, imagined), each in found.items():
             x, values = _on_one_grid(each)
-            spread = half_interval(values).tolist() if len(values) > 1 else None
+            spread = values.std(0).tolist() if len(values) > 1 else None
             label = group.label + ", imagined" * imagined
             line = Series(label, x, values.mean(0).tolist(), group.colour, "dashed" if imagined else "line", spread)
             merged[title, across].series.append(line)

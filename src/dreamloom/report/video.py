@@ -76,7 +76,7 @@ def write_still(path: Path, views: Views) -> None:
     clip, length = np.flatnonzero(present == present.max())[-1], next(iter(views.values()))[0].shape[1]
     rows = [
         [
-            _panel(frames[clip, step - 1], f"{kind}, step {step}", 192 if len(views) == 1 else 140)
+            _panel(frames[clip, step - 1], f"{kind}, step {step}", 192 if len(views) == 1 else _height_at(frames, 200))
             for step in STILL_STEPS
             if step <= length
         ]
@@ -89,14 +89,19 @@ def write_still(path: Path, views: Views) -> None:
 
 
 def _frames(views: Views) -> Iterator[Image.Image]:
-    height = PANEL_HEIGHT if len(views) == 1 else 200
     for clip, t in np.ndindex(next(iter(views.values()))[0].shape[:2]):
         rows = []
         for name, (real, predicted) in views.items():
+            height = PANEL_HEIGHT if len(views) == 1 else _height_at(real, 280)
             labels = ("real" if len(views) == 1 else f"real: {name[-24:]}", f"model, step {t + 1}")
             labels = labels if real[clip, t].any() or len(views) == 1 else (f"no camera {name[-24:]}", "")
             rows.append([_panel(x[clip, t], label, height) for x, label in zip((real, predicted), labels, strict=True)])
         yield _tile(rows)
+
+
+def _height_at(frames: np.ndarray, width: int) -> int:
+    """Cameras of different forms line up if they have one width."""
+    return 2 * max(round(width * frames.shape[2] / frames.shape[3] / 2), 1)
 
 
 def _panel(frame: np.ndarray, label: str, height: int) -> Image.Image:

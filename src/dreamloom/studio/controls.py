@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 
 from dreamloom.core.schema import Config
+from dreamloom.core.spec import Spec
 from dreamloom.envs import atari
-from dreamloom.envs.spaces import Spaces
+from dreamloom.envs.codecs import Codec
 
 JOYSTICK = {"UP": "up", "DOWN": "down", "LEFT": "left", "RIGHT": "right", "FIRE": "fire"}
 ARROWS = {2: ["left", "right"], 3: ["left", "down", "right"], 4: ["left", "down", "right", "up"]}
 ATARI_RATE, USUAL_RATE = 60, 15
 
 
-def describe_controls(config: Config, spaces: Spaces) -> dict[str, Any]:
+def describe_controls(config: Config, spec: Spec, codec: Codec) -> dict[str, Any]:
     """One choice among several is `choices`, each with the keys that make it. Anything else is `sliders`."""
-    field, codec = spaces.spec.action, spaces.action
+    field = spec.action
     if len(field.classes) == 1:
         rom = atari.find_rom(config.env.id)
         names = atari.action_names(rom) if rom else []
@@ -27,7 +28,7 @@ def describe_controls(config: Config, spaces: Spaces) -> dict[str, Any]:
         choices = [{"name": f"action {first + n}", "keys": [arrows[n]] if arrows else []} for n in range(field.width)]
         return {"choices": choices, "joystick": False}
     count = field.shape[0]
-    names = spaces.spec.spaces.get("action_names") or [f"action {index}" for index in range(count)]
+    names = spec.spaces.get("action_names") or [f"action {index}" for index in range(count)]
     resting = codec.encode(codec.nearest_to_zero(1))[0].tolist() if count else []
     sliders = []
     for index, (name, low, high) in enumerate(zip(names, codec.low.ravel(), codec.high.ravel(), strict=True)):

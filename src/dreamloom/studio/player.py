@@ -55,9 +55,11 @@ class Player:
         hello = {
             "type": "hello",
             "kind": "world",
-            "controls": describe_controls(run.config, self.simulator.spaces),
+            "controls": describe_controls(run.config, self.spec, self.simulator.spaces.action),
             "rate": self.rate,
             "agent": run.policy is not None,
+            "rewarded": run.policy is not None
+            or bool(self.simulator.starts.scene.get("rewarded", torch.ones(1)).any()),
             "real": bool(run.config.env.id),
             "episodes": len(windows.store) if windows else 0,
             "denoising": self.denoising if self.flow else None,

@@ -136,7 +136,7 @@ def _configure(request: Request) -> tuple[World, Dataset | None]:
                 request.overrides = merge(request.overrides, {"env": {"num_envs": env.num_envs}})
     rewarded = source is None or any(each.get("rewarded", True) and each.get("actions", True) for each in facts)
     traits = {"with_cameras": spec.cameras, "model_free": config.agent.model_free, "offline": source is not None}
-    traits["with_rewards"] = rewarded
+    traits |= {"without_cameras": not spec.cameras, "with_rewards": rewarded}
     config = request.resolve([name for name, applies in traits.items() if applies], origin)
     pin_networks(config)
     if source and origin and named is None:

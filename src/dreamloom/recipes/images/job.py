@@ -20,7 +20,6 @@ from dreamloom.recipes.images.subject import find_subject
 from dreamloom.recipes.images.training import ImageTraining, trains_decoder
 from dreamloom.recipes.job import Request
 from dreamloom.report.progress import Progress
-from dreamloom.training.checkpoints import Checkpoints
 from dreamloom.training.learner import micro_batch_size
 from dreamloom.training.loop import Loop
 
@@ -57,8 +56,7 @@ class ImageJob:
         _pin_paths(config)
         self.sets = Sets(config)
         self.images = self.sets.training or ImageSet.open(config.dataset, "dataset", self.sets.problems)
-        state = Checkpoints(self.path / "checkpoints").newest() or {}
-        subject = find_subject(config, self.images, state.get("subject"))
+        subject = find_subject(config, self.images, (request.state or {}).get("subject"))
         asked = merge(request.file, request.overrides).get("training", {}).get("image_size")
         if asked and config.training.image_size != max(subject.size):
             logger.warning("stage_1.params.resolution is %s, and replaces training.image_size.", list(subject.size))

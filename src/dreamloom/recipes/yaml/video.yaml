@@ -50,6 +50,10 @@ eval:
   deterministic: true
   eval_interval: null
 
+# Laid over the above where the recordings hold only vectors.
+without_cameras:
+  stage_1: {target: small}
+
 # Laid over the above where the recordings have actions and rewards: an agent then learns in the model.
 with_rewards:
   agent: {policy_updates: 15, horizon: 6, gamma: 0.95, value_weight: 0.5, entropy_weight: 0.02}

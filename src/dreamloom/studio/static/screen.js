@@ -5,7 +5,7 @@ import { element, fill, number, track } from "./dom.js";
 const seen = new Map(); // the least and the greatest of each value so far, shared so that real and model compare
 
 export function show(box, { cameras, values }) {
-  const rows = values.flatMap(([key, list]) => list.map((value, index) => [`${key}[${index}]`, value]));
+  const rows = values.flatMap(([key, list]) => list.map((value, index) => [`${key.slice(-16)}[${index}]`, value]));
   const layout = JSON.stringify([cameras.map(([name]) => name), rows.length]);
   if (box.dataset.layout !== layout) {
     box.dataset.layout = layout;

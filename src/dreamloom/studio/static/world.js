@@ -22,6 +22,7 @@ export class World {
     this.drivers = [...$("drivers").children];
     this.drivers[1].hidden = $("valued").hidden = !hello.agent;
     this.drive("you");
+    $("figures").hidden = !hello.rewarded;
     $("alongside").parentElement.hidden = !hello.real;
     $("denoising").parentElement.hidden = hello.denoising === null;
     slide($("denoising"), hello.denoising ?? 1);
