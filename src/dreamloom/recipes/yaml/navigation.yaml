@@ -8,22 +8,22 @@ dataset:
 # An epoch is a round of these updates. The decoder trains in the first.
 agent:
   autoencoder_updates: 500
-  world_model_updates: 250
+  world_model_updates: 150
   catch_up: 1
 
 stage_1:
   target: rae
-  params: {encoder_name: facebook/dinov2-small, decoder_width: 128, decoder_depth: 2, noise_tau: 0.4}
+  params: {encoder_name: facebook/dinov2-small, layer_share: 0.33, decoder_width: 128, decoder_depth: 2, noise_tau: 0.4}
   training:
     batch_size: 32
     scheduler: {warmup_epochs: 0.05, decay_end_epoch: 1}
 
 stage_2:
   target: video_transformer
-  params: {hidden_size: [128, 128], depth: [3, 1]}
+  params: {hidden_size: [128, 128], depth: [3, 0], context_noise: 0}
 
 # One step from pure noise gives the expected view, which is what a plan is judged by.
-transport: {prediction: x, t_eps: 1.0, pure_noise_share: 0.75}
+transport: {prediction: x, t_eps: 1.0, pure_noise_share: 0.9}
 sampler: {num_steps: 1}
 
 training:
