@@ -22,6 +22,7 @@ def train(run: dreamloom.Run, optimizer: str, rate: float, tenth: int) -> list[d
         "dataset.data_dir": run.config.dataset.data_dir,
         "dataset.shared_tmpdir": run.config.dataset.shared_tmpdir,
         "stage_1.ckpt": run.path,
+        "training.batch_size": 16,
         "training": {"epochs": 10, "virtual_epoch_steps": tenth, "log_interval": tenth, "checkpoint_interval": 10},
         "training.optimizer.type": optimizer,
         "training.scheduler": {"base_lr": rate, "warmup_epochs": 0.5},

@@ -39,7 +39,7 @@ def as_step(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Callabl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--width", type=int, default=768)
-    parser.add_argument("--depth", type=int, nargs=2, default=[5, 1], metavar=("TRUNK", "HEAD"))
+    parser.add_argument("--depth", type=int, nargs=2, default=[11, 1], metavar=("TRUNK", "HEAD"))
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()

@@ -27,7 +27,9 @@ def describe_scores(scores: Mapping[str, Any]) -> str:
             ("  repeat last", f"{metric}_repeat_last", ""),
             ("  other actions", f"{metric}_shuffled_actions", ""),
         )
-        lines += [f"{label:<18}{unit.format(scores[key])}{note}" for label, key, note in rows if key in scores]
+        lines += [
+            f"{label:<18}{unit.format(round(scores[key], 9))}{note}" for label, key, note in rows if key in scores
+        ]
     if "ssim" in scores:
         lines += _by_horizon(scores)
     if "goal_distance" in scores:
