@@ -7,17 +7,15 @@ FOLDER is any data set of MP4 files. The bare loop has the importer's decoder an
 
 import argparse
 import logging
-import os
 import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import av
 from av.video.reformatter import VideoReformatter
+from peak import peak_megabytes_of
 
 from dreamloom.core.schema import DatasetConfig
 from dreamloom.recordings.importer import import_episodes
@@ -42,12 +40,9 @@ def peak_megabytes(folder: Path, copies: int, size: int) -> float:
     with tempfile.TemporaryDirectory() as work:
         for number in range(copies):
             shutil.copytree(folder, f"{work}/data/{number}")
-        command = [sys.executable, "-m", "dreamloom", "data", "import", f"{work}/data", "--out", f"{work}/store"]
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        _, status, usage = os.wait4(subprocess.Popen([*command, f"training.image_size={size}"], **quiet).pid, 0)
-    if status:
-        sys.exit(f"The import of {folder} failed.")
-    return usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+        return peak_megabytes_of(
+            "data", "import", f"{work}/data", "--out", f"{work}/store", f"training.image_size={size}"
+        )
 
 
 def main() -> None:

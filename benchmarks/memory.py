@@ -7,9 +7,6 @@ The pictures are noise, so they do not compress. The encoder is a small random o
 
 import argparse
 import io
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -18,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import transformers
 import webdataset
+from peak import peak_megabytes_of
 from PIL import Image
 
 SIDE, SHARD = 128, 100
@@ -56,13 +54,8 @@ def peak_megabytes(work: Path, form: str, count: int) -> float:
             "gan.loss.disc_weight": 0,
             "eval.num_samples": 16,
         }
-        command = [sys.executable, "-m", "dreamloom", "train", "rae", "--out", f"{name}/run"]
-        command += [f"{key}={value}" for key, value in settings.items()]
-        with (work / "log").open("w") as log:
-            _, status, usage = os.wait4(subprocess.Popen(command, stdout=log, stderr=log).pid, 0)
-        if status:
-            sys.exit((work / "log").read_text())
-        return usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+        overrides = [f"{key}={value}" for key, value in settings.items()]
+        return peak_megabytes_of("train", "rae", "--out", f"{name}/run", *overrides)
 
 
 def main() -> None:
