@@ -17,12 +17,12 @@ RATES = {"adamw": [1e-3, 3e-3], "gmuon": [4e-3, 1.2e-2]}
 TRIAL = 4
 
 
-def train(run: dreamloom.Run, optimizer: str, rate: float, tenth: int) -> list[dict]:
+def train(run: dreamloom.Run, optimizer: str, rate: float, batch: int, tenth: int) -> list[dict]:
     settings = {
         "dataset.data_dir": run.config.dataset.data_dir,
         "dataset.shared_tmpdir": run.config.dataset.shared_tmpdir,
         "stage_1.ckpt": run.path,
-        "training.batch_size": 16,
+        "training.batch_size": batch,
         "training": {"epochs": 10, "virtual_epoch_steps": tenth, "log_interval": tenth, "checkpoint_interval": 10},
         "training.optimizer.type": optimizer,
         "training.scheduler": {"base_lr": rate, "warmup_epochs": 0.5},
@@ -42,13 +42,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path)
     parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--batch", type=int, default=16)
     args = parser.parse_args()
     run = dreamloom.load(args.run)
     print("| Optimiser | Peak rate | Updates | Seconds | Flow loss |\n|---|---|---|---|---|")
     for optimizer, rates in RATES.items():
-        rows = train(run, optimizer, rates[0], TRIAL)
+        rows = train(run, optimizer, rates[0], args.batch, TRIAL)
         for rate in rates:
-            rows = train(run, optimizer, rate, round(args.seconds / pace(rows) / 10))
+            rows = train(run, optimizer, rate, args.batch, round(args.seconds / pace(rows) / 10))
             last = rows[-1]
             print(f"| {optimizer} | {rate:g} | {last['step']} | {pace(rows) * last['step']:.0f} | {last['flow']:.3f} |")
 

@@ -1,4 +1,4 @@
-"""Turn an environment into a fast, learned simulator and train agents in it.
+"""Turn an environment or recordings into a fast, learned simulator and train agents in it.
 
 Shapes follow one legend: B batch, T time, V views, N tokens, C channels, H W pixels, A actions.
 """
