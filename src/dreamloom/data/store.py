@@ -254,7 +254,8 @@ class EpisodeStore:
             with path.open("r+b") as file:
                 file.truncate(size)
                 file.seek(size)
-                file.writelines(content)
+                for piece in content:
+                    file.write(piece)
         self._commit(chunk, line)
 
     def _commit(self, chunk: Chunk, line: bytes) -> None:
