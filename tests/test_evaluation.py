@@ -79,3 +79,12 @@ def test_a_loaded_run_scores_the_same_and_leaves_the_callers_random_state(tmp_pa
     assert "return_mean" not in dreamloom.load(tmp_path, ["eval.kind=static"]).evaluate()
     with pytest.raises(dreamloom.UserError, match=r"cannot change agent\.gamma"):
         dreamloom.load(tmp_path, ["agent.gamma=0.1"])
+
+
+def test_the_real_return_stops_at_a_termination_and_leaves_out_what_is_cut_short(tmp_path):
+    store = EpisodeStore.create(tmp_path, Spec({}, Field("vector", (1,))))
+    for rewards, end in (([0, 1, 2, 4], "terminated"), ([0, 10, 20, 40], "truncated")):
+        store.append({"action": np.zeros((4, 1), np.float32), "reward": np.float32(rewards)}, end=end)
+    windows = Windows(store, CPU)
+    assert windows.mean_return(0, 2) == np.mean([3, 6, 4, 30, 60])
+    assert windows.mean_return(4, 3) == 70 and windows.mean_return(4, 4) is None

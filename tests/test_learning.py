@@ -31,7 +31,7 @@ def test_an_agent_learns_in_imagination_and_more_steps_keep_its_score(tmp_path):
     assert scores["reconstruction_psnr"] > scores["reconstruction_psnr_mean_frame"] + 1
     left, right = (run.score(lambda frame, action=action: action, episodes=8)["return_mean"] for action in (1, 2))
     assert right > left + 10, "the simulator follows its actions"
-    assert 0.5 < metrics(tmp_path, "round")[-1]["real_reward"] <= 1, "training sees the sign of a reward of 2"
+    assert 4 < metrics(tmp_path, "round")[-1]["real_return"] <= 8, "training sees the sign of a reward of 2"
     longer = train_tiny(tmp_path, LEARN | {"env.steps": 2000}).evaluate()
     assert longer["env_steps"] == 2000 and longer["return_mean"] >= scores["return_mean"] - 1
 

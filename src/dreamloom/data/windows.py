@@ -170,10 +170,20 @@ class Windows:
         """Random windows that end where a real action was taken, so never at the end of an episode."""
         return self.window(self._previous[self.draw(count)], length, latents)
 
-    def mean_reward(self, start: int) -> float:
-        """The reward for each transition from row `start` on, clipped as in training."""
+    def mean_return(self, start: int, steps: int) -> float | None:
+        """Of `steps` steps, or up to a termination, from the transitions from row `start` on; clipped as in training.
+
+        Stretches that a time limit or the end of the data cuts short do not count.
+        """
+        following = np.full(self.store.rows + 1, -1)  # Row −1 stands for none, and is followed by itself.
+        following[self._previous[self.transition_rows]] = self.transition_rows
         rows = self.transition_rows[self.transition_rows >= start]
-        return float(self._rewards[rows].mean()) if len(rows) else 0.0
+        totals, ended = self._rewards[rows].astype(float), self._terminal[rows]
+        for _ in range(steps - 1):
+            rows = following[rows]
+            totals, ended = totals + self._rewards[rows] * (rows >= 0), ended | (self._terminal[rows] & (rows >= 0))
+        whole = ended | (rows >= 0)
+        return float(totals[whole].mean()) if whole.any() else None
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)

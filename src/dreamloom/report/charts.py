@@ -50,14 +50,14 @@ def read_metrics(run: Path) -> dict[str, list[dict[str, Any]]]:
     return rows
 
 
-def logged(rows: Rows, task: str, name: str, factor: float = 1.0) -> tuple[list[float], list[float]]:
+def logged(rows: Rows, task: str, name: str) -> tuple[list[float], list[float]]:
     having = [row for row in rows.get(task, ()) if row.get(name) is not None]
-    return [row["step"] for row in having], [factor * row[name] for row in having]
+    return [row["step"] for row in having], [row[name] for row in having]
 
 
 def agent_charts(rows: Rows, scores: Mapping[str, Any], horizon: int) -> list[Chart]:
     """Against real steps, or offline against the policy's updates."""
-    online = bool(rows.get("episode") or logged(rows, "round", "real_reward")[0])
+    online = bool(rows.get("episode") or logged(rows, "round", "real_return")[0])
     across = "real steps" if online else "policy updates"
     returns = [
         Series("training episodes", *logged(rows, "episode", "return"), style="points"),
@@ -71,8 +71,8 @@ def agent_charts(rows: Rows, scores: Mapping[str, Any], horizon: int) -> list[Ch
             Series("doing nothing", [], [scores["noop_return_mean"]], BASELINE, "dotted"),
         ]
     rates = [
-        Series("real", *logged(rows, "round", "real_reward", horizon)),
-        Series("imagined", *logged(rows, "round", "imagined_reward", horizon), IMAGINED),
+        Series("real", *logged(rows, "round", "real_return")),
+        Series("imagined", *logged(rows, "round", "imagined_return"), IMAGINED),
     ]
     return _filled([Chart("Episode score", across, returns), Chart(f"Return in {horizon} steps", across, rates)])
 

@@ -10,7 +10,7 @@ from dreamloom.core.devices import choose_device
 from dreamloom.core.errors import UserError
 from dreamloom.core.schema import MODEL_SECTIONS
 from dreamloom.core.seeds import derive_seed, set_seed
-from dreamloom.core.team import launched_processes
+from dreamloom.core.team import launched_processes, launched_rank
 from dreamloom.data.split import copy_split
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.make import make_real_env
@@ -121,7 +121,9 @@ def _configure(request: Request) -> tuple[World, Dataset | None]:
     named = merge(request.file, request.overrides).get("env", {}).get("id")
     if config.dataset.data_dir or config.dataset.mix:
         copied = request.stored is not None and (path / "episodes").exists()
-        source = EpisodeStore(path / "episodes") if copied else open_dataset(config, request.progress)
+        source = (
+            EpisodeStore(path / "episodes") if copied else open_dataset(config, request.progress, launched_rank() > 0)
+        )
         spec, facts = source.spec, source.all_facts()
         stated = only_origin(source.origin) if isinstance(source, EpisodeStore) else {}
         recorded = stated.get("env", {}).get("id")

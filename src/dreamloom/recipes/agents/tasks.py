@@ -40,9 +40,10 @@ class AgentTasks:
             self._predict = torch.compile(predict) if config.training.compile else predict
 
     @torch.no_grad()
-    def imagined_reward(self) -> float:
+    def imagined_return(self) -> float:
+        """Of a rollout, up to its first end."""
         trajectory = self._imagine(self._contexts(self.learners["policy"].batch_size))
-        return trajectory.reward[trajectory.valid].mean().item()
+        return (trajectory.reward * trajectory.valid.cumprod(0)).sum(0).mean().item()
 
     def _task(self, name: str) -> Task:
         module: Any = self.models.named()[name]

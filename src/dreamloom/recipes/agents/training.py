@@ -161,14 +161,15 @@ class AgentTraining:
     def _end_round(self) -> None:
         position, clock = self.position, self._clock()
         self.windows.refresh()
-        rewards = {}
-        if self.store.rows > position.round_rows and self.experience:
-            rewards["real_reward"] = self.windows.mean_reward(position.round_rows)
+        returns = {}
+        real = self.windows.mean_return(position.round_rows, self.config.agent.horizon) if self.experience else None
+        if real is not None:
+            returns["real_return"] = real
         if self.models.world_model is not None and self.models.policy is not None:
             self.tasks.encoding.catch_up(lambda done, total: None)
-            rewards["imagined_reward"] = self.tasks.imagined_reward()
-        if rewards:
-            self._log("round", rewards)
+            returns["imagined_return"] = self.tasks.imagined_return()
+        if self.models.policy is not None:
+            self._log("round", returns)
         interval = self.config.eval.eval_interval
         due = interval and position.round_steps // interval < clock // interval
         if due and self.loop.team.is_main and self.plan.stages(position.round + 1, clock):
