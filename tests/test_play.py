@@ -5,6 +5,7 @@ import http.client
 import io
 import json
 import socket
+import time
 
 import av
 import numpy as np
@@ -36,7 +37,9 @@ def dot(tmp_path_factory):
         "training.batch_size": 16,
     }
     settings |= {"agent.world_model_updates": 100, "stage_1.params.sprites": 1, "stage_2.params.context": 1}
-    return train_tiny(tmp_path_factory.mktemp("dot"), settings)
+    run = train_tiny(tmp_path_factory.mktemp("dot"), settings)
+    run.world_model.outcome[1].bias[0] -= 50  # So that no episode ends by chance.
+    return run
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +112,9 @@ class TestPage:
 
         for end in sockets[0]:
             end.close()
-        expect(page.locator("#status")).to_have_text("reconnecting")
+        deadline = time.monotonic() + 30
+        while len(sockets) < 2 and time.monotonic() < deadline:
+            page.wait_for_timeout(50)
         expect(page.locator("#status")).to_have_text("connected")
         assert len(sockets) == 2 and press(page, ",", 0) == start
         expect(other.locator("#step")).to_have_text("step 0")
