@@ -36,8 +36,7 @@ class Jumps(Windows):
 
     def usual_move(self) -> tuple[Tensor, Tensor]:
         """The mean and deviation of the longest jumps. Far from those, a model's predictions are guesses."""
-        steps = min(self.longest, int(self.age.max()))
-        ends = np.flatnonzero(self.age >= steps)
+        ends, steps = self.whole_stretches(self.longest)
         actions = self.actions_between(self.rows(ends, 2, np.full((len(ends), 1), steps))[0])[:, 0]
         return actions.mean(0), actions.std(0, correction=0)
 

@@ -110,9 +110,14 @@ class Windows:
         """First rows that show every field and size in the store."""
         return self.first_rows[np.unique(self._kind, return_index=True)[1]]
 
+    def whole_stretches(self, steps: int) -> tuple[np.ndarray, int]:
+        """The rows that end `steps` transitions of one episode, with `steps` lowered where no episode is that long."""
+        steps = min(steps, int(self.age.max()))
+        return np.flatnonzero(self.age >= steps), steps
+
     def like(self, ends: np.ndarray, steps: int) -> np.ndarray:
         """For each row that ends `steps` steps, a random other one that does, with actions of the same kind."""
-        candidates = np.flatnonzero(self.age >= steps)
+        candidates = self.whole_stretches(steps)[0]
         known = np.array([self.known_actions(number) for number in range(len(self.store))])
         kinds = np.unique(np.pad(known, ((0, 0), (0, 1))), axis=0, return_inverse=True)[1][self.episodes]
         others = ends.copy()

@@ -11,7 +11,7 @@ from dreamloom.autoencoder.interface import Autoencoder, encode_rows
 from dreamloom.data.jumps import Jumps
 from dreamloom.data.poses import displacement, moved
 from dreamloom.evaluation.evaluator import Scores
-from dreamloom.evaluation.prediction import past_at, spread, whole_stretches
+from dreamloom.evaluation.prediction import past_at, spread
 from dreamloom.planning.cem import Planner
 
 
@@ -28,7 +28,7 @@ class GoalBenchmark:
 
     def run(self) -> Scores:
         windows: Jumps = self.heldout()
-        candidates, steps = whole_stretches(windows, windows.longest)
+        candidates, steps = windows.whole_stretches(windows.longest)
         rows = windows.rows(candidates, steps + 1)[0]
         usual = displacement(windows.poses[rows[:, 0]], windows.poses[rows[:, -1]]).mean(0)
         rows = spread(rows, self.goals)

@@ -38,12 +38,6 @@ def decoded(autoencoder: Autoencoder, latents: Tensor) -> Observation:
     }
 
 
-def whole_stretches(windows: Windows, steps: int) -> tuple[np.ndarray, int]:
-    """The rows that end `steps` transitions of one episode, with `steps` lowered where no episode is that long."""
-    steps = min(steps, int(windows.age.max()))
-    return np.flatnonzero(windows.age >= steps), steps
-
-
 def spread(values: np.ndarray, count: int) -> np.ndarray:
     return values[np.linspace(0, len(values) - 1, min(count, len(values))).astype(int)]
 
@@ -67,12 +61,12 @@ class PredictionBenchmark:
 
     def run(self) -> Scores:
         windows = self.heldout()
-        candidates, steps = whole_stretches(windows, self.horizon)
+        candidates, steps = windows.whole_stretches(self.horizon)
         starts = spread(candidates, self.count)
         self._describe(windows, spread(starts, windows.spec.fitting(self.count)))
         horizons = list(range(1, steps + 1))
         near, far = self._score(windows, starts, horizons), {}
-        candidates, longest = whole_stretches(windows, self.long_horizon or 0)
+        candidates, longest = windows.whole_stretches(self.long_horizon or 0)
         if longest > steps and self.world_model is not None:
             later = sorted({min(steps * 2**power, longest) for power in range(1, longest.bit_length() + 1)})
             far, horizons = self._score(windows, spread(candidates, -(-self.count // 4)), later), horizons + later
@@ -86,7 +80,7 @@ class PredictionBenchmark:
         """The mean of each field, and the variance of those that are no cameras."""
         sample, self._means, self._variances = windows.observations(rows), {}, {}
         for key in windows.spec.observations:
-            values, real = self._floats(windows, key, sample[key]), self._real(windows, key, sample)
+            values, real = self._masked_floats(windows, key, sample)
             self._means[key] = masked_mean(values, real, 0)
             self._variances[key] = masked_mean((values - self._means[key]).square(), real).item() or 1.0
 
@@ -100,7 +94,7 @@ class PredictionBenchmark:
             real = windows.observations(rows[:, [0, *steps]])
             for pattern, guess, counted in self._guesses(windows, rows, other_rows, real, steps):
                 for key in windows.spec.observations:
-                    truth, mask = self._floats(windows, key, real[key]), self._real(windows, key, real)
+                    truth, mask = self._masked_floats(windows, key, real)
                     truth, mask = (x[:, -1:] if "reconstruction" in pattern else x[:, 1:] for x in (truth, mask))
                     guessed = self._means[key] if guess is None else self._floats(windows, key, guess[key])
                     has = mask.flatten(1).any(1) & torch.as_tensor(counted, device=mask.device)
@@ -172,8 +166,8 @@ class PredictionBenchmark:
         return values / 255 if field.kind == "image" else field.features(values)
 
     @classmethod
-    def _real(cls, windows: Windows, key: str, observation: Observation) -> Tensor:
-        """In the shape of `_floats`."""
+    def _masked_floats(cls, windows: Windows, key: str, observation: Observation) -> tuple[Tensor, Tensor]:
+        """A field's `_floats`, and which of them are real."""
         values = cls._floats(windows, key, observation[key])
         mask = observation.get(real_key(key), values.new_ones(1, dtype=torch.bool))
-        return (mask[..., :1] if windows.spec.observations[key].classes else mask).expand_as(values)
+        return values, (mask[..., :1] if windows.spec.observations[key].classes else mask).expand_as(values)

@@ -80,10 +80,9 @@ class Planner:
 class PlannerActor:
     """An `Actor` that plans again at every step, starting from the rest of its last plan."""
 
-    def __init__(
-        self, planner: Planner, context: int, past_of: Callable[[Window], Past], goal: Tensor | None = None
-    ) -> None:
-        self.planner, self.context, self.past_of, self.goal = planner, context, past_of, goal
+    def __init__(self, planner: Planner, context: int, past_of: Callable[[Window], Past]) -> None:
+        self.planner, self.context, self.past_of = planner, context, past_of
+        self.goal: Tensor | None = None
         self._memory: tuple[Tensor, ...] = ()
 
     def __call__(self, observation: Observation, first: Tensor) -> Tensor:

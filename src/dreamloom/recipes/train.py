@@ -23,7 +23,7 @@ from dreamloom.recipes.resolve import check_resumable, read_request, warn_of_idl
 from dreamloom.recipes.run import Run
 from dreamloom.recipes.trust import remember
 from dreamloom.report.page import write_report
-from dreamloom.report.progress import Progress, showing
+from dreamloom.report.progress import showing
 from dreamloom.report.scores import describe_scores
 from dreamloom.report.summary import Summary
 from dreamloom.training.checkpoints import Checkpoints
@@ -64,7 +64,7 @@ def train(
             beneath = {} if stored else _stage_1_of_run(merge(file, layer), trust_code)
             request = Request(path, file, layer, smoke, stored, beneath, env, trust_code, display)
             try:
-                run, summary = _run(request, display)
+                run, summary = _run(request)
             except NonFiniteError as error:
                 raise NonFiniteError(f"{error} The last good checkpoint in {path} is intact.") from None
             except KeyboardInterrupt:
@@ -76,14 +76,14 @@ def train(
     return run
 
 
-def _run(request: Request, display: Progress) -> tuple[Run, str]:
+def _run(request: Request) -> tuple[Run, str]:
     config, path = request.resolve(), request.path
     if request.stored and request.stored.recipe != config.recipe:
         raise UserError(f"The run in {path} cannot change recipe from {request.stored.recipe}. Train into a new --out.")
     with seeded(config.training.global_seed), ExitStack() as held:
         job: Job = ImageJob(request) if config.recipe in IMAGE_RECIPES else AgentJob(request)
-        team, tracker = _train(job, request, display, held)
-        display.close()
+        team, tracker = _train(job, request, held)
+        request.progress.close()
         logger.info("Evaluating")
         run = job.open()
         scores, files = run._conclude(team)
@@ -94,7 +94,7 @@ def _run(request: Request, display: Progress) -> tuple[Run, str]:
     return run, "\n".join([describe_scores(scores), f"The run is in {path}:", *(f"  {file}" for file in files)])
 
 
-def _train(job: Job, request: Request, display: Progress, held: ExitStack) -> tuple[Team, Tracker | None]:
+def _train(job: Job, request: Request, held: ExitStack) -> tuple[Team, Tracker | None]:
     """Whatever can be refused comes before the folder is touched. `held` keeps the folder's lock afterwards."""
     config, path = job.config, request.path
     changes = check_resumable(request.stored, config, path, job.fixed) if request.stored else {}
@@ -125,7 +125,7 @@ def _train(job: Job, request: Request, display: Progress, held: ExitStack) -> tu
     loop = Loop(config.training, path, checkpoints)
     if tracker:
         loop.log.on_write = tracker.write
-    job.train(loop, state, display)
+    job.train(loop, state, request.progress)
     return team, tracker
 
 

@@ -55,7 +55,7 @@ class Player:
         hello = {
             "type": "hello",
             "kind": "world",
-            "controls": describe_controls(run.config, self.spec, self.simulator.spaces.action),
+            "controls": describe_controls(run.config, self.spec, run._world.spaces.action),
             "rate": self.rate,
             "agent": run.policy is not None,
             "rewarded": run.policy is not None
@@ -238,6 +238,7 @@ class Player:
         """The branch up to the present moment."""
         moments = self.timeline.moments[: self.timeline.place + 1][-LONGEST_CLIP:]
         cameras = [key for key in self._present(moments[0].past) if key in self.spec.cameras]
+        beside_real = all(each.real for each in moments)
 
         def pictures(observation: Observation, latents: Tensor) -> np.ndarray:
             frames = [observation[key][0].numpy(force=True) for key in cameras]
@@ -246,7 +247,7 @@ class Player:
         def panels(moment: Moment) -> list[tuple[str, np.ndarray]]:
             autoencoder, latents = self.run.autoencoder, moment.past.latents[:, -1]
             found = [(f"model, step {moment.step}", pictures(autoencoder.decode(latents), latents))]
-            if all(each.real for each in moments) and (real := moment.real):
+            if beside_real and (real := moment.real):
                 found.insert(
                     0,
                     ("real", pictures(real.observation, latents if cameras else autoencoder.encode(real.observation))),

@@ -20,7 +20,6 @@ from dreamloom.core.seeds import seeded
 from dreamloom.core.spec import Spec
 from dreamloom.core.team import Team
 from dreamloom.envs.single import Factory
-from dreamloom.envs.spaces import Spaces
 from dreamloom.evaluation.speed import measure_imagination
 from dreamloom.imagination.env import ImaginedEnv
 from dreamloom.imagination.gym_env import LearnedEnv
@@ -95,15 +94,15 @@ class AgentRun(Run):
         if self.policy is None:
             raise UserError(f"The run in {self.path} has no policy, since its recordings have no rewards.")
         actor = PolicyActor(self.policy, self.config.eval.deterministic if deterministic is None else deterministic)
-        return Controller(actor, self._spaces, self._models.see, self._world.device, seed)
+        return Controller(actor, self._world.spaces, self._models.see, self._world.device, seed)
 
     def make_planner(self, goal: Any = None, seed: int | None = None) -> Controller:
         if goal is None and self.policy is None:
             raise UserError(f"The run in {self.path} knows no rewards to plan for. Give a goal.")
         actor = self._world.planner_actor(self._models)
         if goal is not None and self.autoencoder is not None:
-            actor.goal = self.autoencoder.encode(as_batch(goal, self._spaces, self._world.device))
-        return Controller(actor, self._spaces, self._models.see, self._world.device, seed)
+            actor.goal = self.autoencoder.encode(as_batch(goal, self._world.spaces, self._world.device))
+        return Controller(actor, self._world.spaces, self._models.see, self._world.device, seed)
 
     def bench(self) -> dict[str, Any]:
         batch = micro_batch_size(update_config(self.config, "policy" if self.policy else "stage_2"))
@@ -125,10 +124,6 @@ class AgentRun(Run):
                         env.step(action.random(batch).to(self._world.device))
 
             return measure_imagination(imagine, batch * horizon, self._world.device) | {"batch_size": batch}
-
-    @functools.cached_property
-    def _spaces(self) -> Spaces:
-        return Spaces.from_spec(self._world.spec)
 
     @functools.cached_property
     def _simulator(self) -> Simulator:

@@ -20,7 +20,7 @@ from dreamloom.evaluation.episodes import EpisodeBenchmark, actor_player
 from dreamloom.evaluation.evaluator import Benchmark, Scores, evaluate
 from dreamloom.evaluation.goals import GoalBenchmark
 from dreamloom.evaluation.pictures import ssim
-from dreamloom.evaluation.prediction import Measure, PredictionBenchmark, decoded, past_at, spread, whole_stretches
+from dreamloom.evaluation.prediction import Measure, PredictionBenchmark, decoded, past_at, spread
 from dreamloom.imagination.drawing import as_rgb
 from dreamloom.policy.rollout import PolicyActor
 from dreamloom.recipes.agents.experience import Experience
@@ -80,7 +80,7 @@ class Scorer:
         """Held-out play and the model's prediction from the same actions: evenly spread, or drawn with a seed."""
         autoencoder, model, windows = self.models.autoencoder, self.models.world_model, self.episodes
         assert autoencoder is not None and model is not None
-        candidates, steps = whole_stretches(windows, CLIP_STEPS)
+        candidates, steps = windows.whole_stretches(CLIP_STEPS)
         if seed is None:
             last = np.unique(candidates[(np.arange(count) * 2 + 1) * len(candidates) // (2 * count)])
         else:

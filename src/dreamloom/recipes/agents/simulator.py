@@ -9,7 +9,6 @@ from dreamloom.autoencoder.interface import encode_rows
 from dreamloom.core.errors import UserError
 from dreamloom.data.windows import Windows
 from dreamloom.dynamics.rollouts import Past
-from dreamloom.envs.spaces import Spaces
 from dreamloom.imagination.env import ImaginedEnv
 from dreamloom.imagination.gym_env import LearnedVectorEnv
 from dreamloom.recipes.agents.models import Models
@@ -25,7 +24,6 @@ class Simulator:
         self.world, self.models, self.starts = world, models, world.starts(models)
         self.autoencoder, self.world_model = models.autoencoder, models.world_model
         self.simulate = getattr(self.world_model, "simulate", self.world_model.predict)
-        self.spaces = Spaces.from_spec(world.spec)
 
     @functools.cached_property
     def windows(self) -> Windows | None:
@@ -53,4 +51,6 @@ class Simulator:
         spec = self.world.spec
         limit = limit or spec.max_episode_steps or self.starts.longest
         imagined = ImaginedEnv(self.simulate, spec.action, lambda: self.beginnings(copies), limit)
-        return LearnedVectorEnv(imagined, self.autoencoder.decode, self.spaces, copies, self.world.device, render_mode)
+        return LearnedVectorEnv(
+            imagined, self.autoencoder.decode, self.world.spaces, copies, self.world.device, render_mode
+        )

@@ -60,8 +60,18 @@ class AgentTasks:
         if name == "world_model":
             return Task(name, module, self._transitions, module.loss, agent.world_model_updates)
         if agent.model_free:
-            return Task(name, module, lambda size: None, self._real_loss, agent.policy_updates, False, False)
-        return Task(name, module, self._contexts, self._imagined_loss, agent.policy_updates, False, False)
+            return Task(
+                name,
+                module,
+                lambda size: None,
+                self._real_loss,
+                agent.policy_updates,
+                compilable=False,
+                shardable=False,
+            )
+        return Task(
+            name, module, self._contexts, self._imagined_loss, agent.policy_updates, compilable=False, shardable=False
+        )
 
     def _frame_pairs(self, size: int) -> Observation:
         rows = self.windows.rows(self.windows.draw(size), 2)[0]

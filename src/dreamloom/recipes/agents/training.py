@@ -12,6 +12,7 @@ from dreamloom.core.schema import Config
 from dreamloom.core.spec import Spec
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.real import RealEnv
+from dreamloom.evaluation.prediction import spread
 from dreamloom.recipes.agents.experience import Experience
 from dreamloom.recipes.agents.models import Models
 from dreamloom.recipes.agents.plan import PLAYING, Plan, Position, Stage
@@ -152,9 +153,7 @@ class AgentTraining:
     def _calibrate(self) -> None:
         autoencoder = self.models.autoencoder
         if autoencoder is not None and hasattr(autoencoder, "calibrate"):
-            rows = np.linspace(
-                0, self.store.rows - 1, min(self.store.spec.fitting(CALIBRATION_FRAMES), self.store.rows)
-            ).astype(int)
+            rows = spread(np.arange(self.store.rows), self.store.spec.fitting(CALIBRATION_FRAMES))
             autoencoder.calibrate(self.windows.observations(np.union1d(rows, self.windows.one_of_each_kind())))
             self.tasks.learners["autoencoder"].ema.module.load_state_dict(autoencoder.state_dict())
 

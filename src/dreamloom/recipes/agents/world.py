@@ -1,6 +1,7 @@
 """A run's setting: its folder, its config, and the environment or the recordings that it is about."""
 
 import dataclasses
+import functools
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.spaces import Box
-from torch import Tensor
 
 from dreamloom.core.errors import UserError
 from dreamloom.core.schema import Config
@@ -23,6 +23,7 @@ from dreamloom.envs import layout
 from dreamloom.envs.make import make_real_env
 from dreamloom.envs.real import RealEnv
 from dreamloom.envs.single import Factory
+from dreamloom.envs.spaces import Spaces
 from dreamloom.planning.cem import Planner, PlannerActor
 from dreamloom.recipes.agents.models import Models, navigates
 from dreamloom.recipes.agents.starts import Starts
@@ -37,6 +38,10 @@ class World:
     factory: Factory | None = None
     exported: dict[str, Any] | None = None  # the state of an export, which has no episodes
     _starts: tuple[Models, Starts] | None = None
+
+    @functools.cached_property
+    def spaces(self) -> Spaces:
+        return Spaces.from_spec(self.spec)
 
     def make_env(self, num_envs: int, seed: int) -> RealEnv:
         if self.config.env.parallel:
@@ -63,7 +68,7 @@ class World:
         usual = self.starts(models).usual_move if navigates(self.config) else None
         return Planner(predict, self.spec.action, self.config.planner, self.config.agent.gamma, usual)
 
-    def planner_actor(self, models: Models, goal: Tensor | None = None) -> PlannerActor:
+    def planner_actor(self, models: Models) -> PlannerActor:
         """It takes the real scene to be like that of the most complete stored episode."""
         planner, model = self.planner(models), models.world_model
         assert model is not None
@@ -73,7 +78,7 @@ class World:
             repeated = {name: value[:1].expand(len(window.mask), *value.shape[1:]) for name, value in scene.items()}
             return Past.of(window._replace(scene=repeated), model)
 
-        return PlannerActor(planner, model.context, past_of, goal)
+        return PlannerActor(planner, model.context, past_of)
 
     def stored(self, models: Models, name: str = "episodes") -> Windows:
         if self.exported:

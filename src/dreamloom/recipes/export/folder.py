@@ -58,7 +58,7 @@ def _write(run: Run, folder: Path, onnx: bool) -> None:
         if run.world_model is not None:
             kept["starts"] = vars(run._simulator.starts)
             steps.append(ModelStep(run._simulator))
-        steps += [PolicyStep(run._models, run._spaces)] if run.policy is not None else []
+        steps += [PolicyStep(run._models, run._world.spaces)] if run.policy is not None else []
     if scores and abs(scores.get("train_seconds", 0) - state["seconds"]) > 1e-6:
         logger.warning("The run has trained on since it was scored, so the export has no scores.")
         scores = {}
