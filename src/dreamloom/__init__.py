@@ -13,11 +13,24 @@ if TYPE_CHECKING:
     from dreamloom.recipes.load import load
     from dreamloom.recipes.run import Run
     from dreamloom.recipes.train import train
+    from dreamloom.tasks.base import DynamicTask, Problem, StaticTask, Step
 
-__all__ = ["NonFiniteError", "Run", "UserError", "collate", "load", "train"]
+__all__ = [
+    "DynamicTask",
+    "NonFiniteError",
+    "Problem",
+    "Run",
+    "StaticTask",
+    "Step",
+    "UserError",
+    "collate",
+    "load",
+    "train",
+]
 
 # Imported on first use, so that `dreamloom --help` does not wait for torch.
 _LAZY = {"Run": "recipes.run", "collate": "data.collate", "load": "recipes.load", "train": "recipes.train"}
+_LAZY |= dict.fromkeys(("DynamicTask", "Problem", "StaticTask", "Step"), "tasks.base")
 
 
 def __getattr__(name: str) -> Any:

@@ -66,21 +66,24 @@ def evaluate(
 @app.command()
 def sample(
     run: RunFolder,
-    out: Annotated[Path, typer.Option(help="A file such as a.png, a.mp4 or a.gif, or a folder for one file each.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as guidance.cfg.scale=3.")
     ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A file such as a.png, a.mp4 or a.gif, or a folder. A reply needs none.")
+    ] = None,
     label: Annotated[str | None, typer.Option(help="A class's name or number.")] = None,
-    text: Annotated[str | None, typer.Option(help="A caption or an instruction.")] = None,
+    text: Annotated[str | None, typer.Option(help="A caption, an instruction or a prompt.")] = None,
     seed: int = 0,
     count: Annotated[int, typer.Option(min=1)] = 1,
     trust_code: TrustCode = False,
 ) -> None:
-    """Make pictures with a generator, or clips of real beside predicted views with a world model."""
+    """Make pictures with a generator or clips with a world model, or have a language agent answer a prompt."""
     from dreamloom.recipes.folders import explaining_failures
+    from dreamloom.report.progress import showing
 
     opened = dreamloom.load(run, overrides, trust_code=trust_code)
-    with explaining_failures(out.parent):
+    with explaining_failures(out.parent if out else Path()), showing():
         print(*opened._write_samples(out, count, label=label, text=text, seed=seed), sep="\n")
 
 

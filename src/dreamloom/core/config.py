@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dreamloom.core.errors import UserError
-from dreamloom.core.schema import MODEL_SECTIONS, Config, UpdateConfig
+from dreamloom.core.schema import BUILT_SECTIONS, TRAINED_SECTIONS, Config, UpdateConfig
 from dreamloom.core.typed import structure
 
 Layer = dict[str, Any]
@@ -67,15 +67,17 @@ def apply_layer(base: Layer, layer: Layer) -> Layer:
     """Merge a layer so that what it sets takes effect.
 
     A shared `training` key replaces the value that a lower layer gave to one model, and a new `target`
-    drops the `params` that were meant for the old one.
+    drops the `params` that were meant for the old one. So does a task's new `name` with its `options`.
     """
     base = copy.deepcopy(base)
-    for section in MODEL_SECTIONS:
+    for section in {*BUILT_SECTIONS, *TRAINED_SECTIONS}:
         below, above = base.get(section), layer.get(section)
         if isinstance(below, dict):
             _remove(below.get("training"), layer.get("training"))
             if isinstance(above, dict) and above.get("target", below.get("target")) != below.get("target"):
                 below.pop("params", None)
+            if section == "task" and _name_in(below) and _name_in(above) not in (None, _name_in(below)):
+                below["params"].pop("options", None)
     return merge(base, layer)
 
 
@@ -129,6 +131,11 @@ def _nest(values: Mapping[str, Any]) -> Layer:
             value = {part: value}
         layer = merge(layer, value)
     return layer
+
+
+def _name_in(section: object) -> object:
+    params = section.get("params") if isinstance(section, dict) else None
+    return params.get("name") if isinstance(params, dict) else None
 
 
 def _remove(own: object, shared: object) -> None:

@@ -2,11 +2,12 @@
 
 import importlib
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from dreamloom.core.errors import UserError
+from dreamloom.core.errors import UserError, suggest
 
 
 def import_extra(name: str, extra: str, purpose: str) -> Any:
@@ -31,3 +32,15 @@ def import_user_module(name: str, key: str) -> ModuleType:
             f"{key} names the module '{name}', which does not import: {error}. "
             "Install it, or run from the folder that holds it."
         ) from error
+
+
+def import_function(path: str, key: str, builtin: Sequence[str] = ()) -> Callable[..., Any]:
+    """The function that a config names as `module:function`. `builtin` are the other values that the key takes."""
+    module_name, _, name = path.replace(":", ".").rpartition(".")
+    if not module_name:
+        forms = " or ".join([*builtin, "a function's path such as my_module:my_function"])
+        raise UserError(f"{key} must be {forms}, but is '{path}'.{suggest(path, builtin)}")
+    module = import_user_module(module_name, key)
+    if not callable(function := getattr(module, name, None)):
+        raise UserError(f"{key}: '{module_name}' has no function '{name}'.{suggest(name, dir(module))}")
+    return function

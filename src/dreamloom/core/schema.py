@@ -7,7 +7,10 @@ from dreamloom.core.typed import Bounds, Count, Decay, Fraction, Natural, Positi
 
 Seed = Annotated[int, Bounds("between 0 and 4294967295", 0, 2**32 - 1)]
 
-MODEL_SECTIONS = ("stage_1", "stage_2", "policy")
+MODEL_SECTIONS = ("stage_1", "stage_2", "policy", "weaver", "trigger")
+TRAINED_SECTIONS = (*MODEL_SECTIONS, "grpo")  # Each has `training` keys of its own.
+BUILT_SECTIONS = (*MODEL_SECTIONS, "task")  # Each has a `target` and its `params`.
+LANGUAGE_SECTIONS = ("reasoner", "task", "memory", "weaver", "trigger", "grpo")
 
 
 @dataclass
@@ -68,9 +71,13 @@ class TrainingConfig(UpdateConfig):
 
 
 @dataclass
-class ModelConfig:
+class TargetConfig:
     target: str = ""
     params: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class ModelConfig(TargetConfig):
     ckpt: str | None = None
     training: dict[str, Any] = field(default_factory=dict)
 
@@ -294,6 +301,41 @@ class PlannerConfig:
 
 
 @dataclass
+class ReasonerConfig:
+    model_name: str = ""
+    system_prompt: str | None = None
+    max_new_tokens: Count = 48
+    temperature: Weight = 0.0
+
+
+@dataclass
+class TaskConfig(TargetConfig):
+    max_turns: Count = 8
+    history: Natural | None = None
+    drop_overlap: bool = False
+
+
+@dataclass
+class MemoryConfig:
+    supervised_updates: Natural = 0
+    grpo_updates: Natural = 0
+    trigger_updates: Natural = 0
+    max_insertions: Natural = 5
+    mid_reply_rate: Fraction = 0.25
+    attempts: Count = 8
+    sparsity: Weight = 0.1
+
+
+@dataclass
+class GrpoConfig:
+    group_size: Annotated[int, Bounds("at least 2, since rollouts are compared with each other", 2)] = 8
+    temperature: Positive = 1.0
+    clip: Fraction = 0.2
+    passes: Count = 1
+    training: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
 class WandbConfig:
     enabled: bool = False
     project: str = "dreamloom"
@@ -313,6 +355,12 @@ class Config:
     stage_2: ModelConfig = field(default_factory=ModelConfig)
     policy: ModelConfig = field(default_factory=ModelConfig)
     planner: PlannerConfig = field(default_factory=PlannerConfig)
+    reasoner: ReasonerConfig = field(default_factory=ReasonerConfig)
+    task: TaskConfig = field(default_factory=TaskConfig)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
+    weaver: ModelConfig = field(default_factory=ModelConfig)
+    trigger: ModelConfig = field(default_factory=ModelConfig)
+    grpo: GrpoConfig = field(default_factory=GrpoConfig)
     transport: TransportConfig = field(default_factory=TransportConfig)
     sampler: SamplerConfig = field(default_factory=SamplerConfig)
     conditioning: ConditioningConfig = field(default_factory=ConditioningConfig)

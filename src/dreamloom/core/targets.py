@@ -1,4 +1,4 @@
-"""Building a model from its `target` and `params`."""
+"""Building a model or a task from its `target` and `params`."""
 
 import inspect
 from collections.abc import Mapping
@@ -8,16 +8,22 @@ from torch import nn
 
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.imports import import_user_module
-from dreamloom.core.schema import ModelConfig
+from dreamloom.core.schema import TargetConfig
 from dreamloom.core.typed import check_fields
 
 
-def build(config: ModelConfig, section: str, builtin: Mapping[str, type[nn.Module]], **offered: Any) -> Any:
+def build(
+    config: TargetConfig,
+    section: str,
+    builtin: Mapping[str, type],
+    bases: tuple[type, ...] = (nn.Module,),
+    **offered: Any,
+) -> Any:
     """Call the target with its checked `params`, and with each offered argument that its signature names.
 
     `config.params` gains the class's defaults, so that a stored run keeps them if they change.
     """
-    cls = _find_class(config.target, section, builtin)
+    cls = _find_class(config.target, section, builtin, bases)
     parameters = inspect.signature(cls).parameters.values()
     named = {each.name: each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
     try:
@@ -38,7 +44,7 @@ def build(config: ModelConfig, section: str, builtin: Mapping[str, type[nn.Modul
     return cls(**{name: value for name, value in offered.items() if name in named}, **params)
 
 
-def _find_class(target: str, section: str, builtin: Mapping[str, type[nn.Module]]) -> type[nn.Module]:
+def _find_class(target: str, section: str, builtin: Mapping[str, type], bases: tuple[type, ...]) -> Any:
     if target in builtin:
         return builtin[target]
     module_name, _, name = target.replace(":", ".").rpartition(".")
@@ -49,7 +55,10 @@ def _find_class(target: str, section: str, builtin: Mapping[str, type[nn.Module]
         )
     module = import_user_module(module_name, f"{section}.target")
     cls = getattr(module, name, None)
-    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+    if not (isinstance(cls, type) and issubclass(cls, bases)):
+        kind = " or ".join("torch.nn.Module" if base is nn.Module else base.__name__ for base in bases)
         advice = suggest(name, dir(module)) if cls is None else ""
-        raise UserError(f"{section}.target: '{module_name}' has no torch.nn.Module subclass '{name}'.{advice}")
+        raise UserError(f"{section}.target: '{module_name}' has no {kind} subclass '{name}'.{advice}")
+    if missing := sorted(getattr(cls, "__abstractmethods__", ())):
+        raise UserError(f"{section}.target: {name} must define {', '.join(missing)}.")
     return cls

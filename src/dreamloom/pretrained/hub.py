@@ -20,9 +20,9 @@ class Frozen:
 
 
 @contextmanager
-def fetching(name: str, key: str) -> Iterator[Any]:
+def fetching(name: str, key: str, extra: str = "images") -> Iterator[Any]:
     """Gives `transformers`, kept quiet. Loading draws random numbers, which must not move the caller's generators."""
-    transformers = import_extra("transformers", "images", f"{key} ({name})")
+    transformers = import_extra("transformers", extra, f"{key} ({name})")
     if not Path(name).is_dir() and name.startswith(("/", ".", "~")):
         raise UserError(f"{key}: there is no folder {name}. Give the model's folder, or its name on Hugging Face.")
     logs = transformers.utils.logging

@@ -17,15 +17,32 @@ from dreamloom.dynamics.transformer import FlowTransformer
 from dreamloom.dynamics.video import VideoTransformer
 from dreamloom.dynamics.world_model import MlpWorldModel
 from dreamloom.flow.matching import Flow, shift_for
+from dreamloom.memory.modules import PlainLora, SoftPrompt, Trigger, Weaver
 from dreamloom.policy.actor_critic import ActorCritic
+from dreamloom.tasks.games import TextArena
+from dreamloom.tasks.gym import GymDialogue
+from dreamloom.tasks.search import Search
+from dreamloom.tasks.static import Gsm8k, ReasoningGym, Table
 from dreamloom.training.checkpoints import newest_state
 
 BUILTIN: dict[str, dict[str, type[nn.Module]]] = {
     "stage_1": {"small": SmallAutoencoder, "rae": RepresentationAutoencoder},
     "stage_2": {"mlp": MlpWorldModel, "transformer": FlowTransformer, "video_transformer": VideoTransformer},
     "policy": {"actor_critic": ActorCritic},
+    "weaver": {"weaver": Weaver, "soft_prompt": SoftPrompt, "lora": PlainLora},
+    "trigger": {"trigger": Trigger},
 }
-SECTIONS = {"autoencoder": "stage_1", "world_model": "stage_2", "generator": "stage_2", "policy": "policy"}
+TASKS: dict[str, type] = {
+    "reasoning_gym": ReasoningGym,
+    "table": Table,
+    "gsm8k": Gsm8k,
+    "search": Search,
+    "textarena": TextArena,
+    "gymnasium": GymDialogue,
+}
+SECTIONS = {"autoencoder": "stage_1", "world_model": "stage_2", "generator": "stage_2"} | {
+    name: name for name in ("policy", "weaver", "trigger")
+}
 
 
 def build_section(

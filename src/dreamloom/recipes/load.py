@@ -8,10 +8,15 @@ from dreamloom.core.config import Overrides, apply_layer, changed_keys, parse_ov
 from dreamloom.core.errors import UserError
 from dreamloom.core.imports import import_extra
 from dreamloom.core.schema import Config
+from dreamloom.core.seeds import seeded
 from dreamloom.envs.single import FROM_PYTHON, Factory
+from dreamloom.memory.agent import Agent
+from dreamloom.memory.arena import Arena
 from dreamloom.recipes.agents.run import AgentRun
-from dreamloom.recipes.catalog import IMAGE_RECIPES
+from dreamloom.recipes.catalog import IMAGE_RECIPES, LANGUAGE_RECIPES
 from dreamloom.recipes.images.run import ImageRun
+from dreamloom.recipes.language.parts import build_agent, build_task
+from dreamloom.recipes.language.run import LanguageRun
 from dreamloom.recipes.resolve import checked, matches
 from dreamloom.recipes.run import Run
 from dreamloom.recipes.trust import require_trust
@@ -61,8 +66,20 @@ def load(run: str | Path, overrides: Overrides = None, *, env: Factory | None = 
     if env is not None:
         stored.env.id = FROM_PYTHON
     config = checked(apply_layer(dataclasses.asdict(stored), parse_overrides(overrides)))
-    images = stored.recipe in IMAGE_RECIPES
-    settable = (ImageRun if images else AgentRun)._SETTABLE
+    images, language = stored.recipe in IMAGE_RECIPES, stored.recipe in LANGUAGE_RECIPES
+    settable = (ImageRun if images else LanguageRun if language else AgentRun)._SETTABLE
     if fixed := [key for key in changed_keys(stored, config) if not matches(key, settable)]:
         raise UserError(f"A trained run cannot change {', '.join(fixed)}. It takes {', '.join(settable)}.")
+    if language:
+        return _language_run(path, config, env, trust_code)
     return ImageRun(path, config) if images else AgentRun(path, config, env)
+
+
+def _language_run(path: Path, config: Config, env: Factory | None, trust_code: bool) -> LanguageRun:
+    def open_arena(agent: Agent) -> Arena:
+        return Arena(
+            build_task(config, env, lambda simulator: load(simulator, trust_code=trust_code)), agent, config.task
+        )
+
+    with seeded(0):  # Building draws initial weights, which should not move the caller's generators.
+        return LanguageRun(path, config, build_agent(config), open_arena)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from dreamloom.core.config import Layer, apply_layer, changed_keys, escape, interpolate, read_layer, update_config
 from dreamloom.core.errors import UserError
-from dreamloom.core.schema import MODEL_SECTIONS, Config, OptimizerConfig
+from dreamloom.core.schema import LANGUAGE_SECTIONS, MODEL_SECTIONS, TRAINED_SECTIONS, Config, OptimizerConfig
 from dreamloom.core.typed import structure
-from dreamloom.recipes.catalog import IMAGE_RECIPES, RECORDING_RECIPES, recipe_path, recipes
+from dreamloom.recipes.catalog import IMAGE_RECIPES, LANGUAGE_RECIPES, RECORDING_RECIPES, recipe_path, recipes
 from dreamloom.recipes.raev2 import is_raev2, settle_params, translate
 from dreamloom.training.learner import micro_batch_size
 from dreamloom.training.optim import check_schedule
@@ -100,7 +100,7 @@ def checked(values: Layer) -> Config:
     config = structure(Config, values)
     settle_params(config)
     check_schedule(config.gan.scheduler, "gan.scheduler")
-    for section in MODEL_SECTIONS:
+    for section in TRAINED_SECTIONS:
         updates = update_config(config, section)
         micro_batch_size(updates)
         check_schedule(updates.scheduler, f"{section}.training.scheduler")
@@ -116,7 +116,7 @@ def checked(values: Layer) -> Config:
         not config.env.id
         and not config.dataset.mix
         and not config.dataset.data_dir
-        and config.recipe not in IMAGE_RECIPES
+        and config.recipe not in IMAGE_RECIPES + LANGUAGE_RECIPES
     ):
         raise UserError("env.id is empty. Name a game or a Gymnasium environment, such as env.id=Pong.")
     return config
@@ -124,6 +124,8 @@ def checked(values: Layer) -> Config:
 
 def warn_of_idle_keys(config: Config, patterns: Sequence[str]) -> None:
     patterns = [*patterns, "*optimizer.ns_use_kernels"]
+    if config.recipe not in LANGUAGE_RECIPES:
+        patterns += [f"{section}.*" for section in LANGUAGE_SECTIONS]
     changed = {key: new for key, (_, new) in changed_keys(Config(), config).items()}
     if "gmuon" not in changed.values():
         patterns += [f"*optimizer.{key}" for key in MUON_KEYS]

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 import gymnasium as gym
-import numpy as np
 from torch import nn
 
 from dreamloom.core.errors import UserError
@@ -47,13 +46,13 @@ class Run:
         """Scores beside their baselines, as `dreamloom eval --json` prints them."""
         raise NotImplementedError
 
-    def sample(
-        self, count: int = 1, *, label: int | str | None = None, text: str | None = None, seed: int = 0
-    ) -> np.ndarray:
+    def sample(self, count: int = 1, *, label: int | str | None = None, text: str | None = None, seed: int = 0) -> Any:
         """Pictures from a generator, as uint8 [count, H, W, 3]. `label` is a class's name or number.
 
         From a world model, held-out clips as uint8 [count, T, H, W, 3]: a row for each camera, with the real view on
         the left and the predicted one on the right. A `text` replaces the episodes' own instruction.
+
+        From a language agent, a list of `count` replies to `text`.
         """
         self._lacks("generator to sample from")
 
@@ -93,9 +92,14 @@ class Run:
         """Write the scores and the pictures that end a training. Every process of the team calls this."""
         raise NotImplementedError
 
-    def _write_samples(self, out: Path, count: int, **asked: Any) -> list[Path]:
-        """What `dreamloom sample` does."""
+    def _write_samples(self, out: Path | None, count: int, **asked: Any) -> list[Any]:
+        """What `dreamloom sample` does. It prints the result."""
         raise NotImplementedError
+
+    def _needs_out(self, out: Path | None) -> Path:
+        if out is None:
+            raise UserError("Give --out: a file such as a.png, a.mp4 or a.gif, or a folder for one file each.")
+        return out
 
     def _lacks(self, what: str) -> NoReturn:
         raise UserError(f"The run in {self.path} is of the recipe '{self.config.recipe}', which has no {what}.")

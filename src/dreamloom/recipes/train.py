@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,10 +15,11 @@ from dreamloom.core.seeds import seeded
 from dreamloom.core.team import Team, launched_processes, launched_rank
 from dreamloom.envs.single import FROM_PYTHON, Factory
 from dreamloom.recipes.agents.job import AgentJob
-from dreamloom.recipes.catalog import IMAGE_RECIPES
+from dreamloom.recipes.catalog import IMAGE_RECIPES, LANGUAGE_RECIPES
 from dreamloom.recipes.folders import explaining_failures, holds_files, locked
 from dreamloom.recipes.images.job import ImageJob
 from dreamloom.recipes.job import Job, Request
+from dreamloom.recipes.language.job import LanguageJob
 from dreamloom.recipes.load import read_config
 from dreamloom.recipes.resolve import check_resumable, read_request, warn_of_idle_keys
 from dreamloom.recipes.run import Run
@@ -31,6 +33,11 @@ from dreamloom.training.loop import Loop, join_team
 from dreamloom.training.tracking import Tracker, import_wandb, tracking
 
 logger = logging.getLogger(__name__)
+
+JOBS: dict[str, Callable[[Request], Job]] = {
+    **dict.fromkeys(IMAGE_RECIPES, ImageJob),
+    **dict.fromkeys(LANGUAGE_RECIPES, LanguageJob),
+}
 
 
 def train(
@@ -81,7 +88,7 @@ def _run(request: Request) -> tuple[Run, str]:
     if request.stored and request.stored.recipe != config.recipe:
         raise UserError(f"The run in {path} cannot change recipe from {request.stored.recipe}. Train into a new --out.")
     with seeded(config.training.global_seed), ExitStack() as held:
-        job: Job = ImageJob(request) if config.recipe in IMAGE_RECIPES else AgentJob(request)
+        job = JOBS.get(config.recipe, AgentJob)(request)
         team, tracker = _train(job, request, held)
         request.progress.close()
         logger.info("Evaluating")

@@ -10,7 +10,8 @@ from typing import Any
 
 from dreamloom.core.errors import UserError
 from dreamloom.core.schema import MODEL_SECTIONS, Config, EnvConfig
-from dreamloom.recipes.building import BUILTIN
+from dreamloom.recipes.building import BUILTIN, TASKS
+from dreamloom.tasks.static import SCORERS
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,12 @@ def _named_code(config: Config) -> dict[str, Any]:
         model = getattr(config, section)
         if model.target and model.target not in BUILTIN[section]:
             named[f"{section}.target={model.target}"] = model.params
+    task = config.task
+    if task.target and task.target not in TASKS:
+        named[f"task.target={task.target}"] = task.params
+    else:
+        functions = {key: task.params.get(key) for key in ("scorer", "describe")}
+        named |= {f"task.params.{key}={name}": None for key, name in functions.items() if name not in (None, *SCORERS)}
     return named
 
 

@@ -72,8 +72,12 @@ def read_json(path: Path) -> Any:
 
 
 def read_json_lines(path: Path) -> list[Any]:
+    return [value for _, value in numbered_json_lines(path)]
+
+
+def numbered_json_lines(path: Path) -> list[tuple[int, Any]]:
     lines = enumerate(read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1)
-    return [parse_json(line, path, number) for number, line in lines if line.strip()]
+    return [(number, parse_json(line, path, number)) for number, line in lines if line.strip()]
 
 
 def parse_json(text: str, path: Path, line: int = 1) -> Any:

@@ -89,6 +89,16 @@ def loss_charts(rows: Rows) -> list[Chart]:
     return _filled(charts)
 
 
+def language_charts(rows: Rows) -> list[Chart]:
+    panels = (
+        ("Supervised loss, nats a token", "weaver", "loss"),
+        ("Reward in the weaver's GRPO", "grpo", "reward"),
+        ("Reward in the trigger's GRPO", "trigger", "reward"),
+        ("The trigger's insertions a reply", "trigger", "insertions"),
+    )
+    return _filled([Chart(title, "updates", [Series(key, *logged(rows, task, key))]) for title, task, key in panels])
+
+
 def horizon_charts(scores: Mapping[str, Any]) -> list[Chart]:
     """One for each metric, and with several cameras one for the PSNR of each."""
     panels = [(TITLES.get(metric, metric), scores, metric) for metric in predicted_metrics(scores)]

@@ -9,11 +9,12 @@ import jinja2
 import numpy as np
 
 from dreamloom.core.files import write_text
-from dreamloom.report.charts import Chart, agent_charts, horizon_charts, loss_charts, stage_seconds
+from dreamloom.report.charts import Chart, agent_charts, horizon_charts, language_charts, loss_charts, stage_seconds
 from dreamloom.report.compare import Group, group_runs, half_interval, merged_charts
 from dreamloom.report.plot import plot
 from dreamloom.report.progress import clock
 from dreamloom.report.summary import Summary, number
+from dreamloom.report.transcripts import TRANSCRIPTS, read_examples
 
 MEDIA = {
     "prediction.mp4": "Held-out episodes beside the model's prediction from the same actions",
@@ -23,6 +24,7 @@ MEDIA = {
     "traces.png": "Real and predicted values",
 }
 STAGES = {"explore": "random play", "collect": "play", "model_free": "model-free learning", "calibrate": "calibration"}
+STAGES |= {"weaver": "weaver, supervised", "grpo": "weaver, by GRPO"}
 # HTML is escaped, so whatever a run or its data says stays text.
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("dreamloom.report"),
@@ -46,15 +48,20 @@ def write_report(runs: Sequence[Summary], path: Path) -> Path:
 
 
 def _learning(run: Summary) -> list[Chart]:
+    if run.is_language:
+        return language_charts(run.rows)
     return agent_charts(run.rows, run.scores, int(run.settings.get("agent.horizon", 1))) + loss_charts(run.rows)
+
+
+def _own(run: Summary, file: Path) -> bool:
+    """A run may come from anyone, and a link could put one of the reader's own files into the page."""
+    return file.is_file() and file.resolve().is_relative_to(run.path.resolve())
 
 
 def _of_run(run: Summary) -> dict[str, Any]:
     media = []
     for name, caption in MEDIA.items():
-        file = run.path / "media" / name
-        # A run may come from anyone, and a link could put one of the reader's own files into the page.
-        if file.is_file() and file.resolve().is_relative_to(run.path.resolve()):
+        if _own(run, file := run.path / "media" / name):
             kind = "video/mp4" if file.suffix == ".mp4" else "image/png"
             media.append((caption, kind, base64.b64encode(file.read_bytes()).decode()))
     stages = {STAGES.get(name, name.replace("_", " ")): took for name, took in stage_seconds(run.rows).items()}
@@ -64,6 +71,7 @@ def _of_run(run: Summary) -> dict[str, Any]:
         "horizons": horizon_charts(run.scores),
         "media": media,
         "stages": {name: took for name, took in stages.items() if took > 0.002 * sum(stages.values())},
+        "transcripts": read_examples(file) if _own(run, file := run.path / "eval" / TRANSCRIPTS) else [],
         "examples": run.scores.get("examples", []),
     }
 

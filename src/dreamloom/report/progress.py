@@ -47,6 +47,26 @@ class Progress:
             self._live.stop()
 
 
+class Pace:
+    """Shows one stretch of work, with the time left as judged from its recent pace."""
+
+    RECENT_SECONDS = 45
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._marks: list[tuple[float, int]] = []
+
+    def show(self, status: str, seconds: float, done: int, total: int) -> None:
+        if self._progress.due:
+            now = time.monotonic()
+            self._marks.append((now, done))
+            while self._marks[1:] and now - self._marks[1][0] > self.RECENT_SECONDS:
+                del self._marks[0]
+            began, before = self._marks[0]
+            left = (total - done) * (now - began) / (done - before) if done > before else None
+            self._progress.show(status, seconds, left)
+
+
 def clock(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes}:{rest:02d}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"

@@ -9,6 +9,8 @@ from dreamloom.report.progress import clock
 def describe_scores(scores: Mapping[str, Any]) -> str:
     if "datasets" in scores:
         return _describe_image_scores(scores)
+    if "insertions" in scores:
+        return _describe_language_scores(scores)
     lines = []
     if "return_mean" in scores:
         lines += [
@@ -114,6 +116,31 @@ def _describe_image_scores(scores: Mapping[str, Any]) -> str:
                 lines.append(line.rstrip())
     if scores["skipped"]:
         lines.append(f"Skipped {scores['skipped']:,} picture(s) or shard(s) that could not be read")
+    return "\n".join([*lines, f"Trained for {scores['step']:,} updates in {clock(scores['train_seconds'])}"])
+
+
+def _describe_language_scores(scores: Mapping[str, Any]) -> str:
+    static = "accuracy" in scores
+    columns = {"accuracy": ("accuracy", ".1%"), "loss": ("loss", ".3f")}
+    if not static:
+        columns = {"success": ("success", ".1%"), "return_mean": ("return", ".3g"), "invalid_actions": ("invalid", ",")}
+    columns |= {"insertions": ("insertions", ".2f"), "cut_off": ("cut off", ".0%")}
+    agents = {
+        "": "With memory",
+        "_no_memory": "  no memory",
+        "_majority": "  commonest answer",
+        "_random": "  random actions",
+        "_always_firing": "  always firing",
+        "_random_firing": "  firing at random",
+    }
+    scores = {**scores, "return_mean_random": scores.get("random_return_mean")}
+    title = f"{scores['problems']} held-out problems" if static else f"{scores['episodes']} held-out episodes"
+    lines = [f"{title:<24}" + "".join(f"{name:>12}" for name, _ in columns.values())]
+    for ending, label in agents.items():
+        found = [(scores.get(key + ending), form) for key, (_, form) in columns.items()]
+        if found[0][0] is not None:
+            cells = "".join(" " * 12 if value is None else f"{value:>12{form}}" for value, form in found)
+            lines.append(f"{label:<24}{cells}".rstrip())
     return "\n".join([*lines, f"Trained for {scores['step']:,} updates in {clock(scores['train_seconds'])}"])
 
 

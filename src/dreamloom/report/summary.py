@@ -17,9 +17,15 @@ BASELINES = {
     "_standing_still": "standing still",
     "_random": "random moves",
     "_mean_move": "the mean move",
+    "_no_memory": "no memory",
+    "_majority": "the commonest answer",
+    "_always_firing": "always firing",
+    "_random_firing": "firing at random",
 }
 # By the start of a score's key: its title, its unit, and whether more is better.
 HEADLINES = {
+    "accuracy": ("Held-out accuracy", "", True),
+    "success": ("Held-out success", "", True),
     "return_mean": ("Real score", "", True),
     "goal_distance": ("Distance from the goal", "", False),
     "psnr": ("Prediction PSNR", "dB", True),
@@ -30,6 +36,9 @@ HEADLINES = {
     "reconstruction_psnr": ("Reconstruction PSNR", "dB", True),
     "fd": ("Fréchet distance of samples", "", False),
     "fid": ("FID", "", False),
+    "loss": ("Held-out loss", "nats a token", False),
+    "invalid_actions": ("Invalid actions", "", False),
+    "insertions": ("Insertions a reply", "", False),
 }
 
 
@@ -68,9 +77,14 @@ class Summary:
         return self.path.resolve().name
 
     @property
+    def is_language(self) -> bool:
+        return self.settings.get("recipe") == "memory"
+
+    @property
     def subject(self) -> str:
         data = self.settings.get("dataset.data_dir")
-        return Path(str(data)).name if data else str(self.settings.get("env.id") or "a mix of data sets")
+        names = (self.settings.get(key) for key in ("task.params.name", "env.id", "task.target"))
+        return Path(str(data)).name if data else str(next(filter(None, names), "a mix of data sets"))
 
     def results(self) -> list[Result]:
         """The headline scores, each with its baselines."""
@@ -80,10 +94,8 @@ class Summary:
             for key in (key for key in plain if f"{key}_".startswith(f"{stem}_")):
                 beside = {words: scores[key + end] for end, words in BASELINES.items() if key + end in scores}
                 if key == "return_mean":
-                    beside = {
-                        "random player": scores["random_return_mean"],
-                        "doing nothing": scores["noop_return_mean"],
-                    }
+                    players = {"random player": "random_return_mean", "doing nothing": "noop_return_mean"}
+                    beside |= {words: scores[name] for words, name in players.items() if scores.get(name) is not None}
                 title = title.replace("Prediction", "Reconstruction") if "datasets" in scores else title
                 found.append(Result(key, title, scores[key], unit, higher, beside))
         return found

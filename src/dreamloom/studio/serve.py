@@ -47,9 +47,10 @@ def server_for(run: Run, access: Access, most_players: int) -> Iterator[uvicorn.
     new_session: Callable[[], Session]
     if isinstance(run, AgentRun):
         new_session = functools.partial(Player, run)
-    else:
-        assert isinstance(run, ImageRun)
+    elif isinstance(run, ImageRun):
         new_session = functools.partial(Painter, run)
+    else:
+        raise UserError(f"A language agent has nothing to play in. Ask it with: dreamloom sample {run.path} --text …")
     data = run.config.dataset.data_dir
     about = {"subject": Path(data).name if data else run.config.env.id, "recipe": run.config.recipe}
     with ThreadPoolExecutor(1) as worker:

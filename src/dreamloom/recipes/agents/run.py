@@ -139,7 +139,8 @@ class AgentRun(Run):
         files = [draw_charts(media / "learning_curve.png", charts)]
         return scores, [*files, *scorer.write_media(media), self._write_scores(scores)]
 
-    def _write_samples(self, out: Path, count: int, **asked: Any) -> list[Path]:
+    def _write_samples(self, out: Path | None, count: int, **asked: Any) -> list[Path]:
+        out = self._needs_out(out)
         check_destination(out, CLIP_SUFFIXES)
         return write_clips(out, self._views(count, **asked))
 

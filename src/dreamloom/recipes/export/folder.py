@@ -1,6 +1,7 @@
 """Writing an export: weights, config, scores, model card and ONNX files. docs/formats.md describes it."""
 
 import copy
+import dataclasses
 import json
 import logging
 import re
@@ -17,6 +18,7 @@ from dreamloom.core.schema import MODEL_SECTIONS, Config, DatasetConfig, WandbCo
 from dreamloom.core.seeds import seeded
 from dreamloom.recipes.agents.run import AgentRun
 from dreamloom.recipes.building import SECTIONS
+from dreamloom.recipes.catalog import LANGUAGE_RECIPES
 from dreamloom.recipes.export.graphs import Graph, ModelStep, PolicyStep, Step, write_graph
 from dreamloom.recipes.folders import explaining_failures, holds_files
 from dreamloom.recipes.load import load
@@ -28,7 +30,7 @@ from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, write_checkpoint
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4
-KEPT = ("spec", "env_steps", "seconds", "subject", "step", "listing")
+KEPT = ("spec", "env_steps", "seconds", "subject", "step", "listing", "practice")
 
 
 def export(path: str | Path, out: Path, onnx: bool = True, trust_code: bool = False) -> list[Path]:
@@ -68,9 +70,10 @@ def _write(run: Run, folder: Path, onnx: bool) -> None:
         write_text(folder / "eval" / "scores.json", json.dumps(scores, indent=2) + "\n")
     told = "text" in (config.conditioning.type, state.get("subject", {}).get("condition"))
     names = [config.stage_1.params.get("encoder_name", ""), config.conditioning.text_encoder.model_name * told]
+    names.append(config.reasoner.model_name)
     fetched = [name for name in names if name]
     for name in (name for name in fetched if Path(name).is_dir()):
-        logger.warning("The export needs the encoder in %s, which is a folder on this machine.", name)
+        logger.warning("The export needs the model in %s, which is a folder on this machine.", name)
     card = {
         "run": Summary.read(folder),
         "recipe": config.recipe,
@@ -105,11 +108,18 @@ def _shareable(config: Config) -> Config:
     config.dataset = DatasetConfig(data_dir=name, condition_type=dataset.condition_type, params=dataset.params)
     config.wandb, config.eval.datasets, config.eval.eval_dir, config.eval.eval_model = WandbConfig(), {}, None, False
     config.training.device, features.inception_weights, features.lpips_weights = "auto", None, None
+    if config.recipe in LANGUAGE_RECIPES:  # Its data may be on the Hub, and these keys say what is held out.
+        config.dataset = dataclasses.replace(dataset, data_dir=_last_part(dataset.data_dir))
+        config.task.params = {key: _last_part(value) for key, value in config.task.params.items()}
     for section in MODEL_SECTIONS:
         getattr(config, section).ckpt = None
     if config.stage_1.target == "rae":
         config.stage_1.params |= {name: None for name in config.stage_1.params if name.endswith("_path")}
     return config
+
+
+def _last_part(value: Any) -> Any:
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
 
 def _as_text(value: object) -> str:

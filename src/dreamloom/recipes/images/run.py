@@ -71,7 +71,8 @@ class ImageRun(Run):
             raise UserError(f"The run in {self.path} has not begun to train its generator. Resume it first.")
         return self._models["ema"]
 
-    def _write_samples(self, out: Path, count: int, **asked: Any) -> list[Path]:
+    def _write_samples(self, out: Path | None, count: int, **asked: Any) -> list[Path]:
+        out = self._needs_out(out)
         check_destination(out)
         return write_pictures(out, self.sample(count, **asked))
 

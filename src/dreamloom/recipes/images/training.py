@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import logging
-import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from typing import Any
@@ -18,13 +17,12 @@ from dreamloom.recipes.images.scoring import ImageScorer, draw_samples
 from dreamloom.recipes.images.stream import Stream
 from dreamloom.recipes.images.tasks import DecoderTask, GeneratorTask
 from dreamloom.recipes.images.tokens import BATCH, Tokens
-from dreamloom.report.progress import Progress
+from dreamloom.report.progress import Pace, Progress
 from dreamloom.training.loop import Loop
 
 logger = logging.getLogger(__name__)
 
 LEAST_CALIBRATION, MOST_CALIBRATION = 256, 10_000
-RECENT_SECONDS = 45  # The time left is judged from the pace over about this long.
 
 
 def trains_decoder(models: ImageModels) -> bool:
@@ -58,7 +56,7 @@ class ImageTraining:
         loop.track("skipped", self)
         fixed = {"subject": dataclasses.asdict(models.subject), "listing": images.listing}
         loop.describe = lambda: fixed | {"step": self.step}
-        self._marks: list[tuple[float, int]] = []
+        self._pace = Pace(progress)
 
     @property
     def step(self) -> int:
@@ -105,7 +103,7 @@ class ImageTraining:
         """Every process does the same here, and so ends with the same statistics."""
         if self.models.autoencoder.calibrated:
             return
-        picks, self._marks = self.tokens.images.spread(count), []
+        picks, self._pace = self.tokens.images.spread(count), Pace(self.progress)
 
         def batches() -> Iterator[Tensor]:
             for start in range(0, len(picks), BATCH):
@@ -121,7 +119,7 @@ class ImageTraining:
 
     def _fit(self, name: str, last: bool) -> None:
         task, goal, training, loop = self.tasks[name], self._goal(name), self.config.training, self.loop
-        learner, interval, self._marks = task.learner, self.config.eval.eval_interval, []
+        learner, interval, self._pace = task.learner, self.config.eval.eval_interval, Pace(self.progress)
         stage = f"stage {list(self.tasks).index(name) + 1}/{len(self.tasks)}: training the {name}"
 
         def after() -> None:
@@ -157,12 +155,4 @@ class ImageTraining:
         return dataclasses.replace(self.models, **modules)
 
     def _show(self, status: str, done: int, total: int) -> None:
-        if self.progress.due:
-            now = time.monotonic()
-            self._marks.append((now, done))
-            while self._marks[1:] and now - self._marks[1][0] > RECENT_SECONDS:
-                del self._marks[0]
-            began, before = self._marks[0]
-            self.progress.show(
-                status, self.loop.seconds, (total - done) * (now - began) / (done - before) if done > before else None
-            )
+        self._pace.show(status, self.loop.seconds, done, total)

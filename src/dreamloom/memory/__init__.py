@@ -1,0 +1,1 @@
+"""A frozen language model with latent memory (MemGen). `K` is the number of latents that one weaving inserts."""

@@ -1,0 +1,86 @@
+"""Getting the language agent's training ready."""
+
+import logging
+from contextlib import closing
+from typing import Any
+
+from dreamloom.core.config import merge, update_config
+from dreamloom.core.team import launched_processes
+from dreamloom.memory.arena import Arena
+from dreamloom.recipes.building import load_initial_weights, pinned
+from dreamloom.recipes.job import Request
+from dreamloom.recipes.language.parts import build_agent, build_task, trained_parts
+from dreamloom.recipes.language.run import LanguageRun
+from dreamloom.recipes.language.training import STAGES, LanguageTraining
+from dreamloom.recipes.load import load
+from dreamloom.report.progress import Progress
+from dreamloom.training.learner import micro_batch_size
+from dreamloom.training.loop import Loop
+
+logger = logging.getLogger(__name__)
+
+PATH_PARAMS = ("documents", "simulator")
+IDLE = (
+    *(f"{section}.*" for section in ("agent", "stage_?", "policy", "planner", "transport", "sampler", "conditioning")),
+    *(f"{section}.*" for section in ("guidance", "repa", "gan", "features", "misc", "eval", "dataset")),
+    *(f"!eval.{key}" for key in ("kind", "episodes", "seed", "num_samples", "batch_size", "eval_dir", "eval_model")),
+    *(f"!dataset.{key}" for key in ("data_dir", "split", "subsets", "heldout", "seed")),
+    *(f"training.{key}" for key in ("compile", "fsdp", "num_workers", "sample_every", "checkpoint_interval")),
+    *(f"env.{key}" for key in ("steps", "num_envs", "keys", "parallel")),
+)
+IDLE_BY_TASK = {
+    "reasoning_gym": ("env.*", "dataset.data_dir"),
+    "textarena": ("env.*", "dataset.data_dir"),
+    "gymnasium": ("dataset.data_dir",),
+    **dict.fromkeys(("table", "gsm8k", "search"), ("env.*",)),
+}
+
+
+class LanguageJob:
+    fixed: tuple[str, ...] = ("reasoner.model_name", "dataset.seed", "dataset.heldout", "dataset.split")
+
+    def __init__(self, request: Request) -> None:
+        self.config = config = request.resolve(origin={} if request.stored else _implied_task(request))
+        self.path, self.idle = request.path, IDLE + IDLE_BY_TASK.get(config.task.target, ())
+        config.reasoner.model_name = pinned(config.reasoner.model_name)
+        config.dataset.data_dir = pinned(config.dataset.data_dir)
+        for key, value in config.task.params.items():
+            if key in PATH_PARAMS or (key == "heldout" and "." in str(value)):
+                config.task.params[key] = pinned(value)
+        for section in STAGES:
+            micro_batch_size(update_config(config, section), launched_processes())
+        task = build_task(config, request.factory, lambda path: load(path, trust_code=request.trust_code))
+        self.arena = Arena(task, build_agent(config), config.task)
+        self.subject = f"the task {config.task.params.get('name', config.task.target)}"
+        if self.arena.questions:
+            counts = [len(problems) for problems in self.arena.questions.problems.values()]
+            self.subject += " ({:,} problems, and {:,} held out)".format(*counts)
+        else:  # An opening that is too long, or no text, is found before the folder is made.
+            with closing(self.arena):
+                self.arena.prompt([], self.arena.script([0], "heldout", lambda game: None)[0].observation)
+
+    def load_initial_weights(self) -> None:
+        load_initial_weights(self.config, trained_parts(self.arena.agent))
+
+    def check_resume(self, state: dict[str, Any], changes: dict[str, Any]) -> None:
+        """A problem keeps its side of the split, so the data may grow."""
+
+    def train(self, loop: Loop, state: dict[str, Any] | None, progress: Progress) -> None:
+        with closing(self.arena):
+            training = LanguageTraining(self.arena, self.config, loop, progress)
+            if state:
+                logger.info("Resuming from step %d", state["step"])
+                loop.restore(state)
+            training.run()
+
+    def open(self) -> LanguageRun:
+        return LanguageRun(self.path, self.config, self.arena.agent, lambda agent: self.arena)
+
+
+def _implied_task(request: Request) -> dict[str, Any]:
+    """Naming data or an environment is enough to leave the default task."""
+    asked = merge(request.file, request.overrides)
+    for section, key, target in (("env", "id", "gymnasium"), ("dataset", "data_dir", "table")):
+        if isinstance(asked.get(section), dict) and asked[section].get(key):
+            return {"task": {"target": target}}
+    return {}

@@ -1,0 +1,97 @@
+"""A trained run of the recipe `memory`."""
+
+import json
+import logging
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from dreamloom.core.errors import UserError
+from dreamloom.core.files import write_text
+from dreamloom.core.schema import Config
+from dreamloom.core.seeds import derive_seed
+from dreamloom.core.team import Team
+from dreamloom.evaluation.evaluator import evaluate
+from dreamloom.evaluation.language import DialogueBenchmark, QuestionBenchmark
+from dreamloom.memory.agent import Agent, Manner
+from dreamloom.memory.arena import Arena
+from dreamloom.memory.speaker import Speaker
+from dreamloom.recipes.folders import explaining_failures
+from dreamloom.recipes.language.parts import in_training, trained_parts
+from dreamloom.recipes.run import Run
+from dreamloom.report.charts import language_charts, read_metrics
+from dreamloom.report.curve import draw_charts
+from dreamloom.report.transcripts import TRANSCRIPTS
+
+logger = logging.getLogger(__name__)
+
+
+class LanguageRun(Run):
+    """The task is opened only for an evaluation, so that answering a prompt needs no data."""
+
+    _SETTABLE = ("eval.*", "training.device", "reasoner.*", "memory.max_insertions", "task.*", "dataset.*", "env.*")
+
+    def __init__(self, path: Path, config: Config, agent: Agent, open_arena: Callable[[Agent], Arena]) -> None:
+        super().__init__(path, config)
+        state, self._agent, self._open_arena = self._newest_state(), agent, open_arena
+        self._restore(trained_parts(agent), state, "model" if config.eval.eval_model else "ema", agent.reasoner.device)
+        self._progress = {"step": state["step"], "train_seconds": state["seconds"]}
+        self._turns = state["practice"]["turns"]
+        triggered = agent.trigger and (config.trigger.ckpt or state["trigger"]["updates"])
+        self._manner = Manner("trigger" if triggered else 1.0, temperature=config.reasoner.temperature)
+
+    def evaluate(self) -> dict[str, Any]:
+        """The transcripts of the training's own evaluation stay, since the report shows them."""
+        asked = self.config.eval.eval_dir
+        scores, files = self._evaluate(Team(), Path(asked).expanduser() if asked else self.path / "eval" / "latest")
+        logger.info("The transcripts are in %s", files[0])
+        return scores
+
+    def sample(self, count: int = 1, *, label: int | str | None = None, text: str | None = None, seed: int = 0) -> Any:
+        if label is not None or not (text and text.strip()):
+            raise UserError(f"The run in {self.path} answers a prompt. Give it one with --text, and no label.")
+        if count < 1:
+            raise UserError(f"count must be at least 1, but is {count}.")
+        if count > 1 and not self._manner.temperature:
+            logger.warning("The replies are all the same, since reasoner.temperature is 0.")
+        chat, size, replies = self._agent.reasoner.chat, self.config.eval.batch_size, []
+        self._agent.check_fits(prompt := chat.prompt([text]), "The prompt")
+        for start in range(0, count, size):
+            seeds = [derive_seed(seed, "sample", number) for number in range(start, min(start + size, count))]
+            speaker = Speaker(self._agent, self._manner, seeds)
+            replies += speaker.reply(dict.fromkeys(range(len(seeds)), prompt)).values()
+        if not all(chat.ended(reply.tokens) for reply in replies):
+            logger.warning("A reply was cut at reasoner.max_new_tokens=%d.", self._agent.max_new_tokens)
+        return [chat.message(reply.tokens) for reply in replies]
+
+    def _write_samples(self, out: Path | None, count: int, **asked: Any) -> list[Any]:
+        if out and out.suffix.lower() != ".txt":
+            raise UserError(f"--out must end in .txt, but is {out}. Without it, the reply is printed.")
+        replies = self.sample(count, **asked)
+        if out:
+            write_text(out, "\n\n".join(replies) + "\n")
+        # A reply may repeat what was in its data, and a terminal would obey the control characters among that.
+        return [out] if out else ["".join(c for c in reply if c.isprintable() or c in "\n\t") for reply in replies]
+
+    def _conclude(self, team: Team) -> tuple[dict[str, Any], list[Path]]:
+        scores, files = self._evaluate(team, Path(self.config.eval.eval_dir or self.path / "eval").expanduser())
+        if team.is_main and (charts := language_charts(read_metrics(self.path))):
+            files.insert(0, draw_charts(self.path / "media" / "learning_curve.png", charts))
+        team.wait()
+        return scores, files
+
+    def _evaluate(self, team: Team, folder: Path) -> tuple[dict[str, Any], list[Path]]:
+        settings, files = self.config.eval, [folder / TRANSCRIPTS, folder / "scores.json"]
+        with closing(self._open_arena(self._agent)) as arena, explaining_failures(folder):
+            kind = QuestionBenchmark if arena.questions else DialogueBenchmark
+            if settings.kind not in ("all", kind.kind):
+                raise UserError(f"eval.kind is {settings.kind}, but the task is {kind.kind}. Drop eval.kind.")
+            folder.mkdir(parents=True, exist_ok=True)
+            benchmark = kind(arena, self._manner, in_training(self.config), settings, team)
+            scores = evaluate([benchmark], settings.kind, settings.seed) | self._progress
+            scores |= {} if arena.questions else {"env_steps": self._turns}
+            if team.is_main:
+                write_text(files[0], "".join(json.dumps(line) + "\n" for line in benchmark.transcripts))
+                write_text(files[1], json.dumps(scores, indent=2) + "\n")
+        return scores, files

@@ -1,0 +1,106 @@
+"""A Gymnasium environment with discrete actions, as a dialogue."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from dreamloom.core.errors import UserError
+from dreamloom.core.imports import import_function
+from dreamloom.tasks.base import DynamicTask, Split, Step
+
+MOST_NUMBERS = 64
+
+
+class GymDialogue(DynamicTask):
+    """`make_env` takes the split and `simulator`, the folder of a run in whose world model the agent practises."""
+
+    def __init__(
+        self,
+        make_env: Callable[[Split, str | None], gym.Env],
+        describe: str | None = None,
+        actions: list[str] | None = None,
+        instruction: str = "",
+        success_return: float | None = None,
+        simulator: str | None = None,
+    ) -> None:
+        self._make, self._simulator, self._success_return = make_env, simulator, success_return
+        self._describe = import_function(describe, "task.params.describe") if describe else _in_numbers
+        self._envs: dict[Split, gym.Env] = {}
+        try:
+            self.reset(0, "heldout")
+            space = self._env.action_space
+            self.reset(0, "training")
+            if self._env.action_space != space:
+                raise UserError(f"task.params.simulator takes the actions {self._env.action_space}, not {space}.")
+        finally:
+            self.close()
+        if not isinstance(space, gym.spaces.Discrete):
+            raise UserError(f"The language agent needs Discrete actions, and the environment has {space}.")
+        self._first = int(space.start)
+        self._names = actions or [str(self._first + index) for index in range(space.n)]
+        if not len(self._names) == len({name.strip().casefold() for name in self._names} - {""}) == space.n:
+            raise UserError(f"task.params.actions must be {space.n} different names, one for each action.")
+        self._rule = f"Reply with one of: {', '.join(self._names)}."
+        self.instruction = f"{instruction} {self._rule}".strip()
+
+    def reset(self, seed: int, split: Split) -> str:
+        if split not in self._envs:
+            self._envs[split] = self._make(split, self._simulator)
+        self._split, self._return = split, 0.0
+        return self._observe(self._env.reset(seed=seed)[0])
+
+    def step(self, reply: str) -> Step:
+        action = self._read(reply)
+        if action is None:
+            return Step(f"{self._seen}\nThat is no action. {self._rule}", success=self._won({}), invalid=True)
+        observation, reward, terminated, truncated, info = self._env.step(self._first + action)
+        self._return += float(reward)
+        return Step(self._observe(observation), float(reward), bool(terminated or truncated), self._won(info))
+
+    def actions(self) -> list[str]:
+        return self._names
+
+    def close(self) -> None:
+        while self._envs:
+            self._envs.popitem()[1].close()
+
+    @property
+    def _env(self) -> gym.Env:
+        return self._envs[self._split]
+
+    def _read(self, reply: str) -> int | None:
+        """The one action that the reply names. Of "up" and "up left", the longer name counts."""
+        names = [name.strip().casefold() for name in self._names]
+        pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+        named = set(re.findall(rf"(?<![\w-])(?<!\d\.)(?:{pattern})(?!\w|\.\d)", reply.casefold()))
+        return names.index(named.pop()) if len(named) == 1 else None
+
+    def _won(self, info: Mapping[str, Any]) -> bool:
+        if self._success_return is not None:
+            return self._return >= self._success_return
+        return bool(info.get("is_success", self._return > 0))
+
+    def _observe(self, observation: Any) -> str:
+        self._seen = self._describe(observation)
+        if not isinstance(self._seen, str):
+            raise UserError(f"task.params.describe must return a text, but returned {type(self._seen).__name__}.")
+        return self._seen
+
+
+def _in_numbers(observation: Any) -> str:
+    if isinstance(observation, str):
+        return observation
+    if isinstance(observation, Mapping):
+        return "; ".join(f"{name}: {_in_numbers(value)}" for name, value in observation.items())
+    if isinstance(observation, tuple):
+        return "; ".join(map(_in_numbers, observation))
+    values = np.ravel(observation)
+    if len(values) > MOST_NUMBERS:
+        raise UserError(
+            f"An observation has {len(values):,} numbers, which is too many to spell out. "
+            "Set task.params.describe=my_module:my_function, which turns one into a text."
+        )
+    return " ".join(f"{value:.3g}" if isinstance(value, float) else str(value) for value in values.tolist())
