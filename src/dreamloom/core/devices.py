@@ -17,10 +17,15 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def choose_precision(name: str, device: torch.device) -> str:
-    """`auto` is bfloat16 only on GPUs that have it in hardware: on most CPUs it is far slower than float32."""
+def choose_precision(name: str, device: torch.device, large: bool = False) -> str:
+    """`auto` is bfloat16 only where that is in hardware: on most CPUs it is far slower than float32.
+
+    A CPU's matrix units (AMX) count for a `large` model alone, since a small one loses their gain in conversions.
+    """
     if name != "auto":
         return name
+    if large and device.type == "cpu" and getattr(torch.cpu, "_init_amx", lambda: False)():
+        return "bf16"
     return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
 
 

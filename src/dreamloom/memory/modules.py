@@ -96,4 +96,4 @@ class Trigger(nn.Module):
 
 
 def _normalised(hidden: Tensor) -> Tensor:
-    return F.layer_norm(hidden, hidden.shape[-1:])
+    return F.layer_norm(hidden.float(), hidden.shape[-1:])

@@ -71,7 +71,7 @@ class Reader:
         self._unread.update(prompts)
 
     def append(self, row: int, embeddings: Tensor) -> None:
-        self._waiting[row].append(embeddings)
+        self._waiting[row].append(embeddings.to(self.reasoner.dtype))
 
     def read_prompts(self) -> None:
         """Up to their last tokens. Read apart from what needs gradients, they cost no backward pass."""
@@ -90,7 +90,7 @@ class Reader:
         for row in fresh:
             self._waiting[row].insert(0, self.reasoner.embed(self._prompts[row][self._lengths[row] :]))
         self._unread.difference_update(fresh)
-        extras = [[]] * len(rows) if probes is None else [[probe] for probe in probes]
+        extras = [[]] * len(rows) if probes is None else [[probe.to(self.reasoner.dtype)] for probe in probes]
         inputs = {row: torch.cat(self._waiting[row] + extra) for row, extra in zip(rows, extras, strict=True)}
         hidden = self._advance(inputs)
         for row, extra in zip(rows, extras, strict=True):
@@ -161,6 +161,7 @@ class Reader:
 def check_readable(reasoner: Reasoner) -> None:
     """Refuse a model that does not give its own logits through a `Reader`, such as one with recurrent layers."""
     tokens, reader = list(range(3, 9)), Reader(reasoner, None, 2)
+    slack = 0.01 if reasoner.dtype == torch.float32 else 0.5
     try:
         reader.begin({0: tokens[:2], 1: tokens[:5]})
         reader.read([0, 1])
@@ -168,7 +169,7 @@ def check_readable(reasoner: Reasoner) -> None:
             reader.append(row, reasoner.embed([token]))
         found = reasoner.logits(torch.cat(reader.read([0, 1])))
         wanted = reasoner.model(torch.tensor([tokens], device=reasoner.device)).logits[0, [2, 5]]
-        reason = None if (found - wanted).abs().max() <= 0.01 * wanted.std() else "its logits come out differently"
+        reason = None if (found - wanted).abs().max() <= slack * wanted.std() else "its logits come out differently"
     except (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         reason = f"{type(error).__name__}: {error}".splitlines()[0][:200]
     if reason:

@@ -20,17 +20,20 @@ KEY = "reasoner.model_name"
 class Reasoner:
     """Not a module, so that no checkpoint, optimiser or moving average ever takes in its weights."""
 
-    def __init__(self, name: str, device: torch.device, system_prompt: str | None = None) -> None:
+    def __init__(
+        self, name: str, device: torch.device, dtype: torch.dtype = torch.float32, system_prompt: str | None = None
+    ) -> None:
         with fetching(name, KEY, "memory") as transformers:
-            self.model = load_model(transformers.AutoModelForCausalLM, name, KEY)
+            self.model = load_model(transformers.AutoModelForCausalLM, name, KEY, dtype)
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        self.name, self.device, self.config = name, device, self.model.to(device).config.get_text_config()
+        self.name, self.device, self.dtype = name, device, dtype
+        self.config = self.model.to(device).config.get_text_config()
         # Every position is attended to, which is what a sliding window does until it is full.
         limits = [getattr(self.config, key, None) for key in ("max_position_embeddings", "sliding_window")]
         context = min(filter(None, limits), default=tokenizer.model_max_length)
         self.chat = Chat(tokenizer, self.model.generation_config.eos_token_id, context, system_prompt)
         sample = self.embed(range(0, self.config.vocab_size, self.config.vocab_size // 512 + 1))
-        self.width, self.embedding_scale = sample.shape[1], sample.std().item()
+        self.width, self.embedding_scale = sample.shape[1], sample.float().std().item()
         renamed = "cache" in inspect.signature(self.model.base_model.forward).parameters  # Within transformers 5.
         self.cache_argument = "cache" if renamed else "past_key_values"
         self._layers: list[Any] = []
@@ -54,7 +57,7 @@ class Reasoner:
             ) from None
         self._layers = [each for each in self.model.modules() if isinstance(each, peft.tuners.lora.LoraLayer)]
         parts = [part[name] for each in self._layers for part in (each.lora_A, each.lora_B) if name in part]
-        own = nn.ParameterList(part.weight for part in parts)
+        own = nn.ParameterList(part.float().weight for part in parts)  # Small steps would be lost in bfloat16.
         for weight in itertools.chain(trained, own):
             weight.requires_grad_(True)
         self._active = name
@@ -77,7 +80,7 @@ class Reasoner:
         return self.model.get_input_embeddings()(torch.tensor(tokens, dtype=torch.long, device=self.device))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.model.get_output_embeddings()(hidden).float()
+        logits = self.model.get_output_embeddings()(hidden.to(self.dtype)).float()
         if cap := getattr(self.config, "final_logit_softcapping", None):
             logits = cap * (logits / cap).tanh()
         scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)

@@ -46,11 +46,9 @@ def fetching(name: str, key: str, extra: str = "images") -> Iterator[Any]:
             logs.enable_progress_bar()
 
 
-def load_model(cls: Any, name: str, key: str, **options: Any) -> Any:
-    """In float32 and frozen. Weights that the files lack would be left random, so they are an error."""
-    model, report = cls.from_pretrained(
-        name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
-    )
+def load_model(cls: Any, name: str, key: str, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
+    """Frozen. Weights that the files lack would be left random, so they are an error."""
+    model, report = cls.from_pretrained(name, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options)
     if missing := sorted(weight for weight in report["missing_keys"] if "pooler" not in weight):
         raise UserError(f"{key}: the files of '{name}' lack {len(missing)} weight(s), such as {missing[0]}.")
     return model.eval().requires_grad_(False)

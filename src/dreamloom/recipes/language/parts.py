@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 import gymnasium as gym
+import torch
 from torch import nn
 
-from dreamloom.core.devices import choose_device
+from dreamloom.core.devices import choose_device, choose_precision
 from dreamloom.core.errors import UserError
 from dreamloom.core.schema import Config
 from dreamloom.core.targets import build
@@ -23,8 +24,9 @@ def build_agent(config: Config) -> Agent:
     for section in ("weaver", "trigger"):
         if (target := getattr(config, section).target) not in BUILTIN[section]:
             raise UserError(f"{section}.target must be {' or '.join(BUILTIN[section])}, but is '{target}'.")
-    settings = config.reasoner
-    reasoner = Reasoner(settings.model_name, choose_device(config.training.device), settings.system_prompt)
+    settings, device = config.reasoner, choose_device(config.training.device)
+    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[choose_precision(config.training.precision, device, True)]
+    reasoner = Reasoner(settings.model_name, device, dtype, settings.system_prompt)
     check_readable(reasoner)
     weaver = build_section(config, "weaver", list(BUILTIN["weaver"]), (), reasoner=reasoner)
     trigger = build_section(config, "trigger", ["trigger"], (), reasoner=reasoner) if weaver.mid_reply else None

@@ -30,7 +30,10 @@ logger = logging.getLogger(__name__)
 class LanguageRun(Run):
     """The task is opened only for an evaluation, so that answering a prompt needs no data."""
 
-    _SETTABLE = ("eval.*", "training.device", "reasoner.*", "memory.max_insertions", "task.*", "dataset.*", "env.*")
+    _SETTABLE = (
+        *(f"{section}.*" for section in ("eval", "reasoner", "task", "dataset", "env")),
+        *("training.device", "training.precision", "memory.max_insertions"),
+    )
 
     def __init__(self, path: Path, config: Config, agent: Agent, open_arena: Callable[[Agent], Arena]) -> None:
         super().__init__(path, config)

@@ -1,0 +1,77 @@
+"""Generation with a kept cache for each role, against reading everything again at each insertion; and its memory.
+
+    python benchmarks/weaving.py
+
+Both ways run the same code and write the same reply. The slow one only forgets its caches before each insertion.
+"""
+
+import argparse
+import dataclasses
+import statistics
+import time
+
+import torch
+
+from dreamloom.core.config import parse_overrides
+from dreamloom.memory.agent import Agent, Manner
+from dreamloom.memory.reader import Reader
+from dreamloom.memory.speaker import Speaker
+from dreamloom.recipes.language.parts import build_agent, trained_parts
+from dreamloom.recipes.resolve import resolve
+
+PROMPT_TOKENS, INSERTIONS = 512, 5
+
+
+class Regular(Agent):
+    """Weaves at even distances, whatever it writes."""
+
+    def may_weave(self, reply, point):
+        return point in [self.max_new_tokens * n // INSERTIONS for n in range(INSERTIONS)]
+
+
+class Forgetful(Speaker):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.appended = {reader: [] for reader in (self.reasoning, self.weaving, self.triggering)}
+        for reader, kept in self.appended.items():
+            reader.append = lambda *pair, reader=reader, kept=kept: (kept.append(pair), Reader.append(reader, *pair))
+
+    def _weave(self, replies, point):
+        for reader, kept in self.appended.items() if replies else ():
+            reader.__init__(reader.reasoner, reader.adapter, len(self.draws))
+            reader.begin({row: reply.prompt for row, reply in replies.items()})
+            for pair in kept:
+                Reader.append(reader, *pair)
+        super()._weave(replies, point)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
+    args = parser.parse_args()
+    agent = build_agent(resolve("memory", parse_overrides(args.set)))
+    agent = Regular(*(getattr(agent, field.name) for field in dataclasses.fields(agent)))
+    agent.reasoner.chat.ends.clear()
+    agent.trigger.head.bias.data[1] = 1  # It is asked at each point, and always fires.
+    prompts = dict(enumerate(torch.randint(100, 10_000, (args.batch, PROMPT_TOKENS)).tolist()))
+    seconds, tokens = {Speaker: [], Forgetful: []}, {}
+    for _ in range(args.repeats):
+        for kind, times in seconds.items():
+            began = time.perf_counter()
+            replies = kind(agent, Manner("trigger"), range(args.batch)).reply(prompts).values()
+            times.append(time.perf_counter() - began)
+            assert all(len(reply.woven) == INSERTIONS for reply in replies)
+            tokens[kind] = [reply.tokens for reply in replies]
+    kept, again = map(statistics.median, seconds.values())
+    print(f"{agent.reasoner.dtype}, batch {args.batch}, {agent.max_new_tokens} new tokens")
+    print(f"Kept caches {kept:.2f} s, recomputing {again:.2f} s: {again / kept:.2f} times as fast")
+    print("The replies are the same:", tokens[Speaker] == tokens[Forgetful])
+    trained = {weight for part in trained_parts(agent).values() for weight in part.parameters()}
+    frozen = sum(weight.nbytes for weight in set(agent.reasoner.model.parameters()) - trained)
+    print(f"Weights: {1 + sum(weight.nbytes for weight in trained) / frozen:.3f} times the model's {frozen / 1e6:.0f} MB")
+
+
+if __name__ == "__main__":
+    main()
