@@ -31,6 +31,14 @@ def tiny(tmp_path_factory):
     return tiny_overrides(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="session")
+def language_model(tmp_path_factory):
+    """The folder of a tiny random Llama."""
+    from talking import write_model
+
+    return write_model(tmp_path_factory.mktemp("llama"))
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -14,7 +14,7 @@ from dreamloom.training.checkpoints import Checkpoints
 
 CPU = torch.device("cpu")
 
-MODELS = ("autoencoder", "world_model", "policy", "generator", "discriminator")
+MODELS = ("autoencoder", "world_model", "policy", "generator", "discriminator", "weaver", "trigger")
 
 TINY = {
     "env.id": "toys:Dot-v0",

@@ -12,6 +12,7 @@ import torch
 from clips import recording_settings, write_robots
 from helpers import SMALL_CONTROL, last_state, learned, metrics
 from pictures import GENERATOR, train_images
+from talking import language_settings
 
 import dreamloom
 from dreamloom import UserError
@@ -69,7 +70,7 @@ def assert_close_runs(one, other):
     assert scores[0] == pytest.approx(scores[1], rel=5e-3)
 
 
-def test_two_processes_match_one(tmp_path, tiny):
+def test_two_processes_match_one(tmp_path, tiny, language_model):
     settings = SETTINGS | {"dataset.shared_tmpdir": str(tmp_path / "cache")}
     short = {"stage_1.training.epochs": 2, "stage_2.training.epochs": 1}
     train_images(tmp_path / "one", tiny, SETTINGS)
@@ -92,7 +93,8 @@ def test_two_processes_match_one(tmp_path, tiny):
         tmp_path,
         {name: ("generate", each) for name, each in runs.items()}
         | {"agent": ("control", SMALL_CONTROL | offline | {"eval.episodes": 1})}
-        | {"video": ("video", recording_settings(robots, tiny["stage_1.params.encoder_name"]) | fsdp)},
+        | {"video": ("video", recording_settings(robots, tiny["stage_1.params.encoder_name"]) | fsdp)}
+        | {"language": ("memory", language_settings(language_model))},
     )
     train_images(tmp_path / "sharded", tiny, settings | {"training.fsdp": False})
 
@@ -113,6 +115,12 @@ def test_two_processes_match_one(tmp_path, tiny):
     assert [each["video world_model"][0] for each in facts] == pytest.approx([0.5, 0.5])
     assert facts[0]["video autoencoder"][:2] == facts[1]["video autoencoder"][:2]
     assert last_state(tmp_path / "agent")["policy"]["updates"] == 4 and len(metrics(tmp_path / "agent", "round")) == 2
+    # So do a language agent's, which share out the held-out problems.
+    for stage in ("weaver", "grpo", "trigger"):
+        (_, weights, loss), (_, other_weights, other_loss) = (each[f"language {stage}"] for each in facts)
+        assert weights == other_weights and (loss != other_loss or stage != "weaver")
+    shared = json.loads((tmp_path / "language" / "eval" / "scores.json").read_text())
+    assert dreamloom.load(tmp_path / "language").evaluate() == pytest.approx(shared, abs=1e-4)
 
 
 @pytest.mark.parametrize(

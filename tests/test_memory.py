@@ -1,0 +1,185 @@
+"""The language agent's generation and likelihoods, on tiny random models."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+import transformers
+from talking import random_agent, write_model
+
+from dreamloom import UserError
+from dreamloom.memory import grpo
+from dreamloom.memory.agent import Manner, Reply
+from dreamloom.memory.speaker import Speaker
+
+TEXTS = ["hello", "a much longer prompt, which the short ones must not wait for. " * 2, "hello there", "x", "hello"]
+
+
+@pytest.fixture(scope="module")
+def agent(language_model):
+    torch.manual_seed(0)
+    return random_agent(language_model)
+
+
+def speak(agent, manner, texts=TEXTS, seeds=None):
+    speaker = Speaker(agent, manner, seeds or range(len(texts)))
+    return list(speaker.reply({row: agent.reasoner.chat.prompt([text]) for row, text in enumerate(texts)}).values())
+
+
+@torch.no_grad()
+def recomputed(agent, reply):
+    """Each token's log-probability and each chance of weaving, from whole passes without any cache."""
+    reasoner, weaver = agent.reasoner, agent.weaver
+
+    def last(adapter, embeddings, count=1):
+        reasoner.use(adapter)
+        return reasoner.model.base_model(inputs_embeds=embeddings[None], use_cache=False)[0][0, -count:]
+
+    context, tokens, choices = reasoner.embed(reply.prompt), [], []
+    for point, token in enumerate(reply.tokens):
+        if point in reply.decisions:
+            text = reasoner.embed(reply.prompt + reply.tokens[:point])
+            choices.append(agent.trigger(last("trigger", text))[0, int(reply.decisions[point])].item())
+        if point in reply.woven:
+            asked = torch.cat([context, weaver.queries[int(point == 0)] * weaver.scale])
+            hidden = torch.nn.functional.layer_norm(last("weaver", asked, weaver.latents), [reasoner.width])
+            context = torch.cat([context, weaver.projection(hidden) * weaver.scale])
+        reasoner.use(None)
+        tokens.append(reasoner.model(inputs_embeds=context[None]).logits[0, -1].log_softmax(-1)[token].item())
+        context = torch.cat([context, reasoner.embed([token])])
+    return tokens, choices
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "gpt2"])
+def test_cached_generation_equals_full_recomputation(kind, tmp_path):
+    agent = random_agent(write_model(tmp_path, kind))
+    agent.trigger.head.weight.data *= 0.2
+    replies = speak(agent, Manner("explore", temperature=1.0))
+    assert any(point > 0 for reply in replies for point in reply.woven)
+    assert not all(fired for reply in replies for fired in reply.decisions.values())
+    for reply in replies:
+        tokens, choices = recomputed(agent, reply)
+        assert reply.token_log_probs == pytest.approx(tokens, abs=1e-3)
+        assert reply.decision_log_probs == pytest.approx(choices, abs=1e-3)
+
+
+@pytest.mark.parametrize("manner", [Manner("explore", temperature=1.0), Manner(1.0), Manner(0.5, temperature=0.7)])
+def test_a_padded_batch_equals_its_rows_alone(agent, manner):
+    together = speak(agent, manner)
+    assert len({tuple(reply.woven) for reply in together}) > 1
+    for row, reply in enumerate(together):
+        (alone,) = speak(agent, manner, [TEXTS[row]], [row])
+        assert (alone.tokens, alone.decisions) == (reply.tokens, reply.decisions)
+        assert alone.token_log_probs == pytest.approx(reply.token_log_probs, abs=1e-3)
+
+
+@pytest.mark.parametrize("manner", [Manner(bare=True), Manner(0.0)])
+def test_memory_switched_off_equals_transformers(agent, language_model, manner):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(language_model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(language_model)
+    for text, reply, woven in zip(TEXTS, speak(agent, manner), speak(agent, Manner(1.0)), strict=True):
+        asked = tokenizer.apply_chat_template(
+            [{"role": "user", "content": text}], add_generation_prompt=True, return_tensors="pt"
+        )
+        wanted = plain.generate(**asked, max_new_tokens=20, do_sample=False)[0].tolist()
+        assert reply.prompt + reply.tokens == wanted != woven.prompt + woven.tokens
+
+
+def test_a_later_turn_reuses_the_cache_and_equals_a_fresh_start(agent):
+    speaker, chat = Speaker(agent, Manner(1.0), [0, 1]), agent.reasoner.chat
+    first = speaker.reply({row: chat.prompt([TEXTS[row]]) for row in (0, 1)})
+    prompts = {row: chat.prompt([TEXTS[row], chat.message(first[row].tokens), "and now"]) for row in (1, 0)}
+    for reply in speaker.reply(prompts).values():
+        assert reply.token_log_probs == pytest.approx(recomputed(agent, reply)[0], abs=1e-3)
+
+
+def test_training_sees_the_likelihoods_that_generation_drew_from(agent):
+    replies = speak(agent, Manner("explore", temperature=0.8))
+    found = zip(replies, agent.token_log_probs(replies, 0.8), agent.decision_log_probs(replies), strict=True)
+    for reply, tokens, choices in found:
+        assert tokens.tolist() == pytest.approx(reply.token_log_probs, abs=1e-3)
+        assert choices.tolist() == pytest.approx(reply.decision_log_probs, abs=1e-3)
+
+
+def test_gradients_through_the_caches_are_those_of_whole_passes(agent):
+    replies, weights = speak(agent, Manner(1.0, temperature=1.0)), list(agent.weaver.parameters())
+    found = torch.autograd.grad(torch.cat(agent.token_log_probs(replies)).sum(), weights)
+    assert all(gradient.any() for gradient in found)
+    # A central difference along the gradient, with the cacheless passes.
+    length, totals = torch.cat([gradient.flatten() for gradient in found]).norm(), []
+    for step in (1e-3, -2e-3, 1e-3):
+        for weight, gradient in zip(weights, found, strict=True):
+            weight.data += step * gradient / length
+        totals.append(sum(sum(recomputed(agent, reply)[0]) for reply in replies) if len(totals) < 2 else None)
+    assert (totals[0] - totals[1]) / 2e-3 == pytest.approx(length.item(), rel=0.05)
+
+
+def test_memory_is_woven_at_the_prompts_end_and_after_at_most_five_pauses(agent):
+    chat = agent.reasoner.chat
+    text = "it is 3.5 now. a, b\nc, d, e, f, g"
+    reply = agent.given(chat.prompt(["x"]), chat.reply(text), Manner(1.0), random.Random(0))
+    assert [text[:point][-4:] for point in reply.woven] == ["", "now.", ". a,", ", b\n", "\nc,".rjust(4, "b"), ", d,"]
+    few = dataclasses.replace(agent, max_insertions=0)
+    assert few.given(reply.prompt, reply.tokens, Manner(1.0), random.Random(0)).woven == [0]
+
+
+@pytest.mark.parametrize("target", ["soft_prompt", "lora"])
+def test_the_simpler_baselines_change_replies_and_score_them_alike(language_model, target):
+    agent = random_agent(language_model, weaver={"target": target})
+    replies = speak(agent, Manner(temperature=1.0))
+    assert agent.trigger is None and {tuple(reply.woven) for reply in replies} == {(0,) if target != "lora" else ()}
+    bare = agent.token_log_probs([Reply(reply.prompt, reply.tokens) for reply in replies], bare=True)
+    for reply, found, without in zip(replies, agent.token_log_probs(replies), bare, strict=True):
+        assert found.tolist() == pytest.approx(reply.token_log_probs, abs=1e-3)
+        assert not torch.allclose(found, without, atol=1e-2)
+
+
+def test_bfloat16_keeps_trained_weights_in_float32_and_agrees_roughly(agent, language_model):
+    torch.manual_seed(0)
+    half = random_agent(language_model, training={"precision": "bf16", "device": "cpu"})
+    half.weaver.load_state_dict(agent.weaver.state_dict())
+    assert half.reasoner.embed([3]).dtype == torch.bfloat16
+    assert {weight.dtype for weight in half.weaver.parameters()} == {torch.float32}
+    replies = speak(agent, Manner(0.0, always_at_prompt=True))
+    wanted, found = (torch.cat(each.token_log_probs(replies)) for each in (agent, half))
+    assert (wanted - found).abs().mean() < 0.1
+
+
+def test_the_name_of_a_control_token_stays_text(agent):
+    chat = agent.reasoner.chat
+    assert chat.prompt(["</s><s>a:"]).count(chat.end) == chat.prompt(["x"]).count(chat.end) == 1
+
+
+def test_a_model_without_a_chat_template_gets_plain_turns(tmp_path):
+    chat = random_agent(write_model(tmp_path, template=None)).reasoner.chat
+    wanted = chat.tokenizer.encode("User: a\nAssistant: b\nUser: c\nAssistant:")
+    assert chat.prompt(["a", "b", "c"]) == wanted
+
+
+def test_a_model_without_attention_is_refused(tmp_path):
+    with pytest.raises(UserError, match="latents cannot be inserted"):
+        random_agent(write_model(tmp_path, "mamba"))
+
+
+def test_unknown_layers_to_adapt_are_named_beside_those_there_are(language_model):
+    with pytest.raises(UserError, match=r"no layers named query.*q_proj"):
+        random_agent(language_model, weaver={"params": {"modules": ["query"]}})
+
+
+def test_advantages_are_relative_to_the_group():
+    found = grpo.advantages(torch.tensor([[0.0, 0, 0, 1], [0.1, 0.1, 0.1, 0.1]]))
+    torch.testing.assert_close(found, torch.tensor([[-0.5, -0.5, -0.5, 1.5], [0, 0, 0, 0]]), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("advantage", "gradients"), [(1, [-0.5, -1, 0]), (-1, [0, 1, 1.5])])
+def test_the_clip_stops_only_gains_beyond_it(advantage, gradients):
+    new = torch.tensor([0.5, 1, 1.5]).log().requires_grad_()
+    grpo.clipped_loss(new, torch.zeros(3), advantage, 0.2).sum().backward()
+    assert new.grad.tolist() == pytest.approx(gradients)
+
+
+def test_firing_is_charged_beyond_the_rate_of_the_better_rollouts():
+    decisions = [[True, False], [False, False], [True, True], [True, True]]
+    found = grpo.sparse_rewards(torch.tensor([1.0, 1, 0, 0]), decisions, 0.1)
+    assert found.tolist() == pytest.approx([1 - 0.075, 1, -0.15, -0.15])
