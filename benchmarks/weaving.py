@@ -70,7 +70,8 @@ def main() -> None:
     print("The replies are the same:", tokens[Speaker] == tokens[Forgetful])
     trained = {weight for part in trained_parts(agent).values() for weight in part.parameters()}
     frozen = sum(weight.nbytes for weight in set(agent.reasoner.model.parameters()) - trained)
-    print(f"Weights: {1 + sum(weight.nbytes for weight in trained) / frozen:.3f} times the model's {frozen / 1e6:.0f} MB")
+    ratio = 1 + sum(weight.nbytes for weight in trained) / frozen
+    print(f"Weights: {ratio:.3f} times the model's {frozen / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

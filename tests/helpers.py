@@ -1,8 +1,11 @@
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import dreamloom
@@ -13,6 +16,8 @@ from dreamloom.envs.spaces import Spaces
 from dreamloom.training.checkpoints import Checkpoints
 
 CPU = torch.device("cpu")
+REAL = Path(os.environ.get("DREAMLOOM_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+needs_real_data = pytest.mark.skipif(not (REAL / "droid").is_dir(), reason="DREAMLOOM_TEST_DATA has no real data")
 
 MODELS = ("autoencoder", "world_model", "policy", "generator", "discriminator", "weaver", "trigger")
 

@@ -74,8 +74,15 @@ def train_language(model, out, overrides=None, **options):
 
 def random_agent(model, **overrides):
     """Its adapters and its trigger's head do something, where new ones would be zero."""
-    agent = build_agent(resolve({"recipe": "memory"}, {"training": {"precision": "fp32", "device": "cpu"}} | {
-        "reasoner": {"model_name": model, "max_new_tokens": 20}} | overrides, False))
+    agent = build_agent(
+        resolve(
+            {"recipe": "memory"},
+            {"training": {"precision": "fp32", "device": "cpu"}}
+            | {"reasoner": {"model_name": model, "max_new_tokens": 20}}
+            | overrides,
+            False,
+        )
+    )
     for part in filter(None, (agent.weaver, agent.trigger)):
         for weight in part.parameters():
             torch.nn.init.normal_(weight, std=0.3 if weight.ndim < 3 else 1)

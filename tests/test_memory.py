@@ -55,7 +55,7 @@ def recomputed(agent, reply):
 def test_cached_generation_equals_full_recomputation(kind, tmp_path):
     agent = random_agent(write_model(tmp_path, kind))
     agent.trigger.head.weight.data *= 0.2
-    replies = speak(agent, Manner("explore", temperature=1.0))
+    replies = speak(agent, Manner("explore", temperature=1.0), TEXTS * 2)
     assert any(point > 0 for reply in replies for point in reply.woven)
     assert not all(fired for reply in replies for fired in reply.decisions.values())
     for reply in replies:
@@ -108,11 +108,11 @@ def test_gradients_through_the_caches_are_those_of_whole_passes(agent):
     assert all(gradient.any() for gradient in found)
     # A central difference along the gradient, with the cacheless passes.
     length, totals = torch.cat([gradient.flatten() for gradient in found]).norm(), []
-    for step in (1e-3, -2e-3, 1e-3):
+    for step in (1e-4, -2e-4, 1e-4):
         for weight, gradient in zip(weights, found, strict=True):
             weight.data += step * gradient / length
         totals.append(sum(sum(recomputed(agent, reply)[0]) for reply in replies) if len(totals) < 2 else None)
-    assert (totals[0] - totals[1]) / 2e-3 == pytest.approx(length.item(), rel=0.05)
+    assert (totals[0] - totals[1]) / 2e-4 == pytest.approx(length.item(), rel=0.05)
 
 
 def test_memory_is_woven_at_the_prompts_end_and_after_at_most_five_pauses(agent):

@@ -5,7 +5,6 @@ import os
 import pickle
 import shutil
 import warnings
-from pathlib import Path
 
 import av
 import numpy as np
@@ -25,7 +24,7 @@ from clips import (
     write_video,
 )
 from gymnasium import spaces
-from helpers import Crash, cli, stored_episodes
+from helpers import REAL, Crash, cli, needs_real_data, stored_episodes
 from pictures import write
 
 from dreamloom import UserError
@@ -33,9 +32,6 @@ from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.spaces import Spaces
 from dreamloom.recipes.datasets import import_dataset, inspect
 from dreamloom.recordings import video
-
-REAL = Path(os.environ.get("DREAMLOOM_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
-needs_real_data = pytest.mark.skipif(not (REAL / "droid").is_dir(), reason="DREAMLOOM_TEST_DATA has no real data")
 
 
 def shown(store, number, camera="video"):

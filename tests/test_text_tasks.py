@@ -7,7 +7,7 @@ import random
 import datasets
 import gymnasium as gym
 import pytest
-from helpers import shared_data
+from helpers import REAL, needs_real_data
 from talking import write_lines
 
 from dreamloom import UserError
@@ -147,15 +147,18 @@ def test_a_users_function_scores_and_is_checked(tmp_path):
 
 def test_gsm8k_learns_solutions_and_scores_numbers(tmp_path):
     for split in ("train", "test"):
-        write_lines(tmp_path / f"{split}.jsonl", [{"question": split, "answer": "2*500=<<2*500=1000>>1000\n#### 1,000"}])
+        write_lines(
+            tmp_path / f"{split}.jsonl", [{"question": split, "answer": "2*500=<<2*500=1000>>1000\n#### 1,000"}]
+        )
     task = Gsm8k(DatasetConfig(data_dir=str(tmp_path)))
     (problem,) = task.problems("heldout")
     assert (problem.prompt, problem.solution) == ("test", "2*500=1000\n#### 1,000")
     assert [task.score(problem, reply) for reply in ("So she has $1000.", "100")] == [1, 0]
 
 
+@needs_real_data
 def test_each_real_gsm8k_solution_passes_and_a_neighbours_rarely_does():
-    task = Gsm8k(DatasetConfig(data_dir=str(shared_data("gsm8k"))))
+    task = Gsm8k(DatasetConfig(data_dir=str(REAL / "gsm8k")))
     problems = Questions(task, False).problems["heldout"]
     assert all(task.score(problem, problem.solution) for problem in problems)
     assert sum(map(task.score, problems, [each.solution for each in problems[1:]])) < 0.05 * len(problems)

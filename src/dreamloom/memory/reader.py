@@ -5,7 +5,6 @@ pass, none waits on another's padding, and nothing is computed twice. Gradients 
 reads in the same way as generation.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -180,4 +179,6 @@ def check_readable(reasoner: Reasoner) -> None:
 
 
 def _common(sequences: Sequence[Sequence[int]]) -> int:
-    return len(os.path.commonprefix([tuple(each) for each in sequences]))  # type: ignore[type-var]
+    """The length of what all begin with."""
+    differing = (place for place, tokens in enumerate(zip(*sequences, strict=False)) if len(set(tokens)) > 1)
+    return next(differing, min(map(len, sequences)))

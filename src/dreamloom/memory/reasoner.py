@@ -30,7 +30,7 @@ class Reasoner:
         self.config = self.model.to(device).config.get_text_config()
         # Every position is attended to, which is what a sliding window does until it is full.
         limits = [getattr(self.config, key, None) for key in ("max_position_embeddings", "sliding_window")]
-        context = min(filter(None, limits), default=tokenizer.model_max_length)
+        context = min(filter(None, limits), default=min(tokenizer.model_max_length, 2**31))
         self.chat = Chat(tokenizer, self.model.generation_config.eos_token_id, context, system_prompt)
         sample = self.embed(range(0, self.config.vocab_size, self.config.vocab_size // 512 + 1))
         self.width, self.embedding_scale = sample.shape[1], sample.float().std().item()

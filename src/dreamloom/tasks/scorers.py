@@ -12,28 +12,8 @@ _WORD = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:\.\d+)+|\w+(?:(?:-|'(?!s\b))\w+)*)
 _DRESSING = frozenset("\"'`*[](){}$")
 _SEPARATORS = frozenset(",;\n")
 _STOPS = frozenset(".!:")
-_LEAD_INS = frozenset(
-    (
-        "is",
-        "are",
-        "was",
-        "were",
-        "be",
-        "'s",
-        "=",
-        "a",
-        "an",
-        "the",
-        "his",
-        "her",
-        "their",
-        "its",
-        "in",
-        "at",
-        "of",
-        "by",
-    )
-) | {"get", "gives", "becomes", "called", "answer"}
+_LEAD_INS = frozenset(("is", "are", "was", "were", "be", "'s", "=", "get", "gives", "becomes", "called", "answer"))
+_LEAD_INS |= {"a", "an", "the", "his", "her", "their", "its", "in", "at", "of", "by"}
 _FOLLOWERS = frozenset(("is", "are", "was", "were", "of", "to", "because", "since", "as", "which", "<"))
 _DENIALS = frozenset(("not", "never", "nor", "or", "isn't", "aren't", "wasn't", "weren't"))
 
