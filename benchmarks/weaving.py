@@ -54,7 +54,7 @@ def main() -> None:
     agent = build_agent(resolve({"recipe": "memory"}, parse_overrides(args.set), False))
     agent = Regular(*(getattr(agent, field.name) for field in dataclasses.fields(agent)))
     agent.reasoner.chat.ends.clear()
-    agent.trigger.head.bias.data[1] = 1  # It is asked at each point, and always fires.
+    agent.trigger.head.bias.data[1::2] = 1  # It is asked at each point, and always fires.
     prompts = dict(enumerate(torch.randint(100, 10_000, (args.batch, PROMPT_TOKENS)).tolist()))
     seconds, tokens = {Speaker: [], Forgetful: []}, {}
     for _ in range(args.repeats):

@@ -40,7 +40,7 @@ def recomputed(agent, reply):
     for point, token in enumerate(reply.tokens):
         if point in reply.decisions:
             text = reasoner.embed(reply.prompt + reply.tokens[:point])
-            choices.append(agent.trigger(last("trigger", text))[0, int(reply.decisions[point])].item())
+            choices.append(agent.trigger(last("trigger", text), [point])[0, int(reply.decisions[point])].item())
         if point in reply.woven:
             asked = torch.cat([context, weaver.queries[int(point == 0)] * weaver.scale])
             hidden = torch.nn.functional.layer_norm(last("weaver", asked, weaver.latents), [reasoner.width])
@@ -54,7 +54,7 @@ def recomputed(agent, reply):
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma2", "gpt2"])
 def test_cached_generation_equals_full_recomputation(kind, tmp_path):
     agent = random_agent(write_model(tmp_path, kind))
-    agent.trigger.head.weight.data *= 0.2
+    agent.trigger.head.weight.data *= 0.05
     replies = speak(agent, Manner("explore", temperature=1.0), TEXTS * 2)
     assert any(point > 0 for reply in replies for point in reply.woven)
     assert not all(fired for reply in replies for fired in reply.decisions.values())
@@ -170,6 +170,11 @@ def test_unknown_layers_to_adapt_are_named_beside_those_there_are(language_model
 def test_advantages_are_relative_to_the_group():
     found = grpo.advantages(torch.tensor([[0.0, 0, 0, 1], [0.1, 0.1, 0.1, 0.1]]))
     torch.testing.assert_close(found, torch.tensor([[-0.5, -0.5, -0.5, 1.5], [0, 0, 0, 0]]), atol=1e-3, rtol=0)
+
+
+def test_a_penalty_in_a_failing_group_stays_small_beside_a_success():
+    found = grpo.advantages(torch.tensor([[0.0, -0.02], [0, 0.98]]), scaled=False)
+    torch.testing.assert_close(found, torch.tensor([[0.01, -0.01], [-0.49, 0.49]]))
 
 
 @pytest.mark.parametrize(("advantage", "gradients"), [(1, [-0.5, -1, 0]), (-1, [0, 1, 1.5])])

@@ -321,9 +321,9 @@ class MemoryConfig:
     grpo_updates: Natural = 0
     trigger_updates: Natural = 0
     max_insertions: Natural = 5
-    mid_reply_rate: Fraction = 0.25
+    mid_reply_rate: Fraction = 0.1
     attempts: Count = 8
-    sparsity: Weight = 0.1
+    sparsity: Weight = 0.2
 
 
 @dataclass

@@ -43,7 +43,8 @@ class _LanguageBenchmark:
             others["always_firing"] = dataclasses.replace(self.manner, firing=1.0)
             others["random_firing"] = dataclasses.replace(self.manner, firing=rate)
         played |= {name: self._play(name, manner) for name, manner in others.items()}
-        scores, chat = {}, self.arena.agent.reasoner.chat
+        scores: Scores = {}
+        chat = self.arena.agent.reasoner.chat
         for name, episodes in played.items():
             replies = [reply for episode in episodes for reply in episode.replies]
             found = measure(episodes) | {

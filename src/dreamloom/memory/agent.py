@@ -92,7 +92,8 @@ class Agent:
                 reply.decisions[point] = (point == 0 and manner.always_at_prompt) or draws[row].random() < manner.firing
         elif replies:
             assert self.trigger is not None
-            choices = self.trigger(torch.stack([hidden[-1] for hidden in reader.read(list(replies))]))
+            hidden = torch.stack([states[-1] for states in reader.read(list(replies))])
+            choices = self.trigger(hidden, [point] * len(replies))
             for (row, reply), choice in zip(replies.items(), choices.cpu(), strict=True):
                 bar = draws[row].random() if manner.firing == "explore" else 0.5
                 fired = reply.decisions[point] = choice[1].exp().item() > bar
@@ -128,7 +129,8 @@ class Agent:
         for row, reply in enumerate(replies):
             reader.append(row, self.reasoner.embed(reply.tokens[: max(reply.decisions)]))
         for reply, hidden in zip(replies, reader.read(range(len(replies))), strict=True):
-            choices = self.trigger(hidden[[point - max(reply.decisions) - 1 for point in reply.decisions]])
+            points = list(reply.decisions)
+            choices = self.trigger(hidden[[point - points[-1] - 1 for point in points]], points)
             found.append(choices[range(len(choices)), [int(fired) for fired in reply.decisions.values()]])
         return found
 

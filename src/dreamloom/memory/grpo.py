@@ -6,9 +6,13 @@ import torch
 from torch import Tensor
 
 
-def advantages(rewards: Tensor) -> Tensor:
-    """A = (r − mean) / (std + 1e-4) within each group. `rewards` is [groups, members]."""
-    centred = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+def advantages(rewards: Tensor, scaled: bool = True) -> Tensor:
+    """A = (r − mean) / (std + 1e-4) within each group, or if not `scaled` r − mean. `rewards` is [groups, members].
+
+    Rewards with a penalty must not be scaled. Where all of a group fail, the least penalty would count as much as
+    success does elsewhere, and a trigger then learns never to fire.
+    """
+    centred = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4 if scaled else 1)
     return centred * (rewards.amax(1, keepdim=True) > rewards.amin(1, keepdim=True))  # Else rounding is a signal.
 
 

@@ -11,6 +11,7 @@ from dreamloom.memory.reader import Reader
 from dreamloom.memory.reasoner import Reasoner
 
 WEAVER, TRIGGER = "weaver", "trigger"  # The adapters' names.
+HEAD_GAIN = 100
 
 
 class Memory(nn.Module):
@@ -86,13 +87,17 @@ class Trigger(nn.Module):
     ) -> None:
         super().__init__()
         self.lora = reasoner.add_adapter(TRIGGER, rank, alpha, modules)
-        self.head = nn.Linear(reasoner.width, 2)
+        self.head = nn.Linear(reasoner.width, 4)
         for weight in self.head.parameters():
             nn.init.zeros_(weight)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        """The log-probabilities of skipping and of weaving."""
-        return self.head(_normalised(hidden)).float().log_softmax(-1)
+    def forward(self, hidden: Tensor, points: Sequence[int]) -> Tensor:
+        """The log-probabilities of skipping and of weaving. One step of Adam moves them alike at any width.
+
+        The prompt's end has a head of its own. What is gained there would else drag all other points along.
+        """
+        logits = self.head(_normalised(hidden) * (HEAD_GAIN / hidden.shape[-1])).float().view(-1, 2, 2)
+        return logits[range(len(points)), [int(point == 0) for point in points]].log_softmax(-1)
 
 
 def _normalised(hidden: Tensor) -> Tensor:

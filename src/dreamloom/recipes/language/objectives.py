@@ -114,7 +114,7 @@ class Grpo:
         if self.trigger:
             decisions = [[d for reply in each.replies for d in reply.decisions.values()] for each in episodes]
             rewards = grpo.sparse_rewards(rewards, decisions, self.config.memory.sparsity)
-        advantages = grpo.advantages(rewards.view(size, -1)).flatten()
+        advantages = grpo.advantages(rewards.view(size, -1), scaled=not self.trigger).flatten()
         self.taught += int(advantages.count_nonzero())
         self._kept.append(Rollouts(episodes, advantages.tolist()))
         return self._kept[-1]

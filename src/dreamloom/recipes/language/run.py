@@ -14,7 +14,7 @@ from dreamloom.core.seeds import derive_seed
 from dreamloom.core.team import Team
 from dreamloom.evaluation.evaluator import evaluate
 from dreamloom.evaluation.language import DialogueBenchmark, QuestionBenchmark
-from dreamloom.memory.agent import Agent, Manner
+from dreamloom.memory.agent import Agent, Manner, Reply
 from dreamloom.memory.arena import Arena
 from dreamloom.memory.speaker import Speaker
 from dreamloom.recipes.folders import explaining_failures
@@ -58,7 +58,8 @@ class LanguageRun(Run):
             raise UserError(f"count must be at least 1, but is {count}.")
         if count > 1 and not self._manner.temperature:
             logger.warning("The replies are all the same, since reasoner.temperature is 0.")
-        chat, size, replies = self._agent.reasoner.chat, self.config.eval.batch_size, []
+        chat, size = self._agent.reasoner.chat, self.config.eval.batch_size
+        replies: list[Reply] = []
         self._agent.check_fits(prompt := chat.prompt([text]), "The prompt")
         for start in range(0, count, size):
             seeds = [derive_seed(seed, "sample", number) for number in range(start, min(start + size, count))]

@@ -7,7 +7,7 @@ task:
   target: reasoning_gym
   params: {name: word_sequence_reversal, options: {max_words: 4}}
 
-memory: {supervised_updates: 150, grpo_updates: 0, trigger_updates: 12}
+memory: {supervised_updates: 220, grpo_updates: 0, trigger_updates: 16}
 
 # A batch is counted in problems. GRPO plays each of them grpo.group_size times.
 weaver:
