@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import random
 import statistics
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, TypeVar
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 HELDOUT_STARTS, TRAINING_SEEDS = 2**29, range(2**30, 2**31)
 COMMONEST_TRIED = 3
+QUIET_SECONDS = 30
 LOSS_BATCH = 8  # The logits of whole replies are large.
 
 
@@ -66,10 +68,14 @@ class _LanguageBenchmark:
 
     def _shared_out(self, work: Callable[[Sequence[int]], list[T]], size: int) -> list[T]:
         """A result for each seed, in order, whichever process worked it out."""
-        own = self.seeds[self.team.rank :: self.team.size]
-        parts = self.team.gather(
-            [each for start in range(0, len(own), size) for each in work(own[start : start + size])]
-        )
+        own, told = self.seeds[self.team.rank :: self.team.size], time.monotonic()
+        results: list[T] = []
+        for start in range(0, len(own), size):
+            if self.team.is_main and time.monotonic() - told > QUIET_SECONDS:
+                logger.info("    %d%% done", 100 * start // len(own))
+                told = time.monotonic()
+            results += work(own[start : start + size])
+        parts = self.team.gather(results)
         return [parts[index % self.team.size][index // self.team.size] for index in range(len(self.seeds))]
 
     def _transcript(self, name: str, episode: Episode) -> dict[str, Any]:
