@@ -28,8 +28,10 @@ SETTINGS = {
     "default": {},
     "soft_prompt": {"weaver.target": "soft_prompt", "weaver.training.scheduler.base_lr": 0.1},
     "lora": {"weaver.target": "lora", "weaver.training.scheduler.base_lr": 2e-3},
-    "search": {"task.target": "search", "task.max_turns": 3, "reasoner.max_new_tokens": 24},
-    "gsm8k": {"task.target": "gsm8k", "reasoner.max_new_tokens": 192, "memory.trigger_updates": 0},
+    "search": {"task.target": "search", "task.max_turns": 3, "reasoner.max_new_tokens": 24}
+    | {"memory.supervised_updates": 100, "memory.trigger_updates": 0, "memory.mid_reply_rate": 0.25},
+    "gsm8k": {"task.target": "gsm8k", "reasoner.max_new_tokens": 192, "memory.trigger_updates": 0}
+    | {"memory.supervised_updates": 40, "memory.mid_reply_rate": 0.25},
 }
 TRIAL_UPDATES = 12
 

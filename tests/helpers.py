@@ -21,7 +21,29 @@ needs_real_data = pytest.mark.skipif(not (REAL / "droid").is_dir(), reason="DREA
 
 MODELS = ("autoencoder", "world_model", "policy", "generator", "discriminator", "weaver", "trigger")
 
-TINY = {
+# The recipe atari with the models that take any observation.
+SPRITES = {
+    "stage_1.target": "small",
+    "stage_1.params.whitening": 0.2,
+    "stage_1.training.scheduler": {"type": "linear", "decay_end_epoch": 1, "base_lr": 5e-3, "final_lr": 5e-4},
+    "stage_2.target": "mlp",
+    "stage_2.params.context_noise": 0.3,
+    "stage_2.params.outcome_weight": 0.1,
+    "stage_2.training.optimizer": {"type": "adamw", "weight_decay": 0.5},
+    "stage_2.training.scheduler.base_lr": 1.8e-3,
+    "policy.params.frames": 3,
+    "agent.longest_hold": None,
+    "agent.warmup_hold": 3,
+    "agent.catch_up": 2,
+    "agent.clip_rewards": False,
+    "agent.entropy_weight": 0.06,
+    "transport": {"t_eps": 1.0, "pure_noise_share": 0.5},
+    "sampler.num_steps": 1,
+    "misc.time_dist_shift_dim": 4096,
+    "training.image_size": 64,
+    "training.precision": "fp32",
+}
+TINY = SPRITES | {
     "env.id": "toys:Dot-v0",
     "env.steps": 400,
     "env.num_envs": 2,

@@ -38,7 +38,7 @@ def dot(tmp_path_factory):
     }
     settings |= {"agent.world_model_updates": 100, "stage_1.params.sprites": 1, "stage_2.params.context": 1}
     run = train_tiny(tmp_path_factory.mktemp("dot"), settings)
-    run.world_model.outcome[1].bias[0] -= 50  # So that no episode ends by chance.
+    run.world_model.outcome.network[1].bias[0] -= 50  # So that no episode ends by chance.
     return run
 
 

@@ -1,5 +1,6 @@
 """Two processes under torchrun against one. Starting them is slow, so one launch trains several runs."""
 
+import itertools
 import json
 import os
 import socket
@@ -10,12 +11,14 @@ from pathlib import Path
 import pytest
 import torch
 from clips import recording_settings, write_robots
-from helpers import SMALL_CONTROL, last_state, learned, metrics
+from helpers import SMALL_CONTROL, TINY, Crash, last_state, learned, metrics, train_tiny
 from pictures import GENERATOR, train_images
 from talking import language_settings
 
 import dreamloom
 from dreamloom import UserError
+from dreamloom.data.store import EpisodeStore
+from dreamloom.recipes.agents.experience import Experience
 from dreamloom.recipes.agents.record import record
 
 SCRIPT = """
@@ -28,6 +31,8 @@ Stream._load = lambda self, pick, position: drawn.append((self.with_pictures, pi
 
 def watched(self):
     update(self)
+    if windows := getattr(getattr(self.task.batch, "__self__", None), "windows", None):
+        facts[name, "seen"] = len(windows.age)
     weight = next((each for each in self.task.module.parameters() if each.ndim == 2), None)
     if weight is not None:
         held = weight.to_local() if hasattr(weight, "to_local") else weight
@@ -70,7 +75,21 @@ def assert_close_runs(one, other):
     assert scores[0] == pytest.approx(scores[1], rel=5e-3)
 
 
+def crash_while_playing(folder):
+    act = Experience.act
+
+    def acting(self):
+        if self.steps == 250:
+            raise Crash
+        act(self)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(Experience, "act", acting)
+        train_tiny(folder, {"training.checkpoint_seconds": 0.05})
+
+
 def test_two_processes_match_one(tmp_path, tiny, language_model):
+    crash_while_playing(tmp_path / "resumed")
     settings = SETTINGS | {"dataset.shared_tmpdir": str(tmp_path / "cache")}
     short = {"stage_1.training.epochs": 2, "stage_2.training.epochs": 1}
     train_images(tmp_path / "one", tiny, SETTINGS)
@@ -93,6 +112,7 @@ def test_two_processes_match_one(tmp_path, tiny, language_model):
         tmp_path,
         {name: ("generate", each) for name, each in runs.items()}
         | {"agent": ("control", SMALL_CONTROL | offline | {"eval.episodes": 1})}
+        | dict.fromkeys(("online", "resumed"), ("atari", TINY))
         | {"video": ("video", recording_settings(robots, tiny["stage_1.params.encoder_name"]) | fsdp)}
         | {"language": ("memory", language_settings(language_model))},
     )
@@ -108,10 +128,14 @@ def test_two_processes_match_one(tmp_path, tiny, language_model):
     for epoch in (slice(0, 12), slice(12, 24)):
         assert len({index for each in facts for index in each["two drawn"][epoch]}) == 24
     assert [each[f"{name} generator"][0] for each in facts for name in ("two", "sharded")] == [1, 0.5, 1, 0.5]
-    # An offline agent's processes keep the same weights, and learn from different batches.
-    for model in ("world_model", "policy"):
-        (_, weights, loss), (_, other_weights, other_loss) = (each[f"agent {model}"] for each in facts)
+    # An agent's processes keep the same weights, and learn from different batches.
+    for run, model in itertools.product(("agent", "online", "resumed"), ("world_model", "policy")):
+        (_, weights, loss), (_, other_weights, other_loss) = (each[f"{run} {model}"] for each in facts)
         assert weights == other_weights and loss != other_loss
+    # Online, they share one budget of steps, and each sees them all.
+    for run in ("online", "resumed"):
+        assert EpisodeStore(tmp_path / run / "episodes").transitions == last_state(tmp_path / run)["env_steps"] == 400
+        assert facts[0][f"{run} seen"] == facts[1][f"{run} seen"] > 400
     assert [each["video world_model"][0] for each in facts] == pytest.approx([0.5, 0.5])
     assert facts[0]["video autoencoder"][:2] == facts[1]["video autoencoder"][:2]
     assert last_state(tmp_path / "agent")["policy"]["updates"] == 4 and len(metrics(tmp_path / "agent", "round")) == 2
@@ -126,7 +150,7 @@ def test_two_processes_match_one(tmp_path, tiny, language_model):
 @pytest.mark.parametrize(
     ("recipe", "out", "message"),
     [
-        ("atari", "run", "Online, an agent trains in one process"),
+        ("atari", "run", "model-free agent learns as it plays"),
         ("generate", None, "Give --out"),
         ("generate", "run", "× 3 process"),
     ],
@@ -134,4 +158,6 @@ def test_two_processes_match_one(tmp_path, tiny, language_model):
 def test_what_several_processes_cannot_do_is_refused(tmp_path, tiny, monkeypatch, recipe, out, message):
     monkeypatch.setenv("WORLD_SIZE", "3")
     with pytest.raises(UserError, match=message):
-        dreamloom.train(recipe, tiny if recipe == "generate" else {}, out and Path(tmp_path, out))
+        dreamloom.train(
+            recipe, tiny if recipe == "generate" else {"agent.model_free": True}, out and Path(tmp_path, out)
+        )

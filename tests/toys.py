@@ -53,6 +53,39 @@ class Dot(gym.Env):
         return frame
 
 
+class Catch(gym.Env):
+    """A striped paddle catches a falling ball for a point, or loses one of three lives, which a bar shows."""
+
+    observation_space = spaces.Box(0, 255, (48, 48, 3), np.uint8)
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.paddle, self.lives, self.t = 20, 3, 0
+        self.serve()
+        return self.frame(), {"lives": self.lives}
+
+    def serve(self):
+        self.ball = [8, 4 * int(self.np_random.integers(2, 10))]
+
+    def step(self, action):
+        self.paddle, self.t = min(max(self.paddle + (0, -4, 4)[action], 0), 40), self.t + 1
+        self.ball[0] += 4
+        landed = self.ball[0] > 40
+        caught = landed and 0 <= self.ball[1] - self.paddle < 8
+        if landed:
+            self.lives -= not caught
+            self.serve()
+        return self.frame(), float(caught), not self.lives, self.t == 90, {"lives": self.lives}
+
+    def frame(self):
+        frame = np.full((48, 48, 3), 40, np.uint8)
+        frame[:3, : 8 * self.lives] = (200, 0, 0)
+        frame[42:44, self.paddle : self.paddle + 8], frame[44:46, self.paddle : self.paddle + 8] = 255, (0, 200, 0)
+        frame[self.ball[0] : self.ball[0] + 2, self.ball[1] : self.ball[1] + 2] = (200, 200, 0)
+        return frame
+
+
 class Unrepeatable(gym.Env):
     """No two observations are the same, whatever the seed."""
 
@@ -186,6 +219,7 @@ class FailingWorldModel(MlpWorldModel):
 
 
 gym.register("Counting-v0", Counting)
+gym.register("Catch-v0", Catch)
 gym.register("Coin-v0", Coin, max_episode_steps=50)
 gym.register("Cue-v0", Cue)
 gym.register("Slider-v0", Slider, max_episode_steps=15)

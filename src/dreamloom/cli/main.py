@@ -148,6 +148,25 @@ def bench(run: RunFolder, overrides: Overrides = None, as_json: AsJson = False, 
     _print(lambda: dreamloom.load(run, overrides, trust_code=trust_code).bench(), describe_speed, as_json)
 
 
+@app.command()
+def atari100k(
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE|FILE.yaml", help="Such as atari-full.")],
+    out: Annotated[Path, typer.Option(help="The folder of all the runs. One that holds some is resumed.")],
+    overrides: Overrides = None,
+    games: Annotated[str | None, typer.Option(help="Such as Boxing,Pong. By default all 26.")] = None,
+    seeds: Annotated[str, typer.Option(help="Such as 1,2,3.")] = "1,2",
+    jobs: Annotated[int, typer.Option(min=1, help="Runs at a time, which share the cores.")] = 1,
+    smoke: Annotated[bool, typer.Option("--smoke", help="Shrink every run to seconds.")] = False,
+) -> None:
+    """Train on Atari games and seeds, and write the table of human-normalised scores."""
+    from dreamloom.recipes.agents.suite import run_suite
+    from dreamloom.report.progress import showing
+
+    with showing():
+        text = run_suite(recipe, overrides or [], games, seeds, out, jobs, smoke)
+    print(text)
+
+
 Recordings = Annotated[Path, typer.Argument(metavar="PATH", help="Videos, or a data set in a format that is known.")]
 ReaderOverrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as dataset.params.fps=10.")

@@ -44,6 +44,7 @@ class Step(NamedTuple):
     first: Tensor  # `observation` begins an episode
     valid: Tensor  # the action was carried out
     final: Observation | None = None  # what the action led to, where that differs from `observation` in some row
+    life_lost: Tensor | None = None  # in a game that counts lives
 
     @property
     def done(self) -> Tensor:

@@ -20,11 +20,16 @@ def choose_device(name: str) -> torch.device:
 def choose_precision(name: str, device: torch.device, large: bool = False) -> str:
     """`auto` is bfloat16 only where that is in hardware: on most CPUs it is far slower than float32.
 
-    A CPU's instructions for it count for a `large` model alone, since a small one loses their gain in conversions.
+    A CPU's instructions for it count for a `large` model or with `fastest`, since a small batch of a small model
+    loses their gain in conversions.
     """
-    if name != "auto":
+    if name not in ("auto", "fastest"):
         return name
-    if large and device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)():
+    if (
+        (large or name == "fastest")
+        and device.type == "cpu"
+        and getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+    ):
         return "bf16"
     return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
 

@@ -58,8 +58,9 @@ class UpdateConfig:
 class TrainingConfig(UpdateConfig):
     global_seed: Seed = 0
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fastest", "fp32", "bf16"] = "auto"
     compile: bool = False
+    cuda_graphs: bool = False
     fsdp: bool = False
     log_interval: Count = 100
     checkpoint_seconds: Positive = 45.0
@@ -272,6 +273,7 @@ class AgentConfig:
     model_free: bool = False
     warmup_steps: Count = 1000
     warmup_hold: Annotated[float, Bounds("at least 1", 1)] = 1.0
+    longest_hold: Count | None = None
     round_steps: Count = 1000
     autoencoder_updates: Natural = 1000
     refit_rounds: list[Count] = field(default_factory=list)
@@ -288,6 +290,7 @@ class AgentConfig:
     entropy_weight: Weight = 0.001
     normalize_returns: bool = True
     clip_rewards: bool = False
+    life_ends: bool = False
     continuous_gradient: Literal["dynamics", "reinforce"] = "dynamics"
     uncertainty_penalty: Weight = 0.0
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dreamloom.core.batched import LATENT, Observation, Step
 from dreamloom.data.latents import LatentCache
-from dreamloom.data.store import End, EpisodeStore, observation_name
+from dreamloom.data.store import LIFE_LOST, End, EpisodeStore, observation_name
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Recorder:
             self._pending[row].append({name: array[row] for name, array in arrays.items()})
 
     def add(self, action: Tensor, step: Step) -> None:
-        arrays = self._arrays(step.final or step.observation, action, step.reward)
+        arrays = self._arrays(step.final or step.observation, action, step.reward, step.life_lost)
         flags = zip(step.valid.tolist(), step.terminated.tolist(), step.truncated.tolist(), strict=True)
         for row, (valid, terminated, truncated) in enumerate(flags):
             if valid:
@@ -89,9 +89,12 @@ class Recorder:
             for arrays in state["pending"]
         ]
 
-    def _arrays(self, observation: Observation, action: Tensor, reward: Tensor) -> dict[str, np.ndarray]:
+    def _arrays(
+        self, observation: Observation, action: Tensor, reward: Tensor, life_lost: Tensor | None = None
+    ) -> dict[str, np.ndarray]:
         tensors = {key if key == LATENT else observation_name(key): value for key, value in observation.items()}
         tensors |= {"action": action, "reward": reward}
+        tensors[LIFE_LOST] = torch.zeros(len(reward), dtype=torch.bool) if life_lost is None else life_lost
         return {name: tensor.numpy(force=True).copy() for name, tensor in tensors.items()}
 
     def _flush(self, row: int, end: End | None = None) -> None:
@@ -99,6 +102,8 @@ class Recorder:
             return
         arrays = _stack(self._pending[row])
         latents = arrays.pop(LATENT, None)
+        if not arrays[LIFE_LOST].any():
+            del arrays[LIFE_LOST]
         if self.store.conflicts(arrays, self._episodes[row], end):
             logger.warning("The steps after the checkpoint came out differently. Those already stored are kept too.")
             self.store.keep_ahead()

@@ -17,6 +17,7 @@ from dreamloom.core.files import sync, write_text
 from dreamloom.core.spec import Spec
 
 FORMAT_VERSION = 1
+LIFE_LOST = "life_lost"  # an array that only the chunks with such a row have
 
 End = Literal["terminated", "truncated"]
 Chunk = dict[str, Any]
@@ -111,6 +112,11 @@ class EpisodeStore:
         while self.chunks < chunks:
             self._reveal()
 
+    def follow(self, chunks: int) -> None:
+        """Take in what another process has appended, and show that many chunks."""
+        self._read_index()
+        self.rewind(chunks)
+
     def conflicts(self, arrays: Mapping[str, np.ndarray], episode: int | None, end: End | None) -> bool:
         """Whether a rewound store holds other rows at the place where these would go."""
         return self.chunks < len(self._written) and not self._is_next(self._pack(arrays, episode, end)[0])
@@ -191,6 +197,15 @@ class EpisodeStore:
             previous[rows[0]], previous[rows[1:]], age[rows] = rows[0], rows[:-1], np.arange(len(rows))
             terminal[rows[-1]] = self.end(number) == "terminated"
         return previous, age, terminal
+
+    def lives_lost(self, start: int) -> np.ndarray:
+        """Whether a life was lost in each row from `start` on, at which a chunk begins."""
+        lost = np.zeros(self.rows - start, bool)
+        for index in range(self._chunk_of(start), self.chunks):
+            if LIFE_LOST in self._written[index]["arrays"]:
+                rows = np.arange(self._starts[index], self._starts[index + 1])
+                lost[rows - start] = self.read(LIFE_LOST, rows)
+        return lost
 
     def _chunk_of(self, row: int) -> int:
         if not 0 <= row < self.rows:
@@ -273,7 +288,8 @@ class EpisodeStore:
         if not (self._data.exists() and self._index.exists()):
             raise UserError(f"The episode store {self.path} lacks data.bin or index.jsonl. Restore it from a copy.")
         with self._index.open("rb") as lines:
-            for number, line in enumerate(lines, 1):
+            lines.seek(self._sizes[-1][1])
+            for number, line in enumerate(lines, len(self._written) + 1):
                 if not line.endswith(b"\n"):
                     break
                 try:

@@ -39,12 +39,13 @@ class Windows:
         clip_rewards: bool = False,
         recency: float = 0.0,
         early_share: float = 0.0,
+        life_ends: bool = False,
     ) -> None:
         self.store, self.spec, self.device = store, store.spec, device
         self.scenes: Callable[[np.ndarray], dict[str, Tensor]] = lambda episodes: {}
         self._clip_rewards, self._recency, self._early_share = clip_rewards, recency, early_share
         self._actions = np.zeros((0, *store.spec.action.shape), np.int8)
-        self._rewards = np.zeros(0, np.float32)
+        self._rewards, self._life_ends, self._lost = np.zeros(0, np.float32), life_ends, np.zeros(0, bool)
         self.refresh()
 
     def refresh(self) -> None:
@@ -65,6 +66,8 @@ class Windows:
             rewards = self.store.read("reward", new)
             self._rewards = np.concatenate([self._rewards, np.sign(rewards) if self._clip_rewards else rewards])
             self._actions = np.concatenate([self._actions, self.store.read("action", new)])
+            self._lost = np.concatenate([self._lost, self.store.lives_lost(new[0]) & self._life_ends])
+        self._terminal |= self._lost
         self.largest_reward = float(np.abs(self._rewards).max(initial=0))
 
     def draw(self, count: int) -> np.ndarray:

@@ -4,7 +4,6 @@ import math
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.core.batched import Metrics
@@ -12,10 +11,10 @@ from dreamloom.core.spec import Spec
 from dreamloom.core.typed import Count, Natural, Weight
 from dreamloom.data.windows import Window
 from dreamloom.dynamics.ensemble import Ensemble
+from dreamloom.dynamics.outcomes import OutcomeHead
 from dreamloom.dynamics.rollouts import Prediction
 from dreamloom.flow.matching import Flow, Network
 from dreamloom.nn.blocks import RunningMoments, make_activation, mlp
-from dreamloom.nn.two_hot import TwoHot
 
 # A few action inputs stand beside hundreds of latent ones, and would otherwise be slow to gain any weight.
 ACTION_GAIN = 3.0
@@ -63,12 +62,7 @@ class MlpWorldModel(nn.Module):
             mlp(head_width, head_width, head_depth - 1, activation),
             nn.Linear(head_width, size),
         )
-        self.rewards = TwoHot()
-        outcome_width = max(head_width // 2, 1)
-        self.outcome = nn.Sequential(
-            mlp(width + size, outcome_width, 1, activation), nn.Linear(outcome_width, self.rewards.size + 1)
-        )
-
+        self.outcome = OutcomeHead(width + size, max(head_width // 2, 1), activation)
         self.ensemble = Ensemble(inputs, size, ensemble) if ensemble else None
 
     def loss(self, window: Window) -> tuple[Tensor, Metrics]:
@@ -77,7 +71,8 @@ class MlpWorldModel(nn.Module):
         context, target = latents[:, :-1], latents[:, -1]
         if self.training:
             self.change.update(target - context[:, -1])
-            self.low, self.high = self.low.minimum(latents.amin((0, 1))), self.high.maximum(latents.amax((0, 1)))
+            self.low.copy_(self.low.minimum(latents.amin((0, 1))))
+            self.high.copy_(self.high.maximum(latents.amax((0, 1))))
         scale = self.change.std
         if self.training and self.context_noise:
             # In a rollout the context is the model's own imperfect output. Noise teaches it to steer back.
@@ -86,12 +81,7 @@ class MlpWorldModel(nn.Module):
         inputs, true_change = self._inputs(context, window.actions, scale), (target - context[:, -1]) / scale
         features = self.trunk(inputs)
         errors, change = self.flow.loss(self._denoiser(features), true_change)
-        reward_logits, termination_logit = self._outcome(features, change.detach())
-        terms = {
-            "flow": errors.mean(),
-            "reward": self.rewards.loss(reward_logits, window.rewards[:, -1]).mean(),
-            "termination": F.binary_cross_entropy_with_logits(termination_logit, window.terminated[:, -1].float()),
-        }
+        terms = {"flow": errors.mean()} | self.outcome.loss(torch.cat([features, change.detach()], 1), window)
         total = terms["flow"] + self.outcome_weight * (terms["reward"] + terms["termination"])
         if self.ensemble:
             terms["ensemble"] = self.ensemble.loss(inputs, true_change)
@@ -108,14 +98,12 @@ class MlpWorldModel(nn.Module):
         change = self.flow.sample(
             self._denoiser(features), torch.randn_like(context[:, -1]) if noise is None else noise
         )
-        reward_logits, termination_logit = self._outcome(features, change)
         # However long a rollout, it stays near the range that has been seen. Before any training it stays at zero.
         margin = (self.high - self.low) / 4
         bounds = ((self.low - margin).nan_to_num(posinf=0), (self.high + margin).nan_to_num(neginf=0))
         latent = torch.addcmul(context[:, -1], change, scale).clamp(*bounds).view_as(latents[:, -1])
-        doubt = self.rewards.unit * self.ensemble.doubt(inputs) if self.ensemble else None
-        reward = self.rewards.sample(reward_logits) if sample_reward else self.rewards.mean(reward_logits)
-        return Prediction(latent, reward, termination_logit.sigmoid(), doubt)
+        doubt = self.outcome.rewards.unit * self.ensemble.doubt(inputs) if self.ensemble else None
+        return Prediction(latent, *self.outcome.predict(torch.cat([features, change], 1), sample_reward), doubt)
 
     def simulate(self, latents: Tensor, actions: Tensor) -> Prediction:
         """For those who play in the model. A learner is better served by the expected reward, which has less noise."""
@@ -128,7 +116,3 @@ class MlpWorldModel(nn.Module):
     def _denoiser(self, features: Tensor) -> Network:
         condition = self.condition(features)
         return lambda x_t, t: self.head(condition + self.noisy_input(torch.cat([x_t, t], 1)))
-
-    def _outcome(self, features: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.outcome(torch.cat([features, change], 1)).float()
-        return logits[:, 1:], logits[:, 0]

@@ -1,5 +1,6 @@
 """Atari games under the Atari 100k protocol, in ALE's own vector environment."""
 
+import functools
 import re
 from typing import Any
 
@@ -13,6 +14,7 @@ from gymnasium.vector.utils import batch_space
 
 # ALE ends the process when asked for these, since they have no single-player mode.
 _MULTIPLAYER_ONLY = {"combat", "joust", "maze_craze", "warlords"}
+SCREEN_HEIGHT = 210  # From this image size on, frames are left as they are. Below it they are made square.
 
 
 def games() -> dict[str, str]:
@@ -31,10 +33,15 @@ def find_rom(env_id: str) -> str | None:
 
 def action_names(rom: str) -> list[str]:
     """Of the minimal action set, such as NOOP and UPRIGHTFIRE."""
+    return [action.name for action in _emulator(rom).getMinimalActionSet()]
+
+
+@functools.cache
+def _emulator(rom: str) -> ale_py.ALEInterface:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     emulator = ale_py.ALEInterface()
     emulator.loadROM(str(roms.get_rom_path(rom)))
-    return [action.name for action in emulator.getMinimalActionSet()]
+    return emulator
 
 
 class _NativeEnv(AtariVectorEnv):
@@ -48,6 +55,7 @@ class AtariGame(VectorWrapper):
 
     def __init__(self, rom: str, num_envs: int, frame_skip: int, image_size: int) -> None:
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        height, width = _emulator(rom).getScreenDims() if image_size >= SCREEN_HEIGHT else (image_size, image_size)
         env = _NativeEnv(
             rom,
             num_envs,
@@ -62,12 +70,12 @@ class AtariGame(VectorWrapper):
             max_num_frames_per_episode=108_000,
             grayscale=False,
             stack_num=1,
-            img_height=image_size,
-            img_width=image_size,
+            img_height=height,
+            img_width=width,
             autoreset_mode=AutoresetMode.SAME_STEP,
         )
         super().__init__(env)
-        self.single_observation_space = spaces.Box(0, 255, (image_size, image_size, 3), np.uint8)
+        self.single_observation_space = spaces.Box(0, 255, (height, width, 3), np.uint8)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:

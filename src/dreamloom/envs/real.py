@@ -20,10 +20,12 @@ class RealEnv:
         self.num_envs = env.num_envs
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._restarting = np.zeros(self.num_envs, bool)
+        self._lives: np.ndarray | None = None
 
     def reset(self) -> Start:
         self._restarting[:] = False
-        observation = self._tensors(self.spaces.encode(self.env.reset(seed=self.seed)[0]))
+        raw, info = self.env.reset(seed=self.seed)
+        observation, self._lives = self._tensors(self.spaces.encode(raw)), _lives_in(info)
         mask = torch.ones(self.num_envs, 1, dtype=torch.bool, device=self.device)
         return Start({key: value[:, None] for key, value in observation.items()}, mask)
 
@@ -46,7 +48,11 @@ class RealEnv:
             elif done.any():
                 final = self._with_final_rows(observation, info["final_obs"], done)
         flags = [torch.tensor(array, device=self.device) for array in (reward, terminated, truncated, first, valid)]
-        return Step._make([self._tensors(observation), *flags, final and self._tensors(final)])
+        before, self._lives = self._lives, _lives_in(info)
+        lost = None
+        if before is not None and self._lives is not None:
+            lost = torch.tensor((self._lives < before) & ~first, device=self.device)
+        return Step._make([self._tensors(observation), *flags, final and self._tensors(final), lost])
 
     def close(self) -> None:
         self.env.close()
@@ -63,3 +69,10 @@ class RealEnv:
 
     def _tensors(self, arrays: dict[str, np.ndarray]) -> Observation:
         return {key: torch.from_numpy(array).to(self.device) for key, array in arrays.items()}
+
+
+def _lives_in(info: dict[str, Any]) -> np.ndarray | None:
+    """As ALE tells them. Gymnasium marks the copies that gave no such entry."""
+    lives = info.get("lives")
+    known = isinstance(lives, np.ndarray) and lives.ndim == 1 and lives.dtype.kind in "iuf"
+    return np.where(info.get("_lives", True), np.array(lives), np.nan) if known else None

@@ -14,12 +14,14 @@ BLOCKS = 5
 BLOCK_SECONDS = 0.6
 
 
-def measure_imagination(imagine: Callable[[], object], frames: int, device: torch.device) -> Scores:
+def measure_imagination(imagine: Callable[[], object], frames: int, device: torch.device, precision: str) -> Scores:
     """`imagine` makes `frames` frames a call. The rate is the median of five blocks, and the matmul the best of five.
 
-    The two alternate, so that a change in the machine's load reaches both.
+    The two have the same precision. They alternate, so that a change in the machine's load reaches both.
     """
-    left, right = torch.randn(2, MATMUL_SIDE, MATMUL_SIDE, device=device)
+    left, right = torch.randn(
+        2, MATMUL_SIDE, MATMUL_SIDE, device=device, dtype=torch.bfloat16 if precision == "bf16" else torch.float32
+    )
 
     def calls_per_second(function: Callable[[], object], seconds: float) -> float:
         calls, began = 0, time.perf_counter()
@@ -44,5 +46,6 @@ def measure_imagination(imagine: Callable[[], object], frames: int, device: torc
         "matmul_flops_per_s": matmul,
         "matmul_share": frames_per_s * flops_per_frame / matmul,
         "device": device.type,
+        "precision": precision,
         "threads": torch.get_num_threads(),
     }

@@ -55,24 +55,24 @@ class RunningMoments(nn.Module):
 
     @torch.no_grad()
     def update(self, x: Tensor) -> None:
-        """Replaces the buffers, since a graph that still awaits its backward pass may hold the old ones."""
+        """In place, as CUDA graphs need. So readers copy `std`, which a backward pass may still want as it was."""
         x = x.reshape(-1, *self.mean.shape).float()
-        self.count = self.count + 1
+        self.count += 1
         weight = self.count.reciprocal().clamp(min=self.rate)
         mean = x.mean(0)
         between = (1 - weight) * (mean - self.mean).square()
-        self.variance = self.variance.lerp((x - mean).square().mean(0) + between, weight)
-        self.mean = self.mean.lerp(mean, weight)
+        self.variance.lerp_((x - mean).square().mean(0) + between, weight)
+        self.mean.lerp_(mean, weight)
         # A feature that has hardly varied borrows from the others, so that its first move is not blown up.
         std = self.variance.sqrt()
         floor = 0.01 * std.mean()
-        self.std = torch.where(floor > 0, std.clamp(min=floor), 1.0)
+        self.std.copy_(torch.where(floor > 0, std.clamp(min=floor), 1.0))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / self.std
+        return (x - self.mean) / self.std.clone()
 
     def restore(self, standardised: Tensor) -> Tensor:
-        return torch.addcmul(self.mean, standardised, self.std)
+        return torch.addcmul(self.mean, standardised, self.std.clone())
 
 
 def masked_mean(values: Tensor, mask: Tensor, dim: int | None = None) -> Tensor:

@@ -10,7 +10,7 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Spec
 from dreamloom.core.typed import Count
 from dreamloom.nn.blocks import RunningMoments, mlp, zeroed
-from dreamloom.policy.cores import FrameStack, Lstm
+from dreamloom.policy.cores import FrameStack, Lstm, ObjectStack
 from dreamloom.policy.encoders import LatentEncoder, PixelEncoder
 from dreamloom.policy.heads import ActionHead
 
@@ -22,6 +22,7 @@ class ActorCritic(nn.Module):
         self,
         spec: Spec,
         latent_shape: tuple[int, int],
+        objects: bool = False,
         input: Literal["latent", "pixels"] = "latent",
         core: Literal["feedforward", "lstm"] = "feedforward",
         frames: Count = 3,
@@ -37,8 +38,9 @@ class ActorCritic(nn.Module):
             raise UserError("policy.params.conv_channels must have at least one entry.")
         self.reads_latents = input == "latent"
         self.encoder = LatentEncoder(latent_shape) if self.reads_latents else PixelEncoder(spec, conv_channels, width)
-        self.stack = FrameStack(self.encoder.size, frames)
-        self.inputs = RunningMoments((self.stack.size,), rate=0.01)
+        objects &= self.reads_latents
+        self.stack = ObjectStack(latent_shape, frames) if objects else FrameStack(self.encoder.size, frames)
+        self.inputs = None if objects else RunningMoments((self.stack.size,), rate=0.01)
         self.lstm = Lstm(self.stack.size, width) if core == "lstm" else None
         size = (self.lstm or self.stack).size
         self.returns = RunningMoments((), rate=0.01)
@@ -53,9 +55,10 @@ class ActorCritic(nn.Module):
     def forward(self, observation: Observation, state: Tensor) -> tuple[Tensor, Tensor]:
         """Take in one observation. Returns what `distribution` and `value` read, and the next state."""
         stacked, recent = self.stack(self.encoder(observation).float(), state[:, : self.stack.state_size])
+        stacked = self.inputs(stacked) if self.inputs else stacked
         if self.lstm is None:
-            return self.inputs(stacked), recent
-        hidden, memory = self.lstm(self.inputs(stacked), state[:, self.stack.state_size :])
+            return stacked, recent
+        hidden, memory = self.lstm(stacked, state[:, self.stack.state_size :])
         return hidden, torch.cat([recent, memory], 1)
 
     def distribution(self, hidden: Tensor) -> Any:
@@ -66,8 +69,8 @@ class ActorCritic(nn.Module):
 
     def adapt(self, hidden: Tensor, returns: Tensor | None) -> Tensor:
         """Follow the scale of the inputs, and of the returns if given. Returns the deviation of the returns."""
-        if self.training:
+        if self.training and self.inputs:
             self.inputs.update(self.inputs.restore(hidden.detach()[..., : self.stack.size]))
-            if returns is not None:
-                self.returns.update(returns)
+        if self.training and returns is not None:
+            self.returns.update(returns)
         return self.returns.std

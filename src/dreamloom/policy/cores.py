@@ -1,7 +1,11 @@
 """A policy's memory. Each core maps features and a state [B, S] to its output and the next state; zero is fresh."""
 
+import math
+
 import torch
 from torch import Tensor, nn
+
+from dreamloom.nn.objects import feature_size, read_objects
 
 
 class FrameStack(nn.Module):
@@ -19,6 +23,19 @@ class FrameStack(nn.Module):
             features if self.size == self.features else torch.cat([features, (features - last) * started, changes], 1)
         )
         return output, torch.cat([torch.ones_like(started), output[:, : -self.features]], 1)
+
+
+class ObjectStack(nn.Module):
+    """The feed-forward core for a screen of objects. Its features need no standardising."""
+
+    def __init__(self, latent_shape: tuple[int, int], frames: int) -> None:
+        super().__init__()
+        self.shape = (frames, *latent_shape)
+        self.size, self.state_size = feature_size(latent_shape, frames), (frames - 1) * math.prod(latent_shape)
+
+    def forward(self, latent: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        recent = torch.cat([state, latent], 1)
+        return read_objects(recent.unflatten(1, self.shape)).features, recent[:, latent.shape[1] :]
 
 
 class Lstm(nn.Module):

@@ -7,12 +7,14 @@ from typing import Any
 
 from torch import nn
 
+from dreamloom.autoencoder.objects.model import ObjectAutoencoder
 from dreamloom.autoencoder.rae import RepresentationAutoencoder
 from dreamloom.autoencoder.small import SmallAutoencoder
 from dreamloom.core.errors import UserError
 from dreamloom.core.schema import Config
 from dreamloom.core.targets import build
 from dreamloom.core.weights import load_weights, read_weights
+from dreamloom.dynamics.objects import ObjectWorldModel
 from dreamloom.dynamics.transformer import FlowTransformer
 from dreamloom.dynamics.video import VideoTransformer
 from dreamloom.dynamics.world_model import MlpWorldModel
@@ -26,8 +28,13 @@ from dreamloom.tasks.static import Gsm8k, ReasoningGym, Table
 from dreamloom.training.checkpoints import newest_state
 
 BUILTIN: dict[str, dict[str, type[nn.Module]]] = {
-    "stage_1": {"small": SmallAutoencoder, "rae": RepresentationAutoencoder},
-    "stage_2": {"mlp": MlpWorldModel, "transformer": FlowTransformer, "video_transformer": VideoTransformer},
+    "stage_1": {"objects": ObjectAutoencoder, "small": SmallAutoencoder, "rae": RepresentationAutoencoder},
+    "stage_2": {
+        "objects": ObjectWorldModel,
+        "mlp": MlpWorldModel,
+        "transformer": FlowTransformer,
+        "video_transformer": VideoTransformer,
+    },
     "policy": {"actor_critic": ActorCritic},
     "weaver": {"weaver": Weaver, "soft_prompt": SoftPrompt, "lora": PlainLora},
     "trigger": {"trigger": Trigger},

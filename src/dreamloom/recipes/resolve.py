@@ -67,14 +67,14 @@ def resolve(
     smoke sizes, the overrides. Within a layer, the sections named in `traits` are laid over the rest.
     """
     name = str(overrides.get("recipe", request["recipe"]))
-    packaged = read_layer(recipe_path(name))
+    packaged = [read_layer(recipe_path(each)) for each in lineage(name)]
     if overrides.get("inherit", request.get("inherit")) is False:
-        models = {section: {"target": packaged[section]["target"]} for section in MODEL_SECTIONS if section in packaged}
-        packaged = {"recipe": name} | models
-    layers = [escape(dataclasses.asdict(stored)) if stored else packaged, escape(origin or {}), request, overrides]
+        first = packaged[0]
+        packaged = [{section: {"target": first[section]["target"]} for section in MODEL_SECTIONS if section in first}]
+    layers = [*([escape(dataclasses.asdict(stored))] if stored else packaged), escape(origin or {}), request, overrides]
     # A stored smoke run has its sizes already, with any overrides on top. Only a file could undo them.
     if len(request) > 1 if stored and stored.smoke else smoke or overrides.get("smoke") is True:
-        layers.insert(-1, read_layer(recipe_path(name, smoke=True)))
+        layers.insert(-1, read_layer(recipe_path(lineage(name)[0], smoke=True)))
     merged: Layer = {}
     for layer in layers:
         merged = apply_layer(merged, {key: value for key, value in layer.items() if key not in TRAITS})
@@ -83,6 +83,12 @@ def resolve(
                 raise UserError(f"{trait} must hold sections, such as 'agent:'.")
             merged = apply_layer(merged, layer.get(trait, {}))
     return checked(interpolate(merged))
+
+
+def lineage(name: str) -> list[str]:
+    """A packaged recipe may build on another, as a user's file does."""
+    base = read_layer(recipe_path(name))["recipe"]
+    return [name] if base == name else [*lineage(base), name]
 
 
 def origin_of(config: Config) -> Layer:
@@ -104,6 +110,8 @@ def checked(values: Layer) -> Config:
         updates = update_config(config, section)
         micro_batch_size(updates)
         check_schedule(updates.scheduler, f"{section}.training.scheduler")
+        if config.training.cuda_graphs and (updates.grad_accum_steps > 1 or config.training.fsdp):
+            raise UserError("training.cuda_graphs works with neither grad_accum_steps nor training.fsdp. Drop one.")
     if config.env.steps < config.env.num_envs:
         raise UserError(f"env.steps ({config.env.steps}) must be at least env.num_envs ({config.env.num_envs}).")
     if config.agent.model_free and update_config(config, "policy").grad_accum_steps > 1:

@@ -149,7 +149,8 @@ def describe_speed(scores: Mapping[str, Any]) -> str:
     return (
         f"Imagination  {scores['imagined_frames_per_s']:,.0f} frames/s at batch {scores['batch_size']}, "
         f"{scores['flops_per_frame'] / 1e6:.2f} MFLOP a frame: {rate / 1e9:.0f} GFLOP/s\n"
-        f"Matmul       {scores['matmul_flops_per_s'] / 1e9:.0f} GFLOP/s on {scores['device']} with "
+        f"Matmul       {scores['matmul_flops_per_s'] / 1e9:.0f} GFLOP/s in {scores['precision']} "
+        f"on {scores['device']} with "
         f"{scores['threads']} thread(s)\n"
         f"Share        {scores['matmul_share']:.0%}"
     )

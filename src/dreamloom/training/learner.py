@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dreamloom.core.batched import Metrics
 from dreamloom.core.errors import NonFiniteError, UserError
-from dreamloom.core.schema import UpdateConfig
+from dreamloom.core.schema import TrainingConfig, UpdateConfig
 from dreamloom.core.team import Team
 from dreamloom.training.optim import Ema, epoch_length, make_optimizer, make_schedule
 from dreamloom.training.sharding import like, shard, whole
@@ -63,7 +63,7 @@ class Learner:
     """Metrics stay on the device until they are read, so an update does not wait for a GPU."""
 
     def __init__(
-        self, task: Task, config: UpdateConfig, accelerator: Accelerator, team: Team, compile: bool, fsdp: bool
+        self, task: Task, config: UpdateConfig, accelerator: Accelerator, team: Team, shared: TrainingConfig
     ) -> None:
         self.task, self.config, self.accelerator, self.team = task, config, accelerator, team
         self.batch_size = micro_batch_size(config, team.size)
@@ -71,17 +71,22 @@ class Learner:
         self.epoch_updates = epoch_length(config, task.epoch_updates)
         self.schedule = make_schedule(config, task.epoch_updates)
         self.updates = 0
-        loss = torch.compile(task.loss) if compile and task.compilable else task.loss
+        loss, self._graphed = task.loss, shared.cuda_graphs and task.compilable
+        if self._graphed:
+            loss = torch.compile(loss, mode="reduce-overhead", dynamic=False)
+        elif shared.compile and task.compilable:
+            loss = torch.compile(loss)
         self.ema = Ema(task.module.to(accelerator.device), config.ema_decay)
         self._objective = _Objective(task.module, loss)
         if any(parameter.requires_grad for parameter in task.module.parameters()):
-            if fsdp and task.shardable and team.size > 1:
+            if shared.fsdp and task.shardable and team.size > 1:
                 # accelerate would shard on GPUs only. This is the call that it makes, and it can be tested on a CPU.
                 shard(self._objective, accelerator.device, team.size)
             else:
                 self._objective = accelerator.prepare(self._objective)
         self._parameters = [parameter for parameter in task.module.parameters() if parameter.requires_grad]
-        self.optimizer = make_optimizer(self._parameters, config) if self._parameters else None
+        bf16 = accelerator.mixed_precision == "bf16"
+        self.optimizer = make_optimizer(self._parameters, config, bf16) if self._parameters else None
         self._names: list[str] = []
         self._sums: Tensor | None = None
         self._summed = 0
@@ -92,6 +97,8 @@ class Learner:
         for index in range(steps):
             with self.accelerator.no_sync(self._objective) if index < steps - 1 else nullcontext():
                 batch = self.task.batch(self.batch_size)
+                if self._graphed:
+                    torch.compiler.cudagraph_mark_step_begin()
                 with self.accelerator.autocast():
                     loss, metrics = self._objective(batch)
                 self.accelerator.backward(loss / steps)

@@ -58,7 +58,7 @@ class Loop:
         return time.monotonic() - self._began
 
     def add(self, task: Task, config: UpdateConfig) -> Learner:
-        learner = Learner(task, config, self.accelerator, self.team, self.config.compile, self.config.fsdp)
+        learner = Learner(task, config, self.accelerator, self.team, self.config)
         self.track(task.name, learner)
         return learner
 

@@ -53,14 +53,16 @@ def orthogonalise(matrices: Tensor, gram: bool | None = None) -> Tensor:
 class GMuon(torch.optim.AdamW):
     """The first group holds the matrices. A schedule multiplies its rate by each group's `lr_scale`."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter], config: OptimizerConfig, base_lr: float) -> None:
+    def __init__(
+        self, parameters: Sequence[nn.Parameter], config: OptimizerConfig, base_lr: float, bf16: bool = False
+    ) -> None:
         scale = (config.adamw_lr or base_lr) / base_lr
         groups: list[dict[str, Any]] = [
             {"params": [each for each in parameters if each.ndim == 2]},
             {"params": [each for each in parameters if each.ndim != 2], "lr": base_lr * scale, "lr_scale": scale},
         ]
         super().__init__(groups, base_lr, config.betas, config.eps, config.weight_decay, fused=True)
-        self.momentum, self.nesterov = config.momentum, config.nesterov
+        self.momentum, self.nesterov, self.bf16 = config.momentum, config.nesterov, bf16
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -73,7 +75,9 @@ class GMuon(torch.optim.AdamW):
             rate, count = group["lr"] * 0.2 * math.sqrt(max(shape)), max(STACKED_VALUES // shape.numel(), 1)
             for start in range(0, len(matrices), count):
                 some = matrices[start : start + count]
-                directions = orthogonalise(torch.stack([self._take_gradient(matrix) for matrix in some]))
+                stacked = torch.stack([self._take_gradient(matrix) for matrix in some])
+                # The Gram form needs more digits than bfloat16 has.
+                directions = orthogonalise(stacked.bfloat16(), False).float() if self.bf16 else orthogonalise(stacked)
                 for matrix, direction in zip(some, directions, strict=True):
                     matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(like(direction, matrix), alpha=rate)
         super().step()

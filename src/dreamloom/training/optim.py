@@ -14,10 +14,12 @@ from dreamloom.training.muon import GMuon
 from dreamloom.training.sharding import whole
 
 
-def make_optimizer(parameters: Sequence[nn.Parameter], updates: UpdateConfig) -> torch.optim.Optimizer:
+def make_optimizer(
+    parameters: Sequence[nn.Parameter], updates: UpdateConfig, bf16: bool = False
+) -> torch.optim.Optimizer:
     config = updates.optimizer
     if config.type == "gmuon":
-        return GMuon(parameters, config, updates.scheduler.base_lr if updates.scheduler else config.lr)
+        return GMuon(parameters, config, updates.scheduler.base_lr if updates.scheduler else config.lr, bf16)
     return torch.optim.AdamW(parameters, config.lr, config.betas, config.eps, config.weight_decay, fused=True)
 
 

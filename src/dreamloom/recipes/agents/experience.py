@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dreamloom.core.batched import Observation, Start, Step, rows_where
+from dreamloom.core.schema import AgentConfig
 from dreamloom.core.seeds import derive_seed
 from dreamloom.data.recorder import Recorder
 from dreamloom.data.store import EpisodeStore
@@ -34,6 +35,7 @@ class Experience:
         self._observation: Observation = {}
         self._state = torch.zeros(0) if policy is None else policy.initial_state(env.num_envs).to(env.device)
         self._held = torch.zeros(env.num_envs, *store.spec.action.shape, dtype=store.spec.action.dtype)
+        self._held_for = torch.zeros(env.num_envs, dtype=torch.long)
         self._totals = torch.zeros(2, env.num_envs, dtype=torch.float64)  # of each running episode: reward, length
         self._live = False
 
@@ -69,9 +71,14 @@ class Experience:
             self.on_episode(score, int(length))
         return step
 
-    def explore(self, hold: float) -> None:
-        """One step of random actions, each kept for `hold` steps on average so that play gets somewhere."""
+    def explore(self, config: AgentConfig) -> None:
+        """One step of random actions, each kept for a while so that play gets somewhere.
+
+        With `longest_hold`, one in k lasts k steps or more. That tries every scale of time, and needs no tuning.
+        """
+        hold = config.warmup_hold if config.longest_hold is None else 1 + self._held_for % config.longest_hold
         change = (torch.rand(self.num_envs) * hold < 1) | (self._totals[1] == 0)
+        self._held_for = self._held_for * ~change + 1
         self._held = rows_where(change, self.recorder.store.spec.action.random(self.num_envs), self._held)
         self.step(self._held)
 
@@ -91,6 +98,7 @@ class Experience:
             "recorder": self.recorder.state_dict(),
             "policy_state": self._state,
             "held": self._held,
+            "held_for": self._held_for,
             "totals": self._totals,
             "recent_scores": self.recent_scores,
         }
@@ -99,7 +107,8 @@ class Experience:
         self._env.load_state_dict(state["env"])
         self.recorder.load_state_dict(state["recorder"])
         self._state = state["policy_state"].to(self._state.device)
-        self._held, self._totals, self.recent_scores = state["held"], state["totals"], state["recent_scores"]
+        self._held, self._held_for = state["held"], state["held_for"]
+        self._totals, self.recent_scores = state["totals"], state["recent_scores"]
         if not self._env.started or self.steps + self.num_envs > self.budget:
             return
         logger.info("Replaying the stored actions to restore the environment")

@@ -24,7 +24,7 @@ from dreamloom.recipes.catalog import RECORDING_RECIPES
 from dreamloom.recipes.datasets import READER_KEYS, Dataset, open_dataset, ticker
 from dreamloom.recipes.features import Features
 from dreamloom.recipes.job import Request
-from dreamloom.recipes.resolve import only_origin
+from dreamloom.recipes.resolve import only_origin, origin_of
 from dreamloom.recipes.trust import require_trusted_env
 from dreamloom.recordings.importer import REPORT, import_episodes
 from dreamloom.recordings.survey import Survey
@@ -57,6 +57,7 @@ class AgentJob:
         "conditioning.text_encoder.*",
         "agent.model_free",
         "agent.clip_rewards",
+        "agent.life_ends",
     )
 
     def __init__(self, request: Request) -> None:
@@ -65,12 +66,12 @@ class AgentJob:
         self.subject = f"the episodes of {config.dataset.data_dir}" if self.source else config.env.id
         read = [*READ_OFFLINE] if self.source else []
         read += READER_KEYS if isinstance(self.source, Survey) or request.stored else ()
-        read += READ_BY_TRANSFORMER if config.stage_2.target != "mlp" else ()
+        read += READ_BY_TRANSFORMER if config.stage_2.target not in ("mlp", "objects") else ()
         read += (*READ_IN_NAVIGATION, "conditioning.type") if navigates(config) else ()
         read += ["features.*"] if config.recipe in RECORDING_RECIPES else ()
         self.idle = (*IDLE, *(f"!{key}" for key in read))
-        if launched_processes() > 1 and not self.source:
-            raise UserError("Online, an agent trains in one process. Start it without torchrun or accelerate launch.")
+        if launched_processes() > 1 and config.agent.model_free:
+            raise UserError("A model-free agent learns as it plays, in one process. Start it without torchrun.")
         if self.source and config.env.id:
             self.world.make_env(1, 0).close()
         set_seed(config.training.global_seed)  # Whatever an environment drew must not change the first weights.
@@ -88,11 +89,12 @@ class AgentJob:
     def train(self, loop: Loop, state: dict[str, Any] | None, progress: Progress) -> None:
         with ExitStack() as stack:
             env, path = None, self.world.path
-            if self.source is None:
+            if self.source is None and loop.team.is_main:
                 seed = derive_seed(self.config.training.global_seed, "training")
                 env = stack.enter_context(closing(self.world.make_env(self.config.env.num_envs, seed)))
                 env.spaces.announce()
-            elif loop.team.is_main and not (path / "episodes").exists():
+                EpisodeStore.create(path / "episodes", self.world.spec, origin_of(self.config))
+            elif self.source is not None and loop.team.is_main and not (path / "episodes").exists():
                 store = self.source
                 if isinstance(store, Survey):
                     store = import_episodes(store, path / IMPORT_FOLDER, ticker(progress, "importing frames"))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dreamloom.autoencoder.objects.model import ObjectAutoencoder
 from dreamloom.autoencoder.small import SmallAutoencoder
 from dreamloom.core.batched import LATENT, BatchedEnv, Mapped, Observation
 from dreamloom.core.errors import UserError
@@ -18,7 +19,11 @@ from dreamloom.pretrained.text import TextEncoder
 from dreamloom.recipes.building import build_section, check_latent_size, make_flow
 from dreamloom.recipes.catalog import RECORDING_RECIPES
 
-SUITABLE = {"stage_1": ("small", "rae"), "stage_2": ("mlp", "video_transformer"), "policy": ("actor_critic",)}
+SUITABLE = {
+    "stage_1": ("objects", "small", "rae"),
+    "stage_2": ("objects", "mlp", "video_transformer"),
+    "policy": ("actor_critic",),
+}
 NAMES = ("autoencoder", "world_model", "policy")
 REQUIRED = {
     "stage_1": ("latent_shape", "encode", "decode"),
@@ -74,12 +79,15 @@ def build_models(config: Config, spec: Spec) -> Models:
     }
     if config.stage_2.target == "video_transformer" and offered["layout"] is None:
         raise UserError("stage_1.target lacks layout, which video_transformer needs. docs/config.md describes it.")
+    objects = isinstance(autoencoder, ObjectAutoencoder)
+    if config.stage_2.target == "objects" and not objects:
+        raise UserError("stage_2.target=objects reads the latents of stage_1.target=objects. Set stage_2.target=mlp.")
     world_model = make(
         "stage_2", **offered, **({"context": config.dataset.params.context_size} if navigates(config) else {})
     )
     if not config.policy.target and config.recipe in RECORDING_RECIPES:
         return Models(autoencoder, world_model, None, text_encoder)
-    policy = make("policy", latent_shape=shape)
+    policy = make("policy", latent_shape=shape, objects=objects)
     if getattr(getattr(policy, "head", None), "kind", None) == "delta" and not learns_through_dynamics(
         config, spec, policy
     ):

@@ -42,6 +42,7 @@ class Plan:
     config: Config
     has_autoencoder: bool
     trains_autoencoder: bool
+    fits_autoencoder: bool  # without gradients, at once
     has_policy: bool
     offline: bool  # Then nothing is played, and `training.epochs` is the number of rounds.
 
@@ -65,11 +66,12 @@ class Plan:
             fits = agent.refit_updates if index in agent.refit_rounds else 0
         play = min(max(wanted, self.least_steps), left) // self.least_steps * self.least_steps
         fits *= self.trains_autoencoder
+        measures = index == 0 or (self.fits_autoencoder and index in agent.refit_rounds)
         # New latents are new data to the world model.
-        catch_up = agent.catch_up if index == 0 or fits else 1
+        catch_up = agent.catch_up if measures or fits else 1
         return [
             Stage(kind, play if (index or self.has_autoencoder) and not self.offline else 0),
-            Stage("calibrate", int(index == 0 and self.has_autoencoder)),
+            Stage("calibrate", int(measures and self.has_autoencoder)),
             Stage("autoencoder", fits),
             Stage("world_model", 0 if agent.model_free else agent.world_model_updates * catch_up),
             Stage("policy", 0 if agent.model_free or not self.has_policy else agent.policy_updates),

@@ -25,7 +25,7 @@ from dreamloom.report.progress import showing
 
 logger = logging.getLogger(__name__)
 
-SETTABLE = ("env.*", "training.global_seed", "training.image_size", "training.device", "agent.warmup_hold")
+SETTABLE = ("env.*", "training.global_seed", "training.image_size", "training.device", "agent.*_hold")
 
 
 def record(
@@ -79,7 +79,7 @@ def record(
                         if run:
                             experience.act()
                         else:
-                            experience.explore(config.agent.warmup_hold)
+                            experience.explore(config.agent)
                         if progress.due and done:
                             seconds = time.monotonic() - began
                             progress.show(

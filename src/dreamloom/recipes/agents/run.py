@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from dreamloom.core.config import update_config
-from dreamloom.core.devices import choose_device, keep_freed_memory
+from dreamloom.core.devices import choose_device, choose_precision, keep_freed_memory
 from dreamloom.core.errors import UserError
 from dreamloom.core.schema import Config
 from dreamloom.core.seeds import seeded
@@ -38,7 +38,14 @@ from dreamloom.training.learner import micro_batch_size
 
 
 class AgentRun(Run):
-    _SETTABLE = (*Run._SETTABLE, "planner.*", "env.*", "features.*", "conditioning.text_encoder.model_name")
+    _SETTABLE = (
+        *Run._SETTABLE,
+        "training.precision",
+        "planner.*",
+        "env.*",
+        "features.*",
+        "conditioning.text_encoder.model_name",
+    )
 
     def __init__(self, path: Path, config: Config, factory: Factory | None = None) -> None:
         super().__init__(path, config)
@@ -109,11 +116,14 @@ class AgentRun(Run):
         horizon, action = self.config.agent.horizon, self._world.spec.action
         predict = self._simulator.world_model.predict
         keep_freed_memory()  # As in training.
+        device = self._world.device
+        precision = choose_precision(self.config.training.precision, device)
         with seeded(0), torch.no_grad():
             contexts = itertools.cycle([self._simulator.contexts(batch) for _ in range(4)])
             compiled = torch.compile(predict) if self.config.training.compile else predict
             env = self._models.visible(ImaginedEnv(compiled, action, lambda: next(contexts), horizon))
 
+            @torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16")
             def imagine() -> None:
                 start = env.reset()
                 carry = burn_in(self.policy, start) if self.policy else None
@@ -121,9 +131,9 @@ class AgentRun(Run):
                     if carry:
                         _, carry = act(self.policy, env, carry)
                     else:
-                        env.step(action.random(batch).to(self._world.device))
+                        env.step(action.random(batch).to(device))
 
-            return measure_imagination(imagine, batch * horizon, self._world.device) | {"batch_size": batch}
+            return measure_imagination(imagine, batch * horizon, device, precision) | {"batch_size": batch}
 
     @functools.cached_property
     def _simulator(self) -> Simulator:

@@ -37,7 +37,9 @@ class AgentTasks:
         self.encoding = Encoding(self.averaged.autoencoder, windows, loop.team)
         if self.averaged.world_model is not None:
             predict = penalised(self.averaged.world_model.predict, config.agent.uncertainty_penalty)
-            self._predict = torch.compile(predict) if config.training.compile else predict
+            # With CUDA graphs the step is compiled as a part of the whole rollout.
+            alone = config.training.compile and not config.training.cuda_graphs
+            self._predict = torch.compile(predict) if alone else predict
 
     @torch.no_grad()
     def imagined_return(self) -> float:
@@ -69,9 +71,8 @@ class AgentTasks:
                 compilable=False,
                 shardable=False,
             )
-        return Task(
-            name, module, self._contexts, self._imagined_loss, agent.policy_updates, compilable=False, shardable=False
-        )
+        whole = self.config.training.cuda_graphs
+        return Task(name, module, self._contexts, self._imagined_loss, agent.policy_updates, whole, shardable=False)
 
     def _frame_pairs(self, size: int) -> Observation:
         rows = self.windows.rows(self.windows.draw(size), 2)[0]

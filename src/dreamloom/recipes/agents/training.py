@@ -20,13 +20,13 @@ from dreamloom.recipes.agents.scoring import Scorer
 from dreamloom.recipes.agents.tasks import AgentTasks
 from dreamloom.recipes.agents.world import World
 from dreamloom.recipes.datasets import ticker
-from dreamloom.recipes.resolve import origin_of
 from dreamloom.report.progress import Progress
 from dreamloom.training.loop import Loop
 
 logger = logging.getLogger(__name__)
 
 CALIBRATION_FRAMES = 1024
+CLIPS, CLIP_FRAMES = 200, 12
 
 LABELS = {
     "explore": "playing at random",
@@ -40,26 +40,29 @@ LABELS = {
 
 
 class AgentTraining:
-    """Without an `env`, it trains offline on the episodes that the run's store already holds."""
+    """Offline, it trains on the episodes that the run's store already holds.
+
+    Online, the main process has the `env`, plays and writes the store. All read it, and share every update.
+    """
 
     def __init__(self, world: World, models: Models, env: RealEnv | None, loop: Loop, progress: Progress) -> None:
         self.world, self.models, self.loop, self.progress = world, models, loop, progress
         self.config: Config = world.config
-        self.store = EpisodeStore.create(world.path / "episodes", world.spec, origin_of(self.config))
-        self.experience = None
-        if env is not None:
+        self.store, self.online = EpisodeStore(world.path / "episodes"), not self.config.dataset.data_dir
+        self.experience, self._held_back = None, 0
+        if self.online:
             self.store.rewind(0)
+        if env is not None:
             self.experience = Experience(env, self.store, models.policy, self.config.env.steps)
             self.experience.on_episode = lambda score, length: self._log("episode", {"return": score, "length": length})
             loop.track("experience", self.experience)
         agent = self.config.agent
         drawing = {"clip_rewards": agent.clip_rewards, "recency": agent.recency, "early_share": agent.early_share}
-        self.windows = world.windows(self.store, models, **drawing)
+        self.windows = world.windows(self.store, models, life_ends=agent.life_ends, **drawing)
         self.tasks = AgentTasks(self.config, models, self.windows, loop, self.experience)
         learns = hasattr(models.autoencoder, "loss") and self.tasks.learners["autoencoder"].optimizer is not None
-        self.plan = Plan(
-            self.config, models.autoencoder is not None, learns, models.policy is not None, offline=env is None
-        )
+        traits = (models.autoencoder is not None, learns, hasattr(models.autoencoder, "fit"), models.policy is not None)
+        self.plan = Plan(self.config, *traits, offline=not self.online)
         self.position = Position()
         self._timer = (0, 0.0)
         loop.track("position", self.position)
@@ -69,13 +72,14 @@ class AgentTraining:
 
     @property
     def steps(self) -> int:
-        return self.experience.steps if self.experience else self.store.transitions
+        return self.experience.steps if self.experience else self.store.transitions + self._held_back
 
     def resume(self, state: dict[str, Any]) -> None:
         if self.world.spec != Spec.from_json(state["spec"]):
             raise UserError("The environment's spaces differ from those of the stored run. Train into a new --out.")
         logger.info("Resuming from step %d, in round %d", state["env_steps"], state["position"]["round"])
         self.loop.restore(state)
+        self._follow()
 
     def run(self) -> None:
         position, unsaved = self.position, False
@@ -107,7 +111,11 @@ class AgentTraining:
         if stage.kind != "explore" and (stage.kind != "autoencoder" or self.tasks.encoding.is_fixed):
             self._encode(stage.kind)
         if stage.kind in PLAYING:
-            self._play(stage.kind, min(goal, self.config.env.steps))
+            if self.experience:
+                self._play(self.experience, stage.kind, min(goal, self.config.env.steps))
+            while self.loop.team.gather(False)[0]:  # The others tick with each step that the main process takes.
+                self.loop.tick()
+            self._follow()
         else:
             learner = self.tasks.learners[stage.kind]
             self.loop.fit(learner, lambda: learner.updates < goal)
@@ -129,10 +137,7 @@ class AgentTraining:
         if encoded:
             self.loop.end_stage("encoding", self._clock())
 
-    def _play(self, kind: str, goal: int) -> None:
-        experience = self.experience
-        assert experience is not None
-
+    def _play(self, experience: Experience, kind: str, goal: int) -> None:
         def more() -> bool:
             return experience.steps + experience.num_envs <= goal
 
@@ -144,18 +149,29 @@ class AgentTraining:
             self.loop.fit(self.tasks.learners["policy"], more)
         while more():
             if kind == "explore":
-                experience.explore(self.config.agent.warmup_hold)
+                experience.explore(self.config.agent)
             else:
                 experience.act()
+            self.loop.team.gather(True)
             self.loop.tick()
         experience.recorder.flush()
 
+    def _follow(self) -> None:
+        """Bring the other processes to where the main one has played."""
+        chunks, steps = self.loop.team.gather((self.store.chunks, self.steps))[0]
+        if not self.loop.team.is_main:
+            self.store.follow(chunks)
+            self._held_back = steps - self.store.transitions
+
     def _calibrate(self) -> None:
-        autoencoder = self.models.autoencoder
-        if autoencoder is not None and hasattr(autoencoder, "calibrate"):
+        autoencoder: Any = self.models.autoencoder
+        if hasattr(autoencoder, "calibrate") and not self.position.round:
             rows = spread(np.arange(self.store.rows), self.store.spec.fitting(CALIBRATION_FRAMES))
             autoencoder.calibrate(self.windows.observations(np.union1d(rows, self.windows.one_of_each_kind())))
-            self.tasks.learners["autoencoder"].ema.module.load_state_dict(autoencoder.state_dict())
+        if hasattr(autoencoder, "fit"):
+            ends, steps = self.windows.whole_stretches(CLIP_FRAMES - 1)
+            autoencoder.fit(self.windows.observations(self.windows.rows(spread(ends, CLIPS), steps + 1)[0]))
+        self.tasks.learners["autoencoder"].ema.module.load_state_dict(autoencoder.state_dict())
 
     def _end_round(self) -> None:
         position, clock = self.position, self._clock()
@@ -184,7 +200,7 @@ class AgentTraining:
 
     def _clock(self) -> int:
         """What rounds are logged against: real steps, or offline the updates of the last model."""
-        return self.steps if self.experience else self._counter(list(self.tasks.learners)[-1])
+        return self.steps if self.online else self._counter(list(self.tasks.learners)[-1])
 
     def _log(self, task: str, values: dict[str, float]) -> None:
         self.loop.log.write(task, self._clock(), values | {"seconds": self.loop.seconds})

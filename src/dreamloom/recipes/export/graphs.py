@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dreamloom.autoencoder.objects.model import ObjectAutoencoder
 from dreamloom.core.batched import LATENT
 from dreamloom.data.store import observation_name
 from dreamloom.data.windows import Window
@@ -67,12 +68,20 @@ class PolicyStep(Step):
         for key, field in self.fields.items():
             pixels = torch.randint(256, (TRACED_BATCH, *field.shape)).to(field.dtype)
             self.example[observation_name(key)] = pixels if field.kind == "image" else field.random(TRACED_BATCH)
+        if isinstance(self.autoencoder, ObjectAutoencoder):  # It is not a network.
+            self.example = {"latent": torch.rand(TRACED_BATCH, *self.autoencoder.latent_shape).round()}
+            self.purpose = (
+                "From a frame's `latent`, which dreamloom's `run.autoencoder.encode` gives, to the likeliest action. "
+                "`state` is zero at an episode's start, and then the last `next_state`."
+            )
         self.example["state"] = self.policy.initial_state(TRACED_BATCH)
 
     def compute(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        observation = {key: inputs[observation_name(key)] for key in self.fields}
-        if self.autoencoder is not None:
-            observation[LATENT] = self.autoencoder.encode(observation)
+        if "latent" in inputs:
+            observation = {LATENT: inputs["latent"]}
+        else:
+            observation = {key: inputs[observation_name(key)] for key in self.fields}
+            observation |= {LATENT: self.autoencoder.encode(observation)} if self.autoencoder else {}
         hidden, state = self.policy(observation, inputs["state"])
         action, codec = self.policy.distribution(hidden).mode, self.codec
         if isinstance(codec, BoxActionCodec):

@@ -25,7 +25,10 @@ IDLE = (
     *(f"{section}.*" for section in ("guidance", "repa", "gan", "features", "misc", "eval", "dataset")),
     *(f"!eval.{key}" for key in ("kind", "episodes", "seed", "num_samples", "batch_size", "eval_dir", "eval_model")),
     *(f"!dataset.{key}" for key in ("data_dir", "split", "subsets", "heldout", "seed")),
-    *(f"training.{key}" for key in ("compile", "fsdp", "num_workers", "sample_every", "checkpoint_interval")),
+    *(
+        f"training.{key}"
+        for key in ("compile", "cuda_graphs", "fsdp", "num_workers", "sample_every", "checkpoint_interval")
+    ),
     *(f"env.{key}" for key in ("steps", "num_envs", "keys", "parallel")),
 )
 IDLE_BY_TASK = {

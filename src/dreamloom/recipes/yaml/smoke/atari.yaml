@@ -6,9 +6,9 @@ agent:
   autoencoder_updates: 40
   refit_rounds: [1]
   refit_updates: 10
-  world_model_updates: 20
-  policy_updates: 3
-training: {log_interval: 10}
+  world_model_updates: 5
+  policy_updates: 2
+training: {log_interval: 10, batch_size: 128}
 eval: {episodes: 2, noop_episodes: 1, heldout_steps: 100}
 offline:
   training: {epochs: 2}

@@ -1,0 +1,167 @@
+"""Giving each thing that moves a slot of its own, which it keeps from frame to frame.
+
+Blobs are followed through short clips. Tracks that look alike and share their ground make a *kind*, which is then told
+from a single frame by naive Bayes. A kind has as many slots as it often has members, in their order on the screen.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.ndimage import uniform_filter1d
+from scipy.optimize import linear_sum_assignment
+
+from dreamloom.autoencoder.objects.blobs import COLOURS, Blobs, components, spans
+
+SIZES, PLACES = 32, 48  # bins
+BINS = (COLOURS, SIZES, SIZES, PLACES, PLACES)
+EDGES = np.cumsum((0, *BINS))
+FARTHEST = 40  # pixels that a thing may move in a step and still be followed
+RAREST = 0.03  # the least share of frames that is worth a slot
+
+
+class Slots(NamedTuple):
+    """Kind 0 is the scenery, and also marks a slot as unused."""
+
+    tables: np.ndarray  # [slots + 1, bins]: log-probabilities of each trait, with the kind's prior in the first
+    axes: np.ndarray  # [slots + 1]: whether members are ordered by y or by x
+    kinds: np.ndarray  # [slots]
+    ranks: np.ndarray  # [slots]: which member
+
+    @classmethod
+    def of(
+        cls, blobs: Blobs, joins: np.ndarray, clips: int, length: int, shape: tuple[int, int], count: int
+    ) -> "Slots":
+        traits = _traits(blobs, shape)
+        first, second = _links(blobs, length)
+        tracks = components(len(traits), first, second)
+        kind = _grow_kinds(traits, tracks, _moving(blobs, tracks, first, second), joins, RAREST * clips * length / 2)
+        kind = _without_parts(blobs, kind)
+        members = np.zeros((kind.max(initial=0) + 1, clips * length), int)
+        np.add.at(members, (kind, blobs.frame), 1)
+        shares = (members[1:, :, None] > np.arange(count)).mean(1)
+        # A kind's first member goes before another's many.
+        best = np.argsort(-(shares / (1 + np.arange(count))).ravel(), kind="stable")[:count]
+        chosen, ranks = np.divmod(best[shares.flat[best] >= RAREST], count)
+        kept, kinds = np.unique(chosen + 1, return_inverse=True)
+        kind = np.where(np.isin(kind, kept), kept.searchsorted(kind) + 1, 0)
+        tables = np.full((count + 1, EDGES[-1]), -1e4, np.float32)
+        axes = np.zeros(count + 1, int)
+        for each in range(len(kept) + 1):
+            tables[each] = _log_table(traits[kind == each], 0.01 if each else 0.2)
+            axes[each] = _steadier_axis(blobs, kind == each, first, second)
+        return cls(tables, axes, *(np.pad(values, (0, count - len(values))) for values in (kinds + 1, ranks)))
+
+    def fill(self, blobs: Blobs, frames: int, shape: tuple[int, int]) -> np.ndarray:
+        """[frames, slots]: the blob in each, or −1. Where a kind has too many members, the likeliest count."""
+        scores = self.tables.T[_traits(blobs, shape)].sum(1)
+        kind, count = scores.argmax(1), len(self.kinds)
+        group = blobs.frame * (count + 1) + kind
+        room = np.bincount(self.kinds, minlength=count + 1) * (np.arange(count + 1) > 0)
+        kept = np.flatnonzero(_ranks(group, -scores.max(1)) < room[kind])
+        found = np.full((frames, count + 1, count), -1)
+        found[blobs.frame[kept], kind[kept], _ranks(group[kept], blobs.centre[kept, self.axes[kind[kept]]])] = kept
+        return found[:, self.kinds, self.ranks]
+
+    def following(self, agreement: np.ndarray) -> "Slots":
+        """In the order of earlier slots, given how often each of those held the same thing as each of these."""
+        order = linear_sum_assignment(agreement, maximize=True)[1]
+        return self._replace(kinds=self.kinds[order], ranks=self.ranks[order])
+
+
+def _traits(blobs: Blobs, shape: tuple[int, int]) -> np.ndarray:
+    """[blobs, 5]: the bins of colour, height, width, y and x, as columns of a table."""
+    size = np.minimum(4 * np.log2(blobs.size), SIZES - 1)
+    return np.column_stack([blobs.colour, size, blobs.centre * PLACES / shape]).astype(int) + EDGES[:-1]
+
+
+def _links(blobs: Blobs, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of blobs in consecutive frames that are each other's best match."""
+    looks = np.column_stack([blobs.frame // length, blobs.colour, blobs.corner, blobs.size, blobs.frame])
+    order = np.lexsort(looks.T[::-1])
+    still = (np.diff(looks[order], axis=0) == (0, 0, 0, 0, 0, 0, 1)).all(1)
+    before, after = order[:-1][still], order[1:][still]
+    ending = np.setdiff1d(np.flatnonzero((blobs.frame + 1) % length), before)
+    beginning = np.setdiff1d(np.arange(len(looks)), after)
+    frames, wanted = blobs.frame[beginning], blobs.frame[ending] + 1
+    first, second = spans(frames.searchsorted(wanted), frames.searchsorted(wanted, "right"))
+    first, second = ending[first], beginning[second]
+    cost = np.abs(blobs.centre[first] - blobs.centre[second]).max(1) / FARTHEST
+    cost += np.abs(np.log2((blobs.size[first] + 2) / (blobs.size[second] + 2))).sum(1) / 2
+    cost += (blobs.colour[first] != blobs.colour[second]) / 3
+    best = (cost < 1) & (_ranks(first, cost) == 0) & (_ranks(second, cost) == 0)
+    return np.concatenate([before, first[best]]), np.concatenate([after, second[best]])
+
+
+def _moving(blobs: Blobs, tracks: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """For each track. Both edges must go the same way, and twice, so a digit that changes does not move."""
+    shift = blobs.corner[second] - blobs.corner[first]
+    moved = (shift * (shift + blobs.size[second] - blobs.size[first]) > 0).any(1)
+    return np.bincount(tracks[first], moved, tracks.max(initial=-1) + 1) > 1
+
+
+def _grow_kinds(
+    traits: np.ndarray, tracks: np.ndarray, moving: np.ndarray, joins: np.ndarray, least: float
+) -> np.ndarray:
+    """The kind of each blob. One starts from the commonest look in motion, and takes in the tracks that partly look
+    like it: one that moves if it shares the kind's rows or columns, and one at rest if it shares both.
+    """
+    kinds, free, number = np.zeros(len(moving), int), np.ones_like(moving), 0
+    like = np.unique(traits // (1, 1, 1, 4, 4), axis=0, return_inverse=True)[1]
+    while len(seeds := np.flatnonzero((free & moving)[tracks])) >= least:
+        joining, members = tracks[seeds[like[seeds] == np.bincount(like[seeds]).argmax()]], np.zeros_like(free)
+        own, track = traits[free[tracks]], tracks[free[tracks]]
+        while not members[joining].all():
+            members[joining] = True
+            shares = _shares(own[members[track]])
+            shares[:COLOURS] = joins @ shares[:COLOURS]
+            known = shares[own] > (0.02, 0.005, 0.005, 0, 0)
+            inside = known[:, :3].all(1) & (known[:, 3:].sum(1) + moving[track] > 1)
+            joining = np.flatnonzero(_means(track, inside) > 0.25)
+        free &= ~members
+        if (members & moving)[tracks].sum() >= least:
+            kinds[members] = number = number + 1
+    return kinds[tracks]
+
+
+def _without_parts(blobs: Blobs, kind: np.ndarray) -> np.ndarray:
+    """A kind that mostly clings to something far larger, as a wheel does, goes to the scenery."""
+    movers = np.flatnonzero(kind)
+    frames = blobs.frame[movers]
+    small, large = (movers[each] for each in spans(frames.searchsorted(frames), frames.searchsorted(frames, "right")))
+    gap = np.abs(blobs.centre[small] - blobs.centre[large]) - (blobs.size[small] + blobs.size[large]) / 2
+    clings = np.isin(np.arange(len(kind)), small[(gap.max(1) <= 2) & (4 * blobs.area[small] < blobs.area[large])])
+    return kind * (_means(kind, clings) < 0.6)[kind]
+
+
+def _shares(traits: np.ndarray) -> np.ndarray:
+    """Of each bin. Sizes and places lend some to their neighbours."""
+    colours, *others = np.split(np.bincount(traits.ravel(), minlength=EDGES[-1]), EDGES[1:-1])
+    blurred = [(counts + uniform_filter1d(3 * counts, 3)) / 4 for counts in others]
+    return np.concatenate([colours, *blurred]) / max(len(traits), 1)
+
+
+def _log_table(traits: np.ndarray, doubt: float) -> np.ndarray:
+    table = np.log((1 - doubt) * _shares(traits) + doubt / np.repeat(BINS, BINS))
+    table[:COLOURS] += np.log(len(traits) + 1)
+    return table
+
+
+def _steadier_axis(blobs: Blobs, members: np.ndarray, first: np.ndarray, second: np.ndarray) -> int:
+    """That along which members pass each other less often."""
+    linked, swaps = members[first] & members[second], []
+    for axis in range(2):
+        rank = _ranks(np.where(members, blobs.frame, -1), blobs.centre[:, axis])
+        swaps.append(np.count_nonzero((rank[first] != rank[second]) & linked))
+    return int(swaps[1] < swaps[0])
+
+
+def _ranks(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Of each value within its group, from 0."""
+    order = np.lexsort((values, groups))
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order)) - groups[order].searchsorted(groups[order])
+    return ranks
+
+
+def _means(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.bincount(groups, values) / np.maximum(np.bincount(groups), 1)

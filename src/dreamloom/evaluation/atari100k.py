@@ -1,0 +1,87 @@
+"""The Atari 100k benchmark's games, and the summaries of human-normalised scores that papers give."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+# The published scores of a random player and of a human.
+REFERENCE = {
+    "Alien": (227.8, 7127.7),
+    "Amidar": (5.8, 1719.5),
+    "Assault": (222.4, 742.0),
+    "Asterix": (210.0, 8503.3),
+    "BankHeist": (14.2, 753.1),
+    "BattleZone": (2360.0, 37187.5),
+    "Boxing": (0.1, 12.1),
+    "Breakout": (1.7, 30.5),
+    "ChopperCommand": (811.0, 7387.8),
+    "CrazyClimber": (10780.5, 35829.4),
+    "DemonAttack": (152.1, 1971.0),
+    "Freeway": (0.0, 29.6),
+    "Frostbite": (65.2, 4334.7),
+    "Gopher": (257.6, 2412.5),
+    "Hero": (1027.0, 30826.4),
+    "Jamesbond": (29.0, 302.8),
+    "Kangaroo": (52.0, 3035.0),
+    "Krull": (1598.0, 2665.5),
+    "KungFuMaster": (258.5, 22736.3),
+    "MsPacman": (307.3, 6951.6),
+    "Pong": (-20.7, 14.6),
+    "PrivateEye": (24.9, 69571.3),
+    "Qbert": (163.9, 13455.0),
+    "RoadRunner": (11.5, 7845.0),
+    "Seaquest": (68.4, 42054.7),
+    "UpNDown": (533.4, 11693.2),
+}
+RESAMPLES = 5000
+
+
+class Estimate(NamedTuple):
+    value: float
+    interval: tuple[float, float] | None  # 95%
+
+
+def normalised(game: str, score: float) -> float:
+    random, human = REFERENCE[game]
+    return (score - random) / (human - random)
+
+
+def summarise(scores: Mapping[str, Sequence[float]]) -> dict[str, Estimate]:
+    """From each game's score by seed. The mean and the median are over games, and the interquartile mean over runs.
+
+    Intervals come from resampling the seeds within each game (Agarwal et al., 2021), so every game needs two.
+    """
+    games, draws = [np.array([normalised(game, score) for score in scores[game]]) for game in sorted(scores)], None
+    found = _summaries([runs[None] for runs in games])
+    if min(map(len, games)) > 1:
+        random = np.random.default_rng(0)
+        draws = _summaries([random.choice(runs, (RESAMPLES, len(runs))) for runs in games])
+    return {
+        name: Estimate(value.item(), tuple(np.percentile(draws[name], (2.5, 97.5)).tolist()) if draws else None)
+        for name, value in found.items()
+    }
+
+
+def table(scores: Mapping[str, Mapping[int, float]], minutes: Mapping[str, Sequence[float]]) -> str:
+    """As Markdown."""
+    lines = ["| Game | Score | By seed | Random | Human | Normalised | Minutes |", "|---" * 7 + "|"]
+    for game, by_seed in scores.items():
+        mean = statistics.fmean(by_seed.values())
+        cells = [game, f"{mean:.1f}", ", ".join(f"{seed}: {score:.1f}" for seed, score in by_seed.items())]
+        cells += [*map(str, REFERENCE[game]), f"{normalised(game, mean):.2f}", f"{max(minutes[game]):.1f}"]
+        lines.append(f"| {' | '.join(cells)} |")
+    lines += ["", "| Normalised | Value | 95% interval |", "|---|---|---|"]
+    for name, (value, interval) in summarise({game: list(each.values()) for game, each in scores.items()}).items():
+        shown = "{:.2f} to {:.2f}".format(*interval) if interval else "needs two seeds of each game"
+        lines.append(f"| {name.replace('_', ' ').capitalize()} | {value:.2f} | {shown} |")
+    return "\n".join(lines)
+
+
+def _summaries(games: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """Each game is [draws, seeds]."""
+    means, runs = np.stack([each.mean(1) for each in games], 1), np.sort(np.concatenate(games, 1), 1)
+    cut = runs.shape[1] // 4
+    middle = runs[:, cut : runs.shape[1] - cut]
+    return {"mean": means.mean(1), "median": np.median(means, 1), "interquartile_mean": middle.mean(1)}

@@ -1,0 +1,69 @@
+"""The benchmark command and its summaries."""
+
+import json
+
+import numpy as np
+import pytest
+
+from dreamloom import UserError
+from dreamloom.envs.atari import find_rom
+from dreamloom.evaluation.atari100k import REFERENCE, summarise
+from dreamloom.recipes.agents.suite import run_suite
+
+SHORT = ["env.steps=200", "eval.max_episode_steps=20", "eval.heldout_steps=20", "training.batch_size=8"]
+
+
+def raw(game, *normalised):
+    random, human = REFERENCE[game]
+    return {game: [random + each * (human - random) for each in normalised]}
+
+
+def test_summaries_by_hand():
+    found = summarise(raw("Boxing", 6, 8) | raw("Pong", 1, 1) | raw("Freeway", 0, 0.5) | raw("Alien", 0.1, 0.3))
+    assert [each.value for each in found.values()] == pytest.approx([8.45 / 4, 0.625, 2.8 / 4])
+    assert all(low <= value <= high and low < high for value, (low, high) in found.values())
+    assert [each.interval for each in summarise(raw("Boxing", 6, 8) | raw("Pong", 1)).values()] == [None] * 3
+
+
+def test_the_interval_is_that_of_a_mean_of_seeds():
+    runs = np.random.default_rng(0).normal(1, 0.5, 100)
+    low, high = summarise(raw("Pong", *runs) | raw("Boxing", 50, 50))["mean"].interval
+    assert high - low == pytest.approx(2 * 1.96 * runs.std() / 10 / 2, rel=0.05)
+
+
+def test_every_game_exists():
+    assert len(REFERENCE) == 26 and all(map(find_rom, REFERENCE))
+
+
+def test_it_trains_what_is_missing_and_never_mixes_configs(tmp_path):
+    done = tmp_path / "Pong" / "seed-1"
+    with pytest.raises(UserError, match=r"1 of 1 runs failed; see .*seed-1\.log"):
+        run_suite("atari", [*SHORT, "policy.ckpt=missing"], "pong", "1", tmp_path, 1, True)
+    (tmp_path / "settings.yaml").write_text((tmp_path / "settings.yaml").read_text().replace("missing", "null"))
+    done.mkdir()
+    (done / "result.json").write_text(json.dumps({"score": 14.6, "minutes": 3}))
+    table = run_suite("atari", SHORT, "ALE/Pong-v5", "1, 2", tmp_path, 2, True)
+    score = json.loads((tmp_path / "Pong" / "seed-2" / "eval" / "scores.json").read_text())["return_mean"]
+    assert f"| 1: 14.6, 2: {score:.1f} |" in table and (tmp_path / "table.md").read_text().strip() == table
+    assert not (done / "checkpoints").exists()
+    mean = json.loads((tmp_path / "results.json").read_text())["mean"]
+    assert mean["interval"] == pytest.approx([(score + 20.7) / 35.3, 1])
+    with pytest.raises(UserError, match=r"cannot change agent\.gamma"):
+        run_suite("atari", [*SHORT, "agent.gamma=0.5"], "Pong", "1", tmp_path, 1, True)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides", "games", "seeds", "message"),
+    [
+        ("atari", [], "Boxin", "1", "Did you mean 'Boxing'"),
+        ("atari", [], " ", "1", "--games is empty"),
+        ("atari", [], "Pong", "1-3", "whole numbers"),
+        ("atari", ["env.id=Pong"], None, "1", "--games sets"),
+        ("atari", ["agent.gama=1"], None, "1", "gamma"),
+        ("control", [], None, "1", "atari_protocol"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(tmp_path, recipe, overrides, games, seeds, message):
+    with pytest.raises(UserError, match=message):
+        run_suite(recipe, overrides, games, seeds, tmp_path / "out", 1, False)
+    assert not (tmp_path / "out").exists()
