@@ -78,7 +78,15 @@ def test_a_wheel_and_a_git_url_install_and_train_outside_the_checkout(tmp_path):
         assert "atari" in installed(origin, tmp_path / origin / "bin" / "dreamloom", "recipes").stdout
 
     result = installed(
-        "wheel", "-m", "dreamloom", "train", "atari", "env.id=Pong", "eval.max_episode_steps=200", "--smoke"
+        "wheel",
+        "-m",
+        "dreamloom",
+        "train",
+        "atari",
+        "env.id=Pong",
+        "env.num_envs=2",
+        "eval.max_episode_steps=200",
+        "--smoke",
     )
     assert result.returncode == 0, result.stderr
     assert "Real score" in result.stdout and "random player" in result.stdout and " left" in result.stderr

@@ -218,7 +218,9 @@ def test_pixels_come_from_render_and_bring_the_defaults_for_cameras(tmp_path):
 
 def test_deepmind_control_renders_without_a_screen(tmp_path):
     settings = TINY | BRIEF | {"env.id": "dm_control/cartpole-balance-v0", "env.pixels": True, "eval.kind": "static"}
-    result = cli("train", "control", *(f"{key}={value}" for key, value in settings.items()), "--out", tmp_path)
+    result = cli(
+        "train", "control", *(f"{key}={json.dumps(value)}" for key, value in settings.items()), "--out", tmp_path
+    )
     if "finds no OpenGL" in result.stderr:
         pytest.skip("MuJoCo needs an OpenGL library, such as Debian's libosmesa6")
     assert result.returncode == 0, result.stderr

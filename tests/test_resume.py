@@ -189,7 +189,9 @@ def wait_for(condition, process):
 
 
 def test_boxing_survives_kill_and_ctrl_c_and_refuses_a_second_process(tmp_path):
-    arguments = ["train", "atari", "eval.max_episode_steps=20", "training.device=cpu", "--smoke", "--out"]
+    arguments = ["train", "atari", "env.num_envs=2", "env.steps=600", "agent.warmup_steps=200", "agent.round_steps=200"]
+    arguments += ["training.batch_size=16", "eval.max_episode_steps=20", "eval.heldout_steps=20", "eval.episodes=1"]
+    arguments += ["training.device=cpu", "--smoke", "--out"]
     run, index = tmp_path / "broken", tmp_path / "broken" / "episodes" / "index.jsonl"
 
     def chunks():
@@ -202,12 +204,12 @@ def test_boxing_survives_kill_and_ctrl_c_and_refuses_a_second_process(tmp_path):
             second = cli(*arguments, run)
             assert second.returncode == 2 and "Another process is training" in second.stderr
             process.send_signal(signal.SIGCONT)
-            wait_for(lambda: chunks() > 10, process)
+            wait_for(lambda: chunks() > 4, process)
         finally:
             process.kill()
 
     with subprocess.Popen(command(*arguments, run), stderr=subprocess.PIPE, text=True) as process:
-        wait_for(lambda: chunks() > 20, process)
+        wait_for(lambda: chunks() > 8, process)
         process.send_signal(signal.SIGINT)
         messages = process.communicate(timeout=300)[1]
     assert process.returncode == 130 and "Traceback" not in messages

@@ -204,8 +204,8 @@ class Sampled(gym.Env):
 
 
 class WideWorldModel(MlpWorldModel):
-    def __init__(self, spec, latent_shape, flow, width: int, head_width: int, factor: int = 1):
-        super().__init__(spec, latent_shape, flow, width=width * factor, head_width=head_width)
+    def __init__(self, spec, latent_shape, flow, width: int, head_width: int, factor: int = 1, **rest):
+        super().__init__(spec, latent_shape, flow, width=width * factor, head_width=head_width, **rest)
 
 
 class FailingWorldModel(MlpWorldModel):

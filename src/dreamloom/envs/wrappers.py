@@ -30,12 +30,11 @@ class Checked(gym.Wrapper):
             raise
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise UserError(f"The environment's reset has the old gym interface. {OLD_GYM}")
-        return self._conform(result[0]), {}
+        return self._conform(result[0]), _lives(result[1])
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """The info is dropped: nothing reads it, and a vector environment fails on one whose types vary."""
         try:
-            observation, reward, terminated, truncated, _ = self.env.step(action)
+            observation, reward, terminated, truncated, info = self.env.step(action)
         except ValueError as error:
             if "expected 5, got 4" in str(error):
                 raise UserError(f"The environment's step has the old gym interface. {OLD_GYM}") from error
@@ -43,7 +42,7 @@ class Checked(gym.Wrapper):
         paid = np.asarray(reward)
         if paid.size != 1:
             raise UserError(f"The environment's reward has shape {paid.shape}. Return one number.")
-        return self._conform(observation), float(paid.item()), bool(terminated), bool(truncated), {}
+        return self._conform(observation), float(paid.item()), bool(terminated), bool(truncated), _lives(info)
 
     def _conform(self, observation: Any) -> Any:
         def leaf(path: layout.Path, space: spaces.Space) -> Any:
@@ -103,3 +102,9 @@ class Rendered(gym.ObservationWrapper):
         picture = Image.fromarray(frame[..., 0] if frame.shape[2:] == (1,) else frame)
         picture.thumbnail((self.size, self.size), Image.Resampling.BOX)
         return np.array(picture)
+
+
+def _lives(info: Any) -> dict[str, float]:
+    """The rest of the info is dropped: nothing reads it, and a vector environment fails on one whose types vary."""
+    lives = info.get("lives") if isinstance(info, dict) else None
+    return {"lives": float(lives)} if isinstance(lives, int | float | np.integer | np.floating) else {}

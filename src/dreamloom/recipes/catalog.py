@@ -12,7 +12,7 @@ RECORDING_RECIPES = ("video", "navigation")
 
 def recipes() -> dict[str, str]:
     """Each recipe's name and the first line of its file."""
-    paths = sorted(FOLDER.glob("*.yaml"))
+    paths = sorted(FOLDER.glob("*.yaml"), key=lambda path: path.stem)
     return {path.stem: path.read_text(encoding="utf-8").splitlines()[0].lstrip("# ") for path in paths}
 
 
