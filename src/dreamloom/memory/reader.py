@@ -7,6 +7,7 @@ reads in the same way as generation.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -147,13 +148,25 @@ class Reader:
         later = torch.arange(max(starts) + count, device=device) > positions[:, None, :, None]
         self._cache.aim(torch.tensor(rows, device=device), positions, later.shape[-1])
         self.reasoner.use(self.adapter)
-        return self.reasoner.model.base_model(
-            inputs_embeds=embeddings,
-            attention_mask=embeddings.new_zeros(later.shape).masked_fill(later, -torch.inf),
-            position_ids=positions.clamp(max=self.reasoner.chat.context - 1),
-            use_cache=True,
-            **{self.reasoner.cache_argument: self._cache},
-        )[0]
+        with _without_onednn() if positions.numel() == 1 else nullcontext():
+            return self.reasoner.model.base_model(
+                inputs_embeds=embeddings,
+                attention_mask=embeddings.new_zeros(later.shape).masked_fill(later, -torch.inf),
+                position_ids=positions.clamp(max=self.reasoner.chat.context - 1),
+                use_cache=True,
+                **{self.reasoner.cache_argument: self._cache},
+            )[0]
+
+
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    """For one position in bfloat16 on a CPU, torch's own product is three times as fast."""
+    backend: Any = torch.backends.mkldnn
+    before, backend.enabled = backend.enabled, False
+    try:
+        yield
+    finally:
+        backend.enabled = before
 
 
 @torch.no_grad()

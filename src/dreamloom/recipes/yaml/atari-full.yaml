@@ -1,4 +1,18 @@
-# The recipe atari with more training, for half an hour on two cores.
+# The recipe atari with about four times the training.
 recipe: atari
 
-agent: {world_model_updates: 160, policy_updates: 40}
+agent:
+  round_steps: 3000
+  refit_rounds: [7]
+  world_model_updates: 160
+  policy_updates: 40
+
+stage_2:
+  training:
+    scheduler: {decay_end_epoch: 35}
+
+policy:
+  training:
+    scheduler: {decay_end_epoch: 31}
+
+eval: {episodes: 32}

@@ -1,5 +1,5 @@
-# The recipe atari with larger networks and batches, compiled into CUDA graphs on one GPU.
-recipe: atari
+# The recipe atari-full with larger networks and batches, compiled into CUDA graphs on one GPU.
+recipe: atari-full
 
 agent: {world_model_updates: 500, policy_updates: 100}
 

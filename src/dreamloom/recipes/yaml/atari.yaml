@@ -11,9 +11,9 @@ env:
 agent:
   warmup_steps: 10000
   longest_hold: 100
-  round_steps: 3000
-  refit_rounds: [7]
-  world_model_updates: 100
+  round_steps: 5000
+  refit_rounds: [4]
+  world_model_updates: 90
   catch_up: 3
   recency: 1
   policy_updates: 14
@@ -33,7 +33,7 @@ stage_2:
   training:
     ema_decay: 0.94
     optimizer: {type: gmuon, momentum: 0.9, adamw_lr: 2.0e-3, weight_decay: 0.3}
-    scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 35, base_lr: 1.0e-2, final_lr: 1.5e-3}
+    scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 23, base_lr: 1.0e-2, final_lr: 1.5e-3}
 
 policy:
   target: actor_critic
@@ -41,7 +41,7 @@ policy:
   training:
     ema_decay: 0.9
     optimizer: {type: gmuon, momentum: 0.7, adamw_lr: 1.5e-3}
-    scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 31, base_lr: 8.0e-3, final_lr: 2.7e-3}
+    scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 19, base_lr: 8.0e-3, final_lr: 2.7e-3}
 
 training:
   image_size: 210
@@ -52,7 +52,7 @@ training:
   optimizer: {betas: [0.9, 0.99]}
 
 eval:
-  episodes: 32
+  episodes: 16
   noop_episodes: 2
   eval_interval: null
 
