@@ -73,7 +73,10 @@ class Crash(BaseException):
 
 
 def train_tiny(out, overrides=None, recipe="atari", **options):
-    return dreamloom.train(recipe, TINY | (overrides or {}), out, **{"progress": False} | options)
+    settings = TINY | (overrides or {})
+    if settings["stage_1.target"] != "small":
+        del settings["stage_1.params.whitening"]
+    return dreamloom.train(recipe, settings, out, **{"progress": False} | options)
 
 
 SMALL_CONTROL = {
