@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,12 +17,22 @@ class Field:
 
     Entry d of a discrete field lies in [0, classes[d]). A continuous action is a vector in [-1, 1].
     A `fractional` image is float32, on the same scale of 0 to 255.
+
+    `reading` and `axes` say what an observation means. A model may ignore them, and they take no part in equality.
+
+    - "codes": a vector of category codes from 0 to 255, flattened from `axes` (H, W, C).
+    - "window": a vector of T steps of F features, flattened from `axes` (T, F).
+    - "frame": an image that is one frame of a stack.
+    - "depth": an image of distances.
+    - "mask": 1 for each allowed class of the action, and 0 for the others.
     """
 
     kind: Literal["image", "vector", "discrete"]
     shape: tuple[int, ...]
     classes: tuple[int, ...] = ()
     fractional: bool = False
+    reading: str = dataclasses.field(default="", compare=False)
+    axes: tuple[int, ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -45,8 +56,11 @@ class Field:
             values = values + values.new_tensor([0, *itertools.accumulate(self.classes[:-1])])
         return torch.zeros(*values.shape[:-1], self.width, device=values.device).scatter(-1, values, 1.0)
 
-    def random(self, count: int) -> Tensor:
-        """Sample uniform actions, [count, D]."""
+    def random(self, count: int, allowed: Tensor | None = None) -> Tensor:
+        """Sample uniform actions, [count, D]. With `allowed` [count, width], only among those, and on its device."""
+        if allowed is not None:
+            scores = torch.rand(count, self.width, device=allowed.device) + allowed
+            return torch.stack([entry.argmax(-1) for entry in scores.split(list(self.classes), -1)], -1)
         uniform = torch.rand(count, *self.shape)
         return (uniform * torch.tensor(self.classes)).long() if self.kind == "discrete" else 2 * uniform - 1
 
@@ -63,6 +77,22 @@ class Spec:
     @property
     def cameras(self) -> list[str]:
         return [key for key, field in self.observations.items() if field.kind == "image"]
+
+    @property
+    def mask_key(self) -> str | None:
+        """The name of the observation field that holds the action mask, if there is one."""
+        return next((key for key, field in self.observations.items() if field.reading == "mask"), None)
+
+    def allowed(self, observation: Mapping[str, Tensor]) -> Tensor | None:
+        """Return which classes of the action a real or decoded observation allows, as bool [..., action.width].
+
+        An entry of the action with no allowed class allows all. Returns None if the observation has no mask.
+        """
+        key = self.mask_key
+        if key is None or key not in observation:
+            return None
+        entries = (observation[key] > 0.5).split(list(self.action.classes), -1)
+        return torch.cat([entry | ~entry.any(-1, keepdim=True) for entry in entries], -1)
 
     @property
     def observation_bytes(self) -> int:
@@ -83,7 +113,8 @@ class Spec:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Spec":
         def field(entry: dict[str, Any]) -> Field:
-            return Field(entry["kind"], tuple(entry["shape"]), tuple(entry["classes"]), entry.get("fractional", False))
+            later = entry.get("fractional", False), entry.get("reading", ""), tuple(entry.get("axes", ()))
+            return Field(entry["kind"], tuple(entry["shape"]), tuple(entry["classes"]), *later)
 
         observations = {key: field(entry) for key, entry in data["observations"].items()}
         return cls(observations, field(data["action"]), data["spaces"], data["max_episode_steps"])
