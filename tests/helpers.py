@@ -18,10 +18,12 @@ import dreamloom
 from dreamloom.agents.agent import Agent
 from dreamloom.cli.main import main
 from dreamloom.config.layers import flatten
+from dreamloom.config.schema import Config, EnvConfig
 from dreamloom.core.interfaces import Batch
 from dreamloom.data.replay import ReplayBuffer, encode_rows
 from dreamloom.data.store import EpisodeStore
 from dreamloom.dynamics.window import WindowModel
+from dreamloom.envs.make import make_real_env
 from dreamloom.envs.real import RealEnv
 from dreamloom.envs.spaces import Spaces
 from dreamloom.evaluation.prediction import PredictionBenchmark
@@ -147,6 +149,11 @@ def cli(*arguments, cwd=".", check=False):
 
 def real_env(vector_env, seed=0):
     return RealEnv(vector_env, Spaces(vector_env.single_observation_space, vector_env.single_action_space), seed, CPU)
+
+
+def configured_env(make, copies=2, **settings):
+    """The real environment that a run makes from a factory and these `env` keys."""
+    return make_real_env(Config(env=EnvConfig(**settings)), copies, 0, CPU, make)
 
 
 def window_model(dynamics):

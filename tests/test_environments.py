@@ -146,8 +146,8 @@ class NotGymnasium:
         (lambda: Lying(spaces.Box(0, 1, (2,)), {"sped": [0, 0]}), "lacks 'speed'"),
         (lambda: toys.Sampled(spaces.Sequence(spaces.Discrete(2))), "'observation' (Sequence) cannot be used. Wrap"),
         (
-            lambda: toys.Sampled(spaces.Discrete(2), spaces.Dict(a=spaces.Discrete(2))),
-            "action space Dict('a': Discrete(2)) is not",
+            lambda: toys.Sampled(spaces.Discrete(2), spaces.Dict(a=spaces.Text(2))),
+            "action space Text(1, 2, ",
         ),
         (OldReset, "reset has the old gym interface"),
         (OldStep, "step has the old gym interface"),

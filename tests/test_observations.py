@@ -14,6 +14,7 @@ from helpers import BRIEF, stored_episodes, train_tiny
 import dreamloom
 from dreamloom import UserError
 from dreamloom.api.record import record
+from dreamloom.config.layers import parse_overrides
 from dreamloom.core.spec import Spec
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs import codecs
@@ -217,3 +218,62 @@ def test_a_run_resumes_after_its_worker_is_killed(tmp_path, monkeypatch):
         train_tiny(tmp_path, settings | {"env.parallel": True}, "control")
     train_tiny(tmp_path, settings | {"env.parallel": False}, "control")
     assert EpisodeStore(tmp_path / "episodes").transitions == 60
+
+
+GRID = spaces.Box(0, 255, (7, 7, 3), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("space", "choice", "expected"),
+    [
+        (GRID, None, ("vector", "codes", (7, 7, 3))),
+        (spaces.Box(0, 255, (3, 7, 7), np.uint8), None, ("vector", "codes", (7, 7, 3))),
+        (spaces.Box(0, 99, (5, 6), np.int64), None, ("vector", "codes", (5, 6, 1))),
+        (spaces.Box(0, 999, (5, 6), np.int64), None, ("vector", "window", (5, 6))),
+        (spaces.Box(-np.inf, np.inf, (30, 8)), None, ("vector", "window", (30, 8))),
+        (spaces.Box(0.01, 10, (16, 16)), None, ("image", "depth", ())),
+        (spaces.Box(0, 1, (16, 16)), None, ("image", "", ())),
+        (spaces.Box(0, 255, (2, 16, 16, 3), np.uint8), None, ("image", "frame", ())),
+        (spaces.Box(0, 255, (2, 16, 16, 3), np.uint8), "window", ("vector", "window", (2, 768))),
+        (spaces.Box(0, 255, (19, 19, 3), np.uint8), "codes", ("vector", "codes", (19, 19, 3))),
+        (spaces.Box(0, np.inf, (16, 16)), "image", ("image", "", ())),
+        (spaces.Box(0, 255, (3, 7, 7), np.uint8), "vector", ("vector", "", ())),
+        (GRID, "discrete", ("discrete", "", ())),
+        (spaces.Discrete(9, start=2), "vector", ("vector", "", ())),
+    ],
+)
+def test_each_space_has_its_reading_which_the_stored_spec_restores(space, choice, expected):
+    writer, values = reader(space, choices=choice and {"observation": choice}), np.stack([space.sample()])
+    assert {(each.kind, each.reading, each.axes) for each in writer.spec.observations.values()} == {expected}
+    reopened = Spaces.from_spec(Spec.from_json(json.loads(json.dumps(writer.spec.to_json()))))
+    assert reopened.spec.to_json() == writer.spec.to_json()
+    np.testing.assert_allclose(reopened.decode(writer.encode(values)), values, rtol=1e-5, atol=1e-5)
+
+
+def test_codes_are_flattened_with_channels_last():
+    grid = GRID.sample()[None]
+    for space, values in ((GRID, grid), (spaces.Box(0, 255, (3, 7, 7), np.uint8), np.moveaxis(grid, -1, 1))):
+        np.testing.assert_array_equal(reader(space).encode(values)["observation"], grid.reshape(1, -1))
+
+
+def test_the_log_gives_each_reading_and_its_key(caplog):
+    nested = spaces.Dict(view=GRID, arm=spaces.Tuple([GRID]))
+    with caplog.at_level(logging.INFO):
+        reader(nested, choices=parse_overrides(["env.read_as.arm.0=vector"])["env"]["read_as"]).announce()
+    assert "read as a 7×7×3 grid of category codes, which env.read_as.view overrides" in caplog.text
+    assert "read as a vector, which env.read_as.arm.0 overrides" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("choices", "message"),
+    [
+        ({"veiw": "codes"}, "env.read_as names 'veiw'.* Did you mean 'view'"),
+        ({"view": "code"}, "must be one of vector, .* Did you mean 'codes'"),
+        ({"view": "image"}, "at least 16. This Box can be read as vector or codes or window or discrete"),
+        ({"speed": "discrete"}, "env.read_as.speed=discrete needs integers"),
+        ({"mission": "vector"}, "This Text cannot be read at all"),
+    ],
+)
+def test_an_impossible_reading_is_refused(choices, message):
+    with pytest.raises(UserError, match=message):
+        reader(spaces.Dict(view=GRID, speed=spaces.Box(0, 1, (2,)), mission=spaces.Text(3)), choices=choices)

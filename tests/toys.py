@@ -203,6 +203,43 @@ class Sampled(gym.Env):
         return self.observation_space.sample(), 1.0, False, self.t == 9, {}
 
 
+class Turnstile(gym.Env):
+    """Shows the step t, forbids the action t % 3 and pays 1 a step. `source` says where the mask is given."""
+
+    action_space = spaces.Discrete(3)
+    metadata: ClassVar[dict] = {"render_modes": ["rgb_array"]}
+
+    def __init__(self, source="info", strict=True, render_mode=None):
+        self.source, self.strict, self.render_mode = source, strict, render_mode
+        self.observation_space = spaces.Box(0, 9, (1,))
+        if source == "observation":
+            self.observation_space = spaces.Dict(t=self.observation_space, action_mask=spaces.Box(0, 1, (3,)))
+        if source == "method":
+            self.action_masks = lambda: self.mask().tolist()
+
+    def mask(self):
+        return np.arange(3) != self.t % 3
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.observe()
+
+    def step(self, action):
+        assert self.mask()[action] or not self.strict, f"{action} is forbidden at step {self.t}"
+        self.t += 1
+        observation, info = self.observe()
+        return observation, 1.0, False, self.t == 5, info
+
+    def observe(self):
+        t = np.float32([self.t])
+        if self.source == "observation":
+            return {"t": t, "action_mask": np.float32(self.mask())}, {}
+        return t, {"action_mask": self.mask()} if self.source == "info" else {}
+
+    def render(self):
+        return np.full((16, 16, 3), self.t, np.uint8)
+
+
 class WideWorldModel(MlpWorldModel):
     def __init__(self, spec, latent_shape, flow, width: int, head_width: int, factor: int = 1, **rest):
         super().__init__(spec, latent_shape, flow, width=width * factor, head_width=head_width, **rest)
@@ -221,6 +258,7 @@ class FailingWorldModel(MlpWorldModel):
 gym.register("Counting-v0", Counting)
 gym.register("Catch-v0", Catch)
 gym.register("Coin-v0", Coin, max_episode_steps=50)
+gym.register("Turnstile-v0", Turnstile)
 gym.register("Cue-v0", Cue)
 gym.register("Slider-v0", Slider, max_episode_steps=15)
 gym.register("Dot-v0", Dot, max_episode_steps=20)

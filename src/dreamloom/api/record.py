@@ -94,5 +94,5 @@ def record(
 
 def _fits(own: Spec, learnt: Spec) -> bool:
     """Whether the specs agree, and the action bounds too, since stored actions are scaled by them."""
-    ranges = [[spec.spaces["action"].get(end) for end in ("low", "high")] for spec in (own, learnt)]
+    ranges = [[spec.spaces["action"].get(key) for key in ("low", "high", "spaces")] for spec in (own, learnt)]
     return own == learnt and ranges[0] == ranges[1]

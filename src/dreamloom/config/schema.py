@@ -304,6 +304,7 @@ class EnvConfig(Section):
     atari_protocol: bool = False
     kwargs: dict[str, Any] = field(default_factory=dict)
     keys: list[str] | None = None
+    read_as: dict[str, Any] = field(default_factory=dict)
     pixels: bool = False
     parallel: bool = False
 

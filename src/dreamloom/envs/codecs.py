@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Field
+from dreamloom.envs.layout import bounds, exact_bounds
 
 MIN_IMAGE_SIDE = 16
 MIN_AMBIGUOUS_IMAGE_SIDE = 32  # for a Box with open or uneven bounds, which may as well be a table of features
@@ -19,6 +19,13 @@ MAX_IMAGE_VALUE = 2**16  # An image's wider bounds count as open.
 MAX_OBSERVED_CLASSES = 2**16
 MAX_GRID_CLASSES = 32
 MAX_ONE_HOT_WIDTH = 4096
+CHOICES = {  # the values of `env.read_as`, and the space that each needs
+    "vector": "a Box or a discrete space",
+    "image": f"a Box of H×W, H×W×C or C×H×W, with H and W of at least {MIN_IMAGE_SIDE}",
+    "codes": "a shape of H×W or H×W×C, and bounds within 0 and 255",
+    "window": "two axes or more, of which the first is time",
+    "discrete": f"integers with up to {MAX_OBSERVED_CLASSES:,} classes in all",
+}
 
 
 class Codec:
@@ -30,7 +37,7 @@ class Codec:
     def __init__(self, space: Any) -> None:
         self.shape: tuple[int, ...] = space.shape
         self.dtype = space.dtype
-        self.low, self.high = _bounds(space)
+        self.low, self.high = bounds(space)
         self.undeclared = (self.low == 0) & (self.high == 0)  # placeholder bounds, as of Meta-World's goals
 
     @property
@@ -43,6 +50,10 @@ class Codec:
 
     def decode(self, values: np.ndarray) -> np.ndarray:
         raise NotImplementedError
+
+    def mark(self, reading: str, axes: tuple[int, ...] = ()) -> None:
+        """Set the field's hints, which change no value."""
+        self.field = dataclasses.replace(self.field, reading=reading, axes=axes)
 
     def open_undeclared_bounds(self) -> None:
         """Accept and decode any value in the entries whose bounds are [0, 0]."""
@@ -69,7 +80,7 @@ class DiscreteCodec(Codec):
 
     def __init__(self, space: Any) -> None:
         super().__init__(space)
-        self._first, last = (np.asarray(bound).astype(np.int64).ravel() for bound in _exact_bounds(space))
+        self._first, last = (np.asarray(bound).astype(np.int64).ravel() for bound in exact_bounds(space))
         classes = last - self._first + 1
         self._last_class = classes - 1
         self.field = Field("discrete", (len(classes),), tuple(classes.tolist()))
@@ -97,6 +108,32 @@ class VectorCodec(Codec):
 
     def decode(self, values: np.ndarray) -> np.ndarray:
         return self._project(values)
+
+
+class WindowCodec(VectorCodec):
+    """A vector that holds the features of several steps, which lie along the first axis."""
+
+    def __init__(self, space: Any) -> None:
+        super().__init__(space)
+        self.mark("window", (self.shape[0], math.prod(self.shape[1:])))
+
+
+class CodesCodec(VectorCodec):
+    """A vector that holds a grid of category codes, with channels last. A square grid may come with them first."""
+
+    summary = "exact"
+
+    def __init__(self, space: Any) -> None:
+        super().__init__(space)
+        self._channels_first = len(self.shape) == 3 and self.shape[0] < self.shape[1] == self.shape[2]
+        self.mark("codes", (*self.shape[1:], self.shape[0]) if self._channels_first else (*self.shape, 1)[:3])
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        return super().encode(np.moveaxis(values, 1, -1) if self._channels_first else values)
+
+    def decode(self, values: np.ndarray) -> np.ndarray:
+        grid = values.reshape(len(values), *self.field.axes)
+        return super().decode(np.moveaxis(grid, -1, 1) if self._channels_first else grid)
 
 
 class ImageCodec(Codec):
@@ -215,24 +252,10 @@ class BoxActionCodec(Codec):
         return result
 
 
-def _exact_bounds(space: Any) -> tuple[Any, Any]:
-    if isinstance(space, spaces.Box):
-        return space.low, space.high
-    if isinstance(space, spaces.MultiBinary):
-        return np.zeros(space.shape, int), np.ones(space.shape, int)
-    classes = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    return space.start, space.start + (classes - 1)
+DISCRETE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-def _bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
-    low, high = _exact_bounds(space)
-    return np.asarray(low, np.float64), np.asarray(high, np.float64)
-
-
-_DISCRETE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-
-
-def _is_small_grid(space: spaces.Box) -> bool:
+def is_small_grid(space: spaces.Box) -> bool:
     classes = space.high.astype(np.float64) - space.low + 1
     integer = not np.issubdtype(space.dtype, np.floating)
     return bool(integer and classes.max(initial=0) <= MAX_GRID_CLASSES and classes.sum() <= MAX_ONE_HOT_WIDTH)
@@ -255,8 +278,13 @@ def _is_image(space: spaces.Box) -> bool:
     if not _has_image_shape(space.shape):
         return False
     channels = 1 if len(space.shape) == 2 else min(space.shape)
-    even = all(len(np.unique(bound)) <= channels and np.abs(bound).max() <= MAX_IMAGE_VALUE for bound in _bounds(space))
+    even = all(len(np.unique(bound)) <= channels and np.abs(bound).max() <= MAX_IMAGE_VALUE for bound in bounds(space))
     return even or _fits_a_byte(space) or _has_image_shape(space.shape, MIN_AMBIGUOUS_IMAGE_SIDE)
+
+
+def _holds_codes(space: Any) -> bool:
+    low, high = bounds(space)
+    return len(space.shape) in (2, 3) and low.min() >= 0 and 0 < high.max() <= 255
 
 
 def observation_codecs(space: spaces.Space) -> Iterator[Codec]:
@@ -265,12 +293,12 @@ def observation_codecs(space: spaces.Space) -> Iterator[Codec]:
     The choice depends on the space alone, never on observed values. A stored run finds its own codec among the
     others by its field.
     """
-    if isinstance(space, _DISCRETE_SPACES):
+    if isinstance(space, DISCRETE_SPACES):
         if (codec := DiscreteCodec(space)).field.width > MAX_OBSERVED_CLASSES:
             yield VectorCodec(space)
         yield codec
     elif isinstance(space, spaces.Box) and 0 not in space.shape:
-        small_grid, image = _is_small_grid(space), _is_image(space)
+        small_grid, image = is_small_grid(space), _is_image(space)
         undeclared = ((space.low == 0) & (space.high == 0)).any()  # Such entries may hold any value.
         if small_grid and not undeclared:
             yield DiscreteCodec(space)
@@ -278,11 +306,32 @@ def observation_codecs(space: spaces.Space) -> Iterator[Codec]:
             yield ImageCodec(space)
         if image:
             yield FractionalImageCodec(space)
+        if space.dtype.kind != "f" and _holds_codes(space) and not undeclared:
+            yield CodesCodec(space)
+        if len(space.shape) == 2 and space.shape[0] > 1:
+            yield WindowCodec(space)
         yield VectorCodec(space)
         if small_grid:
             yield DiscreteCodec(space)
-        if _has_image_shape(space.shape) and np.isfinite(_bounds(space)).all():
+        if _has_image_shape(space.shape) and np.isfinite(bounds(space)).all():
             yield ImageCodec(space)
+
+
+def codec_for(space: Any, choice: str) -> Codec | None:
+    """Return the codec for one of the keys of `CHOICES`, or None if the space does not meet its condition."""
+    if not isinstance(space, (spaces.Box, *DISCRETE_SPACES)) or 0 in (shape := np.shape(bounds(space)[0])):
+        return None
+    low, high = bounds(space)
+    declared = not ((low == 0) & (high == 0)).any()
+    if choice == "image" and isinstance(space, spaces.Box) and _has_image_shape(shape):
+        return ImageCodec(space) if _fits_a_byte(space) and declared else FractionalImageCodec(space)
+    if choice == "codes" and _holds_codes(space):
+        return CodesCodec(space)
+    if choice == "window" and len(shape) > 1:
+        return WindowCodec(space)
+    if choice == "discrete" and np.dtype(space.dtype).kind != "f" and (high - low + 1).sum() <= MAX_OBSERVED_CLASSES:
+        return DiscreteCodec(space)
+    return VectorCodec(space) if choice == "vector" else None
 
 
 def stacked_frames(space: spaces.Space) -> dict[tuple[int, ...], spaces.Box]:
@@ -294,14 +343,3 @@ def stacked_frames(space: spaces.Space) -> dict[tuple[int, ...], spaces.Box]:
         for index in np.ndindex(space.shape[:-3])
     }
     return frames if all(map(_is_image, frames.values())) else {}
-
-
-def action_codec(space: spaces.Space) -> Codec:
-    if isinstance(space, _DISCRETE_SPACES) or (isinstance(space, spaces.Box) and _is_small_grid(space)):
-        return DiscreteCodec(space)
-    if isinstance(space, spaces.Box):
-        return BoxActionCodec(space)
-    raise UserError(
-        f"The action space {space} is not supported. Wrap the environment, for example in "
-        "gymnasium.wrappers.TransformAction, so that it takes Box, Discrete, MultiDiscrete or MultiBinary actions."
-    )

@@ -42,6 +42,21 @@ def assemble(space: spaces.Space, leaf: Callable[[Path, spaces.Space], Any], pat
     return leaf(path, space)
 
 
+def exact_bounds(space: Any) -> tuple[Any, Any]:
+    """Return the lowest and the highest value of each entry of an array-valued space."""
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(space.shape, int), np.ones(space.shape, int)
+    classes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return space.start, space.start + (classes - 1)
+
+
+def bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    low, high = exact_bounds(space)
+    return np.asarray(low, np.float64), np.asarray(high, np.float64)
+
+
 def describe(space: spaces.Space) -> dict[str, Any]:
     """Serialise a space to JSON values. An unsupported space, such as a Graph, becomes Discrete(1)."""
     if isinstance(space, spaces.Dict):

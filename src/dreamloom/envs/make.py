@@ -13,6 +13,7 @@ from dreamloom.config.schema import Config, EnvConfig
 from dreamloom.core.errors import UserError
 from dreamloom.core.memory import machine_memory, require_memory
 from dreamloom.envs import atari
+from dreamloom.envs.masks import MASK, VectorMasks, mask_width
 from dreamloom.envs.real import RealEnv
 from dreamloom.envs.single import Factory, make_in_worker, make_raw, wrap
 from dreamloom.envs.spaces import Spaces
@@ -49,14 +50,19 @@ def make_real_env(
         if isinstance(first, VectorEnv):
             if settings.action_repeat > 1 or settings.pixels:
                 raise UserError("env.action_repeat and env.pixels need a factory of single environments.")
-            env = first
+            env = VectorMasks(first)
         else:
             make_copy = partial(make_in_worker, settings, image_size, factory, os.getpid())
             env = _vectorise(wrap(first, settings, image_size), make_copy, num_envs, settings)
     try:
-        spaces = Spaces(env.single_observation_space, env.single_action_space, settings.keys, limit)
-        return RealEnv(env, spaces, seed, device)
-    except UserError:
+        declared = env.single_observation_space, env.single_action_space
+        if isinstance(env, atari.AtariGame) or not mask_width(env.single_action_space):
+            return RealEnv(env, Spaces(*declared, settings.keys, limit, settings.read_as), seed, device)
+        Spaces(*declared)  # Name a space that cannot be used before Gymnasium fails on it.
+        started = env.reset(seed=seed)  # Only a reset shows whether there is an action mask.
+        spaces = Spaces(*declared, settings.keys, limit, settings.read_as, info_mask=MASK in started[1])
+        return RealEnv(env, spaces, seed, device, started, repeats=settings.action_repeat > 1)
+    except Exception:
         env.close()
         raise
 

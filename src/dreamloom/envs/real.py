@@ -1,25 +1,41 @@
 """A Gymnasium vector environment behind the batched tensor interface."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
 from dreamloom.core.batched import Observation, Start, Step
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import NonFiniteError
+from dreamloom.envs.actions import CompositeActionCodec
 from dreamloom.envs.atari import AtariGame
+from dreamloom.envs.masks import MASK, masks_of, warn_of_ignored_mask
 from dreamloom.envs.spaces import Spaces
 
 
 class RealEnv:
-    """Steps a vector environment with tensors, under any of Gymnasium's autoreset modes. `reset` uses `seed`."""
+    """Steps a vector environment with tensors, under any of Gymnasium's autoreset modes. `reset` uses `seed`.
 
-    def __init__(self, env: VectorEnv, spaces: Spaces, seed: int, device: torch.device) -> None:
+    `started` is the result of an `env.reset(seed=seed)` that was just made, which the first `reset` then returns.
+    `repeats` says that each copy has an `ActionRepeat`.
+    """
+
+    def __init__(
+        self,
+        env: VectorEnv,
+        spaces: Spaces,
+        seed: int,
+        device: torch.device,
+        started: Any = None,
+        repeats: bool = False,
+    ) -> None:
         self.env, self.spaces, self.seed, self.device = env, spaces, seed, device
-        self.num_envs = env.num_envs
+        self.num_envs, self._repeats = env.num_envs, repeats
+        self._started = {seed: started}
+        self._masked = started is None or MASK in started[1]
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._restarting = np.zeros(self.num_envs, bool)
         self._lives: np.ndarray | None = None
@@ -28,8 +44,11 @@ class RealEnv:
 
     def reset(self) -> Start:
         self._restarting[:], self.running[:] = False, True
-        raw, info = self.env.reset(seed=self.seed)
-        observation, self._lives = self._tensors(self.spaces.encode(raw)), _lives_in(info)
+        raw, info = self._started.get(self.seed) or self.env.reset(seed=self.seed)
+        self._started = {}
+        if self._repeats and self.spaces.spec.mask_key:  # A run that was stored without a mask keeps its full repeats.
+            cast(SyncVectorEnv, self.env).set_attr("obeys_mask", True)
+        observation, self._lives = self._tensors(self._encode(raw, info)), _lives_in(info)
         mask = torch.ones(self.num_envs, 1, dtype=torch.bool, device=self.device)
         return Start({key: value[:, None] for key, value in observation.items()}, mask)
 
@@ -37,21 +56,26 @@ class RealEnv:
         action = action.cpu()
         if not action.isfinite().all():
             raise NonFiniteError("The policy gave a NaN or an infinity as its action.")
-        raw, reward, terminated, truncated, info = self.env.step(self.spaces.action.decode(action.numpy(force=True)))
+        codec = self.spaces.action
+        actions = codec.decode(action.numpy(force=True))
+        actions = codec.batched(actions) if isinstance(codec, CompositeActionCodec) else actions
+        raw, reward, terminated, truncated, info = self.env.step(actions)
         reward = np.array(reward, np.float32)
         if not np.isfinite(reward).all():
             raise NonFiniteError("The environment gave a NaN or an infinity as a reward. Fix it there.")
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
-        observation, final, done = self.spaces.encode(raw), None, terminated | truncated
+        observation, final, done = self._encode(raw, info), None, terminated | truncated
         valid = ~self._restarting
         if self._mode is AutoresetMode.NEXT_STEP:
             first, self._restarting = self._restarting, done
         else:
             first = done
             if done.any() and self._mode is AutoresetMode.DISABLED:
-                final, observation = observation, self.spaces.encode(self.env.reset(options={"reset_mask": done})[0])
+                final, observation = observation, self._encode(*self.env.reset(options={"reset_mask": done}))
+                if name := self.spaces.info_mask:  # The info of a partial reset has only the rows that were reset.
+                    observation[name][~done] = final[name][~done]
             elif done.any():
-                final = self._with_final_rows(observation, info["final_obs"], done)
+                final = self._with_final_rows(observation, info, done)
         flags = [to_device(torch.tensor(array), self.device) for array in (reward, terminated, truncated, first, valid)]
         before, self._lives = self._lives, _lives_in(info)
         lost = None
@@ -62,11 +86,18 @@ class RealEnv:
     def close(self) -> None:
         self.env.close()
 
+    def _encode(self, raw: Any, info: dict[str, Any]) -> dict[str, np.ndarray]:
+        if MASK in info and not self._masked:
+            warn_of_ignored_mask("step() gives one and reset() does not")
+        return self.spaces.encode(raw, masks=masks_of(info) if self.spaces.info_mask else None)
+
     def _with_final_rows(
-        self, observation: dict[str, np.ndarray], finals: Any, done: np.ndarray
+        self, observation: dict[str, np.ndarray], info: dict[str, Any], done: np.ndarray
     ) -> dict[str, np.ndarray]:
         """Return a copy of `observation` in which the rows that are `done` hold their final observations."""
-        encoded = self.spaces.encode_each([finals[row] for row in np.flatnonzero(done)])
+        masks = masks_of(info.get("final_info", {})) if self.spaces.info_mask else None
+        finals = [info["final_obs"][row] for row in np.flatnonzero(done)]
+        encoded = self.spaces.encode_each(finals, None if masks is None else masks[done])
         final = {key: value.copy() for key, value in observation.items()}
         for key, value in encoded.items():
             final[key][done] = value

@@ -9,20 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from dreamloom.config.layers import flatten
 from dreamloom.core.errors import NonFiniteError, UserError, suggest
-from dreamloom.core.spec import Spec
+from dreamloom.core.spec import Field, Spec
 from dreamloom.envs import layout
-from dreamloom.envs.codecs import (
-    MAX_IMAGE_VALUE,
-    BoxActionCodec,
-    Codec,
-    action_codec,
-    observation_codecs,
-    stacked_frames,
-)
+from dreamloom.envs.actions import action_codec, action_parts
+from dreamloom.envs.codecs import MAX_IMAGE_VALUE, BoxActionCodec, Codec, observation_codecs, stacked_frames
+from dreamloom.envs.masks import MASK, flat_mask, mask_in, mask_width, observed_mask
+from dreamloom.envs.readings import chosen_codec, describe_reading, is_depth, mask_codec, stored_codec
 
 logger = logging.getLogger(__name__)
 
+INFO: layout.Path = ("@info",)  # the path of a mask that is not part of the observation
 LONG_VECTOR = 1024
 LARGEST_EXACT = 2**24  # float32 holds every integer up to this
 
@@ -36,7 +34,11 @@ class Part(NamedTuple):
 
 
 class Spaces:
-    """An environment's two spaces, with a codec for the action and for each usable part of the observation."""
+    """An environment's two spaces, with a codec for the action and for each usable part of the observation.
+
+    `choices` is `env.read_as`. With `info_mask`, the environment gives an action mask beside its observation, which
+    becomes the last field. A mask is a field even if `keys` leaves it out.
+    """
 
     def __init__(
         self,
@@ -44,102 +46,143 @@ class Spaces:
         action: spaces.Space,
         keys: Sequence[str] | None = None,
         max_episode_steps: int | None = None,
+        choices: Mapping[str, Any] | None = None,
+        info_mask: bool = False,
     ) -> None:
         self.observation_space, self.action_space = observation, action
         self.action = action_codec(action)
-        self._leaves = dict(layout.leaves(observation))
-        parts = [part for path, leaf in self._leaves.items() for part in _parts(path, leaf)]
+        self._leaves, self._choices = dict(layout.leaves(observation)), dict(flatten(choices or {}))
+        parts = [part for path, leaf in self._leaves.items() for part in self._parts_of(path, leaf)]
         self.parts = {layout.key_of(part.path, part.frame): part for part in parts}
         if len(self.parts) < len(parts):
             names = [layout.key_of(part.path, part.frame) for part in parts]
             raise UserError(f"Two parts of the observation are both named '{max(names, key=names.count)}'. Rename one.")
-        for key in keys or ():
-            if not any(_selects(key, name) for name in self.parts):
-                advice = suggest(key, self.parts) or f" It has: {', '.join(self.parts)}."
-                raise UserError(f"env.keys names '{key}', which the observation lacks.{advice}")
+        self._mask_path = observed_mask(observation, action)
+        if info_mask and self._mask_path is None:
+            self._mask_path, self._leaves[INFO] = INFO, spaces.MultiBinary(mask_width(action))
+            self.parts[f"info.{MASK}" if MASK in self.parts else MASK] = Part(INFO, self._leaves[INFO])
+        for setting, named in (("env.keys", keys or ()), ("env.read_as", self._choices)):
+            for key in named:
+                if not any(_selects(key, name) for name in self.parts):
+                    advice = suggest(key, self.parts) or f" It has: {', '.join(self.parts)}."
+                    raise UserError(f"{setting} names '{key}', which the observation lacks.{advice}")
         self.codecs: dict[str, Codec] = {}
         self.unusable: list[str] = []
         for name, part in self.parts.items():
-            if keys is None or any(_selects(key, name) for key in keys):
-                if codec := next(observation_codecs(part.space), None):
+            if keys is None or any(_selects(key, name) for key in keys) or part.path == self._mask_path:
+                if codec := self._preferred_codec(name):
                     self.codecs[name] = codec
                 else:
                     self.unusable.append(f"'{name}' ({type(part.space).__name__})")
-        if not self.codecs or (keys and self.unusable):
+        if all(self.parts[name].path == INFO for name in self.codecs) or (keys and self.unusable):
             raise UserError(
                 f"The observation {', '.join(self.unusable) or 'is empty and'} cannot be used. Wrap the environment "
                 "so that it gives Box, Discrete, MultiDiscrete or MultiBinary values, alone or in a Dict or Tuple."
             )
-        fields = {name: codec.field for name, codec in self.codecs.items()}
         described = {"observation": layout.describe(observation), "action": layout.describe(action)}
-        self.spec = Spec(fields, self.action.field, described, max_episode_steps)
+        self.spec = Spec({}, self.action.field, described, max_episode_steps)
+        self._use(self.codecs)
         self._rounded: set[str] = set()
+        self._warned_of_mask = False
 
     @classmethod
     def from_spec(cls, spec: Spec) -> "Spaces":
         observation, action = (layout.rebuild(spec.spaces[name]) for name in ("observation", "action"))
-        rebuilt = cls(observation, action, list(spec.observations), spec.max_episode_steps)
+        info_mask = spec.spaces.get("info_mask", False)
+        rebuilt = cls(observation, action, list(spec.observations), spec.max_episode_steps, info_mask=info_mask)
         rebuilt.read_as(spec)
         return rebuilt
+
+    @property
+    def info_mask(self) -> str | None:
+        """The name of the field that holds a mask from outside the observation."""
+        return next((name for name in self.codecs if self.parts[name].path == INFO), None)
 
     def read_as(self, stored: Spec) -> None:
         """Switch to the codecs that give a stored run's fields, so that its episodes and weights keep their meaning.
 
         Parts that cannot give the stored field keep their codec, and the two specs then differ.
         """
+        self._drop_mask_unless_in(stored)
         codecs: dict[str, Codec] = {}
         for name, codec in self.codecs.items():
             path, _, frame = self.parts[name]
             if frame and layout.key_of(path) in stored.observations:  # The whole stack was stored as one vector.
                 name = layout.key_of(path)
                 self.parts[name] = Part(path, self._leaves[path])
-            field = stored.observations.get(name)
-            if name not in codecs and field not in (None, codec.field):
-                codec = next(
-                    (each for each in observation_codecs(self.parts[name].space) if each.field == field), codec
-                )
-            codecs.setdefault(name, codec)
+            if name not in codecs:
+                field = stored.observations.get(name)
+                codecs[name] = (field and stored_codec(self.parts[name].space, field)) or codec
         self._use(codecs)
 
     def adopt(self, recorded: "Spaces") -> None:
         """Match a run trained on recordings: use its name for a single observation field, and its action range."""
+        self._drop_mask_unless_in(recorded.spec)
         if len(self.codecs) == len(recorded.codecs) == 1:
             (own,), (name,) = self.codecs, recorded.codecs
             self.parts = {name: self.parts[own]}
             self._use({name: self.codecs[own]})
-        if isinstance(self.action, BoxActionCodec) and isinstance(recorded.action, BoxActionCodec):
-            self.action.scale_like(recorded.action)
+        for path, mine in action_parts(self.action).items():
+            theirs = action_parts(recorded.action).get(path)
+            if isinstance(mine, BoxActionCodec) and isinstance(theirs, BoxActionCodec):
+                mine.scale_like(theirs)
 
     def announce(self) -> None:
         """Log how each part of the observation is read, and which parts are left out."""
         logger.info("Fields: %s", self.spec.describe())
         for name, codec in self.codecs.items():
-            logger.info("Observation '%s' is stored as %s: %s.", name, codec.field.describe(), codec.summary)
-            if (best := next(observation_codecs(self.parts[name].space))).field != codec.field:
+            logger.info(
+                "Observation '%s' is stored as %s: %s. It is read as %s, which env.read_as.%s overrides.",
+                *(name, codec.field.describe(), codec.summary, describe_reading(codec.field), name),
+            )
+            path, space, frame = self.parts[name]
+            best = self._preferred_codec(name) or codec
+            if best.field != codec.field:
                 logger.warning(
                     "'%s' keeps the form of the stored episodes. A new run stores it %s.", name, best.summary
                 )
-            elif stacked_frames(self.parts[name].space):
+            elif not frame and self._parts_of(path, space)[0].frame:
                 logger.warning("'%s' keeps the form of the stored episodes. A new run stores it as frames.", name)
-            elif codec.field.kind == "vector" and codec.field.width > LONG_VECTOR:
+            elif best.field.reading != codec.field.reading:
+                logger.info("A new run reads '%s' as %s.", name, describe_reading(best.field))
+            elif self._choice(name) is None and _is_long_vector(codec.field):
                 logger.warning(
                     "'%s' is read as a long vector. If it is a picture, declare it as H×W×C with its bounds.", name
                 )
+        if self._mask_path and all(self.parts[name].path != self._mask_path for name in self.codecs):
+            logger.warning("The stored episodes have no action mask, so it is ignored. A new run obeys it.")
         if self.unusable:
             logger.warning("Left out, as dreamloom cannot learn from it: observation %s", ", ".join(self.unusable))
 
-    def encode(self, batch: Any, check_bounds: bool = True) -> dict[str, np.ndarray]:
+    def encode(self, batch: Any, check_bounds: bool = True, masks: np.ndarray | None = None) -> dict[str, np.ndarray]:
         """Convert a vector environment's observations to fields, checking them against the declared space.
 
         Without `check_bounds`, a value outside the bounds is an error only where its field cannot hold it.
+        `masks` [B, action.width] fills the field `info_mask`. Without them, it allows every action.
         """
-        values = {name: np.asarray(self._leaf_value(name, batch)) for name in self.codecs}
-        return {name: self._encode(name, each, check_bounds) for name, each in values.items()}
+        values = {name: np.asarray(layout.pick(batch, path)) for name, path in self._observed_paths().items()}
+        return self._encode_all(values, check_bounds, masks)
 
-    def encode_each(self, observations: Sequence[Any]) -> dict[str, np.ndarray]:
+    def encode_each(self, observations: Sequence[Any], masks: np.ndarray | None = None) -> dict[str, np.ndarray]:
         """Like `encode`, for a list of single observations."""
-        values = {name: np.stack([self._leaf_value(name, each) for each in observations]) for name in self.codecs}
-        return {name: self._encode(name, each) for name, each in values.items()}
+        paths = self._observed_paths()
+        values = {name: np.stack([layout.pick(each, path) for each in observations]) for name, path in paths.items()}
+        return self._encode_all(values, True, masks)
+
+    def masks_from(self, info: Mapping[str, Any] | None) -> np.ndarray | None:
+        """Return the mask in a caller's `info` as a batch of one, for `encode_each`. Warns once if it is missing."""
+        if self.info_mask is None:
+            return None
+        if info is not None and not isinstance(info, Mapping):
+            raise UserError(f"info must be a dict such as {{'{MASK}': mask}}, but is a {type(info).__name__}.")
+        if (given := mask_in(info or {})) is None:
+            if not self._warned_of_mask:
+                logger.warning("The run was trained with an action mask. Pass it too: policy(observation, info).")
+            self._warned_of_mask = True
+            return None
+        if (mask := flat_mask(given, self.action_space)) is None:
+            raise UserError(f"info['{MASK}'] must hold {self.action.field.width} values of 0 or 1, but is {given!r}.")
+        return mask[None]
 
     def decode(self, fields: Mapping[str, np.ndarray]) -> Any:
         """Convert fields to a vector environment's observations. Parts that are not modelled get a fixed value."""
@@ -173,12 +216,47 @@ class Spaces:
 
     def _use(self, codecs: dict[str, Codec]) -> None:
         self.codecs = codecs
-        self.spec = dataclasses.replace(self.spec, observations={name: each.field for name, each in codecs.items()})
+        described = {key: value for key, value in self.spec.spaces.items() if key != "info_mask"}
+        described |= {"info_mask": True} if self.info_mask else {}
+        fields = {name: each.field for name, each in codecs.items()}
+        self.spec = dataclasses.replace(self.spec, observations=fields, spaces=described)
 
-    def _leaf_value(self, name: str, observation: Any) -> Any:
-        return layout.pick(observation, self.parts[name].path)
+    def _drop_mask_unless_in(self, stored: Spec) -> None:
+        """Leave out a mask that the stored episodes lack."""
+        masks = {name for name in self.codecs if self.parts[name].path == self._mask_path}
+        self._use({name: each for name, each in self.codecs.items() if name not in masks - set(stored.observations)})
 
-    def _encode(self, name: str, values: np.ndarray, check_bounds: bool = True) -> np.ndarray:
+    def _parts_of(self, path: layout.Path, leaf: spaces.Space) -> list[Part]:
+        """Split a stack of images into its frames, unless `env.read_as` reads it as something else."""
+        frames = stacked_frames(leaf) if self._choice(layout.key_of(path)) in (None, "image") else {}
+        return [Part(path, frame, index) for index, frame in frames.items()] or [Part(path, leaf)]
+
+    def _choice(self, name: str) -> Any:
+        return next((choice for key, choice in self._choices.items() if _selects(key, name)), None)
+
+    def _preferred_codec(self, name: str) -> Codec | None:
+        """Return the codec that a new run uses for a part, or None if none can read it."""
+        (path, space, frame), choice = self.parts[name], self._choice(name)
+        if choice is None and path == self._mask_path:
+            return mask_codec(space)
+        codec = next(observation_codecs(space), None) if choice is None else chosen_codec(name, space, choice)
+        if codec and codec.field.kind == "image":
+            codec.mark("frame" if frame else "depth" if choice is None and is_depth(name, codec) else "")
+        return codec
+
+    def _observed_paths(self) -> dict[str, layout.Path]:
+        return {name: self.parts[name].path for name in self.codecs if self.parts[name].path != INFO}
+
+    def _encode_all(
+        self, values: dict[str, np.ndarray], check_bounds: bool, masks: np.ndarray | None
+    ) -> dict[str, np.ndarray]:
+        fields = {name: self._encode(name, each, check_bounds) for name, each in values.items()}
+        if name := self.info_mask:
+            shape = len(next(iter(fields.values()))), self.action.field.width
+            fields[name] = self.codecs[name].encode(np.ones(shape, np.int8) if masks is None else masks)
+        return fields
+
+    def _encode(self, name: str, values: np.ndarray, check_bounds: bool) -> np.ndarray:
         codec, (path, _, frame) = self.codecs[name], self.parts[name]
         if values.shape[1:] != self._leaves[path].shape:
             raise UserError(
@@ -229,8 +307,8 @@ class Spaces:
             )
 
 
-def _parts(path: layout.Path, leaf: spaces.Space) -> list[Part]:
-    return [Part(path, frame, index) for index, frame in stacked_frames(leaf).items()] or [Part(path, leaf)]
+def _is_long_vector(field: Field) -> bool:
+    return field.kind == "vector" and field.width > LONG_VECTOR and field.reading in ("", "window")
 
 
 def _selects(key: str, name: str) -> bool:

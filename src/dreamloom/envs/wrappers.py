@@ -9,6 +9,7 @@ from PIL import Image
 
 from dreamloom.core.errors import UserError
 from dreamloom.envs import layout
+from dreamloom.envs.masks import MASK, is_allowed, mask_in, mask_method, observed_mask, read_mask
 
 OLD_GYM = (
     "Port it to Gymnasium, where reset(seed=None, options=None) returns (observation, info) and step returns "
@@ -17,7 +18,15 @@ OLD_GYM = (
 
 
 class Checked(gym.Wrapper):
-    """Validates what `reset` and `step` return. A vector environment would fail in `np.stack`, or cast silently."""
+    """Validates what `reset` and `step` return. A vector environment would fail in `np.stack`, or cast silently.
+
+    `info` keeps only the lives and the action mask, wherever the environment gives that.
+    """
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self._mask_path = observed_mask(env.observation_space, env.action_space)
+        self._mask_method = mask_method(env)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         try:
@@ -28,7 +37,8 @@ class Checked(gym.Wrapper):
             raise
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise UserError(f"The environment's reset has the old gym interface. {OLD_GYM}")
-        return self._conform(result[0]), _lives(result[1])
+        observation = self._conform(result[0])
+        return observation, _lives(result[1]) | self._mask(observation, result[1])
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         try:
@@ -39,7 +49,16 @@ class Checked(gym.Wrapper):
             raise
         if (reward := np.asarray(reward)).size != 1:
             raise UserError(f"The environment's reward has shape {reward.shape}. Return one number.")
-        return self._conform(observation), float(reward.item()), bool(terminated), bool(truncated), _lives(info)
+        observation = self._conform(observation)
+        info = _lives(info) | self._mask(observation, info)
+        return observation, float(reward.item()), bool(terminated), bool(truncated), info
+
+    def _mask(self, observation: Any, info: Any) -> dict[str, Any]:
+        if self._mask_path:
+            return {MASK: (layout.pick(observation, self._mask_path) > 0.5).ravel().astype(np.int8)}
+        given = mask_in(info) if isinstance(info, dict) else None
+        mask = read_mask(self._mask_method() if given is None and self._mask_method else given, self.action_space)
+        return {} if mask is None else {MASK: mask}
 
     def _conform(self, observation: Any) -> Any:
         def leaf(path: layout.Path, space: spaces.Space) -> Any:
@@ -65,11 +84,11 @@ class Checked(gym.Wrapper):
 
 
 class ActionRepeat(gym.Wrapper):
-    """Repeats each action for `times` steps and sums the rewards."""
+    """Repeats each action for `times` steps and sums the rewards. With `obeys_mask`, only while it is allowed."""
 
     def __init__(self, env: gym.Env, times: int) -> None:
         super().__init__(env)
-        self.times = times
+        self.times, self.obeys_mask = times, False
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         total = 0.0
@@ -77,6 +96,8 @@ class ActionRepeat(gym.Wrapper):
             observation, reward, terminated, truncated, info = self.env.step(action)
             total += float(reward)
             if terminated or truncated:
+                break
+            if self.obeys_mask and MASK in info and not is_allowed(action, info[MASK], self.action_space):
                 break
         return observation, total, terminated, truncated, info
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.config.schema import EvalConfig
-from dreamloom.core.batched import Step
+from dreamloom.core.batched import Observation, Step
 from dreamloom.envs.real import RealEnv
 from dreamloom.evaluation.evaluator import QUIET_SECONDS, Scores
 
@@ -25,18 +25,28 @@ Player = Callable[[RealEnv], Iterator[Step]]
 
 
 def random_player(env: RealEnv) -> Iterator[Step]:
-    env.reset()
+    spec, observation = env.spaces.spec, _first_observation(env)
     while True:
-        yield env.step(env.spaces.spec.action.random(env.num_envs))
+        yield (step := env.step(spec.action.random(env.num_envs, spec.allowed(observation))))
+        observation = step.observation
 
 
 def noop_player(env: RealEnv) -> Iterator[Step]:
-    """Take the action nearest to zero, which on Atari is NOOP."""
-    codec = env.spaces.action
+    """Take the action nearest to zero, which on Atari is NOOP. Where a mask forbids it, take the first allowed one."""
+    codec, spec = env.spaces.action, env.spaces.spec
     action = torch.from_numpy(codec.encode(codec.nearest_to_zero(env.num_envs)))
-    env.reset()
+    observation = _first_observation(env)
     while True:
-        yield env.step(action)
+        chosen = action
+        if (allowed := spec.allowed(observation)) is not None:
+            preference = 2 * allowed.cpu() + spec.action.features(action)
+            chosen = torch.stack([entry.argmax(1) for entry in preference.split(list(spec.action.classes), 1)], 1)
+        yield (step := env.step(chosen))
+        observation = step.observation
+
+
+def _first_observation(env: RealEnv) -> Observation:
+    return {key: value[:, -1] for key, value in env.reset().frames.items()}
 
 
 def agent_player(agent: Agent, deterministic: bool) -> Player:

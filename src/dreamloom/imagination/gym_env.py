@@ -10,8 +10,13 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
 from dreamloom.core.batched import Observation
+from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import State
 from dreamloom.core.seeds import torch_seeded
+from dreamloom.envs import layout
+from dreamloom.envs.actions import CompositeActionCodec, action_parts
+from dreamloom.envs.codecs import Codec
+from dreamloom.envs.masks import MASK
 from dreamloom.envs.spaces import Spaces
 from dreamloom.imagination.drawing import draw
 from dreamloom.imagination.env import ImaginedEnv
@@ -52,7 +57,7 @@ class LearnedVectorEnv(VectorEnv):
         with self._seeded():
             self._imagined.reset()
         self._started, self._restarting = True, False
-        return self._observe(), {}
+        return self._observe()
 
     @torch.no_grad()
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
@@ -64,7 +69,8 @@ class LearnedVectorEnv(VectorEnv):
             step = self._imagined.step(torch.from_numpy(self._encode(actions)).to(self._device))
         self._restarting = bool(step.done.any())
         reward, terminated, truncated = (x.cpu().numpy() for x in (step.reward, step.terminated, step.truncated))
-        return self._observe(), reward.astype(np.float64), terminated, truncated, {}
+        observations, info = self._observe()
+        return observations, reward.astype(np.float64), terminated, truncated, info
 
     @torch.no_grad()
     def render(self) -> tuple[np.ndarray, ...] | None:
@@ -80,22 +86,31 @@ class LearnedVectorEnv(VectorEnv):
     def _seeded(self) -> Any:
         return torch_seeded(int(self.np_random.integers(2**62)), self._device)
 
-    def _observe(self) -> Any:
-        decoded = self._decode(self._imagined.state)
-        return self._spaces.decode({key: value.cpu().numpy() for key, value in decoded.items()})
+    def _observe(self) -> tuple[Any, dict[str, Any]]:
+        """Return the observations, and an info with the predicted action mask if the run has one."""
+        decoded = {key: value.cpu() for key, value in self._decode(self._imagined.state).items()}
+        allowed, name = self._spaces.spec.allowed(decoded), self._spaces.info_mask
+        mask = decoded[name] > 0.5 if allowed is None and name else allowed
+        info = {} if mask is None else {MASK: mask.numpy().astype(np.int8), f"_{MASK}": np.ones(self.num_envs, bool)}
+        return self._spaces.decode({key: value.numpy() for key, value in decoded.items()}), info
 
     def _encode(self, actions: Any) -> np.ndarray:
         """Check and encode actions. Continuous ones are clipped to their bounds, as most environments do."""
-        codec, values = self._spaces.action, np.asarray(actions, np.float64)
-        fits = bool(values.size == self.num_envs * codec.low.size and np.isfinite(values).all())
-        if fits:
-            values = values.reshape(self.num_envs, *codec.shape)
-            fits = codec.field.kind == "vector" or np.array_equal(values, np.rint(values.clip(codec.low, codec.high)))
-        if not fits:
+        codec = self._spaces.action
+        try:
+            batches = [self._check(part, layout.pick(actions, path)) for path, part in action_parts(codec).items()]
+        except (TypeError, ValueError, UserError):
             raise ValueError(
                 f"Expected {self.num_envs} action(s) from {self.single_action_space}, but got {actions!r}."
-            )
-        return codec.encode(values)
+            ) from None
+        return codec.join(batches) if isinstance(codec, CompositeActionCodec) else codec.encode(*batches)
+
+    def _check(self, codec: Codec, actions: Any) -> np.ndarray:
+        values = np.asarray(actions, np.float64).reshape(self.num_envs, *codec.shape)
+        whole = codec.field.kind == "vector" or np.array_equal(values, np.rint(values.clip(codec.low, codec.high)))
+        if not (whole and np.isfinite(values).all()):
+            raise ValueError("An action lies outside its space.")
+        return values
 
 
 class LearnedEnv(gym.Env):
@@ -109,15 +124,21 @@ class LearnedEnv(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self._copies.np_random = self.np_random
-        return self._single(self._copies.reset()[0]), {}
+        return self._single(*self._copies.reset())
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        observations, reward, terminated, truncated, _ = self._copies.step([action])
-        return self._single(observations), float(reward[0]), bool(terminated[0]), bool(truncated[0]), {}
+        try:
+            batch = layout.assemble(self.action_space, lambda path, _: [layout.pick(action, path)])
+        except UserError:
+            raise ValueError(f"Expected an action from {self.action_space}, but got {action!r}.") from None
+        observations, reward, terminated, truncated, infos = self._copies.step(batch)
+        observation, info = self._single(observations, infos)
+        return observation, float(reward[0]), bool(terminated[0]), bool(truncated[0]), info
 
     def render(self) -> Any:
         frames = self._copies.render()
         return frames and frames[0]
 
-    def _single(self, observations: Any) -> Any:
-        return next(iterate(self._copies.observation_space, observations))
+    def _single(self, observations: Any, infos: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        info = {MASK: infos[MASK][0]} if infos else {}
+        return next(iterate(self._copies.observation_space, observations)), info

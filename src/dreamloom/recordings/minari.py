@@ -8,6 +8,7 @@ from typing import Any
 from dreamloom.core.errors import UserError
 from dreamloom.core.imports import import_extra
 from dreamloom.data.files import Unreadable, as_rows, blaming, check_fetched, read_json
+from dreamloom.envs.actions import CompositeActionCodec
 from dreamloom.envs.spaces import Spaces
 from dreamloom.recordings.recording import (
     Entry,
@@ -44,6 +45,8 @@ def read_minari(folder: Path, reading: Reading) -> Source:
     if count > MAX_EPISODES:
         raise Unreadable(path, f"it counts {count} episodes, and the limit is {MAX_EPISODES}")
     spaces = Spaces(storage.observation_space, storage.action_space)
+    if isinstance(spaces.action, CompositeActionCodec):
+        raise Unreadable(path, "its actions are a Dict or a Tuple. Save them as one Box or one discrete space")
     if unwanted := [name for name in spaces.spec.cameras if not reading.wants(name)]:
         keys = [name for name in spaces.codecs if name not in unwanted]
         spaces = Spaces(storage.observation_space, storage.action_space, keys)

@@ -8,6 +8,7 @@ import numpy as np
 from dreamloom.config.schema import Config
 from dreamloom.core.spec import Spec
 from dreamloom.envs import atari
+from dreamloom.envs.actions import CompositeActionCodec
 from dreamloom.envs.codecs import Codec
 from dreamloom.envs.names import action_names
 
@@ -33,14 +34,17 @@ def describe_controls(config: Config, spec: Spec, codec: Codec) -> dict[str, Any
         return {"choices": choices, "joystick": False}
     count = field.shape[0]
     known = spec.spaces.get("action_names") or action_names(config.env.id, count)
+    resting = codec.encode(codec.nearest_to_zero(1))[0] if count else np.zeros(0)
+    if isinstance(codec, CompositeActionCodec):
+        # The resting class scores 0, so that raising another class's slider above the middle selects it.
+        known, resting = codec.names, np.where(codec.is_score, resting.clip(max=0), resting)
     names = known or [f"action {index}" for index in range(count)]
-    resting = codec.encode(codec.nearest_to_zero(1))[0].tolist() if count else []
     sliders = []
     for index, (name, low, high) in enumerate(zip(names, codec.low.ravel(), codec.high.ravel(), strict=True)):
         ends = [0, field.classes[index] - 1] if field.classes else [-1, 1]
         shown = [float(low), float(high)] if np.abs([low, high]).max() < 1e30 else ends
         sliders.append(
-            {"name": name, "ends": ends, "shown": shown, "rest": resting[index], "whole": bool(field.classes)}
+            {"name": name, "ends": ends, "shown": shown, "rest": resting[index].item(), "whole": bool(field.classes)}
         )
     return {"sliders": sliders, "groups": group_sliders(names, spec.spaces.get("actions_per_step", 1))}
 

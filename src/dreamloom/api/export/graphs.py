@@ -18,7 +18,8 @@ from dreamloom.agents.simulator import Simulator
 from dreamloom.core.batched import LATENT
 from dreamloom.core.interfaces import Batch, WorldModel
 from dreamloom.data.store import observation_name
-from dreamloom.envs.codecs import BoxActionCodec
+from dreamloom.envs.actions import CompositeActionCodec, action_parts
+from dreamloom.envs.codecs import BoxActionCodec, Codec
 from dreamloom.envs.spaces import Spaces
 
 TRACED_BATCH = 2
@@ -76,7 +77,8 @@ class PolicyStep(Exportable):
         state = agent.initial_state(TRACED_BATCH)
         self.example |= {"state": state.pop("policy")} | state
         self.model_keys = list(state)
-        self.outputs += tuple(f"next_{name}" for name in state)
+        actions = (".".join(map(str, ("action", *path))) for path in action_parts(self.codec))
+        self.outputs = (*actions, *self.outputs[1:], *(f"next_{name}" for name in state))
         if state:
             self.purpose += " The other inputs begin as the world model's initial state, and then follow `next_…`."
 
@@ -90,11 +92,18 @@ class PolicyStep(Exportable):
         hidden, state = policy(features, inputs["state"])
         action = policy.distribution(hidden).mode
         carried = agent.next_state({}, model_state, action)
-        if isinstance(codec, BoxActionCodec):
-            action = codec.in_units(action)
-        else:
-            action = action + torch.tensor(codec.low.ravel().astype(np.int64))
-        return action.reshape(-1, *codec.shape), policy.value(hidden), state, *map(carried.__getitem__, self.model_keys)
+        return *_in_units(action, codec), policy.value(hidden), state, *map(carried.__getitem__, self.model_keys)
+
+
+def _in_units(action: Tensor, codec: Codec) -> list[Tensor]:
+    """Convert an action to the environment's units, with one tensor for each part of a Dict or a Tuple."""
+    if isinstance(codec, CompositeActionCodec):
+        return [each for path, values in codec.split(action).items() for each in _in_units(values, codec.parts[path])]
+    if isinstance(codec, BoxActionCodec):
+        action = codec.in_units(action)
+    else:
+        action = action + torch.tensor(codec.low.ravel().astype(np.int64))
+    return [action.reshape(-1, *codec.shape)]
 
 
 class StateStep(Exportable):
