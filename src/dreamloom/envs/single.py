@@ -1,6 +1,8 @@
 """Making one Gymnasium environment from an id or a factory. Worker processes import this, so it avoids torch."""
 
+import contextlib
 import inspect
+import io
 import os
 import re
 import signal
@@ -14,7 +16,7 @@ from dreamloom.config.layers import merge
 from dreamloom.config.schema import EnvConfig
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.imports import import_extra, import_user_module
-from dreamloom.envs import atari
+from dreamloom.envs import atari, old_gym
 from dreamloom.envs.wrappers import OLD_GYM, ActionRepeat, Checked, Rendered
 
 Factory = Callable[..., Any]  # takes `env.kwargs` and returns a single or vector Gymnasium environment
@@ -28,7 +30,8 @@ def make_raw(config: EnvConfig, image_size: int, factory: Factory | None) -> Any
         inspect.signature(factory).bind(**config.kwargs)
     except TypeError as error:
         raise UserError(f"env must be a function that takes env.kwargs and returns an environment: {error}.") from None
-    return factory(**config.kwargs)
+    env = factory(**config.kwargs)
+    return old_gym.convert(env) if old_gym.is_old(env) else env
 
 
 def wrap(env: Any, config: EnvConfig, image_size: int) -> gym.Env:
@@ -67,10 +70,12 @@ def _from_id(config: EnvConfig, image_size: int) -> gym.Env:
     try:
         return gym.make(name, **merge({"disable_env_checker": True} | kwargs, config.kwargs))
     except gym.error.UnregisteredEnv:
-        if name in getattr(getattr(sys.modules.get("gym"), "envs", None), "registry", ()):
-            raise UserError(f"env.id '{config.id}' is registered with the old gym package. {OLD_GYM}") from None
+        if old_gym.is_registered(name):
+            return old_gym.make(name, config.kwargs, config.pixels)
         games = atari.games() if config.atari_protocol else {}
         advice = suggest(atari.game_name(name), games) or suggest(name, gym.registry)
+        if module and not old_gym.is_installed():
+            advice += f" If '{module}' is written for the old gym, install that: pip install '.[gym]'"
         raise UserError(
             f"env.id '{config.id}' is not a known game or Gymnasium id."
             + (advice or " For your own environment, name the module that registers it: my_package:MyEnv-v0.")
@@ -92,7 +97,8 @@ def _import_dm_control() -> None:
     if sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "osmesa")
     try:
-        for name in ("dm_control.suite", "shimmy"):
-            import_extra(name, "dmc", "DeepMind Control")
+        import_extra("dm_control.suite", "dmc", "DeepMind Control")
+        with contextlib.redirect_stderr(io.StringIO()):  # shimmy imports any old gym, which prints a notice.
+            import_extra("shimmy", "dmc", "DeepMind Control")
     except (AttributeError, OSError, RuntimeError) as error:
         raise UserError("MuJoCo finds no OpenGL. Install libosmesa6, or set MUJOCO_GL=egl on a GPU machine.") from error

@@ -13,7 +13,7 @@ from dreamloom.envs.masks import MASK, is_allowed, mask_in, mask_method, observe
 
 OLD_GYM = (
     "Port it to Gymnasium, where reset(seed=None, options=None) returns (observation, info) and step returns "
-    "(observation, reward, terminated, truncated, info), or wrap it in shimmy.GymV21CompatibilityV0."
+    "(observation, reward, terminated, truncated, info), or build it on the old gym's Env and spaces alone."
 )
 
 
