@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from dreamloom import UserError
-from dreamloom.api.atari100k import Entry, _train, run_suite
+from dreamloom.api.atari100k import run_suite
+from dreamloom.api.suite import Entry, run_processes
 from dreamloom.envs.atari import find_rom
 from dreamloom.evaluation.atari100k import REFERENCE, summarise
 
@@ -86,5 +87,5 @@ def test_stopping_sends_the_runs_a_signal_that_they_can_handle(tmp_path, monkeyp
     entry, sleep = Entry("Pong", 1, tmp_path), time.sleep
     monkeypatch.setattr(time, "sleep", lambda _: signal.raise_signal(number) if entry.log.read_text() else sleep(0.01))
     with pytest.raises(KeyboardInterrupt):
-        _train([entry], [sys.executable, "-uc", script], jobs=1)
+        run_processes({entry: [sys.executable, "-uc", script]}, 1, {})
     assert entry.log.read_text().split() == ["ready", "saved"]

@@ -32,6 +32,8 @@ RunFolder = Annotated[
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as eval.episodes=8.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import the code that the stored run names.")]
+Seeds = Annotated[str, typer.Option(help="Such as 1,2,3.")]
+SmokeRuns = Annotated[bool, typer.Option("--smoke", help="Shrink every run to seconds.")]
 
 
 def _out(meaning: str) -> Any:
@@ -183,9 +185,9 @@ def atari100k(
     out: Annotated[Path, _out("The folder of all the runs. One that holds some is resumed.")],
     overrides: Overrides = None,
     games: Annotated[str | None, typer.Option(help="Such as Boxing,Pong. By default all 26.")] = None,
-    seeds: Annotated[str, typer.Option(help="Such as 1,2,3.")] = "1,2",
+    seeds: Seeds = "1,2",
     jobs: Annotated[int, typer.Option(min=1, help="Runs at a time, which share the cores.")] = 1,
-    smoke: Annotated[bool, typer.Option("--smoke", help="Shrink every run to seconds.")] = False,
+    smoke: SmokeRuns = False,
 ) -> None:
     """Train on Atari games and seeds, and write the table of human-normalised scores."""
     from dreamloom.api.atari100k import run_suite
@@ -193,6 +195,29 @@ def atari100k(
 
     with showing():
         text = run_suite(recipe, overrides or [], games, seeds, out, jobs, smoke)
+    print(text)
+
+
+@app.command()
+def control100k(
+    out: Annotated[Path, _out("The folder of all the runs. One that holds some is resumed.")],
+    overrides: Overrides = None,
+    tasks: Annotated[
+        str | None, typer.Option(help="Tasks such as hopper, or state, pixels, mujoco, sparse, memory. By default all.")
+    ] = None,
+    seeds: Seeds = "1,2",
+    jobs: Annotated[int, typer.Option(min=1, help="Runs at a time, with one thread each.")] = 1,
+    baseline: Annotated[
+        bool, typer.Option("--baseline", help="Also train Stable-Baselines3, within each run's CPU time and steps.")
+    ] = False,
+    smoke: SmokeRuns = False,
+) -> None:
+    """Train the recipe 'control' on its benchmark's tasks and seeds, and write the table of scores."""
+    from dreamloom.api.control100k import run_suite
+    from dreamloom.report.progress import showing
+
+    with showing():
+        text = run_suite(overrides or [], tasks, seeds, out, jobs, baseline, smoke)
     print(text)
 
 
@@ -251,10 +276,10 @@ def _print(measure: Callable[[], dict[str, Any]], describe: Callable[[dict[str, 
     print(json.dumps(result) if as_json else describe(result))
 
 
-def main() -> None:
+def main(commands: typer.Typer = app) -> None:
     try:
         with failing_allocations():
-            app(prog_name="dreamloom")
+            commands(prog_name="dreamloom")
     except Exception as error:
         if os.environ.get(TRACEBACK_VARIABLE, "0") not in ("", "0"):
             raise

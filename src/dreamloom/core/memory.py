@@ -53,6 +53,15 @@ def process_memory() -> Memory:
     return min(limits)
 
 
+def peak_memory() -> int:
+    """Return this process's largest resident size so far in bytes, or 0 on Windows."""
+    if sys.platform == "win32":
+        return 0
+    # On Linux, ru_maxrss starts at the parent's size, and VmHWM does not.
+    largest = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return _proc_bytes("self/status", "VmHWM") or largest
+
+
 def require_memory(size: float, what: str, keys: Mapping[str, object], memory: Memory | None = None) -> None:
     """Refuse `what`, which needs at least `size` bytes, if there is less. `keys` are the settings behind its size."""
     memory = memory or process_memory()

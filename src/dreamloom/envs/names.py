@@ -12,6 +12,7 @@ OBSERVATIONS = {
     "MountainCar": ("position", "velocity"),
     "MountainCarContinuous": ("position", "velocity"),
     "Pendulum": ("cos θ", "sin θ", "angular velocity"),
+    "dreamloom/Recall": ("cue", "time", "question"),
 }
 ACTIONS = {
     "Acrobot": ("torque −1", "no torque", "torque +1"),
@@ -21,6 +22,7 @@ ACTIONS = {
     "MountainCar": ("accelerate left", "coast", "accelerate right"),
     "MountainCarContinuous": ("force",),
     "Pendulum": ("torque",),
+    "dreamloom/Recall": ("answer −1", "answer +1"),
 }
 
 

@@ -17,6 +17,12 @@ from dreamloom.core.imports import import_extra
 DEFAULT_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")  # what the old `gym.make` adds
 
 
+def import_without_notice(name: str, extra: str, purpose: str) -> Any:
+    """Call `import_extra` for a package that may import gym, and hide gym's notice that it is unmaintained."""
+    with contextlib.redirect_stderr(io.StringIO()):
+        return import_extra(name, extra, purpose)
+
+
 def is_installed() -> bool:
     return importlib.util.find_spec("gym") is not None
 
@@ -105,5 +111,4 @@ def _has_final_interface(env: Any) -> bool:
 
 
 def _import(name: str) -> Any:
-    with contextlib.redirect_stderr(io.StringIO()):  # gym prints that it is unmaintained.
-        return import_extra(name, "gym", "An environment of the old gym")
+    return import_without_notice(name, "gym", "An environment of the old gym")

@@ -1,8 +1,6 @@
 """Making one Gymnasium environment from an id or a factory. Worker processes import this, so it avoids torch."""
 
-import contextlib
 import inspect
-import io
 import os
 import re
 import signal
@@ -16,11 +14,13 @@ from dreamloom.config.layers import merge
 from dreamloom.config.schema import EnvConfig
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.imports import import_extra, import_user_module
-from dreamloom.envs import atari, old_gym
+from dreamloom.envs import atari, old_gym, recall
 from dreamloom.envs.wrappers import OLD_GYM, ActionRepeat, Checked, Rendered
 
 Factory = Callable[..., Any]  # takes `env.kwargs` and returns a single or vector Gymnasium environment
 FROM_PYTHON = "(factory)"  # the `env.id` of a run whose environment came from a factory
+
+gym.register(recall.ID, f"{recall.__name__}:Recall")
 
 
 def make_raw(config: EnvConfig, image_size: int, factory: Factory | None) -> Any:
@@ -98,7 +98,6 @@ def _import_dm_control() -> None:
         os.environ.setdefault("MUJOCO_GL", "osmesa")
     try:
         import_extra("dm_control.suite", "dmc", "DeepMind Control")
-        with contextlib.redirect_stderr(io.StringIO()):  # shimmy imports any old gym, which prints a notice.
-            import_extra("shimmy", "dmc", "DeepMind Control")
+        old_gym.import_without_notice("shimmy", "dmc", "DeepMind Control")
     except (AttributeError, OSError, RuntimeError) as error:
         raise UserError("MuJoCo finds no OpenGL. Install libosmesa6, or set MUJOCO_GL=egl on a GPU machine.") from error

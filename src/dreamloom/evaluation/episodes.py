@@ -25,7 +25,7 @@ Player = Callable[[RealEnv], Iterator[Step]]
 
 
 def random_player(env: RealEnv) -> Iterator[Step]:
-    spec, observation = env.spaces.spec, _first_observation(env)
+    spec, observation = env.spaces.spec, first_observation(env)
     while True:
         yield (step := env.step(spec.action.random(env.num_envs, spec.allowed(observation))))
         observation = step.observation
@@ -35,7 +35,7 @@ def noop_player(env: RealEnv) -> Iterator[Step]:
     """Take the action nearest to zero, which on Atari is NOOP. Where a mask forbids it, take the first allowed one."""
     codec, spec = env.spaces.action, env.spaces.spec
     action = torch.from_numpy(codec.encode(codec.nearest_to_zero(env.num_envs)))
-    observation = _first_observation(env)
+    observation = first_observation(env)
     while True:
         chosen = action
         if (allowed := spec.allowed(observation)) is not None:
@@ -45,14 +45,14 @@ def noop_player(env: RealEnv) -> Iterator[Step]:
         observation = step.observation
 
 
-def _first_observation(env: RealEnv) -> Observation:
+def first_observation(env: RealEnv) -> Observation:
     return {key: value[:, -1] for key, value in env.reset().frames.items()}
 
 
 def agent_player(agent: Agent, deterministic: bool) -> Player:
     def play(env: RealEnv) -> Iterator[Step]:
         state = agent.initial_state(env.num_envs)
-        observation = agent.encode({key: value[:, -1] for key, value in env.reset().frames.items()})
+        observation = agent.encode(first_observation(env))
         while True:
             action, state = agent.act(observation, state, deterministic)
             step = env.step(action)
@@ -113,6 +113,10 @@ class EpisodeBenchmark:
             "noop_return_mean": noop.mean().item(),
             "noop_returns": noop.tolist(),
         } | ({"human_return_mean": self.human} if self.human is not None and whole_games else {})
+
+    def agent_returns(self) -> Tensor:
+        """Return the agent's episode returns, without playing the baselines."""
+        return self._play(self.agent, self.config.episodes)[0]
 
     def _play(self, player: Player, episodes: int) -> tuple[Tensor, int]:
         returns, cut = torch.zeros(0, dtype=torch.float64), 0
