@@ -21,6 +21,7 @@ from dreamloom.data.store import EpisodeStore, is_store
 from dreamloom.envs.atari import find_rom
 from dreamloom.envs.make import make_real_env
 from dreamloom.recipes.agents.run import AgentRun
+from dreamloom.report.formatting import number
 from dreamloom.report.progress import Pace, showing
 from dreamloom.runs.folders import explaining_failures, locked, require_empty
 from dreamloom.runs.trust import mark_trusted
@@ -85,7 +86,7 @@ def record(
             finally:
                 collector.recorder.flush(beginnings=False)
                 store.sync()
-    score = f", with a mean score of {statistics.fmean(scores):.1f}" if scores else ""
+    score = f", with a mean score of {number(statistics.fmean(scores))}" if scores else ""
     return (
         f"Recorded {store.transitions - before:,} steps and {len(scores)} whole episode(s){score}. "
         f"{out} now holds {store.transitions:,} steps."

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import contextlib
+import functools
 import json
 import os
 import sys
@@ -87,7 +88,8 @@ def evaluate(
     """Score a run beside its baselines."""
     from dreamloom.report.scores import describe_scores
 
-    _print(lambda: dreamloom.load(run, overrides, trust_code=trust_code).evaluate(), describe_scores, as_json)
+    opened = functools.cache(lambda: dreamloom.load(run, overrides, trust_code=trust_code))
+    _print(lambda: opened().evaluate(), lambda scores: describe_scores(scores, opened().path), as_json)
 
 
 @app.command()

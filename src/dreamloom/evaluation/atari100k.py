@@ -78,7 +78,7 @@ def table(scores: Mapping[str, Mapping[int, float]], minutes: Mapping[str, Seque
     lines = ["| Game | Score | By seed | Random | Human | Normalised | Minutes |", "|---" * 7 + "|"]
     for game, by_seed in scores.items():
         mean = statistics.fmean(by_seed.values())
-        cells = [game, f"{mean:.1f}", ", ".join(f"{seed}: {score:.1f}" for seed, score in by_seed.items())]
+        cells = [game, _score(mean), ", ".join(f"{seed}: {_score(score)}" for seed, score in by_seed.items())]
         cells += [*map(str, REFERENCE[game]), f"{normalised(game, mean):.2f}", f"{max(minutes[game]):.1f}"]
         lines.append(f"| {' | '.join(cells)} |")
     lines += ["", "| Normalised | Value | 95% interval |", "|---|---|---|"]
@@ -86,6 +86,11 @@ def table(scores: Mapping[str, Mapping[int, float]], minutes: Mapping[str, Seque
         shown = "{:.2f} to {:.2f}".format(*interval) if interval else "needs two seeds of each game"
         lines.append(f"| {name.replace('_', ' ').capitalize()} | {value:.2f} | {shown} |")
     return "\n".join(lines)
+
+
+def _score(value: float) -> str:
+    """Format with one decimal, as the published scores are, or with two significant digits below 1."""
+    return f"{value:.2g}" if 0 < abs(value) < 1 else f"{value:.1f}"
 
 
 def _summaries(games: Sequence[np.ndarray]) -> dict[str, np.ndarray]:

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dreamloom.core.metrics import METRICS, parse_row
-from dreamloom.report.results import HUMAN, results_of
-from dreamloom.report.scores import predicted_metrics
+from dreamloom.report.results import HUMAN, predicted_metrics, results_of
 
 REAL, IMAGINED, THIRD, BASELINE = "#1f6fb2", "#d9822b", "#2e9e6b", "#777777"
 PALETTE = (REAL, IMAGINED, THIRD, "#9b59b6", "#c0392b", "#17a2b8", "#8d6e63", BASELINE)
@@ -60,10 +59,14 @@ def logged(rows: Rows, task: str, name: str) -> tuple[list[float], list[float]]:
     return [row["step"] for row in matching], [row[name] for row in matching]
 
 
+def is_online(rows: Rows) -> bool:
+    """Return whether the run logged returns from the real environment while it trained."""
+    return bool(rows.get("episode") or logged(rows, "round", "real_return")[0])
+
+
 def agent_charts(rows: Rows, scores: Mapping[str, Any], horizon: int) -> list[Chart]:
     """Return charts of the return against environment steps, or against policy updates in an offline run."""
-    online = bool(rows.get("episode") or logged(rows, "round", "real_return")[0])
-    x_label = "real steps" if online else "policy updates"
+    x_label = "real steps" if is_online(rows) else "policy updates"
     returns = [
         Series("training episodes", *logged(rows, "episode", "return"), style="points"),
         Series("evaluations", *logged(rows, "eval", "return_mean")),

@@ -11,6 +11,7 @@ import jinja2
 from dreamloom.core.files import write_text
 from dreamloom.report.charts import Chart, agent_charts, horizon_charts, language_charts, loss_charts, stage_seconds
 from dreamloom.report.compare import compare_groups, group_runs, merged_charts
+from dreamloom.report.diagnosis import diagnose
 from dreamloom.report.formatting import clock, number
 from dreamloom.report.plot import interval_plot, plot
 from dreamloom.report.results import plural
@@ -76,6 +77,7 @@ def _render_run(run: Summary) -> str:
         "run.html",
         problems=[*run.problems, problem] if problem else run.problems,
         run=run,
+        diagnosis=diagnose(run.scores, run.rows),
         learning=_learning_charts(run),
         horizons=horizon_charts(run.scores),
         media=media,

@@ -138,5 +138,9 @@ def _sample(scores: Mapping[str, Any], key: str) -> str:
     return plural(scores["problems"], "problem") if key == "accuracy" else ""
 
 
+def predicted_metrics(scores: Mapping[str, Any]) -> list[str]:
+    return [key.removesuffix("_repeat_last") for key in scores if key.endswith("_repeat_last")]
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + "s" * (count != 1)

@@ -1,19 +1,24 @@
 """Scores and their baselines as text for the terminal."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+from dreamloom.report.charts import read_metrics
+from dreamloom.report.diagnosis import diagnose
 from dreamloom.report.formatting import clock, number, percent
-from dreamloom.report.results import results_of
+from dreamloom.report.results import predicted_metrics, results_of
 from dreamloom.report.verdict import METHOD, verdict
 
 
-def describe_scores(scores: Mapping[str, Any]) -> str:
-    """Return the verdict, followed by a table of the scores."""
+def describe_scores(scores: Mapping[str, Any], run: Path | None = None) -> str:
+    """Return the verdict, any diagnosis, and a table of the scores. The metrics of `run` add to the diagnosis."""
     results = results_of(scores)
     lines = [str(finding) for finding in verdict(results)]
     if any(result.interval() for result in results):
         lines.append(METHOD)
+    if diagnosis := diagnose(scores, read_metrics(run) if run else {}):
+        lines += ["", str(diagnosis)]
     if "datasets" in scores:
         table = _describe_image_scores(scores)
     elif "insertions" in scores:
@@ -59,10 +64,6 @@ def _describe_agent_scores(scores: Mapping[str, Any]) -> str:
     if "env_steps" in scores:
         lines.append(f"Trained on {scores['env_steps']:,} real steps in {clock(scores['train_seconds'])}")
     return "\n".join(lines)
-
-
-def predicted_metrics(scores: Mapping[str, Any]) -> list[str]:
-    return [key.removesuffix("_repeat_last") for key in scores if key.endswith("_repeat_last")]
 
 
 def _by_horizon(scores: Mapping[str, Any]) -> list[str]:

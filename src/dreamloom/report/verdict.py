@@ -38,7 +38,7 @@ def verdict(results: Sequence[Result]) -> list[Finding]:
     return [judge(result) for result in results if result.metric.subject and result.baselines]
 
 
-def _relation(result: Result, baseline: Estimate) -> int:
+def relation(result: Result, baseline: Estimate) -> int:
     """Return the key of the relation between a score and a baseline."""
     return sign_of_difference(result.estimate, baseline) * (1 if result.metric.higher_is_better else -1)
 
@@ -46,7 +46,7 @@ def _relation(result: Result, baseline: Estimate) -> int:
 def judge(result: Result) -> Finding:
     by_relation: dict[int, list[str]] = {sign: [] for sign in RELATIONS}
     for name, baseline in result.baselines.items():
-        by_relation[_relation(result, baseline)].append(f"{name} ({result.show(baseline.value)})")
+        by_relation[relation(result, baseline)].append(f"{name} ({result.show(baseline.value)})")
     unit = "" if result.metric.unit == "%" else result.metric.unit
     sample = f"over {result.sample}" if result.sample and "block" not in result.sample else ""
     figure = " ".join(filter(None, [result.show(result.estimate.value), result.interval(), unit, sample]))
