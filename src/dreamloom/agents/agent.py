@@ -13,7 +13,7 @@ from dreamloom.core.devices import to_device
 from dreamloom.core.interfaces import Actor, EncoderInfo, Imagine, State, WorldModel, replace_rows
 from dreamloom.core.spec import Spec
 from dreamloom.imagination.env import ImaginedEnv
-from dreamloom.policy.actor import PolicyActor
+from dreamloom.policy.actor import PolicyActor, masked
 from dreamloom.policy.rollout import burn_in
 from dreamloom.pretrained.text import TextEncoder
 
@@ -49,7 +49,8 @@ class Agent:
         dynamics = self.modules.get("world_model")
         self.world_model: Any = None if dynamics is None else self.as_world_model(dynamics)
         self.policy = cast(Any, self.modules.get("policy"))
-        self.actor = self.planner or (None if self.policy is None else PolicyActor(self.policy, self.temperature))
+        own_actor = None if self.policy is None else PolicyActor(self.policy, self.spec, self.temperature)
+        self.actor = self.planner or own_actor
         self._own_features = self.world_model is not None and self.world_model.info.feature_shape is not None
         # A policy that reads only the autoencoder's newest latent acts without running the world model.
         self._observes = self.actor is not None and (self._own_features or self.actor.reads_model_state)
@@ -69,6 +70,8 @@ class Agent:
 
     def reset(self, state: State, first: Tensor) -> State:
         """Reset the state of the rows in which an episode begins."""
+        if first.is_cpu and not first.any():
+            return state
         return replace_rows(state, first, self.initial_state(len(first)))
 
     @torch.no_grad()
@@ -112,6 +115,10 @@ class Agent:
     def render(self, model_state: State) -> Observation:
         return self.decode(self.world_model.decode(model_state))
 
+    def allowed(self, model_state: State) -> Tensor | None:
+        """Return the action mask that the world model predicts, if the environment has one."""
+        return self.spec.allowed(self.render(model_state)) if self.spec.mask_key else None
+
     def reconstruct(self, observation: Observation) -> Observation:
         if self.autoencoder is None:
             return self.render(self.model_state_at(observation))
@@ -136,7 +143,8 @@ class Agent:
             frames, mask = {LATENT: frames[LATENT][:, -1:]}, mask[:, -1:]
         carry = burn_in(self.policy, Start(self._policy_input(frames), mask))
         hidden, state = self.policy(carry.observation, carry.state if policy_state is None else policy_state)
-        return PolicyOutput(self.policy.distribution(hidden), self.policy.value(hidden), state)
+        distribution = masked(self.policy.distribution(hidden), self.allowed(model_state))
+        return PolicyOutput(distribution, self.policy.value(hidden), state)
 
     def _policy_input(self, features: Observation) -> Observation:
         return features if self.policy is None or self.policy.reads_latents else self.decode(features)

@@ -89,8 +89,11 @@ class Collector:
         """
         hold = config.warmup_hold if config.longest_hold is None else 1 + self._held_for % config.longest_hold
         change = (torch.rand(self.num_envs) * hold < 1) | (self._totals[1] == 0)
+        spec = self.recorder.store.spec
+        if (allowed := spec.allowed(self._env.observation)) is not None:
+            change |= (spec.action.features(self._held) > allowed).any(1)
         self._held_for = self._held_for * ~change + 1
-        self._held = rows_where(change, self.recorder.store.spec.action.random(self.num_envs), self._held)
+        self._held = rows_where(change, spec.action.random(self.num_envs, allowed), self._held)
         self.step(self._held)
 
     def act(self) -> None:

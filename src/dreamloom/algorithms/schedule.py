@@ -16,6 +16,7 @@ class Stage(NamedTuple):
     collect: Literal["random", "agent", "loss"] | None = None  # "loss": the objective's loss steps the collector
     call: Callable[[], None] | None = None  # runs once, in place of updates
     reads_latents: bool = True  # bring the latent cache up to date first
+    saves: bool = True  # write a checkpoint when it begins
 
 
 @dataclass

@@ -71,7 +71,7 @@ def train(
         path = Path(out).expanduser() if out else _new_folder(file["recipe"])
         with explaining_failures(path):
             stored = _stored_config(path, trust_code)
-            inherited = {} if stored else _stage_1_of_run(merge(file, layer), trust_code)
+            inherited = {} if stored else _models_of_runs(merge(file, layer), trust_code)
             open_run = functools.partial(load, trust_code=trust_code)
             request = Request(path, file, layer, smoke, stored, inherited, env, trust_code, display, open_run)
             try:
@@ -102,7 +102,7 @@ def _run(request: Request) -> tuple[Run, str]:
             files.append(write_report([Summary.read(path, scores)], path / "report.html"))
         if tracker:
             tracker.conclude(scores, files)
-    return run, "\n".join([describe_scores(scores), f"The run is in {path}:", *(f"  {file}" for file in files)])
+    return run, "\n".join([describe_scores(scores, path), f"The run is in {path}:", *(f"  {file}" for file in files)])
 
 
 def _train(job: Job, request: Request, held: ExitStack) -> tuple[Distributed, Tracker | None]:
@@ -159,12 +159,17 @@ def _stored_config(path: Path, trust_code: bool) -> Config | None:
     return None
 
 
-def _stage_1_of_run(asked: Layer, trust_code: bool) -> Layer:
-    """If `stage_1.ckpt` names a run, return that run's `stage_1.target` and `params` as a layer."""
-    section = asked.get("stage_1")
-    folder = Path(str(section.get("ckpt"))).expanduser() if isinstance(section, dict) else None
-    if folder is None or not (folder / "config.yaml").is_file():
-        return {}
-    theirs = read_config(folder, trust_code).stage_1
-    params = {name: value for name, value in theirs.params.items() if not name.endswith("_path")}
-    return {"stage_1": {"target": theirs.target, "params": params}}
+def _models_of_runs(asked: Layer, trust_code: bool) -> Layer:
+    """Return the `target` and `params` of each model whose `ckpt` names a run, as a layer.
+
+    Outside the control recipes only `stage_1` is taken over, since there a model's `params` depend on its recipe.
+    """
+    inherited = {}
+    for name in ("stage_1", "stage_2", "policy") if str(asked["recipe"]).startswith("control") else ("stage_1",):
+        section = asked.get(name)
+        folder = Path(str(section.get("ckpt"))).expanduser() if isinstance(section, dict) else None
+        if folder and (folder / "config.yaml").is_file():
+            theirs = getattr(read_config(folder, trust_code), name)
+            params = {key: value for key, value in theirs.params.items() if not key.endswith("_path")}
+            inherited[name] = {"target": theirs.target, "params": params}
+    return inherited

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from dreamloom.config.catalog import recipe_path, recipes
 from dreamloom.config.checks import checked
-from dreamloom.config.layers import Layer, apply_layer, escape, interpolate, read_layer
+from dreamloom.config.defaults import imagination_key
+from dreamloom.config.layers import Layer, apply_layer, escape, interpolate, merge, read_layer
 from dreamloom.config.raev2 import is_raev2, translate
 from dreamloom.config.schema import MODEL_SECTIONS, Config
 from dreamloom.core.errors import UserError
@@ -44,6 +45,10 @@ def resolve(
     the user's file, the smoke sizes, the overrides. Each layer's sections named in `traits` override its other keys.
     """
     name = str(overrides.get("recipe", request["recipe"]))
+    if name == "control":
+        asked = merge(merge(origin or {}, request), overrides)
+        earlier = stored.agent.algorithm != "off_policy" if stored else imagination_key(asked)
+        name = "control-imagination" if earlier else name
     packaged = copy.deepcopy(_packaged(name))
     first = packaged[0]
     if overrides.get("inherit", request.get("inherit")) is False:

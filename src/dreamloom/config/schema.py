@@ -91,6 +91,7 @@ class UpdateConfig(Section):
     virtual_epoch_steps: LargeCount | None = None
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig | None = None
+    lr_halving_steps: LargeCount | None = None
 
 
 @dataclass
@@ -335,6 +336,13 @@ class AgentConfig(Section):
     life_ends: bool = False
     continuous_gradient: Literal["dynamics", "reinforce"] = "dynamics"
     uncertainty_penalty: Weight = 0.0
+    pool_size: Samples = 16384
+    return_steps: Length = 3
+    expansion_steps: Natural = 0
+    imagined_ratio: Weight = 0.0
+    pessimism: Weight = 0.25
+    action_spread: Annotated[float, Bounds("above 0 and at most 1", 1e-9, 1)] = 0.3
+    exploration_bonus: Weight = 0.0
 
 
 @dataclass

@@ -4,7 +4,8 @@ An action is [B, D] as `Field` describes it. A world model reads its *features*,
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -37,6 +38,7 @@ class Batch(NamedTuple):
     mask: Tensor  # [B, T]
     scene: State  # the `EpisodeConditions` of each row, for a model that reads them
     observations: Observation | None = None  # [B, T, ...], on request
+    counted: Tensor | None = None  # [B, T − 1], the transitions that a loss covers, for a model with `burn_in`
 
     @classmethod
     def context(cls, latents: Tensor, actions: Tensor, mask: Tensor, scene: State) -> "Batch":
@@ -92,6 +94,7 @@ class ModelInfo:
     reads_scene: bool = False  # needs `Batch.scene`
     flow: Any = None  # its `Flow`, whose number of denoising steps a player may change
     update_seconds: float = 0.007  # a rough guess on a laptop, for the time left before the first update
+    burn_in: int | None = None  # frames at the start of each of `loss`'s sequences that only give context
 
 
 class WorldModel(ABC):
@@ -130,18 +133,27 @@ class WorldModel(ABC):
 
     def start(self, context: Batch) -> State:
         """Burn in on stored frames, and return the state at the last one."""
-        frames, actions = context.observations or {LATENT: context.latents}, F.pad(context.actions, (0, 0, 1, 0))
-        initial = self.initial_state(len(actions), context.scene)
-        state = {name: value.to(actions.device) for name, value in initial.items()}
-        for t in range(actions.shape[1]):
-            observed = self.observe(state, {key: value[:, t] for key, value in frames.items()}, actions[:, t])
-            state = replace_rows(state, context.mask[:, t], observed)
+        *_, state = self._observed(context)
         return state
+
+    def unroll(self, batch: Batch, count: int) -> State:
+        """Return the states [B, count, ...] at the last `count` frames. What `imagine` ignores may be left out."""
+        states = deque(self._observed(batch), count)
+        return {name: torch.stack([state[name] for state in states], 1) for name in states[0]}
 
     def history(self, state: State) -> Start:
         """Return the features that the state keeps of recent frames, for the burn-in of a policy's own memory."""
         features = self.features(state)[:, None]
         return Start({LATENT: features}, torch.ones_like(features[:, :, 0, 0], dtype=torch.bool))
+
+    def _observed(self, batch: Batch) -> Iterator[State]:
+        frames = (batch.observations or {}) if self.info.trains_encoder else {LATENT: batch.latents}
+        actions, initial = F.pad(batch.actions, (0, 0, 1, 0)), self.initial_state(len(batch.mask), batch.scene)
+        state = {name: value.to(actions.device) for name, value in initial.items()}
+        for t in range(actions.shape[1]):
+            observed = self.observe(state, {key: value[:, t] for key, value in frames.items()}, actions[:, t])
+            state = replace_rows(state, batch.mask[:, t], observed)
+            yield state
 
 
 Imagine = Callable[[State, Tensor], tuple[Prediction, State]]

@@ -10,6 +10,7 @@ from torch import Tensor
 from dreamloom.core.batched import Observation, real_key
 from dreamloom.core.devices import to_device
 from dreamloom.core.interfaces import Autoencoder, Batch, State
+from dreamloom.data.cache import RowCache
 from dreamloom.data.collate import collate
 from dreamloom.data.store import EpisodeStore, observation_name
 
@@ -20,7 +21,7 @@ ENCODE_BATCH = 256
 class ReplayBuffer:
     """Samples from the rows that the store held at the last `refresh`, with torch's global generator.
 
-    Frames stay on disk. Without `read_latents`, batches hold observations in place of latents.
+    Without `read_latents`, batches hold observations in place of latents, and these are cached in memory.
     """
 
     def __init__(
@@ -38,10 +39,14 @@ class ReplayBuffer:
         self._clip_rewards, self._recency, self._early_share = clip_rewards, recency, early_share
         self._actions = np.zeros((0, *store.spec.action.shape), np.int8)
         self._rewards, self._life_ends, self._lost = np.zeros(0, np.float32), life_ends, np.zeros(0, bool)
+        self._chunks, self._cache = -1, RowCache(store)
         self.refresh()
 
     def refresh(self) -> None:
         """Index the rows that were appended since the last call."""
+        if self._chunks == self.store.chunks:
+            return
+        self._chunks = self.store.chunks
         self._previous, self.episode_step, self._terminal = self.store.links()
         self.episodes = self.store.episode_numbers()
         # Episodes of one kind have the same fields at the same sizes. Kind 0 has all fields of the spec.
@@ -67,13 +72,28 @@ class ReplayBuffer:
         self.largest_reward = torch.tensor(np.abs(self._rewards).max(initial=0), device=self.device)
 
     def sample(
-        self, size: int, length: int, *, latents: bool = True, observations: bool = False, every_step: bool = True
+        self,
+        size: int,
+        length: int,
+        *,
+        latents: bool = True,
+        observations: bool = False,
+        every_step: bool = True,
+        burn_in: int | None = None,
     ) -> Batch:
         """Sample `size` sequences of `length` frames.
 
-        `every_step` says that the loss covers all of a sequence's transitions, and not only the last.
+        `every_step` says that the loss covers all of a sequence's transitions, and not only the last. With `burn_in`,
+        it covers those that `Batch.counted` marks, which all come after that many frames of context.
         """
         rows, mask = self._sample_rows(size, length)
+        if burn_in is not None:
+            chosen, ends, real, overhang = self._episode_ends(size, length, length - 1 - burn_in)
+            rows[chosen], mask[chosen] = ends, real
+            first = np.full((size, 1), burn_in)
+            first[chosen] += overhang
+            counted = self._tensor(mask[:, :-1] & (np.arange(length - 1) >= first))
+            return self._batch(rows, mask, latents, observations)._replace(counted=counted)
         if every_step and length > 2 and self._terminal.any():
             self._include_episode_ends(rows, mask)
         return self._batch(rows, mask, latents, observations)
@@ -143,7 +163,8 @@ class ReplayBuffer:
         """Read observations in the spec's shapes. If episodes differ in fields or sizes, each field has a mask."""
         keys = self.spec.observations
         if not self._kind.any():
-            return {key: self._tensor(self.store.read(observation_name(key), rows)) for key in keys}
+            read = self.store.read if self.read_latents else self._cache.read
+            return {key: self._tensor(read(observation_name(key), rows)) for key in keys}
         kinds = self._kind[self.episodes[rows.ravel()]]
         samples: list[dict[str, np.ndarray]] = [{} for _ in kinds]
         for kind in np.unique(kinds):
@@ -168,6 +189,10 @@ class ReplayBuffer:
             known[start:stop] = True
         return known.repeat(action.classes or 1)
 
+    def outcomes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the reward of each stored transition, and whether it is terminal."""
+        return self._rewards[self.transition_rows], self._terminal[self.transition_rows]
+
     def mean_return(self, start: int, steps: int) -> float | None:
         """Return the mean `steps`-step return of the transitions from row `start` on, clipped as in training.
 
@@ -187,19 +212,23 @@ class ReplayBuffer:
         return rows.take((place * len(rows)).astype(int), mode="clip")
 
     def _include_episode_ends(self, rows: np.ndarray, mask: np.ndarray) -> None:
-        """Replace some sequences with shorter ones at episodes' ends, so that terminations keep their true rate.
-
-        With n transitions a sequence, most transitions lie in n sequences, but an episode's last in only one. The
-        missing ones would overhang the end by 1 to n − 1 steps, so these are added, as padded sequences.
-        """
+        """Replace some sequences with padded ones at episodes' ends, so that terminations keep their true rate."""
         length = rows.shape[1]
-        missing = len(self._last_rows) * (length - 2)
-        share = (1 - self._early_share) * missing / (missing + len(self.transition_rows))
-        chosen = np.flatnonzero(torch.rand(len(rows)).numpy() < share)
-        ends, real = self.rows(self._choose(self._last_rows, len(chosen)), length)
-        padding = torch.randint(1, length - 1, (len(chosen), 1)).numpy()
+        chosen, ends, real, padding = self._episode_ends(len(rows), length, length - 1)
         rows[chosen] = np.take_along_axis(ends, np.maximum(np.arange(length), padding), 1)
         mask[chosen] = real & (np.arange(length) >= padding)
+
+    def _episode_ends(self, size: int, length: int, steps: int) -> tuple[np.ndarray, ...]:
+        """Choose sequences of a batch to replace. Return their places, their new rows and masks, and their overhang.
+
+        With n = `steps` transitions a sequence, most transitions lie in n sequences, but an episode's last in only
+        one. The missing ones would overhang the end by 1 to n − 1 steps, so these are added, cut to the episode.
+        """
+        missing = len(self._last_rows) * (steps - 1)
+        share = (1 - self._early_share) * missing / (missing + len(self.transition_rows))
+        chosen = np.flatnonzero(torch.rand(size).numpy() < share)
+        ends, real = self.rows(self._choose(self._last_rows, len(chosen)), length)
+        return chosen, ends, real, torch.randint(1, max(steps, 2), (len(chosen), 1)).numpy()
 
     def _sample_rows(self, size: int, length: int) -> tuple[np.ndarray, np.ndarray]:
         return self.rows(self.sample_indices(size), length)

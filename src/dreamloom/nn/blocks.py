@@ -40,9 +40,12 @@ class RunningMoments(nn.Module):
     std: Tensor
     count: Tensor
 
-    def __init__(self, shape: tuple[int, ...], rate: float, averaged_in_ema: bool = False) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], rate: float, averaged_in_ema: bool = False, shared_floor: bool = True
+    ) -> None:
+        """`shared_floor` suits features in one unit: it keeps each std above 1% of their mean std."""
         super().__init__()
-        self.rate, self.averaged_in_ema = rate, averaged_in_ema
+        self.rate, self.averaged_in_ema, self.shared_floor = rate, averaged_in_ema, shared_floor
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("variance", torch.ones(shape))
         self.register_buffer("std", torch.ones(shape))
@@ -58,10 +61,12 @@ class RunningMoments(nn.Module):
         between = (1 - weight) * (mean - self.mean).square()
         self.variance.lerp_((x - mean).square().mean(0) + between, weight)
         self.mean.lerp_(mean, weight)
-        # Clamp each std to at least 1% of the mean std, so a nearly constant feature is not divided by almost zero.
         std = self.variance.sqrt()
-        floor = 0.01 * std.mean()
-        self.std.copy_(torch.where(floor > 0, std.clamp(min=floor), 1.0))
+        if self.shared_floor:
+            floor = 0.01 * std.mean()
+            self.std.copy_(torch.where(floor > 0, std.clamp(min=floor), 1.0))
+        else:  # A feature that varies only by rounding is constant.
+            self.std.copy_(std.where(std > 1e-6 * self.mean.abs() + 1e-20, 1.0))
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - snapshot(self.mean)) / snapshot(self.std)

@@ -20,14 +20,23 @@ class MultiCategorical:
         """Sample by the inverse CDF, which is several times as fast as `multinomial` and needs no host read."""
         choices = []
         for part in self.log_probs:
-            cdf = part.detach().exp().cumsum(-1)[..., :-1]
-            choices.append((cdf <= torch.rand(*part.shape[:-1], 1, device=part.device)).sum(-1))
+            cdf = part.detach().exp().cumsum(-1)
+            # Scaled by the total, or rounding could pick a last class that has no probability.
+            uniform = torch.rand(*part.shape[:-1], 1, device=part.device) * cdf[..., -1:]
+            choices.append((cdf[..., :-1] <= uniform).sum(-1))
         return torch.stack(choices, -1)
 
     def tempered(self, temperature: float) -> "MultiCategorical":
         """Return the distribution with probabilities proportional to p^(1 / `temperature`)."""
         classes = tuple(part.shape[-1] for part in self.log_probs)
         return MultiCategorical(torch.cat(self.log_probs, -1) / temperature, classes)
+
+    def masked(self, allowed: Tensor | None) -> "MultiCategorical":
+        """Return the distribution over the classes that are `allowed` [..., sum(classes)]. None allows all."""
+        if allowed is None:
+            return self
+        classes = tuple(part.shape[-1] for part in self.log_probs)
+        return MultiCategorical(torch.cat(self.log_probs, -1).where(allowed, -1e30), classes)
 
     @property
     def mode(self) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dreamloom.core.batched import Observation
 from dreamloom.core.interfaces import State
+from dreamloom.core.spec import Spec
 from dreamloom.nn.distributions import MultiCategorical
 from dreamloom.policy.actor_critic import ActorCritic
 
@@ -16,6 +17,7 @@ class PolicyActor:
     """A policy as an `Actor`. The temperature applies to discrete actions."""
 
     policy: ActorCritic
+    spec: Spec
     temperature: float = 1.0
     reads_model_state = False
 
@@ -24,7 +26,13 @@ class PolicyActor:
 
     def act(self, features: Observation, model_state: State, state: State, deterministic: bool) -> tuple[Tensor, State]:
         hidden, memory = self.policy(features, state["policy"])
-        return select_action(self.policy.distribution(hidden), deterministic, self.temperature), {"policy": memory}
+        distribution = masked(self.policy.distribution(hidden), self.spec.allowed(features))
+        return select_action(distribution, deterministic, self.temperature), {"policy": memory}
+
+
+def masked(distribution: Any, allowed: Tensor | None) -> Any:
+    """Apply an action mask, if there is one."""
+    return distribution.masked(allowed) if isinstance(distribution, MultiCategorical) else distribution
 
 
 def select_action(distribution: Any, deterministic: bool = False, temperature: float = 1.0) -> Tensor:

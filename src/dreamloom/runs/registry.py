@@ -3,17 +3,20 @@
 from dreamloom.algorithms.base import Algorithm
 from dreamloom.algorithms.imagination import Imagination
 from dreamloom.algorithms.model_free import ModelFree
+from dreamloom.algorithms.off_policy import OffPolicy
 from dreamloom.autoencoder.objects.model import ObjectAutoencoder
 from dreamloom.autoencoder.rae import RepresentationAutoencoder
 from dreamloom.autoencoder.small import SmallAutoencoder
 from dreamloom.config.schema import Config
 from dreamloom.config.targets import Targets, find_class
+from dreamloom.dynamics.joint.model import JointWorldModel
 from dreamloom.dynamics.mlp import MlpWorldModel
 from dreamloom.dynamics.objects import ObjectWorldModel
 from dreamloom.dynamics.transformer import FlowTransformer
 from dreamloom.dynamics.video import VideoTransformer
 from dreamloom.language.modules import PlainLora, SoftPrompt, Trigger, Weaver
 from dreamloom.policy.actor_critic import ActorCritic
+from dreamloom.policy.soft_actor_critic import SoftActorCritic
 from dreamloom.tasks.base import DynamicTask, StaticTask
 from dreamloom.tasks.games import TextArena
 from dreamloom.tasks.gym import GymDialogue
@@ -27,11 +30,20 @@ AUTOENCODERS = Targets(
 )
 WORLD_MODELS = Targets(
     "stage_2",
-    {"objects": ObjectWorldModel, "mlp": MlpWorldModel, "video_transformer": VideoTransformer},
+    {
+        "joint": JointWorldModel,
+        "objects": ObjectWorldModel,
+        "mlp": MlpWorldModel,
+        "video_transformer": VideoTransformer,
+    },
     offered=("spec", "latent_shape", "layout", "flow", "text_width", "text_dropout"),
 )
-POLICIES = Targets("policy", {"actor_critic": ActorCritic}, offered=("spec", "latent_shape", "objects"))
-ALGORITHMS: dict[str, type[Algorithm]] = {"imagination": Imagination, "model_free": ModelFree}
+POLICIES = Targets(
+    "policy",
+    {"actor_critic": ActorCritic, "soft_actor_critic": SoftActorCritic},
+    offered=("spec", "latent_shape", "objects"),
+)
+ALGORITHMS: dict[str, type[Algorithm]] = {"imagination": Imagination, "model_free": ModelFree, "off_policy": OffPolicy}
 
 IMAGE_AUTOENCODERS = Targets("stage_1", {"rae": RepresentationAutoencoder}, AUTOENCODERS.offered)
 GENERATORS = Targets("stage_2", {"transformer": FlowTransformer}, ("grid", "latent_shape", "flow", "condition", "repa"))

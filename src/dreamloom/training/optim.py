@@ -28,10 +28,13 @@ def epoch_length(config: UpdateConfig, natural: int) -> int:
 
 
 def make_schedule(config: UpdateConfig, epoch_updates: int) -> Callable[[int], float]:
-    """Return the learning rate as a function of the update: a warm-up, a linear or cosine decay, then `final_lr`."""
+    """Return the learning rate as a function of the update: a warm-up, a linear or cosine decay, then `final_lr`.
+
+    Without a scheduler it is lr / (1 + update / `lr_halving_steps`), which needs no end and so suits a longer run too.
+    """
     schedule = config.scheduler
     if schedule is None:
-        return lambda update: config.optimizer.lr
+        return lambda update: config.optimizer.lr / (1 + update / (config.lr_halving_steps or math.inf))
     epoch_updates = epoch_length(config, epoch_updates)
     warmup = round(schedule.warmup_epochs * epoch_updates) if schedule.warmup_steps is None else schedule.warmup_steps
     end = schedule.decay_end_steps

@@ -20,6 +20,7 @@ from dreamloom.core.interfaces import EncoderInfo, ModelInfo, WorldModel
 from dreamloom.core.spec import Field, Spec
 from dreamloom.dynamics.window import WindowModel
 from dreamloom.envs import layout
+from dreamloom.policy.soft_actor_critic import SoftActorCritic
 from dreamloom.pretrained.text import TextEncoder
 from dreamloom.pretrained.vision import VisionEncoder
 from dreamloom.runs.building import check_latent_size, make_flow, pin_networks, require_attributes
@@ -43,8 +44,9 @@ def resolve_config(config: Config, metadata: list[dict[str, Any]], resumed: bool
         config.conditioning.type = dataset.condition_type or ("text" if len(texts) > 1 else "none")
     if config.conditioning.type == "label":
         raise UserError("Recordings have no labels. Set conditioning.type to text or none.")
-    AUTOENCODERS.resolve(config)
-    WORLD_MODELS.resolve(config, *["context"] * navigates(config))
+    if config.stage_1.target:
+        AUTOENCODERS.resolve(config)
+    WORLD_MODELS.resolve(config, *_also_offered(config))
     if _has_policy(config):
         POLICIES.resolve(config)
 
@@ -61,19 +63,25 @@ def navigation_spec(spec: Spec, config: Config) -> Spec:
 
 def build_agent(config: Config, spec: Spec, device: torch.device) -> Agent:
     """Build every section in order and then drop the unused ones, so that a seed gives a policy the same weights."""
-    autoencoder = AUTOENCODERS.build(config, spec=spec, image_size=config.training.image_size)
-    require_attributes(autoencoder, "stage_1", ("latent_shape", "encode", "decode"))
-    shape, encoder_info = tuple(autoencoder.latent_shape), _encoder_info(autoencoder)
-    check_latent_size(config, shape)
+    autoencoder: Any = None
+    shape, encoder_info = (1, 1), EncoderInfo()
+    if config.stage_1.target:
+        autoencoder = AUTOENCODERS.build(config, spec=spec, image_size=config.training.image_size)
+        require_attributes(autoencoder, "stage_1", ("latent_shape", "encode", "decode"))
+        shape, encoder_info = tuple(autoencoder.latent_shape), _encoder_info(autoencoder)
+        check_latent_size(config, shape)
     text_encoder = TextEncoder(config.conditioning.text_encoder) if config.conditioning.type == "text" else None
     dynamics = _build_dynamics(config, spec, shape, encoder_info, text_encoder.width if text_encoder else 0)
     as_world_model = functools.partial(_as_world_model, latent_shape=shape, action_width=spec.action.width)
     info = ModelInfo() if config.agent.model_free else as_world_model(dynamics).info
+    if autoencoder is None and not info.trains_encoder:
+        raise UserError(f"{config.stage_2.target} reads the latents of an autoencoder. Set stage_1.target=small.")
     modules = {"autoencoder": autoencoder, "world_model": dynamics}
     if _has_policy(config):
         objects = encoder_info.object_slots and info.feature_shape is None
         modules["policy"] = POLICIES.build(config, spec=spec, latent_shape=info.feature_shape or shape, objects=objects)
-        required = ("reads_latents", "initial_state", "distribution", "value", "adapt")
+        required = ("reads_latents", "initial_state", "distribution", "value")
+        required += () if isinstance(modules["policy"], SoftActorCritic) else ("adapt",)
         require_attributes(modules["policy"], "policy", required)
         _check_policy(config, modules["policy"], dynamics, info)
     if config.agent.model_free:
@@ -86,6 +94,12 @@ def build_agent(config: Config, spec: Spec, device: torch.device) -> Agent:
 
 def _has_policy(config: Config) -> bool:
     return bool(config.policy.target) or config.recipe not in RECORDING_RECIPES
+
+
+def _also_offered(config: Config) -> dict[str, Any]:
+    """Return the world model's arguments that come from other sections in some runs only."""
+    offered = {"context": config.dataset.params.context_size} if navigates(config) else {}
+    return offered | ({"image_size": config.training.image_size} if config.stage_2.target == "joint" else {})
 
 
 def _encoder_info(autoencoder: nn.Module) -> EncoderInfo:
@@ -115,7 +129,7 @@ def _build_dynamics(config: Config, spec: Spec, shape: tuple[int, ...], encoder:
         flow=make_flow(config, math.prod(shape)),
         text_width=text_width,
         text_dropout=config.conditioning.cfg_dropout_prob,
-        **({"context": config.dataset.params.context_size} if navigates(config) else {}),
+        **_also_offered(config),
     )
     native = isinstance(dynamics, WorldModel)
     require_attributes(dynamics, "stage_2", ("info",) if native else ("context", "loss", "predict"))

@@ -1,0 +1,34 @@
+"""An exploration bonus for states that are far from those seen, which fades as rewards are found."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+REFERENCES, REFERENCE_GROUPS = 1024, 2
+SUCCESSES, VARIED_REWARDS = 100, 10_000  # Either count ends the bonus.
+
+
+def novelty(features: Tensor, seen: Tensor) -> Tensor:
+    """Return the distance from each of `features` [N, D] to its nearest neighbours in `seen`, scaled to a mean of 1.
+
+    This is a particle estimate of surprise, as in RE3 (Seo et al., 2021). It has no weights that could go stale.
+    """
+    references = seen[torch.randint(len(seen), (REFERENCES,), device=seen.device)]
+    nearest = [
+        torch.addmm(references.square().sum(1), part, references.T, alpha=-2)
+        .view(len(part), REFERENCE_GROUPS, -1)
+        .amin(2)
+        for part in features.split(1024)
+    ]
+    distance = (torch.cat(nearest) + features.square().sum(1, keepdim=True)).clamp(min=0).sqrt().mean(1)
+    return (distance / distance.mean().clamp(min=1e-2)).clamp(max=10)
+
+
+def remaining_share(rewards: np.ndarray, terminated: np.ndarray) -> float:
+    """Return the share of the bonus that is left after these transitions, from 1 to 0.
+
+    A success is a positive reward above the median, or an ending in a task whose steps cost reward.
+    """
+    usual = np.median(rewards)
+    successes = (rewards > max(usual, 0)) | (terminated & (usual < 0))
+    return max(1 - successes.sum() / SUCCESSES - (rewards != usual).sum() / VARIED_REWARDS, 0.0)

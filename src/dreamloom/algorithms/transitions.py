@@ -1,0 +1,103 @@
+"""A pool of encoded n-step transitions, real and imagined, from which a round's policy updates sample."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dreamloom.agents.agent import Agent
+from dreamloom.algorithms.novelty import novelty
+from dreamloom.core.interfaces import State
+from dreamloom.data.replay import ReplayBuffer
+from dreamloom.policy.actor import masked, select_action
+
+SEGMENT_STEPS = 12
+NEXT, ALLOWED = "next/", "@allowed"
+
+Transitions = dict[str, Tensor]
+"""Rows with an "action", a "reward" and a "discount", the model's state, and the state n steps later under `NEXT`."""
+
+
+class Segments(NamedTuple):
+    """B stretches of T steps."""
+
+    states: State  # [B, T + 1, ...], with the action mask under `ALLOWED` if there is one
+    actions: Tensor  # [B, T, A]
+    rewards: Tensor  # [B, T]
+    continues: Tensor  # [B, T], the probability that the episode goes on
+    counted: Tensor  # [B, T], whether a transition may start here
+
+    def transitions(self, steps: int, gamma: float) -> Transitions:
+        """Return an n-step transition for each counted step. Those near a segment's end are shorter."""
+        length = self.rewards.shape[1]
+        rewards, discounts = self.rewards.clone(), gamma * self.continues
+        for ahead in range(1, min(steps, length)):
+            rewards[:, :-ahead] += discounts[:, :-ahead] * self.rewards[:, ahead:]
+            discounts[:, :-ahead] *= gamma * self.continues[:, ahead:]
+        rows, times = self.counted.nonzero(as_tuple=True)
+        later = (times + steps).clamp(max=length)
+        found = {"action": self.actions, "reward": rewards, "discount": discounts} | self.states
+        found = {name: value[rows, times] for name, value in found.items()}
+        return found | {NEXT + name: value[rows, later] for name, value in self.states.items()}
+
+
+def real_segments(agent: Agent, replay: ReplayBuffer, count: int) -> Segments:
+    """Sample and encode about `count` stored transitions."""
+    model, steps, parts = agent.world_model, SEGMENT_STEPS, []
+    length, segments = model.info.context + steps, -(-count // steps)
+    at_once = max(replay.spec.fitting(2**20) // (16 * length), 1)
+    for start in range(0, segments, at_once):
+        batch = replay.sample(
+            min(at_once, segments - start), length, observations=bool(agent.spec.mask_key), burn_in=length - steps - 1
+        )
+        assert batch.counted is not None
+        states = model.unroll(batch, steps + 1)
+        if (allowed := agent.spec.allowed(batch.observations or {})) is not None:
+            states[ALLOWED] = allowed[:, -steps - 1 :]
+        ends = (each[:, -steps:] for each in (batch.actions, batch.rewards, (~batch.terminated).float(), batch.counted))
+        parts.append((states, *ends))
+    all_states, *others = zip(*parts, strict=True)
+    return Segments(concatenate(list(all_states)), *map(torch.cat, others))
+
+
+def imagined_segments(agent: Agent, state: State, steps: int) -> Segments:
+    """Roll the policy out in the world model."""
+    states, results, alive = [state], [], torch.ones_like(features(agent, state)[:, 0], dtype=torch.bool)
+    for _ in range(steps):
+        distribution = agent.policy.distribution(features(agent, state))
+        action = agent.spec.action.features(select_action(masked(distribution, state.get(ALLOWED))))
+        prediction, state = agent.world_model.imagine(state, action)
+        if ALLOWED in state:
+            state = state | {ALLOWED: agent.allowed(state)}
+        states.append(state)
+        results.append((action, prediction.reward, 1 - prediction.termination, alive))
+        alive = alive & (torch.rand_like(prediction.termination) >= prediction.termination)
+    stacked = {name: torch.stack([each[name] for each in states], 1) for name in state}
+    return Segments(stacked, *(torch.stack(each, 1) for each in zip(*results, strict=True)))
+
+
+def with_bonus(agent: Agent, segments: Segments, weight: Tensor) -> Segments:
+    """Add `weight` × the novelty of each step's next state to its reward."""
+    reached = features(agent, {name: value[:, 1:].flatten(0, 1) for name, value in segments.states.items()})
+    bonus = novelty(reached, reached[segments.counted.flatten()]).view_as(segments.rewards)
+    return segments._replace(rewards=segments.rewards + weight * bonus)
+
+
+def features(agent: Agent, state: State) -> Tensor:
+    return agent.world_model.features(state).flatten(1).float()
+
+
+def state_of(transitions: Transitions, prefix: str = "") -> State:
+    """Return the states in which the transitions begin, or with `NEXT` those in which they end."""
+    names = (name.removeprefix(NEXT) for name in transitions if name.startswith(NEXT))
+    return {name: transitions[prefix + name] for name in names}
+
+
+def choose(rows: dict[str, Tensor], count: int) -> dict[str, Tensor]:
+    first = next(iter(rows.values()))
+    chosen = torch.randint(len(first), (count,), device=first.device)
+    return {name: value.index_select(0, chosen) for name, value in rows.items()}
+
+
+def concatenate(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

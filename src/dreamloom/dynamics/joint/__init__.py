@@ -1,0 +1,1 @@
+"""The world model `joint`, which trains its encoder together with its dynamics."""

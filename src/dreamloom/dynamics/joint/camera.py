@@ -1,0 +1,131 @@
+"""The convolutional encoder and decoder of a camera, or of a stack of its frames."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dreamloom.core.batched import Observation, without_padding
+from dreamloom.core.spec import Field
+from dreamloom.nn.blocks import zeroed
+
+PATCH, STRIDE = 4, 16  # pixels in a patch's side, and in a cell of the last layer
+THUMBNAIL = 8
+RATE = 0.002
+
+
+class Resample(nn.Module):
+    """A convolution that halves or doubles the size of [B, H, W, C]. Its weight is a matrix, so Muon applies to it."""
+
+    def __init__(self, inputs: int, outputs: int, doubles: bool = False) -> None:
+        super().__init__()
+        self.doubles, self.side = doubles, 4 if doubles else 3
+        rows, columns = (inputs, outputs) if doubles else (outputs, inputs)
+        reads = inputs * (4 if doubles else 9)
+        self.weight = nn.Parameter(torch.randn(rows, self.side**2 * columns) / math.sqrt(reads))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight.view(len(self.weight), self.side, self.side, -1).permute(0, 3, 1, 2)
+        convolve = F.conv_transpose2d if self.doubles else F.conv2d
+        return convolve(x.permute(0, 3, 1, 2), weight, self.bias, stride=2, padding=1).permute(0, 2, 3, 1)
+
+
+class Camera(nn.Module):
+    """Encodes a frame minus the mean frame, with its change in brightness since the previous frame, and decodes both.
+
+    Decoding the change puts velocities into the code. Frames are kept as patches, [B, H / 4, W / 4, C · 16].
+    """
+
+    background: Tensor
+    variance: Tensor
+    count: Tensor
+
+    def __init__(self, fields: dict[str, Field], image_size: int, size: int, channels: int) -> None:
+        super().__init__()
+        self.fields, self.size = fields, size
+        self.full = next(iter(fields.values())).shape[:2]
+        shrink = min(image_size / max(self.full), 1)
+        self.sides = tuple(max(round(side * shrink / STRIDE), 1) * STRIDE for side in self.full)
+        self.colours = sum(field.shape[2] for field in fields.values())
+        self.grid = (self.sides[0] // PATCH, self.sides[1] // PATCH)
+        cells, values = (self.sides[0] // STRIDE, self.sides[1] // STRIDE, 2 * channels), (self.colours + 1) * PATCH**2
+        self.frame_size, self.summary_size = math.prod(self.sides), THUMBNAIL**2 * self.colours
+        self.register_buffer("background", torch.zeros(*self.grid, values))
+        self.register_buffer("variance", torch.ones(2))  # of the frames and of their changes
+        self.register_buffer("count", torch.zeros(()))
+        self.encoder = nn.Sequential(
+            *(nn.Linear(values, channels), nn.ReLU(inplace=True)),
+            *(Resample(channels, channels), nn.ReLU(inplace=True)),
+            *(Resample(channels, 2 * channels), nn.ReLU(inplace=True)),
+            *(nn.Flatten(), nn.Linear(math.prod(cells), size)),
+        )
+        self.decoder = nn.Sequential(
+            *(nn.Linear(size, math.prod(cells)), nn.ReLU(inplace=True), nn.Unflatten(1, cells)),
+            *(Resample(2 * channels, channels, doubles=True), nn.ReLU(inplace=True)),
+            *(Resample(channels, channels, doubles=True), nn.ReLU(inplace=True)),
+            zeroed(nn.Linear(channels, values)),
+        )
+
+    def read(self, observation: Observation) -> Tensor:
+        """Return the frames as patches [..., H / 4, W / 4, C, 16], at the modelled size."""
+        parts = [without_padding(observation, key) for key in self.fields]
+        frames = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+        leading, frames = frames.shape[:-3], frames.flatten(0, -4)
+        if self.sides != self.full:
+            frames = _resize(frames.float(), self.sides)
+        patches = frames.reshape(-1, self.grid[0], PATCH, self.grid[1], PATCH, self.colours).permute(0, 1, 3, 5, 2, 4)
+        return patches.reshape(*leading, *self.grid, self.colours, PATCH**2).float()
+
+    def summary(self, frames: Tensor) -> Tensor:
+        """Return a thumbnail, for the memory."""
+        centred = frames.mean(-1) - self.background.unflatten(-1, (-1, PATCH**2))[..., :-1, :].mean(-1)
+        small = _resize(centred.flatten(0, -4), (THUMBNAIL, THUMBNAIL)) * self.variance[0].clamp(min=1e-6).rsqrt()
+        return small.reshape(*frames.shape[:-4], self.summary_size)
+
+    def trace(self, frames: Tensor) -> Tensor:
+        """Return what `inputs` needs of the previous frame: its brightness."""
+        return (frames.sum(-2) / self.colours).flatten(-3)
+
+    def inputs(self, frames: Tensor, previous: Tensor, update: bool = False) -> Tensor:
+        change = (self.trace(frames) - previous).view(-1, *self.grid, PATCH**2)
+        values = torch.cat([frames.flatten(-2), change], -1)
+        if update:
+            self._update(values)
+        return (values - self.background) / self._scale()
+
+    def encode(self, inputs: Tensor) -> Tensor:
+        return F.layer_norm(self.encoder(inputs).float(), (self.size,))
+
+    def errors(self, code: Tensor, inputs: Tensor) -> Tensor:
+        """Return the squared error of each reconstruction, relative to the variance."""
+        return F.mse_loss(self.decoder(code).float(), inputs, reduction="none").flatten(1).mean(1)
+
+    def decode(self, code: Tensor) -> Observation:
+        values = (self.decoder(code) * self._scale() + self.background)[..., : -(PATCH**2)]
+        frames = values.unflatten(-1, (-1, PATCH, PATCH)).permute(0, 1, 4, 2, 5, 3).flatten(1, 2).flatten(2, 3)
+        frames = (frames if self.sides == self.full else _resize(frames, self.full)).clamp(0, 255)
+        parts = frames.split([field.shape[2] for field in self.fields.values()], -1)
+        return {
+            key: part if field.fractional else part.round().to(torch.uint8)
+            for (key, field), part in zip(self.fields.items(), parts, strict=True)
+        }
+
+    def _scale(self) -> Tensor:
+        """Return the std of each value of a patch. A still camera's change gets a tenth of the frames' std."""
+        frames = self.variance[:1].clamp(min=1e-6)
+        changes = self.variance[1:].maximum(frames / 100)
+        return torch.cat([frames.expand(self.colours * PATCH**2), changes.expand(PATCH**2)]).sqrt()
+
+    def _update(self, values: Tensor) -> None:
+        self.count += 1
+        weight, values = self.count.reciprocal().clamp(min=RATE), values[:: max(len(values) // 16, 1)]
+        self.background.lerp_(values.mean(0), weight)
+        squares = (values - self.background).square().mean((0, 1, 2))
+        self.variance.lerp_(torch.stack([squares[: -(PATCH**2)].mean(), squares[-(PATCH**2) :].mean()]), weight)
+
+
+def _resize(frames: Tensor, sides: tuple[int, ...]) -> Tensor:
+    shrinks = sides[0] < frames.shape[1]
+    return F.interpolate(frames.permute(0, 3, 1, 2), sides, mode="bilinear", antialias=shrinks).permute(0, 2, 3, 1)

@@ -1,0 +1,149 @@
+"""The joint model's dynamics and its loss."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dreamloom.config.typed import Count, Fraction, Length, Natural, Weight
+from dreamloom.core.batched import Metrics, Observation
+from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel
+from dreamloom.core.spec import Spec
+from dreamloom.dynamics.heads import RewardTerminationHead
+from dreamloom.dynamics.joint.encoder import Encoder
+from dreamloom.nn.blocks import RunningMoments, masked_mean, snapshot, zeroed
+
+MEMORY_NOISE, MEMORY_COST = 0.2, 0.003
+TARGET_GRADIENT = 0.2  # the share of the prediction loss's gradient that reaches the next frame's code
+
+
+class JointWorldModel(WorldModel, nn.Module):
+    """A residual MLP predicts the next latent, and its losses train the encoder, as in TD-MPC2 and DreamerV3.
+
+    The latent is a Markov state, so `imagine` reads and writes no other entry of the state.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        image_size: int,
+        width: Count = 128,
+        blocks: Length = 2,
+        code: Count = 64,
+        channels: Count = 32,
+        memory: Natural = 32,
+        memory_size: Count = 8,
+        steps: Length = 4,
+        reconstruction_weight: Weight = 5.0,
+        reward_weight: Weight = 0.5,
+        temperature: Fraction = 1.0,
+    ) -> None:
+        super().__init__()
+        self.encoder = Encoder(spec, image_size, code, channels, width, memory, memory_size)
+        self.steps, self.temperature = steps, temperature
+        self.weights = {"reconstruction": reconstruction_weight, "reward": reward_weight}
+        size, self.continuous = self.encoder.latent_shape[1], sum(self.encoder.sizes[:3])
+        self.changes = RunningMoments((self.encoder.sizes[0],), 0.002, shared_floor=False)
+        self.embed = nn.Linear(size + spec.action.width, width)
+        self.blocks = nn.ModuleList(nn.Linear(width, width) for _ in range(blocks))
+        self.head = zeroed(nn.Linear(width, size))
+        self.spread = zeroed(nn.Linear(width, self.continuous)) if self.continuous else None
+        self.outcome = RewardTerminationHead(width + size, width)
+        self.info = ModelInfo(
+            context=self.encoder.context,
+            sequence_length=self.encoder.context + steps,
+            burn_in=self.encoder.context - 1,
+            feature_shape=self.encoder.latent_shape,
+            trains_encoder=True,
+            noise_shape=self.encoder.latent_shape,
+            update_seconds=0.05 if spec.cameras else 0.007,
+        )
+
+    def initial_state(self, batch: int, scene: State) -> State:
+        return {"latent": torch.zeros(batch, self.encoder.latent_shape[1])} | self.encoder.initial_state(batch)
+
+    def observe(self, state: State, observation: Observation, previous_action: Tensor) -> State:
+        latent, following = self.encoder.step(state, observation, previous_action)
+        return {"latent": latent} | following
+
+    def unroll(self, batch: Batch, count: int) -> State:
+        assert batch.observations is not None
+        actions = F.pad(batch.actions, (0, 0, 1, 0))
+        return {"latent": self.encoder.sequence(batch.observations, actions, batch.mask, count).latents}
+
+    def features(self, state: State) -> Tensor:
+        return state["latent"][:, None]
+
+    def decode(self, state: State) -> Observation:
+        return self.encoder.decode(state["latent"])
+
+    def imagine(
+        self, state: State, action: Tensor, *, noise: Tensor | None = None, sample_reward: bool = False
+    ) -> tuple[Prediction, State]:
+        latent, encoder, count = state["latent"], self.encoder, self.continuous
+        noise = torch.randn_like(latent) if noise is None else noise.flatten(1)
+        hidden = self._trunk(latent, action)
+        output, parts = self.head(hidden).float(), []
+        if self.spread:
+            change = torch.addcmul(output[:, :count], self._std(hidden), noise[:, :count], value=self.temperature)
+            vectors, codes, memory = torch.addcmul(latent[:, :count], change, self._units()).split(encoder.sizes[:3], 1)
+            if encoder.vectors:
+                parts.append(vectors.clamp(*snapshot(encoder.vectors.bounds)))
+            if encoder.learned:
+                codes = codes.unflatten(1, (len(encoder.learned), -1))
+                parts.append(F.layer_norm(codes, codes.shape[2:]).flatten(1))
+            if encoder.memory:
+                parts.append(memory.clamp(-1, 1))
+        if encoder.categories:
+            parts.append(encoder.categories.sample(output[:, count:], noise[:, count:]))
+        following = torch.cat(parts, 1)
+        reward, termination = self.outcome.predict(torch.cat([hidden, following], 1), sample_reward)
+        return Prediction(following[:, None], reward, termination), state | {"latent": following}
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """Return the one-step losses of each sequence's last `steps` transitions.
+
+        The memory's code is noisy and pays for its size, so it stays near zero where the newest frame is enough.
+        """
+        assert batch.observations is not None and batch.counted is not None
+        encoder, steps, count = self.encoder, self.steps, self.continuous
+        actions, counted, terms = F.pad(batch.actions, (0, 0, 1, 0)), batch.counted[:, -steps:], {}
+        encoded = encoder.sequence(batch.observations, actions, batch.mask, steps + 1, update=self.training)
+        vectors, codes, memory, categories = encoded.latents.split(encoder.sizes, 2)
+        if self.training and encoder.vectors:
+            self.changes.update(vectors.diff(dim=1))
+        noisy = torch.cat([vectors, codes, memory + MEMORY_NOISE * torch.randn_like(memory), categories], 2)
+        hidden = self._trunk(noisy[:, :-1], actions[:, -steps:])
+        output = self.head(hidden).float()
+        if self.spread:
+            now, following = encoded.latents[:, :-1, :count], encoded.latents[:, 1:, :count]
+            target = (following.detach().lerp(following, TARGET_GRADIENT) - now) / self._units()
+            errors = F.smooth_l1_loss(output[..., :count], target, reduction="none")
+            terms["dynamics"] = 2 * sum(part.mean(2) for part in errors.split(encoder.sizes[:3], 2) if part.shape[2])
+            std, miss = self._std(hidden), (output[..., :count] - target).detach().abs()
+            terms["spread"] = (std.log() + miss / std * 0.8**-1).mean(2)  # E|ε| is 0.8 for a standard normal.
+        if encoder.categories:
+            terms["categories"] = encoder.categories.errors(output[..., count:], categories[:, 1:])
+        terms["reward"], terms["termination"] = self.outcome.errors(
+            torch.cat([hidden, noisy[:, 1:]], 2), batch.rewards[:, -steps:], batch.terminated[:, -steps:]
+        )
+        if encoder.memory:
+            terms["memory"] = MEMORY_COST * memory[:, 1:].square().sum(2)
+        metrics = {name: masked_mean(values, counted) for name, values in terms.items()}
+        if encoder.learned:
+            metrics["reconstruction"] = masked_mean(encoder.reconstruction_errors(encoded), batch.mask[:, -steps - 1 :])
+        return torch.stack([value * self.weights.get(name, 1) for name, value in metrics.items()]).sum(), metrics
+
+    def _trunk(self, latent: Tensor, action: Tensor) -> Tensor:
+        hidden = F.silu(self.embed(torch.cat([latent, action], -1)))
+        for block in self.blocks:
+            hidden = hidden + F.silu(block(hidden))
+        return hidden
+
+    def _std(self, hidden: Tensor) -> Tensor:
+        """Return the std of the prediction's error. Its loss does not reach the trunk."""
+        assert self.spread is not None
+        return F.softplus(self.spread(hidden.detach()).float() - 1) + 1e-3
+
+    def _units(self) -> Tensor:
+        """Return the unit in which each continuous entry's change is predicted: its std for a vector, else 1."""
+        return F.pad(self.changes.std.clamp(min=1e-3), (0, self.continuous - len(self.changes.std)), value=1.0)
