@@ -115,6 +115,7 @@ class Agent:
     def render(self, model_state: State) -> Observation:
         return self.decode(self.world_model.decode(model_state))
 
+    @torch.no_grad()
     def allowed(self, model_state: State) -> Tensor | None:
         """Return the action mask that the world model predicts, if the environment has one."""
         return self.spec.allowed(self.render(model_state)) if self.spec.mask_key else None

@@ -104,7 +104,9 @@ class Collector:
     def rollout(self, steps: int) -> Trajectory:
         """Take `steps` steps with the policy, and keep its graph for an on-policy update."""
         carry = Carry(self._observation, self._state["policy"], self.agent.initial_state(self.num_envs)["policy"])
-        trajectory, carry = rollout(self.agent.policy, self, carry, steps)
+        trajectory, carry = rollout(
+            self.agent.policy, self, carry, steps, lambda: self.agent.spec.allowed(self._observation)
+        )
         self._state["policy"] = carry.state
         return trajectory
 

@@ -24,8 +24,10 @@ from dreamloom.policy.planner import Planner
 
 
 def latent_bytes(agent: Agent) -> int:
-    """Return the size of one frame's latent, or 0 if the agent has no autoencoder."""
-    return 0 if agent.autoencoder is None else 4 * math.prod(agent.autoencoder.latent_shape)
+    """Return the size of one frame's latent, or 0 if the agent has none."""
+    if agent.autoencoder is not None:
+        return 4 * math.prod(agent.autoencoder.latent_shape)
+    return 0 if agent.world_model is None else 4 * math.prod(agent.world_model.info.feature_shape)
 
 
 def check_planner(config: Config, agent: Agent) -> None:
@@ -95,6 +97,8 @@ class Simulator:
             config.agent.gamma,
             prior=self.initial_states.usual_move if navigates(config) else None,
             goal=None if goal is None else self.model.features(self.agent.model_state_at(goal)),
+            real_mask=self.ctx.spec.allowed,
+            imagined_mask=self.agent.allowed,
         )
 
     def planning_agent(self, goal: Observation | None = None) -> Agent:

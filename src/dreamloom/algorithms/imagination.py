@@ -14,7 +14,12 @@ from dreamloom.core.distributed import launched_processes
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Imagine, State
 from dreamloom.imagination.rollouts import penalised
-from dreamloom.policy.losses import actor_critic_loss, clip_bootstrap_values, require_log_probability
+from dreamloom.policy.losses import (
+    actor_critic_loss,
+    clip_bootstrap_values,
+    require_log_probability,
+    require_state_values,
+)
 from dreamloom.policy.rollout import Trajectory, burn_in, differentiable_rollout, rollout
 from dreamloom.training.learner import Objective
 
@@ -26,6 +31,7 @@ class Imagination(Algorithm):
     def check(cls, config: Config, agent: Agent) -> None:
         if config.agent.model_free:
             raise UserError("agent.algorithm=imagination needs a world model. Drop agent.model_free.")
+        require_state_values(agent.policy)
         if agent.policy is not None and not _backpropagates(config, agent):
             require_log_probability(agent.policy)
 
@@ -64,7 +70,7 @@ class Imagination(Algorithm):
         env = self.target.imagined_env(self._imagine, lambda: starts, horizon)
         if _backpropagates(self.config, self.agent):
             return differentiable_rollout(policy, self.target.policy, env, horizon)
-        return rollout(policy, env, burn_in(policy, env.reset()), horizon)[0]
+        return rollout(policy, env, burn_in(policy, env.reset()), horizon, lambda: self.target.allowed(env.state))[0]
 
     @functools.cached_property
     def _imagine(self) -> Imagine:

@@ -9,7 +9,7 @@ from dreamloom.config.schema import Config
 from dreamloom.core.batched import Metrics
 from dreamloom.core.distributed import launched_processes
 from dreamloom.core.errors import UserError
-from dreamloom.policy.losses import actor_critic_loss, require_log_probability
+from dreamloom.policy.losses import actor_critic_loss, require_log_probability, require_state_values
 from dreamloom.training.learner import Objective
 
 
@@ -20,6 +20,7 @@ class ModelFree(Algorithm):
     def check(cls, config: Config, agent: Agent) -> None:
         if launched_processes() > 1:
             raise UserError("A model-free agent learns as it plays, in one process. Start it without torchrun.")
+        require_state_values(agent.policy)
         require_log_probability(agent.policy)
 
     def objectives(self) -> list[Objective]:

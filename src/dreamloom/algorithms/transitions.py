@@ -77,10 +77,13 @@ def imagined_segments(agent: Agent, state: State, steps: int) -> Segments:
 
 
 def with_bonus(agent: Agent, segments: Segments, weight: Tensor) -> Segments:
-    """Add `weight` × the novelty of each step's next state to its reward."""
+    """Add `weight` × the novelty of each step's next state to its reward.
+
+    The bonus has a mean of zero, or else the agent would avoid a goal that ends the episode.
+    """
     reached = features(agent, {name: value[:, 1:].flatten(0, 1) for name, value in segments.states.items()})
     bonus = novelty(reached, reached[segments.counted.flatten()]).view_as(segments.rewards)
-    return segments._replace(rewards=segments.rewards + weight * bonus)
+    return segments._replace(rewards=segments.rewards + weight * (bonus - bonus.mean()))
 
 
 def features(agent: Agent, state: State) -> Tensor:

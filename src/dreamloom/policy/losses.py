@@ -11,6 +11,12 @@ from dreamloom.core.errors import UserError
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.policy.actor_critic import ActorCritic
 from dreamloom.policy.rollout import Trajectory
+from dreamloom.policy.soft_actor_critic import SoftActorCritic
+
+
+def require_state_values(policy: object) -> None:
+    if isinstance(policy, SoftActorCritic):
+        raise UserError("policy.target=soft_actor_critic needs agent.algorithm=off_policy. Set that, or actor_critic.")
 
 
 def require_log_probability(policy: ActorCritic) -> None:

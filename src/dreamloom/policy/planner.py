@@ -1,5 +1,6 @@
 """Model-predictive control with the cross-entropy method (CEM)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -28,6 +29,8 @@ class Planner:
     gamma: float
     prior: tuple[Tensor, Tensor] | None = None  # the initial mean and std [A] of continuous actions
     goal: Tensor | None = None  # features to reach; without them the planner maximises reward
+    real_mask: Callable[[Observation], Tensor | None] = lambda observation: None
+    imagined_mask: Callable[[State], Tensor | None] = lambda state: None
     reads_model_state = True
 
     def initial_state(self, batch: int) -> State:
@@ -35,7 +38,9 @@ class Planner:
 
     def act(self, features: Observation, model_state: State, state: State, deterministic: bool) -> tuple[Tensor, State]:
         plan = self.plan(model_state, state["plan"], self.goal)
-        action = MultiCategorical(plan[:, 0], self.action.classes).mode if self.action.classes else plan[:, 0]
+        action = plan[:, 0]
+        if self.action.classes:
+            action = MultiCategorical(action, self.action.classes).masked(self.real_mask(features)).mode
         return action, {"plan": torch.cat([plan[:, 1:], self.initial_plan(len(plan), plan.device)[:, :1]], 1)}
 
     def initial_plan(self, batch: int, device: torch.device) -> Tensor:
@@ -67,10 +72,16 @@ class Planner:
         return self.action.features(MultiCategorical(probabilities.log(), self.action.classes).sample())
 
     def _score(self, state: State, candidates: Tensor, goal: Tensor | None) -> Tensor:
-        """Return the discounted return, or minus the distance to the goal summed over the steps."""
+        """Return the discounted return, or minus the distance to the goal summed over the steps.
+
+        An action that the mask forbids is replaced, in `candidates`, by a random allowed one.
+        """
         total, weight = candidates.new_zeros(len(candidates)), candidates.new_ones(len(candidates))
         distance = torch.zeros_like(total)
         for action in candidates.unbind(1):
+            if (allowed := self.imagined_mask(state)) is not None:
+                preference = MultiCategorical(2 * action + torch.rand_like(action), self.action.classes)
+                action.copy_(self.action.features(preference.masked(allowed).mode))
             prediction, state = self.imagine(state, action)
             if goal is None:
                 total += weight * prediction.reward

@@ -1,5 +1,6 @@
 """Rollouts of a policy for on-policy learning, in a real or an imagined environment."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from dreamloom.core.batched import BatchedEnv, Observation, Start, Step, rows_where
 from dreamloom.nn.distributions import Delta
-from dreamloom.policy.actor import clip_action
+from dreamloom.policy.actor import clip_action, masked
 from dreamloom.policy.actor_critic import ActorCritic
 
 
@@ -47,12 +48,14 @@ def advance(carry: Carry, state: Tensor, step: Step) -> Carry:
     return Carry(step.observation, rows_where(step.first, carry.restart_state, state), carry.restart_state)
 
 
-def rollout(policy: ActorCritic, env: BatchedEnv, carry: Carry, steps: int) -> tuple[Trajectory, Carry]:
-    """Take `steps` steps, and keep the policy's graph for REINFORCE."""
+def rollout(
+    policy: ActorCritic, env: BatchedEnv, carry: Carry, steps: int, allowed: Callable[[], Tensor | None] = lambda: None
+) -> tuple[Trajectory, Carry]:
+    """Take `steps` steps, and keep the policy's graph for REINFORCE. `allowed` returns the current action mask."""
     hiddens, results, final_values = [], [], {}
     for t in range(steps):
         hidden, state = policy(carry.observation, carry.state)
-        distribution = policy.distribution(hidden)
+        distribution = masked(policy.distribution(hidden), allowed())
         with torch.no_grad():
             action = distribution.sample()
             step = env.step(clip_action(action))

@@ -42,7 +42,7 @@ class SoftActorCritic(nn.Module):
     reward_scale: Tensor
 
     def __init__(
-        self, spec: Spec, latent_shape: tuple[int, int], width: Count = 256, depth: Length = 2, actor_width: Count = 128
+        self, spec: Spec, latent_shape: tuple[int, int], width: Count = 128, depth: Length = 2, actor_width: Count = 128
     ) -> None:
         super().__init__()
         size, self.action = math.prod(latent_shape), spec.action

@@ -14,7 +14,7 @@ PALETTE = (REAL, IMAGINED, THIRD, "#9b59b6", "#c0392b", "#17a2b8", "#8d6e63", BA
 LOSS_TERMS = {
     "autoencoder": ("l1", "perceptual", "pixels"),
     "discriminator": ("loss",),
-    "world_model": ("flow",),
+    "world_model": ("flow", "dynamics", "reconstruction"),
     "generator": ("flow", "early_flow", "repa"),
 }
 TITLES = {"psnr": "PSNR, dB", "ssim": "SSIM", "mse": "Squared error / variance"}

@@ -70,6 +70,11 @@ class Ema:
         """The averaged and the online parameters. Listed at the first update, since sharding replaces the latter."""
         return list(self.module.parameters()), list(self._source.parameters())
 
+    @functools.cached_property
+    def _with_buffers(self) -> list[tuple[nn.Module, nn.Module]]:
+        pairs = zip(self.module.modules(), self._source.modules(), strict=True)
+        return [(target, source) for target, source in pairs if source._buffers]
+
     @torch.no_grad()
     def update(self, updates: int) -> None:
         """Average with decay min(`decay`, n / (n + 9)) at update n, so that the initial weights fade quickly."""
@@ -80,7 +85,7 @@ class Ema:
         else:  # Sharded weights are gathered one at a time.
             for average, parameter in zip(averages, current, strict=True):
                 average.lerp_(unshard(parameter), weight)
-        for target, source in zip(self.module.modules(), self._source.modules(), strict=True):
+        for target, source in self._with_buffers:
             averaged = getattr(source, "averaged_in_ema", False)
             for old, new in zip(target.buffers(recurse=False), source.buffers(recurse=False), strict=True):
                 old.copy_(old.lerp(new, weight) if averaged else new)

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from dreamloom.api.export.graphs import Exportable, Graph, PolicyStep, StateStep, WindowStep, write_graph
+from dreamloom.api.export.graphs import Exportable, Graph, PolicyStep, model_step, write_graph
 from dreamloom.api.load import load
 from dreamloom.config.catalog import LANGUAGE_RECIPES
 from dreamloom.config.layers import to_yaml
@@ -19,7 +19,6 @@ from dreamloom.core.checksums import write_checked
 from dreamloom.core.files import PARTIAL_PREFIX, write_text
 from dreamloom.core.imports import import_extra
 from dreamloom.core.seeds import seeded
-from dreamloom.dynamics.window import WindowModel
 from dreamloom.recipes.agents.run import AgentRun
 from dreamloom.report.page import render
 from dreamloom.report.summary import Summary, read_scores
@@ -62,7 +61,7 @@ def _write(run: StoredRun, folder: Path, onnx: bool) -> None:
     if isinstance(run, AgentRun):
         if run.world_model is not None:
             kept["starts"] = run.simulator.initial_states.state_dict()
-            steps.append((WindowStep if isinstance(run.simulator.model, WindowModel) else StateStep)(run.simulator))
+            steps.append(model_step(run.simulator))
         steps += [PolicyStep(run.agent, run.ctx.spaces)] if run.policy is not None else []
     if scores and abs(scores.get("train_seconds", 0) - state["seconds"]) > 1e-6:
         logger.warning("The run has trained on since it was scored, so the export has no scores.")

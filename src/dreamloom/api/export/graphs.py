@@ -18,9 +18,12 @@ from dreamloom.agents.simulator import Simulator
 from dreamloom.core.batched import LATENT
 from dreamloom.core.interfaces import Batch, WorldModel
 from dreamloom.data.store import observation_name
+from dreamloom.dynamics.joint.model import JointWorldModel
+from dreamloom.dynamics.window import WindowModel
 from dreamloom.envs.actions import CompositeActionCodec, action_parts
 from dreamloom.envs.codecs import BoxActionCodec, Codec
 from dreamloom.envs.spaces import Spaces
+from dreamloom.policy.actor import masked
 
 TRACED_BATCH = 2
 PREDICTED = (
@@ -75,6 +78,10 @@ class PolicyStep(Exportable):
                 "`state` is zero at an episode's start, and then the last `next_state`."
             )
         state = agent.initial_state(TRACED_BATCH)
+        self.packed = {}  # the shape of each tensor that is flattened into `state`
+        if isinstance(agent.world_model, JointWorldModel):  # Its state starts at zero, like a policy's.
+            self.packed = {name: value.shape[1:] for name, value in state.items() if value.numel()}
+            state = {"policy": torch.cat([state[name].flatten(1) for name in self.packed], 1)}
         self.example |= {"state": state.pop("policy")} | state
         self.model_keys = list(state)
         actions = (".".join(map(str, ("action", *path))) for path in action_parts(self.codec))
@@ -88,10 +95,19 @@ class PolicyStep(Exportable):
             observation = {LATENT: inputs["latent"]}
         else:
             observation = {key: inputs[observation_name(key)] for key in agent.spec.observations}
+        state = inputs["state"]
+        if self.packed:
+            parts = zip(
+                self.packed.items(), state.split([shape.numel() for shape in self.packed.values()], 1), strict=True
+            )
+            inputs = {name: part.reshape(-1, *shape) for (name, shape), part in parts}
+            state = inputs.get("policy", state)
         features, model_state = agent.observe(observation, inputs) if policy.reads_latents else (observation, {})
-        hidden, state = policy(features, inputs["state"])
-        action = policy.distribution(hidden).mode
-        carried = agent.next_state({}, model_state, action)
+        hidden, state = policy(features, state)
+        action = masked(policy.distribution(hidden), agent.spec.allowed(observation)).mode
+        carried = agent.next_state({"policy": state}, model_state, action)
+        if self.packed:
+            state = torch.cat([carried[name].flatten(1) for name in self.packed], 1)
         return *_in_units(action, codec), policy.value(hidden), state, *map(carried.__getitem__, self.model_keys)
 
 
@@ -154,6 +170,28 @@ class WindowStep(Exportable):
         mask = inputs.get("mask", torch.ones_like(latents[:, :, 0, 0], dtype=torch.bool))
         context = Batch.context(latents, actions[:, :-1], mask, {name: inputs[name] for name in self.scene})
         return self.model.imagine(self.model.start(context), actions[:, -1], noise=inputs.get("noise"))[0][:3]
+
+
+class LatentStep(Exportable):
+    """`JointWorldModel.predict`, with the ports of a `WindowStep`."""
+
+    file, outputs, purpose = WindowStep.file, WindowStep.outputs, WindowStep.purpose
+
+    def __init__(self, simulator: Simulator) -> None:
+        super().__init__()
+        self.model, action = simulator.agent.world_model, simulator.ctx.spec.action
+        latents = self.model.features(simulator.sample_initial(TRACED_BATCH))[:, None]
+        taken = action.features(action.random(TRACED_BATCH))[:, None]
+        self.example = {"latents": latents.contiguous(), "actions": taken} | _noise(self.model)
+
+    def compute(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        return self.model.predict(**inputs)[:3]
+
+
+def model_step(simulator: Simulator) -> Exportable:
+    if isinstance(simulator.model, JointWorldModel):
+        return LatentStep(simulator)
+    return (WindowStep if isinstance(simulator.model, WindowModel) else StateStep)(simulator)
 
 
 def _noise(model: WorldModel) -> dict[str, Tensor]:

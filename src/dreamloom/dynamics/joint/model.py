@@ -22,6 +22,8 @@ class JointWorldModel(WorldModel, nn.Module):
     The latent is a Markov state, so `imagine` reads and writes no other entry of the state.
     """
 
+    context = 1  # latents that `predict` reads
+
     def __init__(
         self,
         spec: Spec,
@@ -98,6 +100,13 @@ class JointWorldModel(WorldModel, nn.Module):
         following = torch.cat(parts, 1)
         reward, termination = self.outcome.predict(torch.cat([hidden, following], 1), sample_reward)
         return Prediction(following[:, None], reward, termination), state | {"latent": following}
+
+    def predict(
+        self, latents: Tensor, actions: Tensor, sample_reward: bool = False, noise: Tensor | None = None
+    ) -> Prediction:
+        """Predict from the last of the latents [B, T, N, C] and of their actions [B, T, A], as window models do."""
+        state = {"latent": latents[:, -1].flatten(1)}
+        return self.imagine(state, actions[:, -1], noise=noise, sample_reward=sample_reward)[0]
 
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         """Return the one-step losses of each sequence's last `steps` transitions.

@@ -122,10 +122,11 @@ class AgentJob:
 
 def _check_sizes(config: Config, agent: Agent) -> None:
     latent, horizon = latent_bytes(agent), config.agent.horizon
+    frame = agent.spec.observation_bytes if agent.autoencoder is None else latent
     frames = 0 if agent.world_model is None else agent.world_model.info.sequence_length
     samples = {
         "autoencoder": Sample(2 * agent.spec.observation_bytes),
-        "world_model": Sample(frames * latent, keys={"the context in stage_2.params": frames - 1}),
+        "world_model": Sample(frames * frame, keys={"the context in stage_2.params": frames - 1}),
         "policy": Sample(latent, horizon, {"agent.horizon": horizon}),
     }
     check_batches(config, agent.modules, samples)
