@@ -5,11 +5,12 @@ import torch
 from torch import Tensor
 
 REFERENCES, REFERENCE_GROUPS = 1024, 2
-SUCCESSES, VARIED_REWARDS = 100, 10_000  # Either count ends the bonus.
+SUCCESSES, VARIED_REWARDS = 4, 1000  # Either count halves the bonus.
+MAX_HALVINGS = 6
 
 
 def novelty(features: Tensor, seen: Tensor) -> Tensor:
-    """Return the distance from each of `features` [N, D] to its nearest neighbours in `seen`, scaled to a mean of 1.
+    """Return the distance from each of `features` [N, D] to its nearest neighbours in `seen`, standardised.
 
     This is a particle estimate of surprise, as in RE3 (Seo et al., 2021). It has no weights that could go stale.
     """
@@ -21,7 +22,7 @@ def novelty(features: Tensor, seen: Tensor) -> Tensor:
         for part in features.split(1024)
     ]
     distance = (torch.cat(nearest) + features.square().sum(1, keepdim=True)).clamp(min=0).sqrt().mean(1)
-    return (distance / distance.mean().clamp(min=1e-2)).clamp(max=10)
+    return ((distance - distance.mean()) / distance.std(correction=0).clamp(min=1e-2)).clamp(max=5)
 
 
 def remaining_share(rewards: np.ndarray, terminated: np.ndarray) -> float:
@@ -31,4 +32,5 @@ def remaining_share(rewards: np.ndarray, terminated: np.ndarray) -> float:
     """
     usual = np.median(rewards)
     successes = (rewards > max(usual, 0)) | (terminated & (usual < 0))
-    return max(1 - successes.sum() / SUCCESSES - (rewards != usual).sum() / VARIED_REWARDS, 0.0)
+    halvings = float(successes.sum() / SUCCESSES + (rewards != usual).sum() / VARIED_REWARDS)
+    return 0.5**halvings if halvings < MAX_HALVINGS else 0.0

@@ -83,7 +83,7 @@ def with_bonus(agent: Agent, segments: Segments, weight: Tensor) -> Segments:
     """
     reached = features(agent, {name: value[:, 1:].flatten(0, 1) for name, value in segments.states.items()})
     bonus = novelty(reached, reached[segments.counted.flatten()]).view_as(segments.rewards)
-    return segments._replace(rewards=segments.rewards + weight * (bonus - bonus.mean()))
+    return segments._replace(rewards=segments.rewards + weight * bonus)
 
 
 def features(agent: Agent, state: State) -> Tensor:

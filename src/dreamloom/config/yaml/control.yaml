@@ -17,7 +17,7 @@ agent:
   horizon: 5
   gamma: 0.99
   expansion_steps: 2
-  exploration_bonus: 0.3
+  exploration_bonus: 0.1
 
 stage_2:
   target: joint
@@ -50,10 +50,11 @@ eval:
 # Overrides when the observation has an image.
 with_cameras:
   env: {steps: 25000}
-  agent: {pool_size: 4096, world_model_updates: 96}
+  agent: {pool_size: 4096, world_model_updates: 64}
   stage_2:
-    params: {memory: 0}
+    params: {memory: 0, code: 48, steps: 6, temperature: 0.5}
     training:
-      batch_size: 16
+      batch_size: 12
       optimizer: {lr: 4.0e-3}
+      lr_halving_steps: 8000
   eval: {episodes: 10, noop_episodes: 2, heldout_steps: 1000}

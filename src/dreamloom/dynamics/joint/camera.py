@@ -35,7 +35,7 @@ class Resample(nn.Module):
 class Camera(nn.Module):
     """Encodes a frame minus the mean frame, with its change in brightness since the previous frame, and decodes both.
 
-    Decoding the change puts velocities into the code. Frames are kept as patches, [B, H / 4, W / 4, C · 16].
+    Decoding the change keeps small moving things in the code. Frames are kept as patches, [B, H / 4, W / 4, C · 16].
     """
 
     background: Tensor
@@ -59,8 +59,10 @@ class Camera(nn.Module):
             *(nn.Linear(values, channels), nn.ReLU(inplace=True)),
             *(Resample(channels, channels), nn.ReLU(inplace=True)),
             *(Resample(channels, 2 * channels), nn.ReLU(inplace=True)),
-            *(nn.Flatten(), nn.Linear(math.prod(cells), size)),
+            *(nn.Flatten(), nn.Linear(math.prod(cells), size, bias=False)),
         )
+        # Without it, the code shrinks toward a constant, which is easy to predict.
+        self.norm = nn.BatchNorm1d(size, momentum=0.05, affine=False)
         self.decoder = nn.Sequential(
             *(nn.Linear(size, math.prod(cells)), nn.ReLU(inplace=True), nn.Unflatten(1, cells)),
             *(Resample(2 * channels, channels, doubles=True), nn.ReLU(inplace=True)),
@@ -96,7 +98,7 @@ class Camera(nn.Module):
         return (values - self.background) / self._scale()
 
     def encode(self, inputs: Tensor) -> Tensor:
-        return F.layer_norm(self.encoder(inputs).float(), (self.size,))
+        return F.layer_norm(self.norm(self.encoder(inputs).float()), (self.size,))
 
     def errors(self, code: Tensor, inputs: Tensor) -> Tensor:
         """Return the squared error of each reconstruction, relative to the variance."""

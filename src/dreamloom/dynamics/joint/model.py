@@ -10,10 +10,11 @@ from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, World
 from dreamloom.core.spec import Spec
 from dreamloom.dynamics.heads import RewardTerminationHead
 from dreamloom.dynamics.joint.encoder import Encoder
-from dreamloom.nn.blocks import RunningMoments, masked_mean, snapshot, zeroed
+from dreamloom.nn.blocks import RunningMoments, masked_mean, mlp, snapshot, zeroed
 
 MEMORY_NOISE, MEMORY_COST = 0.2, 0.003
-TARGET_GRADIENT = 0.2  # the share of the prediction loss's gradient that reaches the next frame's code
+CODE_NOISE = 0.15  # on the input, so that the dynamics learn to pull a rollout back toward real codes
+TARGET_GRADIENT = 0.4  # the share of the prediction loss's gradient that reaches the next frame's code
 
 
 class JointWorldModel(WorldModel, nn.Module):
@@ -47,7 +48,9 @@ class JointWorldModel(WorldModel, nn.Module):
         self.changes = RunningMoments((self.encoder.sizes[0],), 0.002, shared_floor=False)
         self.embed = nn.Linear(size + spec.action.width, width)
         self.blocks = nn.ModuleList(nn.Linear(width, width) for _ in range(blocks))
-        self.head = zeroed(nn.Linear(width, size))
+        self.head = zeroed(nn.Linear(width, sum(self.encoder.sizes[:4])))
+        pair = 2 * self.encoder.camera_size
+        self.inverse = nn.Sequential(mlp(pair, width, 1), nn.Linear(width, spec.action.width)) if pair else None
         self.spread = zeroed(nn.Linear(width, self.continuous)) if self.continuous else None
         self.outcome = RewardTerminationHead(width + size, width)
         self.info = ModelInfo(
@@ -96,7 +99,10 @@ class JointWorldModel(WorldModel, nn.Module):
             if encoder.memory:
                 parts.append(memory.clamp(-1, 1))
         if encoder.categories:
-            parts.append(encoder.categories.sample(output[:, count:], noise[:, count:]))
+            parts.append(encoder.categories.sample(output[:, count:], noise[:, count : output.shape[1]]))
+        if encoder.camera_size:
+            cameras = slice(encoder.sizes[0], encoder.sizes[0] + encoder.camera_size)
+            parts += [torch.cat(parts, 1)[:, cameras] - latent[:, cameras], action]
         following = torch.cat(parts, 1)
         reward, termination = self.outcome.predict(torch.cat([hidden, following], 1), sample_reward)
         return Prediction(following[:, None], reward, termination), state | {"latent": following}
@@ -117,14 +123,18 @@ class JointWorldModel(WorldModel, nn.Module):
         encoder, steps, count = self.encoder, self.steps, self.continuous
         actions, counted, terms = F.pad(batch.actions, (0, 0, 1, 0)), batch.counted[:, -steps:], {}
         encoded = encoder.sequence(batch.observations, actions, batch.mask, steps + 1, update=self.training)
-        vectors, codes, memory, categories = encoded.latents.split(encoder.sizes, 2)
+        vectors, codes, memory, categories, motion = encoded.latents.split(encoder.sizes, 2)
         if self.training and encoder.vectors:
             self.changes.update(vectors.diff(dim=1))
-        noisy = torch.cat([vectors, codes, memory + MEMORY_NOISE * torch.randn_like(memory), categories], 2)
+        jitter = CODE_NOISE * torch.randn_like(codes)
+        if cameras := encoder.camera_size:
+            motion = motion + F.pad(jitter[..., :cameras], (0, encoder.action_size))
+        noisy_memory = memory + MEMORY_NOISE * torch.randn_like(memory)
+        noisy = torch.cat([vectors, codes + jitter, noisy_memory, categories, motion], 2)
         hidden = self._trunk(noisy[:, :-1], actions[:, -steps:])
         output = self.head(hidden).float()
         if self.spread:
-            now, following = encoded.latents[:, :-1, :count], encoded.latents[:, 1:, :count]
+            now, following = torch.cat([vectors, codes + jitter, memory], 2)[:, :-1], encoded.latents[:, 1:, :count]
             target = (following.detach().lerp(following, TARGET_GRADIENT) - now) / self._units()
             errors = F.smooth_l1_loss(output[..., :count], target, reduction="none")
             terms["dynamics"] = 2 * sum(part.mean(2) for part in errors.split(encoder.sizes[:3], 2) if part.shape[2])
@@ -135,11 +145,14 @@ class JointWorldModel(WorldModel, nn.Module):
         terms["reward"], terms["termination"] = self.outcome.errors(
             torch.cat([hidden, noisy[:, 1:]], 2), batch.rewards[:, -steps:], batch.terminated[:, -steps:]
         )
+        if self.inverse:  # Telling the action from two frames makes the codes keep what the agent controls.
+            guess = self.inverse(torch.cat([codes[:, :-1, :cameras], codes[:, 1:, :cameras]], 2)).float()
+            terms["inverse"] = 3 * (guess - actions[:, -steps:]).square().mean(2)
         if encoder.memory:
             terms["memory"] = MEMORY_COST * memory[:, 1:].square().sum(2)
         metrics = {name: masked_mean(values, counted) for name, values in terms.items()}
         if encoder.learned:
-            metrics["reconstruction"] = masked_mean(encoder.reconstruction_errors(encoded), batch.mask[:, -steps - 1 :])
+            metrics["reconstruction"] = encoder.reconstruction_error(encoded)
         return torch.stack([value * self.weights.get(name, 1) for name, value in metrics.items()]).sum(), metrics
 
     def _trunk(self, latent: Tensor, action: Tensor) -> Tensor:
