@@ -121,6 +121,28 @@ def train_control(out, overrides=None, **options):
     return dreamloom.train("control", SMALL_CONTROL | (overrides or {}), out, progress=False, **options)
 
 
+TINY_JOINT = BRIEF | {
+    "env.id": "toys:Slider-v0",
+    "agent.world_model_updates": 2,
+    "agent.policy_updates": 3,
+    "agent.catch_up": 2,
+    "agent.horizon": 2,
+    "stage_2.params": {"width": 16, "code": 8, "channels": 4, "memory": 3, "memory_size": 2},
+    "policy.params": {"width": 16, "actor_width": 16},
+    "training.batch_size": 8,
+    "training.device": "cpu",
+    "eval.episodes": 2,
+    "eval.horizon": 3,
+}
+
+
+def train_joint(out, overrides=None, **options):
+    """The defaults of `control`. `train_control` sets keys that select those of `control-imagination`."""
+    run = dreamloom.train("control", TINY_JOINT | (overrides or {}), out, progress=False, **options)
+    assert run.config.stage_2.target == "joint"
+    return run
+
+
 def final_scores(run):
     """The scores that training ended with, which saves evaluating again."""
     return json.loads((run.path / "eval" / "scores.json").read_text())

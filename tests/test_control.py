@@ -133,7 +133,7 @@ def test_the_planner_solves_each_row_alone_and_minds_terminations():
 def test_a_coin_is_sampled_at_its_rate_and_not_averaged(tmp_path):
     overrides = {"env.id": "toys:Coin-v0", "env.steps": 4000, "agent.warmup_steps": 4000, "agent.policy_updates": 0}
     overrides |= {"agent.world_model_updates": 400, "eval.episodes": 1, "eval.heldout_steps": 20}
-    env = dreamloom.train("control", overrides, tmp_path, progress=False).make_vector_env(100)
+    env = dreamloom.train("control-imagination", overrides, tmp_path, progress=False).make_vector_env(100)
     env.reset(seed=0)
     steps = [env.step(np.zeros(100, int)) for _ in range(40)]
     face, sign = (np.concatenate([step[0][key] for step in steps]).ravel() for key in ("face", "sign"))

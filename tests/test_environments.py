@@ -226,9 +226,9 @@ def test_the_guide_runs_as_written(tmp_path, monkeypatch):
     module, *scripts = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
     (tmp_path / "my_package.py").write_text(module)
     monkeypatch.chdir(tmp_path)
-    commands = re.findall(r"^dreamloom (.*?)(?:  +#.*)?$", guide, re.MULTILINE)
+    commands = re.findall(r"^dreamloom (?!control100k)(.*?)(?:  +#.*)?$", guide, re.MULTILINE)
     assert len(commands) >= 3 and scripts
-    brief = ["agent.world_model_updates=3", "agent.policy_updates=2", "sampler.num_steps=1"]
+    brief = ["agent.world_model_updates=3", "agent.policy_updates=2"]
     quicker = {"train": [*brief, "--smoke"], "eval": ["planner.samples=32"], "data": ["env.steps=1000"]}
     for line in commands:
         arguments = line.split()

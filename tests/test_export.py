@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 import torch
 from clips import train_recordings, write_robots
-from helpers import text_of, train_control, train_tiny
+from helpers import text_of, train_control, train_joint, train_tiny
 from pictures import train_images
 from serving import client, serving
 from typer.testing import CliRunner
@@ -89,6 +89,36 @@ def test_an_export_of_pixels_plays_scores_and_runs_in_onnx_without_its_run(tmp_p
     files[3].write_bytes(files[3].read_bytes()[:-9])
     with pytest.raises(UserError, match=r"model\.safetensors is damaged"):
         dreamloom.load(tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["Dot", "Turnstile"])
+def test_the_joint_model_exports_and_plays(tmp_path, name, caplog):
+    run, out = train_joint(tmp_path / "run", {"env.id": f"toys:{name}-v0"}), tmp_path / "out"
+    caplog.clear()
+    export(run.path, out)
+    assert "WARNING" not in caplog.text and "world_model.onnx" in (out / "README.md").read_text()
+    np.testing.assert_equal(rollout(dreamloom.load(out)), rollout(run))
+    with serving(dreamloom.load(out)) as address, client(address) as player:
+        assert player.ask("step", driver="agent")["step"] == 1
+
+    latents = run.simulator.model.features(run.simulator.sample_initial(5))[:, None]
+    inputs = {"latents": latents, "actions": torch.rand(5, 1, run.ctx.spec.action.width)}
+    inputs["noise"] = torch.randn(5, *run.world_model.info.noise_shape)
+    for found, wanted in zip(
+        run_onnx(out / "world_model.onnx", **inputs), run.world_model.predict(**inputs), strict=False
+    ):
+        np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+    env, policy = gym.make(f"toys:{name}-v0"), run.make_policy(deterministic=True)
+    ports = onnxruntime.InferenceSession(str(out / "policy.onnx")).get_inputs()
+    state, (observation, info) = np.zeros((1, ports[-1].shape[1]), np.float32), env.reset(seed=0)
+    for _ in range(4):
+        seen = {"observation/observation": observation[None] if name == "Dot" else np.float32(observation[None])}
+        seen |= {f"observation/{key}": np.int64(value[None]) for key, value in info.items()}
+        action, _, state = run_onnx(out / "policy.onnx", state=state, **seen)
+        if not info:
+            np.testing.assert_allclose(action[0], policy(observation), atol=1e-4)
+        observation, *_, info = env.step(action[0])  # Turnstile raises on a forbidden action.
 
 
 def test_a_recurrent_policy_acts_in_the_environments_units_and_comes_from_the_hub(slider, tmp_path, monkeypatch):

@@ -8,8 +8,9 @@ import torch
 import toys
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from helpers import BRIEF, configured_env, stored_episodes, train_tiny
+from helpers import BRIEF, configured_env, final_scores, stored_episodes, train_joint, train_tiny
 
+from dreamloom.algorithms.transitions import ALLOWED, imagined_segments
 from dreamloom.core.spec import Field, Spec
 from dreamloom.envs.masks import flat_mask, observed_mask, warn_of_ignored_mask
 from dreamloom.envs.spaces import Spaces
@@ -103,8 +104,17 @@ def test_a_mask_that_does_not_fit_is_ignored_with_one_warning(caplog):
     assert caplog.text.count("mask is ignored: it needs 4 values") == 1
 
 
-def test_a_run_stores_the_mask_and_its_simulator_returns_it_in_info(tmp_path):
-    run = train_tiny(tmp_path, BRIEF | {"env.id": "toys:Turnstile-v0", "env.kwargs.strict": False}, "control")
+@pytest.mark.parametrize("settings", [{}, {"agent.model_free": True}, {"eval.actor": "planner"}])
+def test_the_other_agents_take_only_allowed_actions(tmp_path, settings):
+    small = {"planner": {"samples": 8, "elites": 2, "horizon": 2}, "env.id": "toys:Turnstile-v0"}
+    assert final_scores(train_tiny(tmp_path, BRIEF | small | settings, "control"))["returns"] == [5, 5]
+
+
+def test_a_run_obeys_and_stores_the_mask_and_its_simulator_returns_it_in_info(tmp_path):
+    run = train_joint(tmp_path, {"env.id": "toys:Turnstile-v0"})
+    imagined = imagined_segments(run.agent, run.simulator.sample_initial(64) | {ALLOWED: torch.ones(64, 3) > 0}, 4)
+    allowed = imagined.states[ALLOWED][:, :-1]
+    assert not allowed.all() and (imagined.actions <= allowed).all()
     assert stored_episodes(tmp_path)[0][0]["observation/action_mask"].argmin(1).tolist() == [0, 1, 2, 0, 1, 2]
     env = run.make_env()
     observation, info = env.reset(seed=0)

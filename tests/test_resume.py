@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import toys
-from helpers import Crash, assert_same_run, cli, command, last_state, learned, stored_episodes, train_tiny
+from helpers import Crash, assert_same_run, cli, command, last_state, learned, stored_episodes, train_joint, train_tiny
 
 import dreamloom
 from dreamloom import NonFiniteError, UserError
@@ -30,7 +30,7 @@ VARIANTS = {
 }
 
 
-def crash(monkeypatch, path, overrides, after, save_at=None):
+def crash(monkeypatch, path, overrides, after, save_at=None, train=train_tiny):
     """Train for some ticks and die without saving. Returns whether the run got to its end first."""
     ticks, tick = itertools.count(1), Loop.tick
 
@@ -45,7 +45,7 @@ def crash(monkeypatch, path, overrides, after, save_at=None):
     with monkeypatch.context() as patch:
         patch.setattr(Loop, "tick", dying)
         try:
-            train_tiny(path, overrides)
+            train(path, overrides)
         except Crash:
             return False
     return True
@@ -73,6 +73,15 @@ def test_crashing_over_and_over_changes_nothing(tmp_path, monkeypatch, variant):
         crashes += 1
     assert crashes >= 3
     assert_same_run(train_tiny(tmp_path / "whole", overrides).path, tmp_path / "broken")
+
+
+@pytest.mark.parametrize("env", ["toys:Slider-v0", "toys:Dot-v0"])
+def test_an_off_policy_run_resumes_in_the_middle_of_any_stage(tmp_path, monkeypatch, env):
+    overrides, crashes = {"env.id": env, "env.steps": 80, "agent.policy_updates": 6}, 0
+    while not crash(monkeypatch, tmp_path / "broken", overrides, after=9, save_at=7, train=train_joint):
+        crashes += 1
+    assert crashes >= 5
+    assert_same_run(train_joint(tmp_path / "whole", overrides).path, tmp_path / "broken")
 
 
 def test_a_moved_run_resumes_past_a_cut_checkpoint_and_says_from_where(whole, tmp_path, monkeypatch, caplog):

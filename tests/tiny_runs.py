@@ -2,7 +2,7 @@
 
 import numpy as np
 from clips import bar, recording_settings, write_robots, write_trajectory
-from helpers import TINY
+from helpers import TINY, TINY_JOINT
 from pictures import GENERATOR, write_squares, write_text_encoder
 from talking import language_settings
 
@@ -30,7 +30,7 @@ AGENT = {
     "eval.horizon": 2,
 }
 PLANNER = {"planner": {"samples": 4, "elites": 2, "horizon": 2, "iterations": 1}}
-NAMES = ("atari", "pixels", "control", "video", "navigation", "rae", "generate", "memory")
+NAMES = ("atari", "pixels", "control", "joint", "joint pixels", "video", "navigation", "rae", "generate", "memory")
 
 
 def tiny_run(name, folder, tiny, language_model):
@@ -47,6 +47,9 @@ def tiny_run(name, folder, tiny, language_model):
         case "control":
             extras = {"policy.params.core": "lstm", "stage_2.params.ensemble": 2, "agent.uncertainty_penalty": 0.3}
             return name, AGENT | PLANNER | extras | {"env.id": "toys:Slider-v0", "sampler.num_steps": 1}
+        case "joint" | "joint pixels":
+            settings = {key: value for key, value in TINY_JOINT.items() if key != "training.device"}
+            return "control", settings | ({"env.id": "toys:Dot-v0"} if name == "joint pixels" else {})
         case "video":
             return name, recording_settings(str(write_robots(folder, episodes=4, length=7)), encoder) | short
         case "navigation":
@@ -94,6 +97,7 @@ def watch_steps(monkeypatch, events):
 # A step reads the action and the latent, and the object encoder also the frame. transformers checks a text's mask.
 # Generating text reads every token, so the recipe memory has no limit.
 MOST_WAITS = {("atari", "step"): 3, ("pixels", "step"): 2, ("control", "step"): 2, ("generate", "generator"): 2}
+MOST_WAITS |= {("joint", "step"): 1, ("joint pixels", "step"): 1}
 
 
 def too_many_waits(name, waits):

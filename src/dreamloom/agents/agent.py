@@ -70,7 +70,7 @@ class Agent:
 
     def reset(self, state: State, first: Tensor) -> State:
         """Reset the state of the rows in which an episode begins."""
-        if first.is_cpu and not first.any():
+        if first.device.type == "cpu" and not first.any():
             return state
         return replace_rows(state, first, self.initial_state(len(first)))
 

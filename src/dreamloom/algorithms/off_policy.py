@@ -1,4 +1,4 @@
-"""Soft actor-critic on the world model's latents, with a critic that learns from replayed and imagined transitions."""
+"""Soft actor-critic on the world model's latents, with critics that learn from replayed transitions."""
 
 import math
 from typing import Any
@@ -36,7 +36,7 @@ POOL_UPDATES = 256  # the most updates that one pool serves
 
 
 class OffPolicy(Algorithm):
-    """Each round encodes a pool of stored transitions with the world model's EMA, and adds imagined ones."""
+    """Each round encodes a pool of stored transitions with the world model's EMA, and updates the policy on it."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -100,12 +100,7 @@ class OffPolicy(Algorithm):
         real = real_segments(agent, self.replay, size)
         if bonus := settings.exploration_bonus * remaining_share(rewards, terminated):
             real = with_bonus(agent, real, bonus * scale)
-        parts = [real.transitions(settings.return_steps, settings.gamma)]
-        wanted = len(parts[0]["reward"]) * settings.imagined_ratio
-        if (count := round(wanted / settings.horizon)) and not bonus:
-            imagined = imagined_segments(agent, choose(state_of(parts[0]), count), settings.horizon)
-            parts.append(imagined.transitions(settings.return_steps, settings.gamma))
-        pool = concatenate(parts)
+        pool = real.transitions(settings.return_steps, settings.gamma)
         return pool | {"reward": pool["reward"] / scale}
 
     def _loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:

@@ -1,4 +1,4 @@
-"""A pool of encoded n-step transitions, real and imagined, from which a round's policy updates sample."""
+"""A pool of encoded n-step transitions, from which a round's policy updates sample."""
 
 from typing import NamedTuple
 

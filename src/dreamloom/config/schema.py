@@ -339,7 +339,6 @@ class AgentConfig(Section):
     pool_size: Samples = 16384
     return_steps: Length = 3
     expansion_steps: Natural = 0
-    imagined_ratio: Weight = 0.0
     pessimism: Weight = 0.25
     action_spread: Annotated[float, Bounds("above 0 and at most 1", 1e-9, 1)] = 0.3
     exploration_bonus: Weight = 0.0

@@ -32,7 +32,7 @@ def _state(name: str, *scores: int) -> Task:
 
 def _pixels(name: str, *scores: int) -> Task:
     peers = dict(zip(("DreamerV3", "MR.Q", "DrQ-v2"), scores, strict=True))
-    return Task(f"dm_control/{name}-v0", peers, action_repeat=2, pixels=True)
+    return Task(f"dm_control/{name}-v0", peers, action_repeat=4, pixels=True)
 
 
 def _mujoco(name: str, *scores: int) -> Task:

@@ -1,7 +1,7 @@
 """The actor's objective in soft actor-critic, for continuous and for discrete actions."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,7 +30,9 @@ def continuous_actor(
 
     The target entropy is that of a uniform distribution over `action_spread` of each action's range.
     """
-    value, weight, entropies = 0.0, 1.0, []
+    value: Any = 0.0
+    weight: Any = 1.0
+    entropies = []
     for step in range(config.expansion_steps + 1):
         hidden = model.features(state).flatten(1).float()
         distribution = policy.distribution(hidden)

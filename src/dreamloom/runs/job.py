@@ -27,7 +27,7 @@ class Request:
     overrides: Layer
     smoke: bool
     stored: Config | None
-    inherited: Layer  # the `stage_1` section of the run that `stage_1.ckpt` names
+    inherited: Layer  # the `target` and `params` of each model whose `ckpt` names a run
     factory: Factory | None
     trust_code: bool
     progress: Progress

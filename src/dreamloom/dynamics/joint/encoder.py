@@ -38,12 +38,11 @@ class Encoder(nn.Module):
             cameras.setdefault(key.rpartition(".")[0] if field.reading == "frame" else key, {})[key] = field
         self.vectors = Vectors(kinds["vector"]) if kinds["vector"] else None
         self.categories = Categories(kinds["discrete"]) if kinds["discrete"] else None
-        self.learned: Any = nn.ModuleList(
-            [Camera(fields, image_size, code, channels) for fields in cameras.values()]
-            + [Grid(key, field, code, width) for key, field in kinds["codes"].items()]
-        )
+        learned: list[Camera | Grid] = [Camera(fields, image_size, code, channels) for fields in cameras.values()]
+        learned += [Grid(key, field, code, width) for key, field in kinds["codes"].items()]
+        self.learned: Any = nn.ModuleList(learned)
         vectors, categories = (part.size if part else 0 for part in (self.vectors, self.categories))
-        self.summary_size = vectors + categories + sum(part.summary_size for part in self.learned) + spec.action.width
+        self.summary_size = vectors + categories + sum(part.summary_size for part in learned) + spec.action.width
         self.memory = Memory(self.summary_size, memory, memory_size) if memory > 1 else None
         self.camera_size, self.action_size = code * len(cameras), spec.action.width
         motion = self.camera_size + spec.action.width if cameras else 0

@@ -121,7 +121,8 @@ class JointWorldModel(WorldModel, nn.Module):
         """
         assert batch.observations is not None and batch.counted is not None
         encoder, steps, count = self.encoder, self.steps, self.continuous
-        actions, counted, terms = F.pad(batch.actions, (0, 0, 1, 0)), batch.counted[:, -steps:], {}
+        actions, counted = F.pad(batch.actions, (0, 0, 1, 0)), batch.counted[:, -steps:]
+        terms: dict[str, Tensor] = {}
         encoded = encoder.sequence(batch.observations, actions, batch.mask, steps + 1, update=self.training)
         vectors, codes, memory, categories, motion = encoded.latents.split(encoder.sizes, 2)
         if self.training and encoder.vectors:
@@ -137,7 +138,8 @@ class JointWorldModel(WorldModel, nn.Module):
             now, following = torch.cat([vectors, codes + jitter, memory], 2)[:, :-1], encoded.latents[:, 1:, :count]
             target = (following.detach().lerp(following, TARGET_GRADIENT) - now) / self._units()
             errors = F.smooth_l1_loss(output[..., :count], target, reduction="none")
-            terms["dynamics"] = 2 * sum(part.mean(2) for part in errors.split(encoder.sizes[:3], 2) if part.shape[2])
+            means = [part.mean(2) for part in errors.split(encoder.sizes[:3], 2) if part.shape[2]]
+            terms["dynamics"] = 2 * sum(means[1:], means[0])
             std, miss = self._std(hidden), (output[..., :count] - target).detach().abs()
             terms["spread"] = (std.log() + miss / std * 0.8**-1).mean(2)  # E|ε| is 0.8 for a standard normal.
         if encoder.categories:

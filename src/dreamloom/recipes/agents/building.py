@@ -80,8 +80,8 @@ def build_agent(config: Config, spec: Spec, device: torch.device) -> Agent:
     if _has_policy(config):
         objects = encoder_info.object_slots and info.feature_shape is None
         modules["policy"] = POLICIES.build(config, spec=spec, latent_shape=info.feature_shape or shape, objects=objects)
-        required = ("reads_latents", "initial_state", "distribution", "value")
-        required += () if isinstance(modules["policy"], SoftActorCritic) else ("adapt",)
+        required = ["reads_latents", "initial_state", "distribution", "value"]
+        required += [] if isinstance(modules["policy"], SoftActorCritic) else ["adapt"]
         require_attributes(modules["policy"], "policy", required)
         _check_policy(config, modules["policy"], dynamics, info)
     if config.agent.model_free:

@@ -1,6 +1,7 @@
 """The job of the agent recipes: resolve the config, open the environment or the episodes, and build the agent."""
 
 import dataclasses
+import logging
 import shutil
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -10,7 +11,9 @@ from dreamloom.agents.agent import Agent
 from dreamloom.agents.collector import replaced_keys
 from dreamloom.agents.context import RunContext
 from dreamloom.agents.simulator import check_planner, latent_bytes
+from dreamloom.algorithms.off_policy import OffPolicy
 from dreamloom.config.catalog import RECORDING_RECIPES
+from dreamloom.config.defaults import imagination_key
 from dreamloom.config.layers import merge
 from dreamloom.config.resolve import only_origin, origin_of
 from dreamloom.config.schema import MODEL_SECTIONS, Config, freeze, navigates
@@ -36,6 +39,8 @@ from dreamloom.runs.sizes import Sample, check_batches
 from dreamloom.runs.trust import require_trusted_env
 from dreamloom.training.loop import Loop
 
+logger = logging.getLogger(__name__)
+
 UNUSED_KEYS = (
     *(f"{section}.*" for section in ("dataset", "conditioning", "guidance", "repa", "gan", "features")),
     *(f"eval.{key}" for key in ("datasets.*", "num_samples", "batch_size")),
@@ -47,6 +52,7 @@ READ_OFFLINE = ("dataset.data_dir", "dataset.heldout", "dataset.strict", "datase
 READ_WITH_TEXT = ("conditioning.type", "conditioning.cfg_dropout_prob", "conditioning.text_encoder.*")
 READ_IN_NAVIGATION = tuple(f"dataset.params.{key}" for key in ("context_size", "len_traj_pred", "waypoint_spacing"))
 FLOW_KEYS = ("transport.*", "sampler.*", "misc.time_dist_shift_*")
+OFF_POLICY_KEYS = ("pool_size", "return_steps", "expansion_steps", "pessimism", "action_spread", "exploration_bonus")
 IMPORT_FOLDER = "import"
 
 
@@ -157,7 +163,8 @@ def _unused_keys(config: Config, source: Dataset | None, resumed: bool) -> tuple
     read += ["features.*"] if config.recipe in RECORDING_RECIPES else ()
     if config.stage_2.target not in WORLD_MODELS.builtin or WORLD_MODELS.takes(config, "flow"):
         read += FLOW_KEYS  # The recipe may set these, so a user's model without a flow is not warned about.
-    return (*UNUSED_KEYS, *FLOW_KEYS, *(f"!{key}" for key in read), *replaced_keys(config))
+    others = () if issubclass(find_algorithm(config), OffPolicy) else (f"agent.{key}" for key in OFF_POLICY_KEYS)
+    return (*UNUSED_KEYS, *FLOW_KEYS, *others, *(f"!{key}" for key in read), *replaced_keys(config))
 
 
 def _configure(request: Request) -> tuple[RunContext, Dataset | None]:
@@ -165,7 +172,10 @@ def _configure(request: Request) -> tuple[RunContext, Dataset | None]:
     config, path, factory = request.resolve(), request.path, request.factory
     device, source, origin = choose_device(config.training.device), None, None
     metadata: list[dict[str, Any]] = []
-    named = merge(request.file, request.overrides).get("env", {}).get("id")
+    asked = merge(merge(request.inherited, request.file), request.overrides)
+    named = asked.get("env", {}).get("id")
+    if asked["recipe"] == "control" and request.stored is None and (cause := imagination_key(asked)):
+        logger.info("%s is set, so the defaults are those of the recipe control-imagination.", cause)
     if config.dataset.data_dir or config.dataset.mix:
         copied = request.stored is not None and (path / "episodes").exists()
         source = _own_episodes(path) if copied else open_dataset(config, request.progress, launched_rank() > 0)
