@@ -52,7 +52,7 @@ with_cameras:
   env: {steps: 25000}
   agent: {pool_size: 4096, world_model_updates: 64}
   stage_2:
-    params: {memory: 0, code: 48, steps: 6, temperature: 0.5}
+    params: {width: 256, memory: 0, code: 48, steps: 6, temperature: 0.5, code_noise: 0.07, target_gradient: 1.0}
     training:
       batch_size: 12
       optimizer: {lr: 4.0e-3}

@@ -32,6 +32,36 @@ class Resample(nn.Module):
         return convolve(x.permute(0, 3, 1, 2), weight, self.bias, stride=2, padding=1).permute(0, 2, 3, 1)
 
 
+class Renorm(nn.Module):
+    """Batch renormalisation (Ioffe, 2017): the running statistics give the values, and the batch's the gradient.
+
+    A batch holds few sequences, so its own statistics would shift each code by about a third of its spread.
+    """
+
+    mean: Tensor
+    variance: Tensor
+    count: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("variance", torch.ones(size))
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x: Tensor, update: bool) -> Tensor:
+        if not update:
+            return (x - self.mean) * (self.variance + 1e-6).rsqrt()
+        mean = x.mean(0)
+        variance = (x - mean).square().mean(0) + 1e-6
+        with torch.no_grad():
+            self.count += 1
+            weight = (3 / (self.count + 2)).clamp(min=0.1)
+            self.mean.lerp_(mean, weight)
+            self.variance.lerp_((x - self.mean).square().mean(0), weight)
+        unchanged = (x - mean) * (variance.detach() / variance).sqrt() + mean.detach()
+        return self.forward(unchanged, False)
+
+
 class Camera(nn.Module):
     """Encodes a frame minus the mean frame, with its change in brightness since the previous frame, and decodes both.
 
@@ -62,7 +92,7 @@ class Camera(nn.Module):
             *(nn.Flatten(), nn.Linear(math.prod(cells), size, bias=False)),
         )
         # Without it, the code shrinks toward a constant, which is easy to predict.
-        self.norm = nn.BatchNorm1d(size, momentum=0.05, affine=False)
+        self.norm = Renorm(size)
         self.decoder = nn.Sequential(
             *(nn.Linear(size, math.prod(cells)), nn.ReLU(inplace=True), nn.Unflatten(1, cells)),
             *(Resample(2 * channels, channels, doubles=True), nn.ReLU(inplace=True)),
@@ -98,7 +128,8 @@ class Camera(nn.Module):
         return (values - self.background) / self._scale()
 
     def encode(self, inputs: Tensor) -> Tensor:
-        return F.layer_norm(self.norm(self.encoder(inputs).float()), (self.size,))
+        code = self.norm(self.encoder(inputs).float(), update=self.training and torch.is_grad_enabled())
+        return F.layer_norm(code, (self.size,))
 
     def errors(self, code: Tensor, inputs: Tensor) -> Tensor:
         """Return the squared error of each reconstruction, relative to the variance."""

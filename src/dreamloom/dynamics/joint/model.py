@@ -13,14 +13,14 @@ from dreamloom.dynamics.joint.encoder import Encoder
 from dreamloom.nn.blocks import RunningMoments, masked_mean, mlp, snapshot, zeroed
 
 MEMORY_NOISE, MEMORY_COST = 0.2, 0.003
-CODE_NOISE = 0.15  # on the input, so that the dynamics learn to pull a rollout back toward real codes
-TARGET_GRADIENT = 0.4  # the share of the prediction loss's gradient that reaches the next frame's code
 
 
 class JointWorldModel(WorldModel, nn.Module):
     """A residual MLP predicts the next latent, and its losses train the encoder, as in TD-MPC2 and DreamerV3.
 
-    The latent is a Markov state, so `imagine` reads and writes no other entry of the state.
+    The latent is a Markov state, so `imagine` reads and writes no other entry of the state. `code_noise` is added
+    to the input, so that the dynamics learn to pull a rollout back toward real codes. `target_gradient` is the share of
+    the prediction loss's gradient that reaches the next frame's code.
     """
 
     context = 1  # latents that `predict` reads
@@ -39,10 +39,13 @@ class JointWorldModel(WorldModel, nn.Module):
         reconstruction_weight: Weight = 5.0,
         reward_weight: Weight = 0.5,
         temperature: Fraction = 1.0,
+        code_noise: Weight = 0.15,
+        target_gradient: Fraction = 0.4,
     ) -> None:
         super().__init__()
         self.encoder = Encoder(spec, image_size, code, channels, width, memory, memory_size)
         self.steps, self.temperature = steps, temperature
+        self.code_noise, self.target_gradient = code_noise, target_gradient
         self.weights = {"reconstruction": reconstruction_weight, "reward": reward_weight}
         size, self.continuous = self.encoder.latent_shape[1], sum(self.encoder.sizes[:3])
         self.changes = RunningMoments((self.encoder.sizes[0],), 0.002, shared_floor=False)
@@ -127,7 +130,7 @@ class JointWorldModel(WorldModel, nn.Module):
         vectors, codes, memory, categories, motion = encoded.latents.split(encoder.sizes, 2)
         if self.training and encoder.vectors:
             self.changes.update(vectors.diff(dim=1))
-        jitter = CODE_NOISE * torch.randn_like(codes)
+        jitter = self.code_noise * torch.randn_like(codes)
         if cameras := encoder.camera_size:
             motion = motion + F.pad(jitter[..., :cameras], (0, encoder.action_size))
         noisy_memory = memory + MEMORY_NOISE * torch.randn_like(memory)
@@ -136,7 +139,7 @@ class JointWorldModel(WorldModel, nn.Module):
         output = self.head(hidden).float()
         if self.spread:
             now, following = torch.cat([vectors, codes + jitter, memory], 2)[:, :-1], encoded.latents[:, 1:, :count]
-            target = (following.detach().lerp(following, TARGET_GRADIENT) - now) / self._units()
+            target = (following.detach().lerp(following, self.target_gradient) - now) / self._units()
             errors = F.smooth_l1_loss(output[..., :count], target, reduction="none")
             means = [part.mean(2) for part in errors.split(encoder.sizes[:3], 2) if part.shape[2]]
             terms["dynamics"] = 2 * sum(means[1:], means[0])
