@@ -11,6 +11,7 @@ from torch import distributions
 from dreamloom.nn import AddStateIndependentNormalScale, Delta, NormalParamExtractor, NormalParamWrapper, TanhNormal
 
 MAPPINGS = ["softplus", "exp", "relu", "none", "biased_softplus", "biased_softplus_0.5", "biased_softplus_2.0_0.1"]
+MAPPINGS += ["expln"]
 
 
 def values_and_gradients(function, *leaves):
@@ -27,6 +28,12 @@ def test_the_extractor_and_the_wrapper(settings):
     torch.testing.assert_close(*(values_and_gradients(lambda f=f: f(x, other), x) for f in (mine, theirs)))
     wrapped = (NormalParamWrapper(layer, **settings), lambda x: theirs(layer(x)))
     torch.testing.assert_close(*(values_and_gradients(lambda f=f: f(x), x, layer.weight) for f in wrapped))
+
+
+def test_expln_has_tensordicts_gradient_at_zero_and_where_a_branch_overflows():
+    x = torch.tensor([[0, raw] for raw in (-1e4, -1.0, 0.0, 1e4)], requires_grad=True)
+    heads = (NormalParamExtractor("expln"), reference.NormalParamExtractor("expln"))
+    torch.testing.assert_close(*(values_and_gradients(lambda f=f: f(x), x) for f in heads))
 
 
 def test_the_wrapper_passes_further_outputs_through():

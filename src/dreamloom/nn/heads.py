@@ -14,6 +14,7 @@ from torch import Tensor, nn
 def scale_function(name: str) -> Callable[[Tensor], Tensor]:
     """Return the scale mapping of that name. `biased_softplus_B[_MIN]` maps 0 to B and stays above MIN."""
     plain: dict[str, Any] = {"softplus": F.softplus, "exp": torch.exp, "relu": torch.relu, "none": torch.positive}
+    plain["expln"] = _expln
     if name in plain:
         return plain[name]
     number = r"(\d*\.?\d+(?:[eE]-?\d+)?)"
@@ -23,7 +24,15 @@ def scale_function(name: str) -> Callable[[Tensor], Tensor]:
             raise ValueError(f"The scale mapping '{name}' needs its value at zero above its minimum, {minimum}.")
         gap = at_zero - minimum
         return partial(_biased_softplus, shift=gap + math.log(-math.expm1(-gap)), minimum=minimum)
-    raise ValueError(f"Unknown scale mapping '{name}'. Use softplus, exp, relu, none or biased_softplus_B[_MIN].")
+    raise ValueError(f"Unknown scale mapping '{name}'. Use softplus, exp, expln, relu, none or biased_softplus_B[_MIN].")
+
+
+def _expln(x: Tensor) -> Tensor:
+    """Return exp(x) for x ≤ 0 and 1 + ln(1 + x) above (Rückstieß et al., 2008).
+
+    Each branch gets a clamped input, since an overflow in the unused one would make the gradient NaN.
+    """
+    return torch.where(x <= 0, x.clamp(max=0).exp(), x.clamp(min=0).log1p() + 1)
 
 
 def _biased_softplus(x: Tensor, shift: float, minimum: float) -> Tensor:
