@@ -78,6 +78,21 @@ def test_a_key_that_fails_is_none_and_logged_even_when_quiet(caplog):
         collate(samples, strict=True)
 
 
+def test_arrays_that_do_not_stack_can_stay_a_list(caplog):
+    samples = [{"q": torch.zeros(6), "ok": np.ones(2)}, {"q": np.zeros(7), "ok": np.ones(2)}]
+    batch, masks = collate(samples, ragged_as_list=True, strict=True, quiet=True, return_masks=True)
+    assert all(kept is sample["q"] for kept, sample in zip(batch["q"], samples, strict=True))
+    assert batch["ok"].shape == (2, 2) and masks["q"].tolist() == [True, True] and not caplog.records
+
+
+def test_unpadded_cameras_in_a_list_keep_their_rows(caplog):
+    samples = [{"images": {"a": torch.ones(1, 2)}}, {}, {"images": {"a": torch.ones(2, 1)}}]
+    assert collate(samples, ragged_as_list=True)["images"]["a"].shape == (3, 2, 2)
+    batch, masks = collate(samples, ragged_as_list=True, pad_tensors=False, return_masks=True)
+    assert [getattr(each, "shape", None) for each in batch["images"]["a"]] == [(1, 2), None, (2, 1)]
+    assert masks["images"]["a"].tolist() == [True, False, True] and "images/a stays a list" in caplog.text
+
+
 def test_a_camera_is_reported_once_for_all_its_time_steps(caplog):
     samples = [
         {"images": {(t, camera): torch.zeros(2, 2) for t in range(4) for camera in cameras}} for cameras in ("ab", "a")

@@ -30,6 +30,7 @@ def collate(
     impute_missing_keys: bool = True,
     pad_tensors: bool = True,
     norm_str_lists: bool = True,
+    ragged_as_list: bool = False,
     strict: bool = False,
     quiet: bool = False,
     return_masks: bool = False,
@@ -40,7 +41,7 @@ def collate(
     """
     if not len(samples):
         raise UserError("collate needs at least one sample.")
-    collator = _Collator(impute_missing_keys, pad_tensors, norm_str_lists, strict, quiet, return_masks)
+    collator = _Collator(impute_missing_keys, pad_tensors, norm_str_lists, ragged_as_list, strict, quiet, return_masks)
     result = collator.batch(list(samples), ())
     return result if return_masks else result[0]
 
@@ -50,6 +51,7 @@ class _Collator:
     impute: bool
     pad: bool
     normalise_strings: bool
+    ragged_as_list: bool
     strict: bool
     quiet: bool
     masks: bool
@@ -70,6 +72,9 @@ class _Collator:
                 return self._stack_irregular(values, path, zero_fills)
             except (RuntimeError, TypeError, ValueError) as error:
                 problem = f"cannot be batched ({str(error).splitlines()[0]})"
+                if self.ragged_as_list:
+                    self._report(path, f"stays a list, since it {problem}", values)
+                    return values, self._list_mask(values)
                 if self.strict:
                     raise UserError(f"{_name(path)} {problem}. It has {_describe(values)}.") from error
                 self._report(path, problem, values, logging.ERROR)
@@ -78,7 +83,10 @@ class _Collator:
         if self.normalise_strings and some_strings and all(map(_is_text, values)):
             self._report(path, "has lists of strings, so single strings become lists", values)
             values = [[value] if isinstance(value, str) else list(value) for value in values]
-        return values, torch.ones(len(values), dtype=torch.bool) if self.masks else None
+        return values, self._list_mask(values)
+
+    def _list_mask(self, values: list[Any]) -> Tensor | None:
+        return torch.tensor([value is not None for value in values]) if self.masks else None
 
     def _dicts(self, values: list[Any], kinds: set[type], path: KeyPath) -> tuple[Any, Any]:
         if len(path) > MAX_DEPTH:
