@@ -38,7 +38,7 @@ class RecomputingGenerator(BatchGenerator):
 
     def _weave(self, replies, point):
         for reader, kept in self.appended.items() if replies else ():
-            reader.__init__(reader.reasoner, reader.adapter, len(self.rng))
+            reader.__init__(reader.reasoner, reader.adapter, len(self.rng), reader.separate)
             reader.begin({row: reply.prompt for row, reply in replies.items()})
             for pair in kept:
                 Reader.append(reader, *pair)

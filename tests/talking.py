@@ -24,13 +24,14 @@ CONFIGS = {
     "qwen3": lambda **shared: transformers.Qwen3Config(**SIZES, **shared),
     "gemma2": lambda **shared: transformers.Gemma2Config(**SIZES, **shared),
     "gpt2": lambda **shared: transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, n_positions=256, **shared),
+    "narrow": lambda **shared: transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2, n_positions=200, **shared),
     "mamba": lambda **shared: transformers.MambaConfig(hidden_size=32, num_hidden_layers=1, **shared),
 }
 
 
-def write_model(folder, kind="llama", template=TEMPLATE):
+def write_model(folder, kind="llama", template=TEMPLATE, pieces=PIECES):
     """As in SmolLM2, the pad token is the end token."""
-    vocabulary = {piece: number for number, piece in enumerate(["<s>", "</s>", "?", *PIECES])}
+    vocabulary = {piece: number for number, piece in enumerate(["<s>", "</s>", "?", *pieces])}
     characters = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
     characters.pre_tokenizer, characters.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()
     special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}

@@ -6,12 +6,13 @@ import random
 import pytest
 import torch
 import transformers
-from talking import random_agent, write_model
+from talking import PIECES, random_agent, write_model
 
 from dreamloom import UserError
 from dreamloom.language import grpo
 from dreamloom.language.agent import GenerationConfig, Reply
 from dreamloom.language.generator import BatchGenerator
+from dreamloom.language.separate import SeparateModel
 
 TEXTS = ["hello", "a much longer prompt, which the short ones must not wait for. " * 2, "hello there", "x", "hello"]
 
@@ -33,8 +34,11 @@ def recomputed(agent, reply):
     reasoner, weaver = agent.reasoner, agent.weaver
 
     def last(adapter, embeddings, count=1):
-        reasoner.use(adapter)
-        return reasoner.model.base_model(inputs_embeds=embeddings[None], use_cache=False)[0][0, -count:]
+        model = reasoner
+        if adapter == "weaver" and weaver.separate:
+            model, embeddings = weaver.separate.model, weaver.separate(embeddings)
+        model.use(adapter)
+        return model.model.base_model(inputs_embeds=embeddings[None], use_cache=False)[0][0, -count:]
 
     context, tokens, choices = reasoner.embed(reply.prompt), [], []
     for point, token in enumerate(reply.tokens):
@@ -43,7 +47,9 @@ def recomputed(agent, reply):
             choices.append(agent.trigger(last("trigger", text), [point])[0, int(reply.decisions[point])].item())
         if point in reply.woven:
             asked = torch.cat([context, weaver.queries[int(point == 0)] * weaver.scale])
-            hidden = torch.nn.functional.layer_norm(last("weaver", asked, weaver.latents), [reasoner.width])
+            hidden = torch.nn.functional.layer_norm(
+                last("weaver", asked, weaver.latents), [weaver.projection.in_features]
+            )
             context = torch.cat([context, weaver.projection(hidden) * weaver.scale])
         reasoner.use(None)
         tokens.append(reasoner.model(inputs_embeds=context[None]).logits[0, -1].log_softmax(-1)[token].item())
@@ -140,6 +146,29 @@ def test_the_simpler_baselines_change_replies_and_score_them_alike(language_mode
         assert not torch.allclose(found, without, atol=1e-2)
 
 
+def test_a_separate_weaver_equals_full_recomputation_and_gets_every_gradient(language_model, tmp_path):
+    name = write_model(tmp_path, "narrow", pieces=["other", "tokens", *"abcdefg"])
+    agent = random_agent(language_model, weaver={"params": {"model_name": name}})
+    assert not any("weaver" in key for key in agent.reasoner.model.state_dict())
+    replies = generate(agent, GenerationConfig(1.0, temperature=1.0), TEXTS[2:])
+    assert any(point > 0 for reply in replies for point in reply.woven)
+    found = agent.token_log_probs(replies)
+    assert all(each.any() for each in torch.autograd.grad(torch.cat(found).sum(), list(agent.weaver.parameters())))
+    for reply, tokens in zip(replies, found, strict=True):
+        assert reply.token_log_probs == pytest.approx(recomputed(agent, reply)[0], abs=1e-3)
+        assert reply.token_log_probs == pytest.approx(tokens.tolist(), abs=1e-3)
+    with pytest.raises(UserError, match="past the weaver's context length of 200"):
+        agent.check_fits([3] * 150, "The prompt")
+
+
+def test_a_separate_weaver_starts_with_its_own_embeddings_of_shared_tokens(agent, tmp_path):
+    torch.manual_seed(0)
+    separate = SeparateModel(write_model(tmp_path, "narrow", pieces=PIECES[::-4]), agent.reasoner)
+    ours, theirs = agent.reasoner.vocabulary(), separate.model.vocabulary()
+    found, wanted = separate(agent.reasoner.embed([ours[each] for each in theirs])), [*theirs.values()]
+    assert (found - separate.model.embed(wanted)).std() < 0.4 * separate.model.embedding_scale  # Unfitted: 1.4.
+
+
 def test_bfloat16_keeps_trained_weights_in_float32_and_agrees_roughly(agent, language_model):
     torch.manual_seed(0)
     half = random_agent(language_model, training={"precision": "bf16", "device": "cpu"})
@@ -162,9 +191,12 @@ def test_a_model_without_a_chat_template_gets_plain_turns(tmp_path):
     assert chat.prompt(["a", "b", "c"]) == wanted
 
 
-def test_a_model_without_attention_is_refused(tmp_path):
-    with pytest.raises(UserError, match="latents cannot be inserted"):
-        random_agent(write_model(tmp_path, "mamba"))
+def test_a_model_without_attention_is_refused(language_model, tmp_path):
+    name = write_model(tmp_path, "mamba")
+    with pytest.raises(UserError, match=r"reasoner\.model_name: latents cannot be inserted"):
+        random_agent(name)
+    with pytest.raises(UserError, match=r"weaver\.params\.model_name: latents cannot be inserted"):
+        random_agent(language_model, weaver={"params": {"model_name": name}})
 
 
 def test_unknown_layers_to_adapt_are_named_beside_those_there_are(language_model):

@@ -13,6 +13,7 @@ from dreamloom.core.errors import UserError
 from dreamloom.language.modules import TRIGGER, WEAVER, Memory, Trigger
 from dreamloom.language.reader import Reader
 from dreamloom.language.reasoner import Reasoner
+from dreamloom.language.separate import SeparateModel
 
 
 @dataclass
@@ -48,17 +49,23 @@ class LanguageAgent:
     max_new_tokens: int
     max_insertions: int  # within a reply, not counting the one at the prompt's end
 
+    @property
+    def context(self) -> int:
+        """The context length: the shorter of the reasoner's and the weaver's, which read the same positions."""
+        separate = self.weaver.separate
+        return min(self.reasoner.context, separate.model.context) if separate else self.reasoner.context
+
     def prompt_limit(self, reply_tokens: int = 0) -> int:
         """Return the context length minus the space reserved for the reply and its latents."""
         latents = self.weaver.latents * (1 + self.max_insertions * self.weaver.mid_reply)
-        return self.reasoner.chat.context - latents - max(reply_tokens, self.max_new_tokens)
+        return self.context - latents - max(reply_tokens, self.max_new_tokens)
 
     def check_fits(self, prompt: Sequence[int], where: str, reply_tokens: int = 0) -> None:
         if len(prompt) > (limit := self.prompt_limit(reply_tokens)):
-            context = self.reasoner.chat.context
+            context, whose = self.context, "model's" if self.context == self.reasoner.context else "weaver's"
             raise UserError(
                 f"{where} has {len(prompt):,} tokens, and the reply and its latents need up to {context - limit:,} "
-                f"more. That is past the model's context length of {context:,}. Shorten it, or lower "
+                f"more. That is past the {whose} context length of {context:,}. Shorten it, or lower "
                 "reasoner.max_new_tokens."
             )
 
@@ -139,7 +146,7 @@ class LanguageAgent:
 
     def _weave_all(self, replies: Sequence[Reply]) -> list[list[Tensor]]:
         """Compute the latents of all insertions, one index at a time, since each depends on the earlier ones."""
-        reader, woven = self._reader(WEAVER, replies), [[0, *reply.woven] for reply in replies]
+        reader, woven = self._reader(WEAVER, replies, self.weaver.separate), [[0, *each.woven] for each in replies]
         latents: list[list[Tensor]] = [[] for _ in replies]
         for index in range(1, max(map(len, woven))):
             rows = [row for row, points in enumerate(woven) if index < len(points)]
@@ -150,7 +157,7 @@ class LanguageAgent:
                 reader.append(row, new)
         return latents
 
-    def _reader(self, adapter: str | None, replies: Sequence[Reply]) -> Reader:
-        reader = Reader(self.reasoner, adapter, len(replies))
+    def _reader(self, adapter: str | None, replies: Sequence[Reply], separate: SeparateModel | None = None) -> Reader:
+        reader = Reader(self.reasoner, adapter, len(replies), separate)
         reader.begin({row: reply.prompt for row, reply in enumerate(replies)})
         return reader

@@ -15,8 +15,8 @@ _PLAIN_TURN = "\nUser:"
 class Chat:
     """Applies a model's chat template. A conversation is a list of texts that alternate user and assistant."""
 
-    def __init__(self, tokenizer: Any, ends: int | Sequence[int] | None, context: int, system: str | None) -> None:
-        self.tokenizer, self.context, self.system = tokenizer, context, system
+    def __init__(self, tokenizer: Any, ends: int | Sequence[int] | None, system: str | None) -> None:
+        self.tokenizer, self.system = tokenizer, system
         self.plain = not tokenizer.chat_template
         listed = [tokenizer.eos_token_id, *([ends] if isinstance(ends, int) else ends or ())]
         if not (known := [token for token in listed if token is not None]):

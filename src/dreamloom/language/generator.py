@@ -17,8 +17,11 @@ class BatchGenerator:
     def __init__(self, agent: LanguageAgent, decoding: GenerationConfig, seeds: Sequence[int]) -> None:
         self.agent, self.decoding = agent, decoding
         self.rng = {row: random.Random(seed) for row, seed in enumerate(seeds)}
-        adapters = (None if decoding.no_memory else agent.weaver.reasoner_adapter, WEAVER, TRIGGER)
-        self.reasoning, self.weaving, self.triggering = (Reader(agent.reasoner, name, len(seeds)) for name in adapters)
+        self.reasoning = Reader(
+            agent.reasoner, None if decoding.no_memory else agent.weaver.reasoner_adapter, len(seeds)
+        )
+        self.weaving = Reader(agent.reasoner, WEAVER, len(seeds), agent.weaver.separate)
+        self.triggering = Reader(agent.reasoner, TRIGGER, len(seeds))
 
     @torch.no_grad()
     def reply(self, prompts: Mapping[int, list[int]]) -> dict[int, Reply]:

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dreamloom.config.typed import Count, Length, Positive
-from dreamloom.language.reader import Reader
+from dreamloom.language.reader import Reader, check_readable
 from dreamloom.language.reasoner import Reasoner
+from dreamloom.language.separate import SeparateModel
 
 WEAVER, TRIGGER = "weaver", "trigger"  # LoRA adapter names
 HEAD_GAIN = 100
@@ -21,6 +22,10 @@ class Memory(nn.Module):
     mid_reply = False  # whether it also inserts after the prompt's end
     reasoner_adapter: str | None = None
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.separate: SeparateModel | None = None  # the model that reads the context, unless the reasoner does
+
     def forward(self, reader: Reader, rows: Sequence[int], at_prompt: Sequence[bool]) -> Tensor:
         """Return latents [rows, K, C] to insert into the reasoner's input embeddings."""
         raise NotImplementedError
@@ -30,6 +35,7 @@ class Weaver(Memory):
     """Appends K learned queries to the context, and projects their last hidden states to latents.
 
     Parameters are of order 1 and multiplied by the model's embedding scale, so one learning rate suits any model.
+    The adapter is on the reasoner, or on the separate model `model_name`.
     """
 
     mid_reply = True
@@ -41,12 +47,17 @@ class Weaver(Memory):
         rank: Count = 16,
         alpha: Positive = 32.0,
         modules: list[str] | None = None,
+        model_name: str | None = None,
     ) -> None:
         super().__init__()
         self.latents, self.scale = latents, reasoner.embedding_scale
-        self.lora = reasoner.add_adapter(WEAVER, rank, alpha, modules)
+        if model_name:
+            self.separate = SeparateModel(model_name, reasoner)
+            check_readable(self.separate.model)
+        model = self.separate.model if self.separate else reasoner
+        self.lora = model.add_adapter(WEAVER, rank, alpha, modules)
         self.queries = nn.Parameter(torch.randn(2, latents, reasoner.width))  # mid-reply, then at the prompt's end
-        self.projection = nn.Linear(reasoner.width, reasoner.width)
+        self.projection = nn.Linear(model.width, reasoner.width)
         nn.init.eye_(self.projection.weight)
         nn.init.zeros_(self.projection.bias)
 

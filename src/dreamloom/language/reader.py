@@ -15,7 +15,8 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from dreamloom.core.errors import UserError
-from dreamloom.language.reasoner import Reasoner
+from dreamloom.language.reasoner import LanguageModel
+from dreamloom.language.separate import SeparateModel
 
 SPARE_POSITIONS = 16
 
@@ -51,10 +52,15 @@ class _Cache:
 
 
 class Reader:
-    """Queues input embeddings, and runs the model only when `read` is called. An unused reader costs no compute."""
+    """Queues input embeddings, and runs the model only when `read` is called. An unused reader costs no compute.
 
-    def __init__(self, reasoner: Reasoner, adapter: str | None, size: int) -> None:
-        self.reasoner, self.adapter = reasoner, adapter
+    Inputs are always in the reasoner's embedding space. With `separate`, that model runs on them instead.
+    """
+
+    def __init__(
+        self, reasoner: LanguageModel, adapter: str | None, size: int, separate: SeparateModel | None = None
+    ) -> None:
+        self.reasoner, self.adapter, self.separate = reasoner, adapter, separate
         self._cache, self._lengths = _Cache(size), [0] * size
         self._prompts: list[Sequence[int]] = [()] * size
         self._unread: set[int] = set()  # rows whose prompts are not fully processed
@@ -146,14 +152,17 @@ class Reader:
         positions = torch.tensor(starts, device=device)[:, None] + torch.arange(count, device=device)
         future = torch.arange(max(starts) + count, device=device) > positions[:, None, :, None]
         self._cache.select(torch.tensor(rows, device=device), positions, future.shape[-1])
-        self.reasoner.use(self.adapter)
+        model = self.reasoner
+        if self.separate:
+            model, embeddings = self.separate.model, self.separate(embeddings)
+        model.use(self.adapter)
         with _without_onednn() if positions.numel() == 1 else nullcontext():
-            return self.reasoner.model.base_model(
+            return model.model.base_model(
                 inputs_embeds=embeddings,
                 attention_mask=embeddings.new_zeros(future.shape).masked_fill(future, -torch.inf),
-                position_ids=positions.clamp(max=self.reasoner.chat.context - 1),
+                position_ids=positions.clamp(max=model.context - 1),
                 use_cache=True,
-                **{self.reasoner.cache_argument: self._cache},
+                **{model.cache_argument: self._cache},
             )[0]
 
 
@@ -169,23 +178,23 @@ def _without_onednn() -> Iterator[None]:
 
 
 @torch.no_grad()
-def check_readable(reasoner: Reasoner) -> None:
+def check_readable(model: LanguageModel) -> None:
     """Raise unless a `Reader` reproduces the model's own logits. A model with recurrent layers fails this check."""
-    tokens, reader = list(range(3, 9)), Reader(reasoner, None, 2)
-    tol = 0.01 if reasoner.dtype == torch.float32 else 0.5
+    tokens, reader = list(range(3, 9)), Reader(model, None, 2)
+    tol = 0.01 if model.dtype == torch.float32 else 0.5
     try:
         reader.begin({0: tokens[:2], 1: tokens[:5]})
         reader.read([0, 1])
         for row, token in enumerate((tokens[2], tokens[5])):
-            reader.append(row, reasoner.embed([token]))
-        actual = reasoner.logits(torch.cat(reader.read([0, 1])))
-        expected = reasoner.model(torch.tensor([tokens], device=reasoner.device)).logits[0, [2, 5]]
+            reader.append(row, model.embed([token]))
+        actual = model.logits(torch.cat(reader.read([0, 1])))
+        expected = model.model(torch.tensor([tokens], device=model.device)).logits[0, [2, 5]]
         reason = None if (actual - expected).abs().max() <= tol * expected.std() else "its logits come out differently"
     except (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         reason = f"{type(error).__name__}: {error}".splitlines()[0][:200]
     if reason:
         raise UserError(
-            f"reasoner.model_name: latents cannot be inserted into '{reasoner.name}' ({reason}). "
+            f"{model.key}: latents cannot be inserted into '{model.name}' ({reason}). "
             "Use a model of attention layers with position ids, such as Llama, Qwen, Gemma or GPT-2."
         )
 

@@ -1,4 +1,4 @@
-"""The frozen language model, and the LoRA adapters that turn it into the weaver or the trigger."""
+"""A frozen language model, and the LoRA adapters that turn it into the weaver or the trigger."""
 
 import inspect
 import itertools
@@ -12,26 +12,21 @@ from torch import Tensor, nn
 from dreamloom.core.errors import UserError
 from dreamloom.core.imports import import_extra
 from dreamloom.language.chat import Chat
-from dreamloom.pretrained.hub import fetching, load_model
-
-KEY = "reasoner.model_name"
+from dreamloom.pretrained.hub import Frozen, fetching, load_model
 
 
-class Reasoner:
-    """Wraps the model without being an `nn.Module`, which keeps its weights out of checkpoints, optimisers and EMAs."""
+class LanguageModel(Frozen):
+    """Wraps a model without being an `nn.Module`, which keeps its weights out of checkpoints, optimisers and EMAs."""
 
-    def __init__(
-        self, name: str, device: torch.device, dtype: torch.dtype = torch.float32, system_prompt: str | None = None
-    ) -> None:
-        with fetching(name, KEY, "memory") as transformers:
-            self.model = load_model(transformers.AutoModelForCausalLM, name, KEY, dtype)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        self.name, self.device, self.dtype = name, device, dtype
+    def __init__(self, name: str, key: str, device: torch.device, dtype: torch.dtype) -> None:
+        with fetching(name, key, "memory") as transformers:
+            self.model = load_model(transformers.AutoModelForCausalLM, name, key, dtype)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        self.name, self.key, self.device, self.dtype = name, key, device, dtype
         self.config = self.model.to(device).config.get_text_config()
         # The reader uses full attention, which equals sliding-window attention only within the window.
-        limits = [getattr(self.config, key, None) for key in ("max_position_embeddings", "sliding_window")]
-        context = min(filter(None, limits), default=min(tokenizer.model_max_length, 2**31))
-        self.chat = Chat(tokenizer, self.model.generation_config.eos_token_id, context, system_prompt)
+        limits = [getattr(self.config, each, None) for each in ("max_position_embeddings", "sliding_window")]
+        self.context: int = min(filter(None, limits), default=min(self.tokenizer.model_max_length, 2**31))
         sample = self.embed(range(0, self.config.vocab_size, self.config.vocab_size // 512 + 1))
         self.width, self.embedding_scale = sample.shape[1], sample.float().std().item()
         renamed = "cache" in inspect.signature(self.model.base_model.forward).parameters  # In later transformers 5.
@@ -76,6 +71,10 @@ class Reasoner:
                 weight.requires_grad_(trained)
         self._active = adapter
 
+    def vocabulary(self) -> dict[str, int]:
+        """Return the ids of the tokens that have an embedding."""
+        return {token: index for token, index in self.tokenizer.get_vocab().items() if index < self.config.vocab_size}
+
     def embed(self, tokens: Sequence[int]) -> Tensor:
         return self.model.get_input_embeddings()(torch.tensor(tokens, dtype=torch.long, device=self.device))
 
@@ -85,6 +84,16 @@ class Reasoner:
             logits = cap * (logits / cap).tanh()
         scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
         return logits if scale == 1 else logits * scale
+
+
+class Reasoner(LanguageModel):
+    """The model that generates the replies, with its chat template."""
+
+    def __init__(
+        self, name: str, device: torch.device, dtype: torch.dtype = torch.float32, system_prompt: str | None = None
+    ) -> None:
+        super().__init__(name, "reasoner.model_name", device, dtype)
+        self.chat = Chat(self.tokenizer, self.model.generation_config.eos_token_id, system_prompt)
 
 
 def _is_linear(module: nn.Module) -> bool:

@@ -24,7 +24,9 @@ def scale_function(name: str) -> Callable[[Tensor], Tensor]:
             raise ValueError(f"The scale mapping '{name}' needs its value at zero above its minimum, {minimum}.")
         gap = at_zero - minimum
         return partial(_biased_softplus, shift=gap + math.log(-math.expm1(-gap)), minimum=minimum)
-    raise ValueError(f"Unknown scale mapping '{name}'. Use softplus, exp, expln, relu, none or biased_softplus_B[_MIN].")
+    raise ValueError(
+        f"Unknown scale mapping '{name}'. Use softplus, exp, expln, relu, none or biased_softplus_B[_MIN]."
+    )
 
 
 def _expln(x: Tensor) -> Tensor:

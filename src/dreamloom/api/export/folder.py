@@ -72,7 +72,7 @@ def _write(run: StoredRun, folder: Path, onnx: bool) -> None:
         write_checked(folder / "eval" / "scores.json", json.dumps(scores, indent=2) + "\n")
     has_text = "text" in (config.conditioning.type, state.get("subject", {}).get("condition"))
     names = [config.stage_1.params.get("encoder_name", ""), config.conditioning.text_encoder.model_name * has_text]
-    names.append(config.reasoner.model_name)
+    names += [config.reasoner.model_name, config.weaver.params.get("model_name")]
     fetched = [name for name in names if name]
     for name in (name for name in fetched if Path(name).is_dir()):
         logger.warning("The export needs the model in %s, which is a folder on this machine.", name)

@@ -45,6 +45,8 @@ class LanguageJob:
         self.config = config = request.resolve(origin={} if request.stored else _implied_task(request))
         self.path, self.unused_keys = request.path, UNUSED_KEYS + UNUSED_BY_TASK.get(config.task.target, ())
         config.reasoner.model_name = pinned(config.reasoner.model_name)
+        if "model_name" in config.weaver.params:
+            config.weaver.params["model_name"] = pinned(config.weaver.params["model_name"])
         config.dataset.data_dir = pinned(config.dataset.data_dir)
         for key, value in config.task.params.items():
             if key in PATH_PARAMS or (key == "heldout" and "." in str(value)):

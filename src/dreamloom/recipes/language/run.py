@@ -36,7 +36,7 @@ class LanguageRun(StoredRun):
 
     SETTABLE = (
         *(f"{section}.*" for section in ("eval", "reasoner", "task", "dataset", "env")),
-        *("training.device", "training.precision", "memory.max_insertions"),
+        *("training.device", "training.precision", "memory.max_insertions", "weaver.params.model_name"),
     )
 
     def __init__(
