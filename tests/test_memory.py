@@ -6,12 +6,16 @@ import random
 import pytest
 import torch
 import transformers
-from talking import PIECES, random_agent, write_model
+from talking import PIECES, Corridor, Echo, random_agent, write_model
 
 from dreamloom import UserError
+from dreamloom.config.resolve import resolve
+from dreamloom.core.distributed import Distributed
 from dreamloom.language import grpo
 from dreamloom.language.agent import GenerationConfig, Reply
+from dreamloom.language.dialogue import DialogueRunner, Questions
 from dreamloom.language.generator import BatchGenerator
+from dreamloom.language.objectives import Grpo, ProblemSampler
 from dreamloom.language.separate import SeparateModel
 
 TEXTS = ["hello", "a much longer prompt, which the short ones must not wait for. " * 2, "hello there", "x", "hello"]
@@ -219,6 +223,52 @@ def test_the_clip_stops_only_gains_beyond_it(advantage, gradients):
     new = torch.tensor([0.5, 1, 1.5]).log().requires_grad_()
     grpo.clipped_loss(new, torch.zeros(3), advantage, 0.2).sum().backward()
     assert new.grad.tolist() == pytest.approx(gradients)
+
+
+def test_the_kl_estimate_averages_to_the_kl_divergence():
+    policy, reference = torch.tensor([0.7, 0.2, 0.1]), torch.tensor([0.2, 0.3, 0.5])
+    found = grpo.kl_estimate(policy.log(), reference.log())
+    assert (found >= 0).all() and policy @ found == pytest.approx(policy @ (policy / reference).log(), abs=1e-6)
+
+
+def grpo_objective(agent, task, trigger=False, **settings):
+    config = resolve({"recipe": "memory"}, {"task": {"max_turns": 2}, "grpo": {"group_size": 4} | settings}, False)
+    runner = DialogueRunner(task, dataclasses.replace(agent, max_new_tokens=3), config.task)
+    return Grpo(ProblemSampler(runner, config, Distributed()), trigger)
+
+
+def test_the_loss_types_divide_by_the_episode_the_batch_or_the_longest_possible_episode(agent):
+    objective = grpo_objective(agent, Corridor())
+    rollouts = objective.batch(1)
+    for reply in rollouts.episodes[0].replies:
+        del reply.tokens[1:], reply.token_log_probs[1:]
+        reply.decisions = {0: True}
+    rollouts.advantages = [1, -0.5, 0, 0]
+    lengths = [sum(len(reply.tokens) for reply in episode.replies) for episode in rollouts.episodes]
+    total = 0.5 * lengths[1] - lengths[0]  # The ratios are 1, so each token's loss is −A.
+    assert total
+    for name, wanted in {"grpo": -0.5 / 4, "bnpo": total / sum(lengths), "dr_grpo": total / (4 * 2 * 3)}.items():
+        objective.config.grpo.loss_type = name
+        assert objective.loss(rollouts)[0].item() == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.parametrize("trigger", [False, True], ids=["weaver", "trigger"])
+def test_the_kl_term_pulls_towards_the_first_weights_even_without_advantages(language_model, trigger):
+    agent = random_agent(language_model)
+    agent.trigger.head.weight.data *= 0.05
+    objective = grpo_objective(agent, Questions(Echo(), False), trigger, kl_weight=2.0, loss_type="bnpo")
+    assert objective.loss(objective.batch(1))[1]["kl"] < 1e-6
+    weights = list(objective.module.parameters())
+    for weight in weights:
+        weight.data += 0.02 * torch.randn_like(weight)
+    moved = [weight.detach().clone() for weight in weights]
+    rollouts = dataclasses.replace(objective.batch(1), advantages=[0] * 4)
+    torch.testing.assert_close(weights, moved, rtol=0, atol=0)
+    loss, before = objective.loss(rollouts)
+    assert before["kl"] > 1e-4 and loss.item() == pytest.approx(2 * before["kl"].item())
+    for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+        weight.data -= 1e-4 * gradient.sign()
+    assert objective.loss(rollouts)[1]["kl"] < before["kl"]
 
 
 def test_firing_is_charged_beyond_the_rate_of_the_better_rollouts():

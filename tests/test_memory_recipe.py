@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from helpers import Crash, cli, final_scores, last_state, learned, metrics, train_tiny
-from talking import language_settings, train_language, write_lines
+from talking import language_settings, train_language, write_lines, write_model
 
 import dreamloom
 from dreamloom import UserError
@@ -87,8 +87,9 @@ def test_a_strangers_task_class_needs_trust(run, tmp_path, monkeypatch):
         dreamloom.load(tmp_path / "run")
 
 
-def test_a_killed_run_resumes_to_the_same_bits(run, language_model, tmp_path, monkeypatch):
-    update, fuses = Learner.update, {"weaver": 2, "grpo": 1, "trigger": 1}
+def train_with_crashes(model, out, settings, fuses, monkeypatch):
+    """Crash once in each stage of `fuses`, after that many of its updates, and resume."""
+    update = Learner.update
 
     def dying(self):
         if fuses.get(self.objective.name) == self.updates:
@@ -99,9 +100,36 @@ def test_a_killed_run_resumes_to_the_same_bits(run, language_model, tmp_path, mo
     monkeypatch.setattr(Learner, "update", dying)
     while fuses:
         with pytest.raises(Crash):
-            train_language(language_model, tmp_path, {"training.checkpoint_seconds": 1e-9})
-    train_language(language_model, tmp_path)
+            train_language(model, out, settings | {"training.checkpoint_seconds": 1e-9})
+    train_language(model, out, settings)
+
+
+def test_a_killed_run_resumes_to_the_same_bits(run, language_model, tmp_path, monkeypatch):
+    train_with_crashes(language_model, tmp_path, {}, {"weaver": 2, "grpo": 1, "trigger": 1}, monkeypatch)
     torch.testing.assert_close(learned(tmp_path), learned(run.path), rtol=0, atol=0)
+
+
+def test_a_separate_weaver_with_a_kl_term_resumes_exports_and_may_move(language_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {"weaver.params": {"latents": 2, "model_name": write_model("small", "narrow")}, "grpo.kl_weight": 1.0}
+    settings |= {"memory.supervised_updates": 1, "reasoner.max_new_tokens": 3, "eval.num_samples": 2}
+    run = train_language(language_model, tmp_path / "whole", settings)
+    assert run.config.weaver.params["model_name"] == str(tmp_path / "small")
+    for stage in ("grpo", "trigger"):
+        first, second = (row["kl"] for row in metrics(run.path, stage))
+        assert first < 1e-9 < second
+    parts = {name.split(".")[0] for name in last_state(run.path)["weaver"]["model"]}
+    assert parts == {"lora", "queries", "projection", "separate"}
+    train_with_crashes(language_model, tmp_path / "killed", settings, {"grpo": 1, "trigger": 1}, monkeypatch)
+    torch.testing.assert_close(learned(tmp_path / "killed"), learned(run.path), rtol=0, atol=0)
+    export(run.path, tmp_path / "export")
+    assert "small" in (tmp_path / "export" / "README.md").read_text(encoding="utf-8")
+    shutil.move("small", "moved")
+    with pytest.raises(UserError, match=r"weaver\.params\.model_name: there is no folder"):
+        dreamloom.load(tmp_path / "export")
+    loaded = dreamloom.load(tmp_path / "export", {"weaver.params.model_name": "moved"})
+    assert loaded.sample(text="say 1") == run.sample(text="say 1")
+    assert loaded.evaluate() == pytest.approx(final_scores(run), abs=1e-4)
 
 
 @pytest.mark.parametrize("task", [{}, DIALOGUE], ids=["one turn", "several"])

@@ -384,6 +384,8 @@ class GrpoConfig(Section):
     temperature: Positive = 1.0
     clip: Fraction = 0.2
     passes: Count = 1
+    kl_weight: Weight = 0.0
+    loss_type: Literal["grpo", "bnpo", "dr_grpo"] = "grpo"
     training: dict[str, Any] = field(default_factory=dict)
 
 

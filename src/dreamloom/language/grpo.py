@@ -22,6 +22,22 @@ def clipped_loss(log_probs: Tensor, old_log_probs: Tensor, advantage: float, cli
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
 
 
+def kl_estimate(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:
+    """Return q − ln q − 1 for each action, where q = π_ref / π. Its mean under π is KL(π ‖ π_ref)."""
+    log_ratio = reference_log_probs - log_probs
+    return log_ratio.expm1() - log_ratio
+
+
+def divisors(lengths: Sequence[int], loss_type: str, max_length: int) -> list[int]:
+    """Return what each episode's summed loss is divided by, for N episodes with `lengths` actions.
+
+    That is N × its own length for "grpo", Σ lengths for "bnpo", and N × `max_length` for "dr_grpo".
+    """
+    if loss_type == "grpo":
+        return [len(lengths) * length for length in lengths]
+    return [sum(lengths) if loss_type == "bnpo" else len(lengths) * max_length] * len(lengths)
+
+
 def sparse_rewards(rewards: Tensor, decisions: Sequence[Sequence[bool]], weight: float) -> Tensor:
     """Return R − λ Σ max(0, d − p̄), where p̄ is the mean firing rate of the rollouts at or above the median reward."""
     fired = rewards.new_tensor([sum(each) for each in decisions])

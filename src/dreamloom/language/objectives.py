@@ -16,6 +16,7 @@ from dreamloom.core.seeds import derive_seed
 from dreamloom.language import grpo
 from dreamloom.language.agent import GenerationConfig, Reply
 from dreamloom.language.dialogue import DialogueRunner, Episode
+from dreamloom.language.reference import ReferencePolicy
 
 TRAINING_SEEDS = range(2**30, 2**31)  # Held-out problems have seeds below these.
 
@@ -89,6 +90,7 @@ class Supervised:
 class Rollouts:
     episodes: list[Episode]
     advantages: list[float]
+    reference_log_probs: list[Tensor]  # empty without a KL term
 
 
 class Grpo:
@@ -100,6 +102,9 @@ class Grpo:
         temperature = self.config.grpo.temperature
         self.decoding = GenerationConfig("explore") if trigger else in_training(self.config, temperature)
         self.useful_samples = 0  # those that gave a gradient
+        self.reference = ReferencePolicy(self.module)
+        turns = 1 if sampler.runner.questions else self.config.task.max_turns
+        self._max_length = turns * self.agent.max_new_tokens
         self._rollouts: list[Rollouts] = []  # one for each micro-batch of an update
         self._replayed: Iterator[Rollouts] = iter(())
 
@@ -115,7 +120,11 @@ class Grpo:
             rewards = grpo.sparse_rewards(rewards, decisions, self.config.memory.sparsity)
         advantages = grpo.advantages(rewards.view(size, -1), scaled=not self.trigger).flatten()
         self.useful_samples += int(advantages.count_nonzero())
-        self._rollouts.append(Rollouts(episodes, advantages.tolist()))
+        reference_log_probs = []
+        if self.config.grpo.kl_weight:
+            with self.reference.swapped_in():
+                reference_log_probs = self._log_probs(episodes)
+        self._rollouts.append(Rollouts(episodes, advantages.tolist(), reference_log_probs))
         return self._rollouts[-1]
 
     def repeat(self, times: int) -> None:
@@ -123,28 +132,43 @@ class Grpo:
         self._replayed, self._rollouts = iter(self._rollouts * times), []
 
     def loss(self, rollouts: Rollouts) -> tuple[Tensor, Metrics]:
-        """Average the clipped loss within and then over episodes. Episodes with advantage 0 skip the forward pass."""
-        episodes, loss = rollouts.episodes, _zero_loss(self.module)
-        informative = [pair for pair in zip(episodes, rollouts.advantages, strict=True) if pair[1]]
-        scored = [reply for episode, _ in informative for reply in episode.replies]
-        log_probs = iter(self._log_probs(scored) if informative else ())
-        for episode, advantage in informative:
-            new = torch.cat([next(log_probs) for _ in episode.replies])
-            old = [each.decision_log_probs if self.trigger else each.token_log_probs for each in episode.replies]
-            losses = grpo.clipped_loss(new, new.new_tensor([*itertools.chain(*old)]), advantage, self.config.grpo.clip)
-            loss = loss + losses.mean() / len(episodes)
+        """Return the clipped loss plus β × KL, normalised by `grpo.loss_type`.
+
+        Without a KL term, episodes with advantage 0 have no gradient and skip the forward pass.
+        """
+        settings, episodes = self.config.grpo, rollouts.episodes
+        old = [self._sampled_log_probs(episode) for episode in episodes]
+        divisors = grpo.divisors([len(each) for each in old], settings.loss_type, self._max_length)
+        scored = [index for index, advantage in enumerate(rollouts.advantages) if advantage or settings.kl_weight]
+        loss, kls = _zero_loss(self.module), []
+        for index, new in zip(scored, self._log_probs([episodes[index] for index in scored]), strict=True):
+            losses = grpo.clipped_loss(new, new.new_tensor(old[index]), rollouts.advantages[index], settings.clip)
+            if settings.kl_weight:
+                kls.append(grpo.kl_estimate(new, rollouts.reference_log_probs[index]))
+                losses = losses + settings.kl_weight * kls[-1]
+            loss = loss + losses.sum() / divisors[index]
         replies = [reply for episode in episodes for reply in episode.replies]
-        metrics = {
+        means = {
             "reward": sum(episode.total for episode in episodes) / len(episodes),
             "insertions": sum(len(reply.woven) for reply in replies) / len(replies),
-            "informative": len(informative) / len(episodes),
+            "informative": sum(map(bool, rollouts.advantages)) / len(episodes),
         }
-        return loss, {name: loss.new_tensor(value) for name, value in metrics.items()}
+        metrics = {name: loss.new_tensor(value) for name, value in means.items()}
+        return loss, metrics | ({"kl": torch.cat(kls).mean()} if kls else {})
 
-    def _log_probs(self, replies: list[Reply]) -> list[Tensor]:
+    def _log_probs(self, episodes: list[Episode]) -> list[Tensor]:
+        """Return the log-probabilities of each episode's actions, over all its turns."""
+        if not (replies := [reply for episode in episodes for reply in episode.replies]):
+            return []
         if self.trigger:
-            return self.agent.decision_log_probs(replies)
-        return self.agent.token_log_probs(replies, self.decoding.temperature)
+            found = iter(self.agent.decision_log_probs(replies))
+        else:
+            found = iter(self.agent.token_log_probs(replies, self.decoding.temperature))
+        return [torch.cat([next(found) for _ in episode.replies]) for episode in episodes]
+
+    def _sampled_log_probs(self, episode: Episode) -> list[float]:
+        turns = (each.decision_log_probs if self.trigger else each.token_log_probs for each in episode.replies)
+        return [*itertools.chain(*turns)]
 
 
 def _best(group: Sequence[Episode]) -> Episode | None:

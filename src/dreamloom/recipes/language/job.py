@@ -75,7 +75,7 @@ class LanguageJob:
             trainer = LanguageTrainer(self.runner, self.config, loop, progress)
             if state:
                 logger.info("Resuming from step %d", state["step"])
-                loop.restore(state)
+                trainer.restore(state)
             trainer.run()
 
     def open(self) -> LanguageRun:

@@ -1,6 +1,7 @@
 """Training the language agent: the weaver by supervised learning and by GRPO, then the trigger by GRPO."""
 
 import logging
+from typing import Any
 
 from dreamloom.config.schema import Config
 from dreamloom.config.updates import update_config
@@ -32,6 +33,9 @@ class LanguageTrainer:
             wrapped = Objective(name, objective.module, objective.batch, objective.loss, epoch, False, False)
             self.learners[name] = loop.add(wrapped, update_config(config, name))
         self.learners["grpo"].ema = self.learners["weaver"].ema  # Both stages share the weaver's EMA.
+        self.references = {name: each.reference for name, each in self.objectives.items() if isinstance(each, Grpo)}
+        for name, reference in self.references.items():
+            loop.track(f"{name}_reference", reference)
         loop.track("practice", sampler)
         loop.describe = lambda: {"step": self.step}
 
@@ -39,11 +43,17 @@ class LanguageTrainer:
     def step(self) -> int:
         return sum(learner.updates for learner in self.learners.values())
 
+    def restore(self, state: dict[str, Any]) -> None:
+        """Restore a checkpoint. One from before the KL term has no entries for the reference policies."""
+        self.loop.restore({f"{name}_reference": {} for name in self.references} | state)
+
     def run(self) -> None:
         loop = self.loop
         stages = [name for name, budget in self.budgets.items() if self.learners[name].updates < budget]
         with loop.saving_on_signals():
             for number, name in enumerate(stages, 1):
+                if name == "weaver":  # GRPO's reference is the result of supervised training, also of a longer one.
+                    self.references["grpo"].clear()
                 if name == "trigger":  # Train the trigger with the weaver's EMA weights, which evaluation uses.
                     self.objectives["weaver"].module.load_state_dict(self.learners["weaver"].ema.module.state_dict())
                 self._fit(name, f"stage {number}/{len(stages)}: {STAGES[name]}")
