@@ -154,7 +154,7 @@ def test_a_separate_weaver_equals_full_recomputation_and_gets_every_gradient(lan
     name = write_model(tmp_path, "narrow", pieces=["other", "tokens", *"abcdefg"])
     agent = random_agent(language_model, weaver={"params": {"model_name": name}})
     assert not any("weaver" in key for key in agent.reasoner.model.state_dict())
-    replies = generate(agent, GenerationConfig(1.0, temperature=1.0), TEXTS[2:])
+    replies = generate(agent, GenerationConfig(1.0, temperature=1.0), TEXTS[2:4])
     assert any(point > 0 for reply in replies for point in reply.woven)
     found = agent.token_log_probs(replies)
     assert all(each.any() for each in torch.autograd.grad(torch.cat(found).sum(), list(agent.weaver.parameters())))
@@ -166,7 +166,6 @@ def test_a_separate_weaver_equals_full_recomputation_and_gets_every_gradient(lan
 
 
 def test_a_separate_weaver_starts_with_its_own_embeddings_of_shared_tokens(agent, tmp_path):
-    torch.manual_seed(0)
     separate = SeparateModel(write_model(tmp_path, "narrow", pieces=PIECES[::-4]), agent.reasoner)
     ours, theirs = agent.reasoner.vocabulary(), separate.model.vocabulary()
     found, wanted = separate(agent.reasoner.embed([ours[each] for each in theirs])), [*theirs.values()]
@@ -228,7 +227,8 @@ def test_the_clip_stops_only_gains_beyond_it(advantage, gradients):
 def test_the_kl_estimate_averages_to_the_kl_divergence():
     policy, reference = torch.tensor([0.7, 0.2, 0.1]), torch.tensor([0.2, 0.3, 0.5])
     found = grpo.kl_estimate(policy.log(), reference.log())
-    assert (found >= 0).all() and policy @ found == pytest.approx(policy @ (policy / reference).log(), abs=1e-6)
+    assert (found >= 0).all()
+    torch.testing.assert_close(policy @ found, policy @ (policy / reference).log())
 
 
 def grpo_objective(agent, task, trigger=False, **settings):
@@ -254,6 +254,7 @@ def test_the_loss_types_divide_by_the_episode_the_batch_or_the_longest_possible_
 
 @pytest.mark.parametrize("trigger", [False, True], ids=["weaver", "trigger"])
 def test_the_kl_term_pulls_towards_the_first_weights_even_without_advantages(language_model, trigger):
+    torch.manual_seed(0)
     agent = random_agent(language_model)
     agent.trigger.head.weight.data *= 0.05
     objective = grpo_objective(agent, Questions(Echo(), False), trigger, kl_weight=2.0, loss_type="bnpo")

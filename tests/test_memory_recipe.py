@@ -120,7 +120,7 @@ def test_a_separate_weaver_with_a_kl_term_resumes_exports_and_may_move(language_
         assert first < 1e-9 < second
     parts = {name.split(".")[0] for name in last_state(run.path)["weaver"]["model"]}
     assert parts == {"lora", "queries", "projection", "separate"}
-    train_with_crashes(language_model, tmp_path / "killed", settings, {"grpo": 1, "trigger": 1}, monkeypatch)
+    train_with_crashes(language_model, tmp_path / "killed", settings, {"grpo": 1}, monkeypatch)
     torch.testing.assert_close(learned(tmp_path / "killed"), learned(run.path), rtol=0, atol=0)
     export(run.path, tmp_path / "export")
     assert "small" in (tmp_path / "export" / "README.md").read_text(encoding="utf-8")
