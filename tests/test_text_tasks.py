@@ -3,6 +3,8 @@
 import json
 import logging
 import random
+import re
+from pathlib import Path
 
 import datasets
 import gymnasium as gym
@@ -157,6 +159,23 @@ def test_options_are_lettered_however_the_answer_names_one(tmp_path, answer):
     (problem,) = task.problems("heldout")
     assert (problem.prompt, problem.answer) == ("Leaf?\nA. red\nB. green", "B")
     assert [task.score(problem, reply) for reply in ("green", "A")] == [1, 0]
+
+
+def test_the_manuals_scorer_runs_the_tests_of_a_code_task(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[1] / "docs" / "memory.md").read_text(encoding="utf-8").partition("### Code tasks")[2]
+    row, source, command = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:3]
+    (tmp_path / "code_scorer.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    path = write_lines(tmp_path / "code.jsonl", [json.loads(row) | {"question": f"add {n}"} for n in range(40)])
+    params = dict(re.findall(r"task\.params\.(\w+)=(\S+)", command))
+    questions = Questions(table(path, **params), False)
+    problem = questions.at(0, "heldout")
+    scores = {problem.solution: 1, "Here:\n```python\nadd = lambda a, b: a * b\n```\nDone.": 0.5, "exit()": 0, "No.": 0}
+    assert {reply: questions.score(problem, reply) for reply in scores} == scores
+    monkeypatch.setattr("code_scorer.SECONDS", 0.1)
+    assert questions.score(problem, f"import time\ntime.sleep(5)\n{problem.solution}") == 0
+    with pytest.raises(UserError, match="'tests' must be a text or a number, but is a list"):
+        table(path, answer_column="tests")
 
 
 def test_a_users_function_scores_and_is_checked(tmp_path):

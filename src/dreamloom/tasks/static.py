@@ -1,6 +1,7 @@
 """The built-in static tasks."""
 
 import dataclasses
+import json
 import logging
 import re
 import string
@@ -62,7 +63,7 @@ class Table(_ScoredTask):
     ) -> None:
         def parse(row: Row) -> Problem:
             prompt = row.text([prompt_column] if prompt_column else PROMPT_COLUMNS, "prompt_column")
-            answer, choices = row.text([answer_column], "answer_column"), _choices(row, choices_column)
+            answer, choices = _answer(row, answer_column, scorer), _choices(row, choices_column)
             if choices:
                 answer = _letter(row, row.get([answer_column], "answer_column"), choices)
             options = [f"{letter}. {option}" for letter, option in zip(string.ascii_uppercase, choices, strict=False)]
@@ -123,6 +124,14 @@ class ReasoningGym(_ScoredTask):
         answers = {entry["question"].strip(): entry["answer"].strip() for entry in entries}
         problems = [Problem(*pair, source=f"{name}, problem {n}") for n, pair in enumerate(answers.items(), 1)]
         super().__init__(hold_out(problems, dataset), scorer)
+
+
+def _answer(row: Row, column: str, scorer: str) -> str:
+    """Return a row's answer. The user's own scorer can also take a list or a mapping, such as tests, as JSON."""
+    value = row.get([column], "answer_column")
+    if scorer not in SCORERS and isinstance(value, list | dict) and value:
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return row.text([column], "answer_column")
 
 
 def _choices(row: Row, columns: str | Sequence[str] | None) -> list[Any]:
