@@ -18,7 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from dreamloom.config.schema import RepaConfig
 from dreamloom.core.devices import choose_device, keep_freed_memory, synchronize
 from dreamloom.dynamics.conditions import Condition, ConditionSpec
-from dreamloom.dynamics.transformer import FlowTransformer, NoisyBatch
+from dreamloom.dynamics.generator import NoisyBatch
+from dreamloom.dynamics.transformer import FlowTransformer
 from dreamloom.evaluation.speed import MATMUL_SIDE
 from dreamloom.flow.matching import Flow
 

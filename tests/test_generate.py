@@ -31,7 +31,8 @@ from dreamloom.autoencoder.rae import Tokenizer
 from dreamloom.cli.main import app
 from dreamloom.config.schema import GuidanceConfig, GuidanceRange, RepaConfig
 from dreamloom.dynamics.conditions import Condition, ConditionSpec
-from dreamloom.dynamics.transformer import FlowTransformer, NoisyBatch
+from dreamloom.dynamics.generator import NoisyBatch
+from dreamloom.dynamics.transformer import FlowTransformer
 from dreamloom.flow.guidance import guided
 from dreamloom.flow.matching import Flow
 from dreamloom.nn.transformer import Rope

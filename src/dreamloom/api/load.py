@@ -6,7 +6,8 @@ from pathlib import Path
 
 from dreamloom.config.catalog import IMAGE_RECIPES, LANGUAGE_RECIPES
 from dreamloom.config.checks import check_settable, checked
-from dreamloom.config.layers import Overrides, apply_layer, parse_overrides, read_stored_layer
+from dreamloom.config.layers import DEFAULTS, Layer, Overrides, apply_layer, merge, parse_overrides, read_stored_layer
+from dreamloom.config.resolve import read_request, resolve
 from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError
 from dreamloom.core.imports import import_extra
@@ -15,6 +16,7 @@ from dreamloom.envs.single import FROM_PYTHON, Factory
 from dreamloom.language.agent import LanguageAgent
 from dreamloom.language.dialogue import DialogueRunner
 from dreamloom.recipes.agents.run import AgentRun
+from dreamloom.recipes.images.pretrained import PretrainedRun
 from dreamloom.recipes.images.run import ImageRun
 from dreamloom.recipes.language.building import build_agent, build_task
 from dreamloom.recipes.language.run import LanguageRun
@@ -32,6 +34,24 @@ def read_config(path: Path, trust_code: bool) -> Config:
         raise UserError(f"{path / 'config.yaml'} is not valid. {error}") from None
     require_trust(config, path, trust_code)
     return config
+
+
+def models_of_runs(asked: Layer, trust_code: bool) -> Layer:
+    """Return the `target` and `params` of each model whose `ckpt` names a run, as a layer.
+
+    Outside the control recipes only `stage_1` is taken over, since there a model's `params` depend on its recipe.
+    An RAEv2 file, whose defaults are of no recipe, also takes `stage_2`.
+    """
+    inherited = {}
+    count = 3 if str(asked["recipe"]).startswith("control") else 2 if DEFAULTS in asked else 1
+    for name in ("stage_1", "stage_2", "policy")[:count]:
+        section = asked.get(name)
+        folder = Path(str(section.get("ckpt"))).expanduser() if isinstance(section, dict) else None
+        if folder and (folder / "config.yaml").is_file():
+            theirs = getattr(read_config(folder, trust_code), name)
+            params = {key: value for key, value in theirs.params.items() if not key.endswith("_path")}
+            inherited[name] = {"target": theirs.target, "params": params}
+    return inherited
 
 
 def _find(name: str) -> Path:
@@ -58,10 +78,13 @@ def load(
 ) -> StoredRun:
     """Open a run folder, an export, or a Hugging Face repository that holds one, such as "owner/name".
 
+    A YAML file of an image recipe, such as RAEv2's sampling configs, opens too if it names weights for every model.
     `overrides` may set how it is evaluated and sampled, and the device.
     `env` is a function that makes the real environment to evaluate in, in place of `env.id`. A run that names code
     outside dreamloom opens only if you trained it on this machine or pass `trust_code=True`.
     """
+    if (file := Path(run).expanduser()).suffix.lower() in (".yaml", ".yml") and not file.is_dir():
+        return _pretrained_run(file, parse_overrides(overrides), trust_code)
     path = _find(str(run))
     if not (path / "config.yaml").is_file():
         reason = "it has no config.yaml" if path.is_dir() else "there is no such folder"
@@ -78,6 +101,15 @@ def load(
     if language:
         return _language_run(path, config, env, trust_code)
     return ImageRun(path, config) if images else AgentRun(path, config, env)
+
+
+def _pretrained_run(path: Path, overrides: Layer, trust_code: bool) -> PretrainedRun:
+    file = read_request(path, trains=False)
+    if file["recipe"] not in IMAGE_RECIPES or "format_version" in file:
+        raise UserError(f"{path} is not a run, but a config. Give the folder that 'dreamloom train' wrote.")
+    config = resolve(file, overrides, False, origin=models_of_runs(merge(file, overrides), trust_code))
+    require_trust(config, path, trust_code)
+    return PretrainedRun(path, config)
 
 
 def _language_run(path: Path, config: Config, env: Factory | None, trust_code: bool) -> LanguageRun:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from dreamloom.api.load import load, read_config
+from dreamloom.api.load import load, models_of_runs, read_config
 from dreamloom.config.catalog import IMAGE_RECIPES, LANGUAGE_RECIPES
 from dreamloom.config.checks import check_resumable, warn_of_unused_keys
-from dreamloom.config.layers import Layer, Overrides, merge, parse_overrides, to_yaml
+from dreamloom.config.layers import Overrides, merge, parse_overrides, to_yaml
 from dreamloom.config.resolve import read_request
 from dreamloom.config.schema import Config
 from dreamloom.core.checksums import write_checked
@@ -71,7 +71,7 @@ def train(
         path = Path(out).expanduser() if out else _new_folder(file["recipe"])
         with explaining_failures(path):
             stored = _stored_config(path, trust_code)
-            inherited = {} if stored else _models_of_runs(merge(file, layer), trust_code)
+            inherited = {} if stored else models_of_runs(merge(file, layer), trust_code)
             open_run = functools.partial(load, trust_code=trust_code)
             request = Request(path, file, layer, smoke, stored, inherited, env, trust_code, display, open_run)
             try:
@@ -157,19 +157,3 @@ def _stored_config(path: Path, trust_code: bool) -> Config | None:
         raise UserError(f"The run in {path} has lost its config.yaml. Restore it from a copy.")
     require_empty(path, "run")
     return None
-
-
-def _models_of_runs(asked: Layer, trust_code: bool) -> Layer:
-    """Return the `target` and `params` of each model whose `ckpt` names a run, as a layer.
-
-    Outside the control recipes only `stage_1` is taken over, since there a model's `params` depend on its recipe.
-    """
-    inherited = {}
-    for name in ("stage_1", "stage_2", "policy") if str(asked["recipe"]).startswith("control") else ("stage_1",):
-        section = asked.get(name)
-        folder = Path(str(section.get("ckpt"))).expanduser() if isinstance(section, dict) else None
-        if folder and (folder / "config.yaml").is_file():
-            theirs = getattr(read_config(folder, trust_code), name)
-            params = {key: value for key, value in theirs.params.items() if not key.endswith("_path")}
-            inherited[name] = {"target": theirs.target, "params": params}
-    return inherited

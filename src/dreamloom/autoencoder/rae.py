@@ -1,13 +1,13 @@
 """The representation autoencoder (RAE, arXiv 2510.11690): a frozen pretrained encoder and a learned decoder."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 from dreamloom.autoencoder.decoder import VitDecoder, from_raev2
@@ -17,12 +17,13 @@ from dreamloom.core.batched import LATENT, Metrics, Observation, real_key, witho
 from dreamloom.core.errors import UserError
 from dreamloom.core.latent_layout import LatentLayout, Part
 from dreamloom.core.spec import Spec
-from dreamloom.core.weights import load_weights, read_weights
+from dreamloom.core.weights import load_weights, read_weights, require_tensors
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.nn.transformer import check_heads
-from dreamloom.pretrained.vision import VisionEncoder, as_floats
+from dreamloom.pretrained.vision import VisionEncoder, as_bytes, as_floats
 
 CALIBRATION_BATCH = 64
+VARIANCE_EPS = 1e-5
 MAX_TOKENS = 2**16  # Attention is quadratic in them.
 
 
@@ -85,7 +86,7 @@ class View(nn.Module):
         self.variance.copy_(variance.where(measured, 1.0))
 
     def standardise(self, tokens: Tensor) -> Tensor:
-        return (tokens - self.mean) / (self.variance + 1e-5).sqrt()
+        return (tokens - self.mean) / (self.variance + VARIANCE_EPS).sqrt()
 
     def noised(self, tokens: Tensor, uniform: Tensor, normal: Tensor) -> Tensor:
         """Add noise σε with σ ~ U(0, noise_tau) per sample, so that the decoder tolerates generated latents."""
@@ -95,11 +96,10 @@ class View(nn.Module):
         return self.standardise(self.tokens(images))
 
     def restore(self, latents: Tensor) -> Tensor:
-        return torch.addcmul(self.mean, latents, (self.variance + 1e-5).sqrt())
+        return torch.addcmul(self.mean, latents, (self.variance + VARIANCE_EPS).sqrt())
 
     def decode(self, latents: Tensor) -> Tensor:
-        images = self.decoder(self.restore(latents))
-        return rearrange(images.clamp(0, 1).mul(255).round().byte(), "b c h w -> b h w c")
+        return as_bytes(self.decoder(self.restore(latents)))
 
 
 class RepresentationAutoencoder(nn.Module):
@@ -124,12 +124,13 @@ class RepresentationAutoencoder(nn.Module):
         pooled_variance: bool = False,
         pretrained_decoder_path: str | None = None,
         normalization_stat_path: str | None = None,
+        convention: Literal["raev2"] | None = None,
     ) -> None:
         super().__init__()
         if not spec.cameras:
             raise UserError("stage_1.target=rae encodes pictures, and there are none. Set env.pixels=true.")
         check_heads(decoder_width, decoder_heads, "stage_1.params.decoder_width and decoder_heads")
-        self.encoder = VisionEncoder(encoder_name, "stage_1.params.encoder_name")
+        self.encoder = VisionEncoder(encoder_name, "stage_1.params.encoder_name", raev2=convention == "raev2")
         self.decoder_path, self.statistics_path = pretrained_decoder_path, normalization_stat_path
         tokenizer, patch = Tokenizer(self.encoder, layers, layer_share), decoder_patch_size or self.encoder.patch
         sizes = (decoder_width, decoder_depth, decoder_heads, decoder_mlp_width or 4 * decoder_width)
@@ -167,13 +168,11 @@ class RepresentationAutoencoder(nn.Module):
         return hashlib.sha256(keys.encode() + safetensors.torch.save(buffers)).hexdigest()
 
     def load_pretrained(self) -> None:
-        """Load the encoder, and RAEv2's decoder and statistics files if they are configured."""
-        _ = self.encoder.fingerprint
+        """Load RAEv2's decoder and statistics files if they are configured."""
+        if self.decoder_path:
+            source = f"stage_1.params.pretrained_decoder_path ({self.decoder_path})"
+            self.load_raev2_decoder(read_weights(Path(self.decoder_path).expanduser(), source), source)
         for view in self.views.values():
-            if self.decoder_path:
-                source = f"stage_1.params.pretrained_decoder_path ({self.decoder_path})"
-                weights = read_weights(Path(self.decoder_path).expanduser(), source)
-                load_weights(view.decoder, from_raev2(weights), source)
             if self.statistics_path:
                 source = f"stage_1.params.normalization_stat_path ({self.statistics_path})"
                 stats = read_weights(Path(self.statistics_path).expanduser(), source)
@@ -183,6 +182,15 @@ class RepresentationAutoencoder(nn.Module):
                         raise UserError(f"{source} must hold 'mean' and 'var', each of shape {list(shape)}.")
                     if stats[name] is not None:
                         buffer.copy_(stats[name].flatten(1).T)
+                self.calibrated.fill_(not self.others)
+
+    def load_raev2_decoder(self, weights: Mapping[str, Tensor], source: str) -> None:
+        """Load a decoder in RAEv2's layout. By its convention, latents without a statistics file are the tokens."""
+        require_tensors(weights, source)
+        for view in self.views.values():
+            load_weights(view.decoder, from_raev2(weights), source)
+            if self.encoder.raev2 and not self.statistics_path:
+                view.variance.fill_(1 - VARIANCE_EPS)
                 self.calibrated.fill_(not self.others)
 
     @torch.no_grad()

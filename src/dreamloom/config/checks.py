@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dreamloom.config.catalog import IMAGE_RECIPES, LANGUAGE_RECIPES, RECORDING_RECIPES
 from dreamloom.config.layers import Layer, changed_keys
-from dreamloom.config.raev2 import translate_params
+from dreamloom.config.raev2.params import translate_params
 from dreamloom.config.schema import (
     FORMAT_VERSION,
     LANGUAGE_SECTIONS,
@@ -33,7 +33,7 @@ FIXED_ON_RESUME = (
     "training.global_seed",
     "training.image_size",
 )
-MUON_KEYS = ("momentum", "nesterov", "adamw_lr")
+MUON_KEYS = ("momentum", "nesterov", "adamw_lr", "ns_coefficients_preset")
 
 
 def matches(key: str, patterns: Sequence[str]) -> bool:

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 Layer = dict[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any] | None
 
+DEFAULTS = ".defaults"  # A translated file's own defaults. No file can state this key, since dots make sections.
+
 
 def read_layer(path: Path) -> Layer:
     try:
@@ -120,6 +122,11 @@ def escape(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [escape(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def section_of(layer: Layer, name: str) -> Layer:
+    """Return the section of that name, or an empty one if it is absent or no mapping."""
+    return layer[name] if isinstance(layer.get(name), dict) else {}
 
 
 def flatten(layer: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

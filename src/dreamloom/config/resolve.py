@@ -10,8 +10,8 @@ from pathlib import Path
 from dreamloom.config.catalog import recipe_path, recipes
 from dreamloom.config.checks import checked
 from dreamloom.config.defaults import imagination_key
-from dreamloom.config.layers import Layer, apply_layer, escape, interpolate, merge, read_layer
-from dreamloom.config.raev2 import is_raev2, translate
+from dreamloom.config.layers import DEFAULTS, Layer, apply_layer, escape, interpolate, merge, read_layer, section_of
+from dreamloom.config.raev2.translate import is_raev2, translate
 from dreamloom.config.schema import MODEL_SECTIONS, Config
 from dreamloom.core.errors import UserError
 
@@ -19,7 +19,7 @@ ORIGIN = {"env": ("id", "kwargs", "keys", "pixels", "action_repeat", "atari_prot
 TRAITS = ("with_cameras", "without_cameras", "model_free", "offline", "with_rewards")
 
 
-def read_request(recipe: str | Path) -> Layer:
+def read_request(recipe: str | Path, trains: bool = True) -> Layer:
     """Return the layer for a recipe's name or a YAML file."""
     path = Path(recipe).expanduser()
     if str(recipe) in recipes() or not (path.is_file() or path.suffix or len(path.parts) > 1):
@@ -27,7 +27,7 @@ def read_request(recipe: str | Path) -> Layer:
     if not path.is_file():
         raise UserError(f"The config file {path} does not exist.")
     layer = read_layer(path)
-    layer = translate(layer) if is_raev2(layer) else layer
+    layer = translate(layer, trains) if is_raev2(layer) else layer
     if not isinstance(layer.get("recipe"), str):
         raise UserError(f"{path} must name the recipe that it builds on. Add a line such as 'recipe: atari'.")
     return layer
@@ -53,10 +53,16 @@ def resolve(
     first = packaged[0]
     if overrides.get("inherit", request.get("inherit")) is False:
         packaged = [{section: {"target": first[section]["target"]} for section in MODEL_SECTIONS if section in first}]
+    packaged.append(_defaults_of(request, origin or {}, overrides))
+    request = {key: value for key, value in request.items() if key != DEFAULTS}
     layers = [*([escape(dataclasses.asdict(stored))] if stored else packaged), escape(origin or {}), request, overrides]
     # A stored smoke run has its sizes already, with any overrides on top. Only a file could undo them.
     if len(request) > 1 if stored and stored.smoke else smoke or overrides.get("smoke") is True:
-        layers.insert(-1, read_layer(recipe_path(first["recipe"], smoke=True)))
+        sizes = read_layer(recipe_path(first["recipe"], smoke=True))
+        for set_name, dataset in section_of(section_of(request, "eval"), "datasets").items():
+            if isinstance(dataset, dict) and dataset.get("num_samples"):  # It would replace the smoke size.
+                sizes = merge(sizes, {"eval": {"datasets": {set_name: {"num_samples": None}}}})
+        layers.insert(-1, sizes)
     merged: Layer = {}
     for layer in layers:
         merged = apply_layer(merged, {key: value for key, value in layer.items() if key not in TRAITS})
@@ -65,6 +71,15 @@ def resolve(
                 raise UserError(f"{trait} must hold sections, such as 'agent:'.")
             merged = apply_layer(merged, layer.get(trait, {}))
     return checked(interpolate(merged))
+
+
+def _defaults_of(request: Layer, origin: Layer, overrides: Layer) -> Layer:
+    """Return a translated file's defaults, except for a model that comes from a run or is given another target."""
+    defaults = dict(request.get(DEFAULTS, {}))
+    for name in defaults.keys() & MODEL_SECTIONS:
+        if name in origin or section_of(overrides, name).get("target") not in (None, defaults[name]["target"]):
+            del defaults[name]
+    return defaults
 
 
 @functools.cache

@@ -63,7 +63,7 @@ class OptimizerConfig(Section):
     nesterov: bool = True
     adamw_lr: Positive | None = None
     ns_use_kernels: bool = False
-    ns_coefficients_preset: Literal["POLAR_EXPRESS_COEFFICIENTS"] = "POLAR_EXPRESS_COEFFICIENTS"
+    ns_coefficients_preset: Literal["POLAR_EXPRESS_COEFFICIENTS", "YOU_COEFFICIENTS"] = "POLAR_EXPRESS_COEFFICIENTS"
 
 
 @dataclass
@@ -87,6 +87,7 @@ class UpdateConfig(Section):
     global_batch_size: Count | None = None
     grad_accum_steps: Count = 1
     ema_decay: Decay = 0.9995
+    ema_warmup: bool = True
     clip_grad: Weight | None = None
     virtual_epoch_steps: LargeCount | None = None
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
@@ -102,13 +103,14 @@ class TrainingConfig(UpdateConfig):
     compile: bool = False
     cuda_graphs: bool = False
     fsdp: bool = False
-    log_interval: LargeCount = 100
+    log_interval: LargeNatural = 100
     checkpoint_seconds: Positive = 45.0
     keep_checkpoints: Annotated[LargeNatural, Bounds("at least 2, so that one damaged file loses no run", 2)] = 2
     image_size: Annotated[int, Bounds("at least 16", 16), MAX_LENGTH] = 256
     num_workers: Annotated[Natural, Limit(1024)] = 4
-    checkpoint_interval: LargeCount = 4
-    sample_every: LargeCount = 2500
+    checkpoint_interval: LargeNatural = 4
+    keep_interval_checkpoints: bool = False
+    sample_every: LargeNatural = 2500
 
 
 @dataclass
@@ -153,9 +155,14 @@ class GuidanceRange(Section):
 
 
 @dataclass
+class InternalGuidanceRange(GuidanceRange):
+    unconditional_scale: Weight | None = None
+
+
+@dataclass
 class GuidanceConfig(Section):
     cfg: GuidanceRange = field(default_factory=GuidanceRange)
-    ig: GuidanceRange = field(default_factory=GuidanceRange)
+    ig: InternalGuidanceRange = field(default_factory=InternalGuidanceRange)
 
 
 @dataclass
@@ -183,6 +190,8 @@ class RepaConfig(Section):
     use_repa: bool = False
     repa_layer_depth: Count = 8
     repa_coeff: Weight = 0.5
+    target_encoder: str | None = None
+    z_dim: Count | None = None
 
 
 @dataclass
@@ -288,7 +297,7 @@ class EvalConfig(Section):
     windows: Samples = 256
     goals: Samples = 32
     split: Literal["heldout", "training"] = "heldout"
-    eval_interval: LargeCount | None = 5000
+    eval_interval: LargeNatural | None = 5000
     eval_model: bool = False
     eval_dir: str | None = None
     num_samples: Samples = 1000

@@ -3,6 +3,7 @@
 import numpy as np
 
 POSE = "pose"  # the name of their array in a stored episode
+POSE_COLUMNS = ("position_x", "position_y", "yaw")  # in RAEv2's table
 
 
 def displacement(start: np.ndarray, end: np.ndarray) -> np.ndarray:

@@ -14,16 +14,17 @@ TIME_FREQUENCIES = 32
 
 @dataclass(frozen=True)
 class ConditionSpec:
-    kind: Literal["none", "label", "text"] = "none"
+    kind: Literal["none", "label", "text", "nwm"] = "none"
     size: int = 0  # the number of classes, or the width of the text encoder
     time_tokens: int = 1
-    label_tokens: int = 1
+    label_tokens: int = 1  # in navigation, the tokens of the move
 
 
 class Condition(NamedTuple):
     given: Tensor  # [B], false for the rows that are to be unconditional
-    values: Tensor | None = None  # labels [B], or encoded texts [B, L, D]
+    values: Tensor | None = None  # labels [B], encoded texts [B, L, D], or the latents of context frames [B, K, N, C]
     mask: Tensor | None = None  # [B, L], false for a text's padding
+    move: Tensor | None = None  # [B, 4] in navigation: dx, dy, dyaw and the time to the predicted frame
 
     def dropped(self, rows: Tensor | bool) -> "Condition":
         return self._replace(given=self.given & (~rows if isinstance(rows, Tensor) else not rows))

@@ -1,38 +1,19 @@
 """A flow transformer for grids of latents: a trunk that reads the condition, and a shallow, wide head."""
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.schema import GuidanceConfig, RepaConfig
+from dreamloom.config.schema import RepaConfig
 from dreamloom.config.typed import Count, Layers, Length, Positive
-from dreamloom.core.batched import Metrics
-from dreamloom.core.errors import UserError
 from dreamloom.dynamics.conditions import Condition, ConditionSpec, LabelTokens, TextTokens, TimeTokens
-from dreamloom.flow.guidance import guided
+from dreamloom.dynamics.generator import FlowGenerator, Outputs
 from dreamloom.flow.matching import Flow
 from dreamloom.nn.blocks import zeroed
 from dreamloom.nn.transformer import Block, ModulatedBlock, Modulation, RmsNorm, Rope, check_heads, sincos_positions
 
 
-class NoisyBatch(NamedTuple):
-    """A batch with its noise and times, so that the loss does not depend on how it is split into micro-batches."""
-
-    latents: Tensor  # [B, N, C]
-    condition: Condition
-    noise: Tensor  # [B, N, C]
-    t: Tensor  # [B, 1, 1]
-
-
-class Outputs(NamedTuple):
-    full: Tensor
-    early: Tensor | None  # the weak prediction of internal guidance
-    aligned: Tensor | None  # REPA's estimate of the clean tokens
-
-
-class FlowTransformer(nn.Module):
+class FlowTransformer(FlowGenerator):
     """A DiT whose head embeds x_t again and is modulated per token by the trunk. Pairs are [trunk, head]."""
 
     positions: Tensor
@@ -50,15 +31,9 @@ class FlowTransformer(nn.Module):
         mlp_ratio: Positive = 4.0,
         base_model_depth: Length | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(flow, condition, repa, depth[0], base_model_depth)
         for size, heads in zip(hidden_size, num_heads, strict=True):
             check_heads(size, heads, "stage_2.params.hidden_size and num_heads", multiple=4)
-        self.flow, self.conditional, self.repa_weight = flow, condition.kind != "none", repa.repa_coeff
-        self.early_depth, self.aligned_depth = base_model_depth, repa.repa_layer_depth if repa.use_repa else None
-        taps = {"stage_2.params.base_model_depth": self.early_depth, "repa.repa_layer_depth": self.aligned_depth}
-        for key, tap in taps.items():
-            if tap and tap > depth[0]:
-                raise UserError(f"{key} is {tap}, but the trunk has {depth[0]} block(s). Lower it.")
         channels, (width, head_width) = latent_shape[1], hidden_size
         self.time = TimeTokens(width, condition.time_tokens)
         self.condition: nn.Module | None = None
@@ -71,7 +46,7 @@ class FlowTransformer(nn.Module):
         self.embed, self.rope, self.norm = nn.Linear(channels, width), Rope(grid, width // num_heads[0]), RmsNorm()
         self.trunk = nn.ModuleList(Block(width, num_heads[0], mlp_ratio) for _ in range(depth[0]))
         self.early = zeroed(nn.Linear(width, channels)) if self.early_depth else None
-        self.aligned = nn.Linear(width, channels) if self.aligned_depth else None
+        self.aligned = nn.Linear(width, repa.z_dim or channels) if self.aligned_depth else None
         self.head_embed, self.head_rope = nn.Linear(channels, head_width), Rope(grid, head_width // num_heads[1])
         self.head = nn.ModuleList(ModulatedBlock(head_width, num_heads[1], mlp_ratio, width) for _ in range(depth[1]))
         self.before_output = Modulation(width, head_width, gated=False)
@@ -98,22 +73,3 @@ class FlowTransformer(nn.Module):
         for block in self.head:
             hidden = block(hidden, modulation, rotation)
         return Outputs(self.output(self.before_output(hidden, modulation)[0]), early, aligned)
-
-    def loss(self, batch: NoisyBatch) -> tuple[Tensor, Metrics]:
-        x, condition, noise, t = batch
-        outputs = self(self.flow.mix(x, noise, t), t, condition)
-        total = self.flow.error(outputs.full, x, noise, t).mean()
-        terms = {"flow": total}
-        if outputs.early is not None:
-            terms["early_flow"] = self.flow.error(outputs.early, x, noise, t).mean()
-            total = total + terms["early_flow"]
-        if outputs.aligned is not None:
-            terms["repa"] = F.mse_loss(outputs.aligned.float(), x)
-            total = total + self.repa_weight * terms["repa"]
-        return total, terms
-
-    def sample(self, noise: Tensor, condition: Condition, guidance: GuidanceConfig) -> Tensor:
-        def network(x_t: Tensor, t: Tensor, use_condition: bool) -> tuple[Tensor, Tensor | None]:
-            return self(x_t, t, condition.dropped(not use_condition))[:2]
-
-        return self.flow.sample(guided(network, guidance, self.conditional), noise)

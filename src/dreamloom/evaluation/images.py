@@ -29,6 +29,7 @@ class ImageModel:
     device: torch.device
     reconstruct: Callable[[Tensor], Tensor]
     generate: Callable[[Sequence[Sample], Sequence[int]], Tensor] | None
+    predicts: bool = False  # whether `generate` predicts each sample's own image, which paired metrics then score
 
 
 @dataclass
@@ -54,6 +55,7 @@ class ImageBenchmark:
     def run(self) -> Scores:
         picks, paired = self.images.spread(self.count), [name for name in PAIRED if name in self.metrics]
         generate = self.model.generate if "fd" in self.metrics else None
+        predict = self.model.generate if self.model.predicts and paired else None
         count, mean_image = self._mean_image(picks)
         if not count:  # Every image was unreadable, and has been reported.
             return {"samples": 0}
@@ -61,16 +63,19 @@ class ImageBenchmark:
         real, reconstructed, generated = (Moments(self.embedding.width) for _ in range(3))
         for samples, numbers in self._batches(self.images, picks):
             stored = self._stack(samples)
-            targets = as_floats(stored)
-            if paired or "rfd" in self.metrics:
-                reconstructions = as_floats(self.model.reconstruct(stored))
-                for suffix, predictions in (("", reconstructions), ("_mean_frame", mean_image.expand_as(targets))):
-                    for name, values in self._compare(predictions, targets, paired):
-                        sums[name + suffix] += values.cpu().double().sum().item()
+            targets = outputs = as_floats(stored)
+            if "rfd" in self.metrics or (paired and not predict):
+                outputs = as_floats(self.model.reconstruct(stored))
                 if "rfd" in self.metrics:
-                    reconstructed.add(self.embedding(reconstructions))
-            if generate:
-                generated.add(self.embedding(as_floats(generate(samples, numbers))))
+                    reconstructed.add(self.embedding(outputs))
+            if sampler := generate or predict:
+                sampled = as_floats(sampler(samples, numbers))
+                outputs = sampled if predict else outputs
+                if generate:
+                    generated.add(self.embedding(sampled))
+            for suffix, predictions in (("", outputs), ("_mean_frame", mean_image.expand_as(targets))):
+                for name, values in self._compare(predictions, targets, paired):
+                    sums[name + suffix] += values.cpu().double().sum().item()
             if self.reference is None and (generate or "rfd" in self.metrics):
                 real.add(self.embedding(targets))
         rank_sums = self.dist.gather(dict(sums))
@@ -124,8 +129,8 @@ class ImageBenchmark:
     def _batches(self, images: ImageSet, picks: Sequence[Pick]) -> Iterator[tuple[list[Sample], list[int]]]:
         for start in range(self.dist.rank * self.batch_size, len(picks), self.dist.size * self.batch_size):
             numbers = range(start, min(start + self.batch_size, len(picks)))
-            read = {number: sample for number in numbers if (sample := images.read(picks[number], self.model.size))}
-            if read:
+            loaded = {number: images.read(picks[number], self.model.size, seed=0) for number in numbers}
+            if read := {number: sample for number, sample in loaded.items() if sample}:
                 yield list(read.values()), list(read)
 
     def _stack(self, samples: Sequence[Sample]) -> Tensor:

@@ -13,10 +13,15 @@ from torch import Tensor
 from dreamloom.core.errors import UserError
 
 
+class OtherFeatures(UserError):
+    """The file has only statistics, and they are of another feature network."""
+
+
 class Reference:
     """Uses the file's statistics if they match the feature network's width, and else its images."""
 
-    def __init__(self, path: str, key: str, width: int) -> None:
+    def __init__(self, path: str, key: str, width: int, limit: int | None = None) -> None:
+        self.limit = limit  # the most images that are read
         self.path, self.source = Path(path).expanduser(), f"{key} ({path})"
         self.gaussian: tuple[Tensor, Tensor] | None = None
         try:
@@ -30,6 +35,7 @@ class Reference:
         try:
             with zipfile.ZipFile(self.path) as archive, archive.open("arr_0.npy") as file:
                 count, *shape = self._picture_shape(file)
+                count = min(count, self.limit or count)
                 for start in range(0, count, batch):
                     size = min(batch, count - start)
                     content = bytearray(file.read(size * int(np.prod(shape))))
@@ -50,7 +56,7 @@ class Reference:
         elif found is None:
             raise UserError(f"{self.source} must hold 'arr_0', or 'mu' and 'sigma'.")
         else:
-            raise UserError(
+            raise OtherFeatures(
                 f"{self.source} has statistics of {found} features, and the feature network gives {width}. "
                 "Inception's have 2048: for those, set features.inception_weights."
             )

@@ -16,24 +16,25 @@ def guided(network: Guidable, config: GuidanceConfig, conditional: bool) -> Netw
     """Return a network that predicts weak + scale·(strong − weak) for t in [t_min, t_max], as x or as a velocity.
 
     Internal guidance takes the early prediction as the weak one, at no further cost. Classifier-free guidance takes a
-    second pass without the condition.
+    second pass without the condition, in which internal guidance may have a scale of its own.
     """
 
     def predict(x_t: Tensor, t: Tensor) -> Tensor:
-        time = t.flatten()[0].item()
+        time, ig = t.flatten()[0].item(), config.ig
 
         def forward(use_condition: bool) -> Tensor:
             full, early = network(x_t, t, use_condition)
-            if early is None or not _applies(config.ig, time):
+            scale = ig.scale if use_condition or ig.unconditional_scale is None else ig.unconditional_scale
+            if early is None or not _applies(ig, scale, time):
                 return full.float()
-            return torch.lerp(early.float(), full.float(), config.ig.scale)
+            return torch.lerp(early.float(), full.float(), scale)
 
-        if conditional and _applies(config.cfg, time):
+        if conditional and _applies(config.cfg, config.cfg.scale, time):
             return torch.lerp(forward(False), forward(True), config.cfg.scale)
         return forward(True)
 
     return predict
 
 
-def _applies(settings: GuidanceRange, time: float) -> bool:
-    return settings.scale != 1 and settings.t_min <= time <= settings.t_max
+def _applies(settings: GuidanceRange, scale: float, time: float) -> bool:
+    return scale != 1 and settings.t_min <= time <= settings.t_max

@@ -69,12 +69,15 @@ class Flow:
             return ((output.float() - x) / t.clamp(min=self.t_eps)).square()
         return (output.float() - (noise - x)).square()
 
-    def sample(self, network: Network, noise: Tensor) -> Tensor:
-        """Integrate the velocity from `noise` at t = 1 to t = 0, on a uniform grid with the training shift."""
+    def sample(self, network: Network, noise: Tensor, min_t: float = 0.0) -> Tensor:
+        """Integrate the velocity from `noise` at t = 1 to t = 0, on a uniform grid with the training shift.
+
+        The velocity of an x-prediction is (x_t − x̂) / max(t, `min_t`).
+        """
 
         def velocity(x: Tensor, t: float) -> Tensor:
             output = network(x, x.new_full((x.shape[0], *[1] * (x.ndim - 1)), t)).float()
-            return (x - output) / t if self.prediction == "x" else output
+            return (x - output) / max(t, min_t) if self.prediction == "x" else output
 
         x = noise
         for t, t_next in itertools.pairwise(self.time_grid()):

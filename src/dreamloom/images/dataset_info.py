@@ -1,6 +1,7 @@
 """The metadata of an image data set: its image size, condition type, classes and example conditions."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from dreamloom.config.typed import Length, check_fields
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.spec import Field, Spec
 from dreamloom.data.folders import natural_order
+from dreamloom.data.images.navigation import NavigationSource
 from dreamloom.data.images.sets import ImageSet, Sample, leaves
 
 CAMERA = "image"
@@ -22,7 +24,7 @@ class DatasetInfo:
     """Stored in checkpoints, so that a run can sample without its data set."""
 
     size: tuple[int, int]
-    condition: Literal["none", "label", "text"] = "none"
+    condition: Literal["none", "label", "text", "nwm"] = "none"
     classes: list[str] = dataclasses.field(default_factory=list)
     examples: list[str] = dataclasses.field(default_factory=list)  # the labels or texts of the sample grids
     text_width: int = 0
@@ -59,30 +61,58 @@ def find_dataset_info(config: Config, images: ImageSet, known: dict[str, Any] | 
     """Derive the metadata from the data set. A resumed run passes its checkpoint's as `known`, which is kept."""
     if known:
         return DatasetInfo(**known)
-    given = {"resolution": config.stage_1.params.get("resolution")}
-    hints = {"resolution": Length | tuple[Length, Length] | None}
-    resolution = check_fields(hints, given, "stage_1.params")["resolution"]
-    height, width = as_size(resolution) or images.usual_size(config.training.image_size)
+    height, width = _resolution(config) or images.usual_size(config.training.image_size)
     if config.recipe == "rae":
         return DatasetInfo((height, width))
     sources = [part.source for part in images.parts]
     labels = list(dict.fromkeys(label for source in sources for label in source.labels))
     has_text = any(source.has_text for source in sources)
-    datasets = [config.dataset, *(leaf for leaf, *_ in leaves(config.dataset, "dataset"))]
-    from_data = next((each.condition_type for each in datasets if each.condition_type), None)
-    kind = config.conditioning.type or from_data
+    kind = _stated_condition(config)
     if kind == "nwm":
-        raise UserError("The condition 'nwm' is for the recipe 'navigation'.")
+        if not all(isinstance(source, NavigationSource) for source in sources):
+            raise UserError(
+                "The condition 'nwm' is for the recipe 'navigation', or for RAEv2's navigation data with "
+                "dataset.target=nwm and dataset.condition_type=nwm."
+            )
+        return DatasetInfo((height, width), kind)
     kind = kind or ("text" if has_text else "label" if len(labels) > 1 else "none")
     if kind != "none" and not (labels or (has_text and kind == "text")):
         wanted = "one subfolder a class, a .cls or a label column" if kind == "label" else "a .txt or a text column"
         raise UserError(f"The condition is a {kind}, and the data set has none ({wanted}). Set conditioning.type=none.")
     if kind == "label":
-        classes = _classes(labels, all(source.numbered for source in sources if source.labels), config.misc.num_classes)
+        numbered, limit = all(source.numbered for source in sources if source.labels), config.misc.num_classes
+        classes = _classes(labels, numbered, limit)
+        if numbered and config.stage_2.target == "ddt":  # In RAEv2's weights, a label's number is its row.
+            classes = _numbers(limit if limit and config.stage_2.ckpt else int(classes[-1]) + 1)
         return DatasetInfo((height, width), kind, classes, _evenly_spaced(sorted(labels, key=natural_order)))
     samples = (images.read(pick, None, False) for pick in images.spread(10 * EXAMPLES if kind == "text" else 0))
     texts = filter(None, (caption_of(sample) for sample in samples if sample))
     return DatasetInfo((height, width), kind, examples=_evenly_spaced(list(dict.fromkeys(texts))))
+
+
+def info_without_data(config: Config) -> DatasetInfo:
+    """Derive the metadata from the config alone. Classes are then numbers."""
+    height, width = _resolution(config) or (config.training.image_size,) * 2
+    kind = "none" if config.recipe == "rae" else _stated_condition(config)
+    if kind is None or (kind == "label" and not config.misc.num_classes):
+        raise UserError("Without training, a config must state conditioning.type, and for labels misc.num_classes.")
+    classes = _numbers(min(config.misc.num_classes or 0, MAX_CLASSES)) if kind == "label" else []
+    return DatasetInfo((height, width), kind, classes, _evenly_spaced(classes))
+
+
+def _resolution(config: Config) -> Sequence[int] | None:
+    given = {"resolution": config.stage_1.params.get("resolution")}
+    hints = {"resolution": Length | tuple[Length, Length] | None}
+    return as_size(check_fields(hints, given, "stage_1.params")["resolution"])
+
+
+def _stated_condition(config: Config) -> Literal["none", "label", "text", "nwm"] | None:
+    datasets = [config.dataset, *(leaf for leaf, *_ in leaves(config.dataset, "dataset"))]
+    return config.conditioning.type or next((each.condition_type for each in datasets if each.condition_type), None)
+
+
+def _numbers(count: int) -> list[str]:
+    return [str(number) for number in range(count)]
 
 
 def _classes(labels: list[str], numbered: bool, limit: int | None) -> list[str]:

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dreamloom.autoencoder.rae import RepresentationAutoencoder, View
+from dreamloom.autoencoder.vae import PretrainedVae, VaeView
 from dreamloom.config.schema import Config
 from dreamloom.core.devices import to_device
 from dreamloom.core.seeds import Draws
 from dreamloom.data.images.sets import Sample
 from dreamloom.dynamics.conditions import Condition
-from dreamloom.dynamics.transformer import FlowTransformer
+from dreamloom.dynamics.generator import FlowGenerator
 from dreamloom.flow.matching import Flow
 from dreamloom.images.dataset_info import CAMERA, DatasetInfo, caption_of
 from dreamloom.pretrained.text import TextEncoder
@@ -22,13 +24,13 @@ from dreamloom.pretrained.text import TextEncoder
 class ImageModels:
     config: Config
     info: DatasetInfo
-    autoencoder: RepresentationAutoencoder
-    generator: FlowTransformer | None
+    autoencoder: RepresentationAutoencoder | PretrainedVae
+    generator: FlowGenerator | None
     text_encoder: TextEncoder
     flow: Flow
 
     @property
-    def view(self) -> View:
+    def view(self) -> View | VaeView:
         return self.autoencoder.views[CAMERA]
 
     @property
@@ -39,8 +41,10 @@ class ImageModels:
         return {"autoencoder": self.autoencoder} | ({"generator": self.generator} if self.generator else {})
 
     def condition(self, samples: Sequence[Sample]) -> Condition:
-        """Encode the samples' labels or texts. A sample with neither is unconditional."""
+        """Encode the samples' labels, texts or contexts. A sample without one is unconditional."""
         info, device = self.info, self.device
+        if info.condition == "nwm":
+            return self._navigation_condition(samples)
         if info.condition == "text":
             texts = [caption_of(sample) or "" for sample in samples]
             return Condition(to_device(torch.tensor(list(map(bool, texts))), device), *self.text_encoder(texts, device))
@@ -48,6 +52,18 @@ class ImageModels:
         classes = [-1 if label is None else info.class_number(label) for label in labels]
         numbers = to_device(torch.tensor(classes), device)
         return Condition(numbers >= 0, numbers)
+
+    def _navigation_condition(self, samples: Sequence[Sample]) -> Condition:
+        blank = np.zeros((self.config.dataset.params.context_size, *self.info.size, 3), np.uint8)
+        frames, moves, given = (
+            to_device(torch.from_numpy(np.stack(values)), self.device)
+            for values in (
+                [blank if each.context is None else each.context for each in samples],
+                [np.zeros(4, np.float32) if each.move is None else each.move for each in samples],
+                [np.array(each.context is not None) for each in samples],
+            )
+        )
+        return Condition(given, torch.stack([self.view.encode(each) for each in frames.unbind(1)], 1), move=moves)
 
     @torch.no_grad()
     def reconstruct(self, images: Tensor) -> Tensor:

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from dreamloom.autoencoder.discriminator import AUGMENT_DRAWS, Discriminator
 from dreamloom.autoencoder.objective import DecoderBatch, decoder_loss
+from dreamloom.autoencoder.rae import Tokenizer, View
+from dreamloom.autoencoder.vae import VaeView
 from dreamloom.config.schema import UpdateConfig
 from dreamloom.config.updates import global_batch_size, update_config
 from dreamloom.core.batched import Metrics
 from dreamloom.core.devices import to_device
 from dreamloom.core.seeds import Draws
 from dreamloom.data.images.sets import stack_pictures
-from dreamloom.dynamics.transformer import NoisyBatch
+from dreamloom.dynamics.generator import NoisyBatch
 from dreamloom.images.models import ImageModels
 from dreamloom.images.stream import Stream
 from dreamloom.pretrained.perceptual import Perceptual
@@ -62,6 +64,11 @@ class DecoderObjective:
     def epoch(self) -> float:
         return self.learner.updates / self.learner.epoch_updates
 
+    @property
+    def _view(self) -> View:
+        assert not isinstance(self.models.view, VaeView), "A VAE does not train."
+        return self.models.view
+
     def after_update(self, last: bool) -> None:
         if self.disc_learner and self.epoch > self.config.loss.disc_upd_start:
             for _ in range(self.config.loss.disc_updates):
@@ -69,7 +76,7 @@ class DecoderObjective:
         self._real, self._fake, self._batches_used = [], [], 0
 
     def _batch(self, size: int) -> DecoderBatch:
-        batch, view = self.stream.draw(size), self.models.view
+        batch, view = self.stream.draw(size), self._view
         draws = Draws(batch.positions, self.loop.device, self.seed, "decoder")
         images = as_floats(to_device(stack_pictures(batch.samples), self.loop.device))
         self._real.append((images, draws))
@@ -77,7 +84,7 @@ class DecoderObjective:
         return DecoderBatch(images, tokens, draws.uniform(AUGMENT_DRAWS), self.epoch)
 
     def _loss(self, batch: DecoderBatch) -> tuple[Tensor, Metrics]:
-        disc, decoder = self.disc_learner.ema.module if self.disc_learner else None, self.models.view.decoder
+        disc, decoder = self.disc_learner.ema.module if self.disc_learner else None, self._view.decoder
         total, terms, fake = decoder_loss(decoder, batch, self.config.loss, self.perceptual, disc, self.loop.dist)
         self._fake.append(fake)
         return total, terms
@@ -89,23 +96,33 @@ class DecoderObjective:
 
 
 class GeneratorObjective:
-    def __init__(self, models: ImageModels, stream: Stream, loop: Loop) -> None:
+    def __init__(self, models: ImageModels, stream: Stream, repa_target: Tokenizer | None, loop: Loop) -> None:
         assert models.generator is not None
-        self.models, self.stream, self.config = models, stream, models.config
+        self.models, self.stream, self.config, self.repa_target = models, stream, models.config, repa_target
+        self.generator = models.generator
         updates = update_config(self.config, "stage_2")
         epoch = _epoch_updates(updates, stream)
-        objective = Objective("generator", models.generator, self._batch, models.generator.loss, epoch)
+        objective = Objective("generator", models.generator, self._batch, self._loss, epoch)
         self.learner = loop.add(objective, updates)
 
     def after_update(self, last: bool) -> None:
         """The generator has no discriminator to update."""
 
+    def _loss(self, arguments: tuple[NoisyBatch, Tensor | None]) -> tuple[Tensor, Metrics]:
+        batch, targets = arguments
+        return self.generator.loss(batch) if targets is None else self.generator.loss(batch, targets)
+
     @torch.no_grad()
-    def _batch(self, size: int) -> NoisyBatch:
+    def _batch(self, size: int) -> tuple[NoisyBatch, Tensor | None]:
+        """Return a batch, and the tokens of REPA's target encoder if there is one."""
         batch = self.stream.draw(size)
         draws = Draws(batch.positions, self.models.device, self.config.training.global_seed, "generator")
         dropout, pure_noise = draws.uniform(2).unbind(1)
         condition = self.models.condition(batch.samples).dropped(dropout < self.config.conditioning.cfg_dropout_prob)
         t = self.models.flow.times(draws.normal(), pure_noise)[:, None, None]
         latents = self.models.view.standardise(batch.tokens)
-        return NoisyBatch(latents, condition, draws.normal(*latents.shape[1:]), t)
+        targets = None
+        if self.repa_target is not None:
+            rows, columns = (side // getattr(self.generator, "patch", 1) for side in self.models.view.grid)
+            targets = self.repa_target(to_device(stack_pictures(batch.samples), latents.device), (rows, columns))
+        return NoisyBatch(latents, condition, draws.normal(*latents.shape[1:]), t), targets

@@ -57,7 +57,7 @@ class Stream:
         """Load a sample. A corrupt one is replaced by a random sample of the same data set, so every batch is full."""
         part = self.images.parts[pick[0]]
         for attempt in range(MAX_REPLACEMENTS):
-            if loaded := self.tokens.load(pick, self.with_pictures):
+            if loaded := self.tokens.load(pick, self.with_pictures, position):
                 return loaded
             pick = pick[0], part.nth(int(np.random.default_rng([position, attempt]).integers(part.size)))
         raise UserError(f"Hardly a picture in {part.config.data_dir} can be read.")

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from dreamloom.autoencoder.rae import View
+from dreamloom.autoencoder.vae import VaeView
 from dreamloom.core.devices import to_device
 from dreamloom.core.distributed import Distributed
 from dreamloom.data.images.order import Pick
@@ -29,7 +30,7 @@ BATCH = 64
 class Tokens:
     """Each source has a cache, shared between runs, with one row per sample. A corrupt sample's row is NaN."""
 
-    def __init__(self, images: ImageSet, view: View, size: tuple[int, int]) -> None:
+    def __init__(self, images: ImageSet, view: View | VaeView, size: tuple[int, int]) -> None:
         self.images, self.view, self.size, self.shape = images, view, size, tuple(view.mean.shape)
         self._caches: list[LatentCache] = []
 
@@ -80,12 +81,12 @@ class Tokens:
                 "Not every process can read %s. Set dataset.shared_tmpdir to a folder that they share.", folder
             )
 
-    def load(self, pick: Pick, with_picture: bool) -> tuple[Sample, Tensor | None] | None:
+    def load(self, pick: Pick, with_picture: bool, seed: int | None = None) -> tuple[Sample, Tensor | None] | None:
         """Return a sample and its cached tokens, or None if it is corrupt. The image is loaded if it has no tokens."""
         tokens = self._caches[pick[0]].read(np.array(pick[1])) if self._caches else None
         if tokens is not None and tokens[0, 0].isnan():
             tokens = None
-        sample = self.images.read(pick, self.size, with_picture or tokens is None)
+        sample = self.images.read(pick, self.size, with_picture or tokens is None, seed)
         return sample and (sample, tokens)
 
     def stack(self, loaded: Sequence[tuple[Sample, Tensor | None]]) -> Tensor:

@@ -34,9 +34,9 @@ class Rope(nn.Module):
 
     angles: Tensor
 
-    def __init__(self, grid: tuple[int, int], head_width: int) -> None:
+    def __init__(self, grid: tuple[int, int], head_width: int, period: float = 100.0) -> None:
         super().__init__()
-        self.register_buffer("angles", torch.cat(_grid_angles(grid, head_width // 4, 100.0), 1), persistent=False)
+        self.register_buffer("angles", torch.cat(_grid_angles(grid, head_width // 4, period), 1), persistent=False)
 
     def forward(self, tokens: int) -> Rotation:
         """Return the rotation of `tokens` tokens. Those after the grid have no position and are not rotated."""
@@ -117,9 +117,9 @@ class Attention(nn.Module):
 class SwiGlu(nn.Module):
     """A SwiGLU layer with about as many weights as a plain MLP that is `ratio` times as wide."""
 
-    def __init__(self, width: int, ratio: float) -> None:
+    def __init__(self, width: int, ratio: float, hidden: int | None = None) -> None:
         super().__init__()
-        hidden = 8 * max(round(width * ratio / 12), 1)
+        hidden = hidden or 8 * max(round(width * ratio / 12), 1)
         self.gate, self.up, self.down = nn.Linear(width, hidden), nn.Linear(width, hidden), nn.Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Loading Hugging Face models by name or folder, with one error message for every failure."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,6 +45,11 @@ def fetching(name: str, key: str, extra: str = "images") -> Iterator[Any]:
         logs.set_verbosity(verbosity)
         if bars:
             logs.enable_progress_bar()
+
+
+def weights_checksums(model: torch.nn.Module) -> list[int]:
+    """Return the CRC-32 of each parameter, sorted, so that renaming the parameters changes nothing."""
+    return sorted(zlib.crc32(each.detach().cpu().contiguous().numpy().data) for each in model.parameters())
 
 
 def load_model(cls: Any, name: str, key: str, dtype: torch.dtype = torch.float32, **options: Any) -> Any:

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import hashlib
 import json
+import math
 import re
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import UserError
-from dreamloom.pretrained.hub import Frozen, fetching, load_model
+from dreamloom.pretrained.hub import Frozen, fetching, load_model, weights_checksums
 from dreamloom.pretrained.names import parse_name
 
 IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -43,11 +43,16 @@ def as_floats(images: Tensor) -> Tensor:
     return rearrange(images, "b h w c -> b c h w") / 255
 
 
-def resize(images: Tensor, size: Sequence[int]) -> Tensor:
+def as_bytes(images: Tensor) -> Tensor:
+    """Invert `as_floats`, clamping to [0, 1]."""
+    return rearrange(images.clamp(0, 1).mul(255).round().byte(), "b c h w -> b h w c")
+
+
+def resize(images: Tensor, size: Sequence[int], antialias: bool = True) -> Tensor:
     if tuple(images.shape[2:]) == tuple(size):
         return images
     source = images.cpu() if images.device.type == "mps" and images.requires_grad else images  # MPS has no backward.
-    return F.interpolate(source, tuple(size), mode="bicubic", antialias=True).to(images.device)
+    return F.interpolate(source, tuple(size), mode="bicubic", antialias=antialias).to(images.device)
 
 
 def normalise(images: Tensor, statistics: tuple[Sequence[float], Sequence[float]]) -> Tensor:
@@ -57,10 +62,14 @@ def normalise(images: Tensor, statistics: tuple[Sequence[float], Sequence[float]
 
 
 class VisionEncoder(Frozen):
-    """A frozen ViT. Its weights load at first use, so sampling from a generator never loads them."""
+    """A frozen ViT. Its weights load at first use, so sampling from a generator never loads them.
 
-    def __init__(self, name: str, key: str) -> None:
-        self.key = key
+    With `raev2`, its tokens follow RAEv2's conventions, on which that project's weights depend: ImageNet's input
+    statistics, bicubic resizing without antialiasing, antialiased DINOv2 positions, and its final norms.
+    """
+
+    def __init__(self, name: str, key: str, raev2: bool = False) -> None:
+        self.key, self.raev2 = key, raev2
         self.published = None if Path(name).is_dir() else parse_name(name, key)
         self.name = self.published.repository if self.published else name
         if self.published:
@@ -80,15 +89,19 @@ class VisionEncoder(Frozen):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash of the weights and the input normalisation."""
-        sums = sorted(zlib.crc32(each.detach().cpu().contiguous().numpy().data) for each in self.model.parameters())
-        return hashlib.sha256(repr((self._config.model_type, sums, self._statistics)).encode()).hexdigest()
+        """A hash of the weights, the input normalisation and the conventions."""
+        sums = weights_checksums(self.model)
+        text = repr((self._config.model_type, sums, self._statistics)) + "raev2" * self.raev2
+        return hashlib.sha256(text.encode()).hexdigest()
 
     @functools.cached_property
     def model(self) -> Any:
         with fetching(self.name, self.key) as transformers:
             cls = getattr(transformers, FAMILIES[self._config.model_type][0])
-            return load_model(cls, self.name, self.key, config=self._config, attn_implementation="sdpa")
+            model = load_model(cls, self.name, self.key, config=self._config, attn_implementation="sdpa")
+        if self.raev2 and self._config.model_type == "dinov2":  # The model with registers antialiases by itself.
+            model.embeddings.interpolate_pos_encoding = self._antialiased_positions
+        return model
 
     def grid(self, size: Sequence[int], patch: int | None = None) -> tuple[int, int]:
         """Return the rows and columns of tokens for images of this height and width."""
@@ -102,7 +115,7 @@ class VisionEncoder(Frozen):
         """
         rows, columns = grid or self.grid(images.shape[2:])
         colours = images[:, :3] if images.shape[1] >= 3 else images[:, :1]
-        pixels = normalise(resize(colours, (rows * self.patch, columns * self.patch)), self._statistics)
+        pixels = normalise(resize(colours, (rows * self.patch, columns * self.patch), not self.raev2), self._statistics)
         if next(self.model.parameters()).device != pixels.device:
             self.model.to(pixels.device)
         outputs: dict[int, Tensor] = {}
@@ -110,7 +123,7 @@ class VisionEncoder(Frozen):
         def record(index: int, module: nn.Module, inputs: object, output: Any) -> None:
             # Class and register tokens come first.
             hidden = (output[0] if isinstance(output, tuple) else output)[:, -rows * columns :]
-            outputs[index] = F.layer_norm(hidden.float(), (self.width,), eps=1e-6)
+            outputs[index] = self._norm(hidden.float())
             if index == max(blocks):
                 raise _StopForward
 
@@ -119,6 +132,18 @@ class VisionEncoder(Frozen):
                 hooks.enter_context(self._blocks[index].register_forward_hook(functools.partial(record, index)))
             self._forward(pixels, rows, columns)
         return [outputs[index] for index in blocks]
+
+    def _norm(self, hidden: Tensor) -> Tensor:
+        kind = self._config.model_type
+        if self.raev2 and kind.startswith("siglip"):  # Only this family keeps the learned gain and bias.
+            return getattr(self.model, "vision_model", self.model).post_layernorm(hidden)
+        eps = 1e-6 if not self.raev2 else 1e-5 if kind.startswith("dino") else self._config.layer_norm_eps
+        return F.layer_norm(hidden, (self.width,), eps=eps)
+
+    def _antialiased_positions(self, embeddings: Tensor, height: int, width: int) -> Tensor:
+        first, table = self.model.embeddings.position_embeddings.tensor_split([1], 1)
+        square = rearrange(table, "1 (h w) c -> 1 c h w", h=math.isqrt(table.shape[1]))
+        return torch.cat([first, resize(square, (height // self.patch, width // self.patch)).flatten(2).mT], 1)
 
     def _forward(self, pixels: Tensor, rows: int, columns: int) -> None:
         kind, count, device = self._config.model_type, pixels.shape[0], pixels.device
@@ -155,7 +180,7 @@ class VisionEncoder(Frozen):
 
     @functools.cached_property
     def _statistics(self) -> tuple[Sequence[float], Sequence[float]]:
-        if self.published:  # RAEv2 normalises with ImageNet's for every encoder, and its decoders expect that.
+        if self.published or self.raev2:  # RAEv2 normalises with ImageNet's for every encoder.
             return IMAGENET
         with fetching(self.name, self.key) as transformers:
             path = transformers.utils.cached_file(

@@ -12,13 +12,12 @@ from dreamloom.data.files import Unreadable, as_rows, blaming, check_fetched, in
 from dreamloom.data.folders import natural_order, split_in
 from dreamloom.data.images.decode import SUFFIXES
 from dreamloom.data.images.tables import TableSource, without_by_products
-from dreamloom.data.poses import displacement
+from dreamloom.data.poses import POSE_COLUMNS, displacement
 from dreamloom.recordings.pickles import read_arrays
 from dreamloom.recordings.pictures import picture_camera
 from dreamloom.recordings.recording import Camera, Entry, Reading, Recording, Source, Steps, account_for_columns
 
 CAMERA, POSES, NAMES = "image", "traj_data.pkl", "traj_names.txt"
-POSE_COLUMNS = ("position_x", "position_y", "yaw")
 _TABLE_COLUMNS = ("traj_id", "frame_idx", *POSE_COLUMNS)
 TABLE_SUFFIXES = (".arrow", ".parquet")
 

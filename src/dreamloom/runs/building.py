@@ -11,8 +11,11 @@ from dreamloom.autoencoder.rae import RepresentationAutoencoder
 from dreamloom.config.schema import SECTIONS, Config
 from dreamloom.core.errors import UserError
 from dreamloom.core.weights import load_weights, read_weights
+from dreamloom.dynamics.ddt.model import DecoupledTransformer
+from dreamloom.dynamics.ddt.raev2 import from_raev2, is_raev2
+from dreamloom.dynamics.transformer import FlowTransformer
 from dreamloom.flow.matching import Flow, shift_for
-from dreamloom.training.checkpoints import newest_state
+from dreamloom.training.checkpoints import is_checkpoint, newest_state
 
 
 def require_attributes(module: nn.Module, section: str, names: Sequence[str]) -> None:
@@ -47,16 +50,33 @@ def make_flow(config: Config, latent_dim: int) -> Flow:
     )
 
 
-def load_initial_weights(config: Config, modules: Mapping[str, nn.Module]) -> None:
+def load_initial_weights(config: Config, modules: Mapping[str, nn.Module], load_encoder: bool = True) -> None:
+    """Load the weights that the config names. `load_encoder` makes a missing encoder fail here, not at first use."""
     for name, module in modules.items():
         if isinstance(module, RepresentationAutoencoder):
+            _ = load_encoder and module.encoder.fingerprint
             module.load_pretrained()
         if ckpt := getattr(config, SECTIONS[name]).ckpt:
-            path, source = Path(ckpt).expanduser(), f"{SECTIONS[name]}.ckpt ({ckpt})"
-            state = newest_state(path) if path.is_dir() else None
-            if path.is_dir() and name not in (state or {}):
-                raise UserError(f"{source} is not a run with a trained {name}.")
-            load_weights(module, state[name]["ema"] if state else read_weights(path, source), source)
+            _load_ckpt(module, name, Path(ckpt).expanduser(), f"{SECTIONS[name]}.ckpt ({ckpt})")
+
+
+def _load_ckpt(module: nn.Module, name: str, path: Path, source: str) -> None:
+    if path.is_dir() or is_checkpoint(path):
+        state = newest_state(path) or {}
+        if name not in state:
+            raise UserError(f"{source} is not a run with a trained {name}.")
+        load_weights(module, state[name]["ema"], source)
+        return
+    weights = read_weights(path, source)
+    if isinstance(module, RepresentationAutoencoder) and "decoder.decoder_embed.weight" in weights:
+        decoder = {key.removeprefix("decoder."): value for key, value in weights.items() if key.startswith("decoder.")}
+        module.load_raev2_decoder(decoder, source)
+    elif is_raev2(weights) and isinstance(module, DecoupledTransformer):
+        load_weights(module, from_raev2(weights, module, source), source)
+    elif is_raev2(weights) and isinstance(module, FlowTransformer):
+        raise UserError(f"{source} holds an RAEv2 transformer. Set stage_2.target=ddt, with its sizes.")
+    else:
+        load_weights(module, weights, source)
 
 
 def pinned(name: Any) -> Any:
@@ -66,8 +86,9 @@ def pinned(name: Any) -> Any:
 
 
 def pin_networks(config: Config) -> None:
-    if "encoder_name" in config.stage_1.params:
-        config.stage_1.params["encoder_name"] = pinned(config.stage_1.params["encoder_name"])
+    for key in config.stage_1.params.keys() & {"encoder_name", "vae_type"}:
+        config.stage_1.params[key] = pinned(config.stage_1.params[key])
+    config.repa.target_encoder = pinned(config.repa.target_encoder)
     text, features = config.conditioning.text_encoder, config.features
     text.model_name, features.encoder_name = pinned(text.model_name), pinned(features.encoder_name)
     features.inception_weights = pinned(features.inception_weights)

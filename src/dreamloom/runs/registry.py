@@ -7,8 +7,10 @@ from dreamloom.algorithms.off_policy import OffPolicy
 from dreamloom.autoencoder.objects.model import ObjectAutoencoder
 from dreamloom.autoencoder.rae import RepresentationAutoencoder
 from dreamloom.autoencoder.small import SmallAutoencoder
+from dreamloom.autoencoder.vae import PretrainedVae
 from dreamloom.config.schema import Config
 from dreamloom.config.targets import Targets, find_class
+from dreamloom.dynamics.ddt.model import DecoupledTransformer
 from dreamloom.dynamics.joint.model import JointWorldModel
 from dreamloom.dynamics.mlp import MlpWorldModel
 from dreamloom.dynamics.objects import ObjectWorldModel
@@ -45,8 +47,12 @@ POLICIES = Targets(
 )
 ALGORITHMS: dict[str, type[Algorithm]] = {"imagination": Imagination, "model_free": ModelFree, "off_policy": OffPolicy}
 
-IMAGE_AUTOENCODERS = Targets("stage_1", {"rae": RepresentationAutoencoder}, AUTOENCODERS.offered)
-GENERATORS = Targets("stage_2", {"transformer": FlowTransformer}, ("grid", "latent_shape", "flow", "condition", "repa"))
+IMAGE_AUTOENCODERS = Targets("stage_1", {"rae": RepresentationAutoencoder, "vae": PretrainedVae}, AUTOENCODERS.offered)
+GENERATORS = Targets(
+    "stage_2",
+    {"transformer": FlowTransformer, "ddt": DecoupledTransformer},
+    ("grid", "latent_shape", "flow", "condition", "repa"),
+)
 
 WEAVERS = Targets("weaver", {"weaver": Weaver, "soft_prompt": SoftPrompt, "lora": PlainLora}, offered=("reasoner",))
 TRIGGERS = Targets("trigger", {"trigger": Trigger}, offered=("reasoner",))
@@ -67,7 +73,7 @@ TASKS = Targets(
 
 def builtin(section: str) -> dict[str, type]:
     """Return a section's built-in targets, over all recipes."""
-    registries = (AUTOENCODERS, WORLD_MODELS, GENERATORS, POLICIES, WEAVERS, TRIGGERS, TASKS)
+    registries = (AUTOENCODERS, IMAGE_AUTOENCODERS, WORLD_MODELS, GENERATORS, POLICIES, WEAVERS, TRIGGERS, TASKS)
     return {name: cls for each in registries if each.section == section for name, cls in each.builtin.items()}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -83,9 +84,14 @@ class Checkpoints:
         numbered = (path for path in self.folder.glob("*.safetensors") if path.stem.isdecimal())
         return sorted(numbered, key=lambda path: int(path.stem))
 
-    def save(self, state: Mapping[str, Any]) -> None:
+    def save(self, state: Mapping[str, Any], keep_as: str | None = None) -> None:
+        """Write the next checkpoint. With `keep_as`, it also gets that name, under which it is never deleted."""
         paths = self.paths()
-        write_checkpoint(self.folder / f"{int(paths[-1].stem) + 1 if paths else 0:06d}.safetensors", state)
+        newest = self.folder / f"{int(paths[-1].stem) + 1 if paths else 0:06d}.safetensors"
+        write_checkpoint(newest, state)
+        if keep_as:
+            with atomic(self.folder / f"{keep_as}.safetensors") as partial:
+                shutil.copyfile(newest, partial)
         kept = [path for path in self.paths() if path not in self._damaged][-self.keep :]
         for path in [*paths, *self.folder.glob(f"{PARTIAL_PREFIX}*")]:
             if path in self._damaged:
@@ -115,14 +121,24 @@ def is_export(folder: Path) -> bool:
     return (folder / EXPORTED_WEIGHTS).is_file() and not (folder / "checkpoints").is_dir()
 
 
-def newest_state(folder: Path) -> dict[str, Any] | None:
-    """Return the state in an export, or in a run's newest checkpoint."""
+def newest_state(path: Path) -> dict[str, Any] | None:
+    """Return the state in an export, in a run's newest checkpoint, or in the checkpoint file `path`."""
+    file = path / EXPORTED_WEIGHTS if is_export(path) else path
     try:
-        if is_export(folder):
-            return read_checkpoint(folder / EXPORTED_WEIGHTS)
+        if file.is_file():
+            return read_checkpoint(file)
     except DamagedError:
-        raise UserError(f"{folder / EXPORTED_WEIGHTS} is damaged. Fetch or export it again.") from None
-    return Checkpoints(folder / "checkpoints").newest()
+        raise UserError(f"{file} is damaged. Fetch or export it again.") from None
+    return Checkpoints(path / "checkpoints").newest()
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether a file is one of dreamloom's checkpoints, rather than a plain state dict."""
+    try:
+        with safe_open(path, "pt") as file:
+            return {"state", "crc32"} <= (file.metadata() or {}).keys()
+    except (SafetensorError, OSError):
+        return False
 
 
 def _header_checksum(version: str, tensors: Mapping[str, Tensor]) -> str:

@@ -66,7 +66,7 @@ class Learner:
             loss = torch.compile(loss, mode="reduce-overhead", dynamic=False)
         elif shared.compile and objective.compilable:
             loss = torch.compile(loss)
-        self.ema = Ema(objective.module.to(accelerator.device), config.ema_decay)
+        self.ema = Ema(objective.module.to(accelerator.device), config.ema_decay, config.ema_warmup)
         self._loss_module = _LossModule(objective.module, loss)
         if any(parameter.requires_grad for parameter in objective.module.parameters()):
             if shared.fsdp and objective.shardable and dist.size > 1:

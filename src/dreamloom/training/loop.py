@@ -34,6 +34,11 @@ class Interrupted(KeyboardInterrupt):
     """Training stopped on a signal, after saving."""
 
 
+def is_due(count: int, interval: int | None) -> bool:
+    """Whether `count` is a multiple of `interval`. An interval of 0 or None means never."""
+    return bool(interval and count % interval == 0)
+
+
 def stop_signals() -> list[signal.Signals]:
     """Return Ctrl-C, SIGTERM and, on Windows, Ctrl-Break: a SIGTERM there kills a process without running a handler."""
     return [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
@@ -80,7 +85,7 @@ class Loop:
     def update(self, learner: Learner, more: Callable[[], bool]) -> None:
         """Run one update. Logs the metrics every `log_interval` updates and after the last."""
         learner.update()
-        if learner.updates % self.config.log_interval == 0 or not more():
+        if is_due(learner.updates, self.config.log_interval) or not more():
             self.log.write(learner.objective.name, learner.updates, learner.take_metrics() | {"seconds": self.seconds})
 
     def end_stage(self, name: str, step: int) -> None:
@@ -98,11 +103,11 @@ class Loop:
         if stop:
             raise Interrupted
 
-    def save(self) -> None:
+    def save(self, keep_as: str | None = None) -> None:
         self._last_save = time.monotonic()
         state = self.describe() | {name: part.state_dict() for name, part in self._tracked.items()}
         if self.dist.is_main:
-            self.checkpoints.save(state | {"seconds": self.seconds, "random": RandomState().state_dict()})
+            self.checkpoints.save(state | {"seconds": self.seconds, "random": RandomState().state_dict()}, keep_as)
         self.dist.wait()
 
     def restore(self, state: dict[str, Any]) -> None:

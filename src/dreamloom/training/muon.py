@@ -1,4 +1,4 @@
-"""The optimiser `gmuon`: Muon with Polar Express coefficients for matrices, and AdamW for the rest."""
+"""The optimiser `gmuon`: Muon for matrices, and AdamW for the rest."""
 
 import math
 from collections import defaultdict
@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from dreamloom.config.schema import OptimizerConfig
 from dreamloom.training.sharding import shard_like, unshard
 
-# (a, b, c) of each Newton–Schulz step, applied to X / 1.05 so that rounding cannot push a singular value out of range.
+Coefficients = Sequence[tuple[float, float, float]]  # (a, b, c) of each Newton–Schulz step
+
+# Polar Express, applied to X / 1.05 so that rounding cannot push a singular value out of range.
 COEFFICIENTS = [
     (a / 1.05, b / 1.05**3, c / 1.05**5)
     for a, b, c in (
@@ -22,22 +24,32 @@ COEFFICIENTS = [
         (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
     )
 ]
+PRESETS: dict[str, Coefficients] = {
+    "POLAR_EXPRESS_COEFFICIENTS": COEFFICIENTS,
+    "YOU_COEFFICIENTS": (  # Jiacheng You's
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+}
 # In units of rows³, five plain steps cost 20α + 10 and the Gram form 8α + 28, for α = columns / rows.
 GRAM_ASPECT = 1.5
 MAX_STACKED_VALUES = 2**24  # bounds the memory of one batch of equally shaped matrices
 
 
-def orthogonalise(matrices: Tensor, gram: bool | None = None) -> Tensor:
+def orthogonalise(matrices: Tensor, gram: bool | None = None, coefficients: Coefficients = COEFFICIENTS) -> Tensor:
     """Bring the singular values of each of [B, rows, columns] near 1, by X ← (a + bA + cA²)X with A = XXᵀ.
 
     The Gram form iterates on the small matrix A alone. It recomputes A after two steps, as rounding errors grow.
     """
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT, gram).mT
+        return orthogonalise(matrices.mT, gram, coefficients).mT
     if gram is None:
         gram = matrices.shape[2] > GRAM_ASPECT * matrices.shape[1]
     x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-7)
-    for steps in (COEFFICIENTS[:2], COEFFICIENTS[2:]) if gram else ([row] for row in COEFFICIENTS):
+    for steps in (coefficients[:2], coefficients[2:]) if gram else ([row] for row in coefficients):
         square, product = x @ x.mT, None
         for index, (a, b, c) in enumerate(steps):
             factor = torch.baddbmm(square, square, square, beta=b, alpha=c)
@@ -63,6 +75,7 @@ class GMuon(torch.optim.AdamW):
         ]
         super().__init__(groups, base_lr, config.betas, config.eps, config.weight_decay, fused=True)
         self.momentum, self.nesterov, self.bf16 = config.momentum, config.nesterov, bf16
+        self.coefficients = PRESETS[config.ns_coefficients_preset]
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -77,7 +90,8 @@ class GMuon(torch.optim.AdamW):
                 chunk = matrices[start : start + count]
                 stacked = torch.stack([self._take_gradient(matrix) for matrix in chunk])
                 # The Gram form needs more precision than bfloat16 has.
-                directions = orthogonalise(stacked.bfloat16(), False).float() if self.bf16 else orthogonalise(stacked)
+                stacked, gram = (stacked.bfloat16(), False) if self.bf16 else (stacked, None)
+                directions = orthogonalise(stacked, gram, self.coefficients).to(chunk[0].dtype)
                 for matrix, direction in zip(chunk, directions, strict=True):
                     matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(shard_like(direction, matrix), alpha=lr)
         super().step()

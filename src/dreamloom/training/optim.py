@@ -60,8 +60,8 @@ class Ema:
     lag with its weights, or its values would follow the online critic's scale at once.
     """
 
-    def __init__(self, module: nn.Module, decay: float) -> None:
-        self.decay = decay
+    def __init__(self, module: nn.Module, decay: float, warmup: bool = True) -> None:
+        self.decay, self.warmup = decay, warmup
         self.module = copy.deepcopy(module).requires_grad_(False).eval()
         self._source = module
 
@@ -77,9 +77,9 @@ class Ema:
 
     @torch.no_grad()
     def update(self, updates: int) -> None:
-        """Average with decay min(`decay`, n / (n + 9)) at update n, so that the initial weights fade quickly."""
+        """Average the weights. With `warmup` the decay is min(`decay`, n / (n + 9)), so the initial ones fade fast."""
         averages, current = self._parameters
-        weight = 1 - min(self.decay, updates / (updates + 9))
+        weight = 1 - min(self.decay, updates / (updates + 9) if self.warmup else 1)
         if current and type(current[0]) is nn.Parameter:
             torch._foreach_lerp_(averages, current, weight)
         else:  # Sharded weights are gathered one at a time.

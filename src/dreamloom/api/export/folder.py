@@ -72,7 +72,7 @@ def _write(run: StoredRun, folder: Path, onnx: bool) -> None:
         write_checked(folder / "eval" / "scores.json", json.dumps(scores, indent=2) + "\n")
     has_text = "text" in (config.conditioning.type, state.get("subject", {}).get("condition"))
     names = [config.stage_1.params.get("encoder_name", ""), config.conditioning.text_encoder.model_name * has_text]
-    names.append(config.reasoner.model_name)
+    names += [config.reasoner.model_name, config.stage_1.params.get("vae_type", "")]
     fetched = [name for name in names if name]
     for name in (name for name in fetched if Path(name).is_dir()):
         logger.warning("The export needs the model in %s, which is a folder on this machine.", name)
@@ -107,12 +107,15 @@ def _shareable(config: Config) -> Config:
     config = copy.deepcopy(config)
     dataset, features = config.dataset, config.features
     name = dataset.data_dir and (Path(dataset.data_dir).name or "recordings")
-    config.dataset = DatasetConfig(data_dir=name, condition_type=dataset.condition_type, params=dataset.params)
+    config.dataset = DatasetConfig(
+        dataset.target, data_dir=name, condition_type=dataset.condition_type, params=dataset.params
+    )
     config.wandb, config.eval.datasets, config.eval.eval_dir, config.eval.eval_model = WandbConfig(), {}, None, False
     config.training.device, features.inception_weights, features.lpips_weights = "auto", None, None
     if config.recipe in LANGUAGE_RECIPES:  # Its data may be on the Hub, and these keys say what is held out.
         config.dataset = dataclasses.replace(dataset, data_dir=_last_part(dataset.data_dir))
         config.task.params = {key: _last_part(value) for key, value in config.task.params.items()}
+    config.repa.target_encoder = _last_part(config.repa.target_encoder)
     for section in MODEL_SECTIONS:
         getattr(config, section).ckpt = None
     if config.stage_1.target == "rae":

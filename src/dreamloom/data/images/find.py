@@ -13,6 +13,7 @@ from dreamloom.data.folders import SPLITS, natural_order, split_in, walk
 from dreamloom.data.images.decode import SUFFIXES
 from dreamloom.data.images.folder import FolderSource
 from dreamloom.data.images.metadata import passed_over
+from dreamloom.data.images.navigation import NavigationSource
 from dreamloom.data.images.shards import ShardSource
 from dreamloom.data.images.source import OTHER_SPLITS, Source
 from dreamloom.data.images.tables import TableSource, is_metadata_table, without_by_products
@@ -71,6 +72,10 @@ def open_source(config: DatasetConfig, key: str, cache: Path) -> Source:
     of_any_split = {*files, *(set(_with_suffix(all_names, TYPE_SUFFIXES[kind])) - set(names))}
     if not bases and not single_file:
         files, bases = _choose_split(root, files, config.split, kind, key)
+    if config.target == config.condition_type == "nwm":
+        if kind != "hf":
+            raise UserError(f"{key}.data_dir: RAEv2's navigation data is Arrow or Parquet, and {root} has neither.")
+        return NavigationSource(TableSource(root, files, config.params, config.shuffle_buffer), config.params)
     if kind == "folder":
         return FolderSource(root, files, all_names, bases or [""], config.params)
     if kind == "wds":

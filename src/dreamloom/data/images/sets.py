@@ -16,6 +16,7 @@ from dreamloom.config.schema import DatasetConfig
 from dreamloom.core.errors import UserError
 from dreamloom.data.images.decode import CorruptError, decode_picture
 from dreamloom.data.images.find import NoSuchSplit, cache_folder, open_source
+from dreamloom.data.images.navigation import NavigationSource
 from dreamloom.data.images.order import Pick, Shuffle, interleave
 from dreamloom.data.images.source import Problems, Source
 
@@ -30,6 +31,8 @@ class Sample(NamedTuple):
     picture: np.ndarray | None  # uint8 [H, W, 3]
     label: str | None
     text: str | None
+    context: np.ndarray | None = None  # in navigation, the earlier frames [K, H, W, 3]
+    move: np.ndarray | None = None  # and the move [4] from the last of them
 
 
 @dataclass
@@ -106,11 +109,16 @@ class ImageSet:
             left -= count
         return sorted(picks)
 
-    def read(self, pick: Pick, size: Sequence[int] | None, with_picture: bool = True) -> Sample | None:
-        """Decode a sample. If it is corrupt, report it and return None."""
+    def read(
+        self, pick: Pick, size: Sequence[int] | None, with_picture: bool = True, seed: int | None = None
+    ) -> Sample | None:
+        """Decode a sample, or report it as corrupt and return None. In navigation, a `seed` draws its context too."""
         part, index = self.parts[pick[0]], pick[1]
         try:
             picture = decode_picture(part.source.picture(index), size) if with_picture else None
+            if seed is not None and isinstance(part.source, NavigationSource):
+                frames, move = part.source.context(index, seed)
+                return Sample(picture, None, None, np.stack([decode_picture(each, size) for each in frames]), move)
             return Sample(picture, *part.source.label_and_text(index))
         except (CorruptError, OSError) as error:
             reason = getattr(error, "strerror", None) or str(error)

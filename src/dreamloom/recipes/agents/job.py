@@ -45,6 +45,7 @@ UNUSED_KEYS = (
     *(f"{section}.*" for section in ("dataset", "conditioning", "guidance", "repa", "gan", "features")),
     *(f"eval.{key}" for key in ("datasets.*", "num_samples", "batch_size")),
     *(f"training.{key}" for key in ("epochs", "num_workers", "checkpoint_interval", "sample_every")),
+    "training.keep_interval_checkpoints",
     *(f"{section}.training.epochs" for section in MODEL_SECTIONS),
     "misc.num_classes",
 )

@@ -2,15 +2,41 @@
 
 import math
 
+from dreamloom.autoencoder.rae import Tokenizer
 from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError
 from dreamloom.dynamics.conditions import ConditionSpec
-from dreamloom.dynamics.transformer import FlowTransformer
+from dreamloom.dynamics.generator import FlowGenerator
 from dreamloom.images.dataset_info import CAMERA, DatasetInfo
 from dreamloom.images.models import ImageModels
 from dreamloom.pretrained.text import TextEncoder
+from dreamloom.pretrained.vision import VisionEncoder
 from dreamloom.runs.building import check_latent_size, make_flow, require_attributes
 from dreamloom.runs.registry import GENERATORS, IMAGE_AUTOENCODERS
+
+
+def has_stage_1_weights(config: Config) -> bool:
+    stage_1 = config.stage_1
+    return bool(stage_1.target == "vae" or stage_1.ckpt or stage_1.params.get("pretrained_decoder_path"))
+
+
+def resolve_models(config: Config, info: DatasetInfo) -> None:
+    """Complete the models' `params`, so that a stored run keeps them."""
+    if config.stage_1.target in IMAGE_AUTOENCODERS.builtin:  # Stored for runs that reuse this stage 1.
+        config.stage_1.params["resolution"] = list(info.size)
+    IMAGE_AUTOENCODERS.resolve(config)
+    if config.recipe != "rae":
+        GENERATORS.resolve(config)
+        target = build_repa_target(config)
+        config.repa.z_dim = target.encoder.width if target else None
+
+
+def build_repa_target(config: Config) -> Tokenizer | None:
+    """Return the tokenizer of `repa.target_encoder`, which gives its last block unless its name lists others."""
+    if config.recipe == "rae" or not (config.repa.use_repa and config.repa.target_encoder):
+        return None
+    encoder = VisionEncoder(config.repa.target_encoder, "repa.target_encoder", raev2=True)
+    return Tokenizer(encoder, None if encoder.published else [-1])
 
 
 def build_models(config: Config, info: DatasetInfo) -> ImageModels:
@@ -23,6 +49,8 @@ def build_models(config: Config, info: DatasetInfo) -> ImageModels:
     flow = make_flow(config, math.prod(shape))
     if config.recipe == "rae":
         return ImageModels(config, info, autoencoder, None, text_encoder, flow)
+    if info.condition == "nwm" and config.stage_2.target == "transformer":
+        raise UserError("The condition 'nwm' needs stage_2.target=ddt, or the recipe 'navigation'.")
     if info.condition == "text":
         size = info.text_width = info.text_width or text_encoder.width
     else:
@@ -32,7 +60,8 @@ def build_models(config: Config, info: DatasetInfo) -> ImageModels:
         config, grid=grid, latent_shape=shape, flow=flow, condition=condition, repa=config.repa
     )
     require_attributes(generator, "stage_2", ("loss", "sample"))
-    if config.guidance.ig.scale != 1 and isinstance(generator, FlowTransformer) and not generator.early_depth:
+    internal = config.guidance.ig.scale != 1 or config.guidance.ig.unconditional_scale not in (None, 1)
+    if internal and isinstance(generator, FlowGenerator) and not generator.early_depth:
         raise UserError(
             "guidance.ig needs an early output. Set stage_2.params.base_model_depth, or guidance.ig.scale=1."
         )

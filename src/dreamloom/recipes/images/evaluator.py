@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from dreamloom.config.schema import Config, EvalDatasetConfig
@@ -14,11 +15,12 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.estimate import device_memory
 from dreamloom.core.memory import require_memory
 from dreamloom.data.images.find import cache_folder
+from dreamloom.data.images.navigation import NavigationSource
 from dreamloom.data.images.sets import ImageSet, Sample, stack_pictures
 from dreamloom.data.images.source import Problems
 from dreamloom.evaluation.evaluator import Scores, evaluate
 from dreamloom.evaluation.images import ImageBenchmark, ImageModel
-from dreamloom.evaluation.reference import Reference
+from dreamloom.evaluation.reference import OtherFeatures, Reference
 from dreamloom.images.models import ImageModels
 from dreamloom.pretrained.features import Features
 from dreamloom.report.sheets import write_sheet
@@ -42,7 +44,8 @@ class Datasets:
             inherited = dataclasses.replace(settings, strict=settings.strict or dataset.strict)
             self.eval_sets[name] = ImageSet.open(inherited, f"eval.datasets.{name}", self.problems, cache), settings
         self.training: ImageSet | None = None
-        available = dataset.data_dir and (dataset.type == "hf" or Path(dataset.data_dir).exists())
+        on_hub = dataset.type == "hf" and not str(dataset.data_dir).startswith(("/", ".", "~"))
+        available = dataset.data_dir and (on_hub or Path(dataset.data_dir).expanduser().exists())
         if not self.eval_sets or dataset.mix or available:
             self.training = ImageSet.open(dataset, "dataset", self.problems, cache)
         if self.training and not self.eval_sets:
@@ -58,7 +61,7 @@ class ImageEvaluator:
         opened = [datasets.training, *(images for images, _ in datasets.eval_sets.values())]
         for part in (part for images in opened if images and models.info.classes for part in images.parts):
             part.source.keep_classes(models.info.classes)
-        self._references = {}
+        self._references: dict[str, Reference | None] = {}
         embedding = features.embedding
         reported = {"lpips": features.perceptual.name, "fid": embedding.name, "rfid": f"r{embedding.name}"}
         for name, (images, settings) in datasets.eval_sets.items():
@@ -66,8 +69,11 @@ class ImageEvaluator:
             batch = min(self.config.eval.batch_size, settings.num_samples or self.config.eval.num_samples, len(images))
             size = 24 * batch * math.prod(models.info.size)  # two float32 copies of each colour image
             require_memory(size, "Evaluation", {"eval.batch_size": batch}, device_memory(models.device))
-            if settings.reference_npz:
-                self._references[name] = Reference(settings.reference_npz, f"{key}.reference_npz", embedding.width)
+            self._references[name] = self._open_reference(settings, f"{key}.reference_npz")
+            if models.info.condition == "nwm" and not all(
+                isinstance(each.source, NavigationSource) for each in images.parts
+            ):
+                raise UserError(f"{key} has no moves to predict. Set its target and condition_type to nwm.")
             for metric in settings.metrics:
                 if (actual := reported.get(metric, metric)) != metric:
                     logger.warning("%s asks for %s without its standard weights, and gets %s.", key, metric, actual)
@@ -77,6 +83,19 @@ class ImageEvaluator:
                 for label in (label for part in images.parts for label in part.source.labels):
                     models.info.class_number(label)
 
+    def _open_reference(self, settings: EvalDatasetConfig, key: str) -> Reference | None:
+        """Open a `reference_npz`. Where a stand-in replaces `fid`, a file of Inception's statistics is passed over."""
+        if not settings.reference_npz:
+            return None
+        limit = max(settings.num_samples or self.config.eval.num_samples, 2) if self.config.smoke else None
+        try:
+            return Reference(settings.reference_npz, key, self.features.embedding.width, limit)
+        except OtherFeatures as error:
+            if self.config.features.inception_weights or not {"fid", "rfid"} & set(settings.metrics):
+                raise
+            logger.warning("%s The data set itself is the reference.", error)
+            return None
+
     def evaluate(self, models: ImageModels, dist: Distributed, generates: bool = True) -> dict[str, Scores]:
         """Return the scores of each evaluation set."""
         settings, scores = self.config.eval, {}
@@ -85,7 +104,13 @@ class ImageEvaluator:
             return models.generate(samples, numbers, settings.seed)
 
         generates = generates and models.generator is not None
-        model = ImageModel(models.info.size, models.device, models.reconstruct, generate if generates else None)
+        model = ImageModel(
+            models.info.size,
+            models.device,
+            models.reconstruct,
+            generate if generates else None,
+            models.info.condition == "nwm",
+        )
         for name, (images, options) in self.datasets.eval_sets.items():
             benchmark = ImageBenchmark(
                 images,
@@ -121,12 +146,26 @@ class ImageEvaluator:
         write_sheet(path, rows)
         return path
 
+    def draw_samples(self, models: ImageModels, path: Path) -> Path:
+        """Draw a row of samples for each example condition. The noise is fixed, so that steps can be compared."""
+        rows, seed = [], self.config.eval.seed
+        if models.info.condition == "nwm":
+            samples = self.contexts(COLUMNS, models.info.size)
+            rows.append(("context", np.stack([each.context[-1] for each in samples if each.context is not None])))
+            rows.append(("real", stack_pictures(samples).numpy()))
+            rows.append(("predicted", models.generate(samples, range(COLUMNS), seed).numpy(force=True)))
+        else:
+            for row, example in enumerate(models.info.examples or [""] * 4):
+                samples = [Sample(None, example or None, example)] * COLUMNS
+                numbers = range(row * COLUMNS, (row + 1) * COLUMNS)
+                rows.append((example, models.generate(samples, numbers, seed).numpy(force=True)))
+        write_sheet(path, rows)
+        return path
 
-def draw_samples(models: ImageModels, path: Path) -> Path:
-    """Draw a row of samples for each example condition. The noise is fixed, so that steps can be compared."""
-    rows, examples = [], models.info.examples or [""] * 4
-    for row, example in enumerate(examples):
-        samples, numbers = [Sample(None, example or None, example)] * COLUMNS, range(row * COLUMNS, (row + 1) * COLUMNS)
-        rows.append((example, models.generate(samples, numbers, models.config.eval.seed).numpy(force=True)))
-    write_sheet(path, rows)
-    return path
+    def contexts(self, count: int, size: tuple[int, int]) -> list[Sample]:
+        """Return `count` navigation samples of the first evaluation set, repeated if it has fewer."""
+        images = next(iter(self.datasets.eval_sets.values()))[0]
+        read = [sample for pick in images.spread(count) if (sample := images.read(pick, size, seed=0))]
+        if not read:
+            raise UserError(f"No frame in {images.parts[0].config.data_dir} can be read with its context.")
+        return [read[index % len(read)] for index in range(count)]

@@ -16,14 +16,13 @@ from dreamloom.data.images.sets import ImageSet
 from dreamloom.images.dataset_info import find_dataset_info
 from dreamloom.images.models import ImageModels
 from dreamloom.pretrained.features import Features
-from dreamloom.recipes.images.building import build_models
+from dreamloom.recipes.images.building import build_models, build_repa_target, has_stage_1_weights, resolve_models
 from dreamloom.recipes.images.evaluator import Datasets, ImageEvaluator
 from dreamloom.recipes.images.run import ImageRun
 from dreamloom.recipes.images.trainer import ImageTrainer, trains_decoder
 from dreamloom.report.progress import Progress
 from dreamloom.runs.building import pin_networks, pinned
 from dreamloom.runs.job import Request
-from dreamloom.runs.registry import GENERATORS, IMAGE_AUTOENCODERS
 from dreamloom.runs.sizes import Sample, check_batches
 from dreamloom.training.loop import Loop
 
@@ -37,6 +36,7 @@ UNUSED_KEYS = (
     "!dataset.params.*_column",
     "dataset.target",
 )
+NAVIGATION_KEYS = ("!dataset.target", *(f"!dataset.params.{key}" for key in ("context_*", "len_*", "waypoint_*")))
 STAGE_2 = tuple(f"{section}.*" for section in ("stage_2", "transport", "sampler", "conditioning", "guidance", "repa"))
 
 
@@ -46,6 +46,7 @@ class ImageJob:
         "!conditioning.cfg_dropout_prob",
         "repa.use_repa",
         "repa.repa_layer_depth",
+        "repa.z_dim",
         "misc.num_classes",
         "gan.arch.*",
         "features.encoder_name",
@@ -57,16 +58,14 @@ class ImageJob:
         self.path, self.unused_keys = request.path, UNUSED_KEYS + STAGE_2 * (config.recipe == "rae")
         _pin_paths(config)
         self.datasets = Datasets(config)
-        self.images = self.datasets.training or ImageSet.open(config.dataset, "dataset", self.datasets.problems)
+        self.images = _training_set(config, self.datasets)
         info = find_dataset_info(config, self.images, (request.state or {}).get("subject"))
         requested = merge(request.file, request.overrides).get("training", {}).get("image_size")
         if requested and config.training.image_size != max(info.size):
             logger.warning("stage_1.params.resolution is %s, and replaces training.image_size.", list(info.size))
-        if config.stage_1.target in IMAGE_AUTOENCODERS.builtin:  # Stored for runs that reuse this stage 1.
-            config.stage_1.params["resolution"] = list(info.size)
-        IMAGE_AUTOENCODERS.resolve(config)
-        if config.recipe != "rae":
-            GENERATORS.resolve(config)
+        if info.condition == "nwm":
+            self.unused_keys += NAVIGATION_KEYS
+        resolve_models(config, info)
         freeze(config)
         self.models = build_models(config, info)
         self.modules = self.models.named()
@@ -75,11 +74,14 @@ class ImageJob:
         _check_sizes(config, self.models)
         features = Features(config, self.models.autoencoder.encoder)
         _ = features.encoder.fingerprint  # Load the encoder now, to fail early.
+        self.repa_target = build_repa_target(config)
+        _ = self.repa_target and self.repa_target.encoder.fingerprint
         self.evaluator = ImageEvaluator(self.path, self.models, self.datasets, features)
         self.discriminator = None
         if trains_decoder(self.models) and config.gan.loss.disc_weight:
             self.discriminator = Discriminator(features.encoder, config.features.blocks, config.gan)
-        condition = {"none": "", "label": f" in {len(info.classes)} classes", "text": " with captions"}[info.condition]
+        words = {"label": f" in {len(info.classes)} classes", "text": " with captions", "nwm": " after a move"}
+        condition = words.get(info.condition, "")
         self.description = f"{len(self.images):,} pictures{condition} at {info.size[0]}×{info.size[1]}"
 
     def check_resume(self, state: dict[str, Any], changes: dict[str, Any]) -> None:
@@ -103,7 +105,9 @@ class ImageJob:
         with ExitStack() as stack:
             count = self.config.training.num_workers
             pool = stack.enter_context(ThreadPoolExecutor(count)) if count else None
-            trainer = ImageTrainer(self.models, self.images, self.evaluator, self.discriminator, loop, progress, pool)
+            trainer = ImageTrainer(
+                self.models, self.images, self.evaluator, self.discriminator, self.repa_target, loop, progress, pool
+            )
             if state:
                 logger.info("Resuming from step %d", state["step"])
                 loop.restore(state)
@@ -111,6 +115,16 @@ class ImageJob:
 
     def open(self) -> ImageRun:
         return ImageRun(self.path, self.config, self.evaluator)
+
+
+def _training_set(config: Config, datasets: Datasets) -> ImageSet:
+    """Return the training set. A pretrained stage 1 without one is only evaluated, on the set that is returned."""
+    if datasets.training:
+        return datasets.training
+    if config.recipe == "rae" and has_stage_1_weights(config) and not config.dataset.data_dir:
+        logger.info("dataset.data_dir is not set, so stage 1 is evaluated and not trained.")
+        return next(iter(datasets.eval_sets.values()))[0]
+    return ImageSet.open(config.dataset, "dataset", datasets.problems)
 
 
 def _check_sizes(config: Config, models: ImageModels) -> None:

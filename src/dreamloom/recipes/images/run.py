@@ -22,7 +22,7 @@ from dreamloom.images.dataset_info import DatasetInfo
 from dreamloom.images.models import ImageModels
 from dreamloom.pretrained.features import Features
 from dreamloom.recipes.images.building import build_models
-from dreamloom.recipes.images.evaluator import Datasets, ImageEvaluator, draw_samples
+from dreamloom.recipes.images.evaluator import Datasets, ImageEvaluator
 from dreamloom.report.charts import loss_charts, read_metrics
 from dreamloom.report.curve import draw_charts
 from dreamloom.report.sheets import check_destination, write_pictures
@@ -32,7 +32,10 @@ logger = logging.getLogger(__name__)
 
 
 class ImageRun(StoredRun):
-    SETTABLE = (*StoredRun.SETTABLE, "guidance.*", "dataset.*", "features.*", "conditioning.text_encoder.model_name")
+    SETTABLE = (
+        *StoredRun.SETTABLE,
+        *("guidance.*", "dataset.*", "features.*", "conditioning.text_encoder.model_name", "stage_1.params.vae_type"),
+    )
 
     def __init__(self, path: Path, config: Config, evaluator: ImageEvaluator | None = None) -> None:
         super().__init__(path, config)
@@ -56,12 +59,15 @@ class ImageRun(StoredRun):
         require_memory(6 * count * math.prod(info.size), "Sampling", {"count": count})  # in batches, and joined
         for kind, value in (("label", label), ("text", text)):
             if value is not None and info.condition != kind:
-                takes = "no condition" if info.condition == "none" else f"a {info.condition}"
+                takes = {"none": "no condition", "nwm": "frames and a move"}.get(info.condition, f"a {info.condition}")
                 raise UserError(f"The run in {self.path} takes {takes}, and was given a {kind}.")
         labels = [None if label is None else str(label)] * count
         if label is None and info.classes:  # Use random classes, since guidance needs one.
             labels = [str(each) for each in np.random.default_rng(abs(seed)).choice(info.classes, count)]
         samples = [Sample(None, each, text and " ".join(text.split())) for each in labels]
+        if info.condition == "nwm":
+            self._evaluator = self._evaluator or self._open_evaluator()
+            samples = self._evaluator.contexts(count, info.size)
         batches = (range(start, min(start + batch, count)) for start in range(0, count, batch))
         images = [models.generate([samples[n] for n in numbers], numbers, seed).cpu() for numbers in batches]
         return torch.cat(images).numpy()
@@ -82,7 +88,7 @@ class ImageRun(StoredRun):
         scores, files = self._evaluate(dist, write=dist.is_main)
         if dist.is_main and self._evaluator:
             media, models = self.path / "media", self._models["ema"]
-            sheets = [draw_samples(models, media / "samples.png")] if models.generator else []
+            sheets = [self._evaluator.draw_samples(models, media / "samples.png")] if models.generator else []
             sheets.append(self._evaluator.draw_reconstructions(models, media / "reconstructions.png"))
             files = [*sheets, draw_charts(media / "learning_curve.png", loss_charts(read_metrics(self.path))), *files]
         dist.wait()
@@ -116,7 +122,8 @@ class ImageRun(StoredRun):
         if self.is_export and not (self.config.eval.datasets or (data and Path(data).expanduser().exists())):
             raise UserError(f"{self.path} is an export, which has no pictures to score. Set dataset.data_dir.")
         datasets, models = Datasets(self.config), self._models["ema"]
-        if not self.config.eval.datasets and datasets.training and datasets.training.listing != self._listing:
+        held_out_of = None if self.config.eval.datasets else datasets.training
+        if held_out_of and self._listing not in (None, held_out_of.listing):
             logger.warning("The data set is not the one that this run trained on, so other pictures are held out.")
         return ImageEvaluator(self.path, models, datasets, Features(self.config, models.autoencoder.encoder))
 

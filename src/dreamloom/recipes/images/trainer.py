@@ -10,15 +10,18 @@ from typing import Any
 from torch import Tensor
 
 from dreamloom.autoencoder.discriminator import Discriminator
+from dreamloom.autoencoder.rae import Tokenizer
+from dreamloom.autoencoder.vae import VaeView
 from dreamloom.data.images.find import cache_folder
 from dreamloom.data.images.sets import ImageSet
 from dreamloom.images.models import ImageModels
 from dreamloom.images.objectives import DecoderObjective, GeneratorObjective
 from dreamloom.images.stream import Stream
 from dreamloom.images.tokens import BATCH, Tokens
-from dreamloom.recipes.images.evaluator import ImageEvaluator, draw_samples
+from dreamloom.recipes.images.building import has_stage_1_weights
+from dreamloom.recipes.images.evaluator import ImageEvaluator
 from dreamloom.report.progress import Pace, Progress
-from dreamloom.training.loop import Loop
+from dreamloom.training.loop import Loop, is_due
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +29,10 @@ MIN_CALIBRATION, MAX_CALIBRATION = 256, 10_000
 
 
 def trains_decoder(models: ImageModels) -> bool:
-    """Whether stage 1 trains. `generate` skips it if pretrained weights are given."""
-    stage_1 = models.config.stage_1
-    return models.generator is None or not (stage_1.ckpt or stage_1.params.get("pretrained_decoder_path"))
+    """Whether stage 1 trains. Given weights are fine-tuned only by the recipe `rae`, and only with training data."""
+    config = models.config
+    fine_tunes = models.generator is None and bool(config.dataset.data_dir or config.dataset.mix)
+    return config.stage_1.target != "vae" and (fine_tunes or not has_stage_1_weights(config))
 
 
 class ImageTrainer:
@@ -40,6 +44,7 @@ class ImageTrainer:
         images: ImageSet,
         evaluator: ImageEvaluator,
         discriminator: Discriminator | None,
+        repa_target: Tokenizer | None,
         loop: Loop,
         progress: Progress,
         workers: Executor | None,
@@ -47,11 +52,12 @@ class ImageTrainer:
         self.config, self.models, self.evaluator = models.config, models, evaluator
         self.loop, self.progress = loop, progress
         self.tokens = Tokens(images, models.view, models.info.size)
-        streams = {name: Stream(self.tokens, name == "autoencoder", loop.dist, workers) for name in models.named()}
+        with_pictures = {"autoencoder": True, "generator": repa_target is not None}
+        streams = {name: Stream(self.tokens, with_pictures[name], loop.dist, workers) for name in models.named()}
         decoder = DecoderObjective(models, streams["autoencoder"], evaluator.features.perceptual, discriminator, loop)
         self.stages: dict[str, DecoderObjective | GeneratorObjective] = {"autoencoder": decoder}
         if models.generator is not None:
-            self.stages["generator"] = GeneratorObjective(models, streams["generator"], loop)
+            self.stages["generator"] = GeneratorObjective(models, streams["generator"], repa_target, loop)
         for name, stream in streams.items():
             loop.track(f"{name}_stream", stream)
         loop.track("skipped", self)
@@ -101,7 +107,8 @@ class ImageTrainer:
 
     def _calibrate(self, count: int) -> None:
         """Compute the latent statistics. Every rank uses the same samples, so no synchronisation is needed."""
-        if self.models.autoencoder.calibrated:
+        view = self.models.view
+        if self.models.autoencoder.calibrated or isinstance(view, VaeView):
             return
         picks, pace = self.tokens.images.spread(count), Pace(self.progress, "measuring the latents", self.loop.seconds)
 
@@ -113,7 +120,7 @@ class ImageTrainer:
                 pace(start, len(picks))
                 self.loop.tick()
 
-        self.models.view.calibrate(batches())
+        view.calibrate(batches())
         self.models.autoencoder.calibrated.fill_(True)
         self.stages["autoencoder"].learner.ema.copy_buffers()
 
@@ -127,13 +134,16 @@ class ImageTrainer:
             done = learner.updates == budget
             stage.after_update(done)
             if not (done and last):  # After the last update, `ImageRun.conclude` does this.
-                if interval and self.step % interval == 0:
+                if is_due(self.step, interval):
                     self._evaluate(name)
-                if (done or learner.updates % training.sample_every == 0) and loop.dist.is_main:
+                if (done or is_due(learner.updates, training.sample_every)) and loop.dist.is_main:
                     kind = "samples" if name == "generator" else "reconstructions"
-                    draw = draw_samples if name == "generator" else self.evaluator.draw_reconstructions
+                    draw = self.evaluator.draw_samples if name == "generator" else self.evaluator.draw_reconstructions
                     draw(self._models("ema"), self.evaluator.path / "media" / f"{kind}_{self.step:07d}.png")
-                if learner.updates % (training.checkpoint_interval * learner.epoch_updates) == 0:
+            if is_due(learner.updates, training.checkpoint_interval * learner.epoch_updates):
+                if training.keep_interval_checkpoints:
+                    loop.save(f"{name}-epoch-{learner.updates // learner.epoch_updates:04d}")
+                elif not (done and last):
                     loop.save()
             pace(learner.updates, budget)
 

@@ -28,6 +28,7 @@ UNUSED_KEYS = (
     *(f"!dataset.{key}" for key in ("data_dir", "split", "subsets", "heldout", "seed")),
     *(f"training.{key}" for key in ("compile", "cuda_graphs", "fsdp", "num_workers", "sample_every")),
     "training.checkpoint_interval",
+    "training.keep_interval_checkpoints",
     *(f"env.{key}" for key in ("steps", "num_envs", "keys", "parallel")),
 )
 UNUSED_BY_TASK = {

@@ -1,5 +1,12 @@
 smoke: true
-training: {epochs: 3, virtual_epoch_steps: 8, batch_size: 8, global_batch_size: null, log_interval: 4, sample_every: 16}
+training:
+  epochs: 3
+  virtual_epoch_steps: 8
+  batch_size: 8
+  global_batch_size: null
+  log_interval: 4
+  sample_every: 16
+  keep_interval_checkpoints: false
 gan:
   loss: {lpips_start: 1, disc_upd_start: 1, disc_start: 2}
 eval: {num_samples: 32}

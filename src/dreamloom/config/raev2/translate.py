@@ -1,0 +1,200 @@
+"""Translating an RAEv2 file to a layer, with RAEv2's defaults for the keys that it omits."""
+
+import copy
+import logging
+from typing import get_args, get_type_hints
+
+from dreamloom.config.layers import DEFAULTS, Layer, flatten, merge, section_of
+from dreamloom.config.raev2.datasets import translate_dataset, translate_eval_datasets
+from dreamloom.config.raev2.params import decoder_sizes
+from dreamloom.config.schema import Config, OptimizerConfig, SchedulerConfig
+from dreamloom.config.typed import dotted_keys
+from dreamloom.core.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+TARGETS = {
+    "stage_1": {"stage1.RAE": "rae", "stage1.VAE": "vae"},
+    "stage_2": {"stage2.models.DDT.DiTwDDTHead": "ddt", "stage2.models.DDT.DiTwDDTHeadIG": "ddt"},
+}
+# An unknown key is dropped with a warning in these sections. In the others it could change the weights' meaning.
+LENIENT_SECTIONS = ("training", "eval", "dataset", "gan", "sampler", "guidance", "wandb")
+TRAINING_SECTIONS = ("training.", "gan.", "dataset.")
+WHOLE_DATA_SET = 10**9
+
+# Those of RAEv2's defaults that differ from the schema's.
+TRAINING_DEFAULTS = {
+    "ema_warmup": False,
+    "keep_interval_checkpoints": True,
+    "checkpoint_seconds": 1800,  # These models are gigabytes.
+}
+STAGE_2_DEFAULTS = {
+    "stage_2": {"target": "ddt"},
+    "transport": {"prediction": "velocity"},
+    "conditioning": {"text_encoder": {"model_name": "Qwen/Qwen3-0.6B", "max_length": 256}},
+    "repa": {"target_encoder": "dinov2-vit-b"},
+    "misc": {"time_dist_shift_dim": 768 * 16 * 16},
+}
+
+
+def is_raev2(layer: Layer) -> bool:
+    return any(_has_their_target(layer, name) for name in TARGETS)
+
+
+def translate(layer: Layer, trains: bool = True) -> Layer:
+    """Convert the file, and warn of what is not honoured. Unless it `trains`, training keys are not mentioned."""
+    generates = "stage_2" in layer
+    layer = {"recipe": "generate" if generates else "rae", "inherit": False} | copy.deepcopy(layer)
+    defaults: Layer = {"training": dict(TRAINING_DEFAULTS)}
+    notes = []
+    for name, known in TARGETS.items():
+        if _has_their_target(layer, name) and (target := layer[name]["target"]) not in known:
+            raise UserError(f"{name}.target '{target}' is not a model that dreamloom has. It has {', '.join(known)}.")
+    if _has_their_target(layer, "stage_1"):
+        notes += _translate_stage_1(layer, defaults)
+    if _has_their_target(layer, "stage_2"):
+        defaults = merge(defaults, copy.deepcopy(STAGE_2_DEFAULTS))
+        notes += _translate_stage_2(layer, defaults)
+    _translate_guidance(section_of(layer, "guidance"))
+    notes += translate_dataset(section_of(layer, "dataset"), "dataset")
+    eval_sets = section_of(section_of(layer, "eval"), "datasets")
+    notes += translate_eval_datasets(eval_sets, generates)
+    if eval_sets:
+        defaults["eval"] = {"num_samples": WHOLE_DATA_SET}
+    if "dataset" in layer:  # RAEv2 trains on all of it.
+        defaults["dataset"] = {"heldout": 0.0}
+    if not generates and ("gan" in layer or "dataset" in layer):
+        notes += _describe_losses(section_of(layer, "gan"))
+    for name in ("training", "gan"):
+        notes += _translate_optimisation(section_of(layer, name), name)
+    notes += _drop_unknown(layer)
+    if notes := [note for note in notes if trains or not note.startswith(TRAINING_SECTIONS)]:
+        logger.warning("These RAEv2 settings are not honoured:%s", "".join(f"\n  {note}" for note in notes))
+    return layer | {DEFAULTS: defaults}
+
+
+def _translate_stage_1(layer: Layer, defaults: Layer) -> list[str]:
+    section = layer["stage_1"]
+    section["target"] = TARGETS["stage_1"][section["target"]]
+    params = section["params"] = {"resolution": 256} | section_of(section, "params")
+    eps = params.pop("eps", 1e-5)
+    if section["target"] == "vae":  # Its latents do not depend on `eps`.
+        return []
+    if eps != 1e-5:
+        raise UserError("stage_1.params.eps would change the latents. Only 1e-5 is supported.")
+    defaults["stage_1"] = {"target": "rae", "params": {"convention": "raev2"} | decoder_sizes("vit_mae-base")}
+    notes = []
+    if params.setdefault("decoder_patch_size", 16) != 16:
+        notes.append("stage_1.params.decoder_patch_size: changes the number of tokens, not the output's size")
+    if str(params.get("encoder_name")).startswith("dinov2") and params["resolution"] not in range(256, 2**14, 256):
+        notes.append("stage_1.params.resolution: DINOv2 gives a token for each 16 pixels, not 16 for each whole 256")
+    return notes
+
+
+def _translate_stage_2(layer: Layer, defaults: Layer) -> list[str]:
+    """Move keys to where the schema has them. As in RAEv2, `params` take precedence over the other sections."""
+    target = layer["stage_2"].pop("target")  # `defaults` has ours, so that a stored run keeps its own.
+    params = layer["stage_2"]["params"] = section_of(layer["stage_2"], "params")
+    for name in ("conditioning", "repa", "misc"):
+        if not isinstance(layer.setdefault(name, {}), dict):
+            raise UserError(f"{name} must be a section, but is {layer[name]!r}.")
+    conditioning, repa, internal = layer["conditioning"], layer["repa"], layer.pop("internal_guidance", {})
+    if not isinstance(internal, dict) or internal.keys() - {"base_model_depth", "base_model_coeff"}:
+        raise UserError(f"internal_guidance takes base_model_depth and base_model_coeff, but is {internal!r}.")
+    params |= {name: value for name, value in internal.items() if value is not None and name not in params}
+    if target.endswith("IG"):
+        params.setdefault("base_model_depth", 8)
+    if params.pop("use_cfg_conds", False):
+        raise UserError("stage_2.params.use_cfg_conds makes the guidance scale an input, which dreamloom cannot do.")
+    kind = section_of(layer, "dataset").get("condition_type")
+    if kind and conditioning.get("type") == "label":
+        conditioning["type"] = kind
+    elif not kind:
+        defaults["conditioning"]["type"] = "label"
+    for theirs, section, ours in (
+        ("num_classes", layer["misc"], "num_classes"),
+        ("condition_type", conditioning, "type"),
+        ("repa_layer_depth", repa, "repa_layer_depth"),
+    ):
+        if theirs in params:
+            section[ours] = params.pop(theirs)
+    for name in ("enable_repa", "z_dim", "context_dim"):  # These follow from `repa` and the text encoder.
+        params.pop(name, None)
+    conditioning.pop("context_dim", None)
+    repa.pop("z_dim", None)
+    arch, kind = section_of(conditioning, "arch"), conditioning.get("type", kind)
+    arch.pop("num_cfg_omega_tokens", None)  # Only `use_cfg_conds` reads it.
+    action_tokens = arch.pop("n_action_tokens", 4)
+    if kind == "nwm":
+        conditioning["arch"] = arch | {"num_c_tokens": action_tokens}
+        layer["dataset"] = section_of(layer, "dataset") | {"condition_type": "nwm"}
+    notes, resolution = [], section_of(section_of(layer, "stage_1"), "params").get("resolution", 256)
+    if repa.pop("target_encoder_resolution", resolution) != resolution and repa.get("use_repa"):
+        notes.append("repa.target_encoder_resolution: the target encoder runs at the transformer's grid of tokens")
+    if kind == "text" and "qwen" not in str(section_of(conditioning, "text_encoder").get("model_name", "qwen")).lower():
+        notes.append("conditioning.text_encoder: the null text has no tokens, even if this tokenizer adds some to ''")
+    return notes
+
+
+def _translate_guidance(guidance: Layer) -> None:
+    """RAEv2 takes a scale up to 1 as off, unless `unconditional_scale` turns internal guidance on."""
+    for settings in guidance.values():
+        scale = settings.get("scale") if isinstance(settings, dict) else None
+        if isinstance(scale, int | float) and settings.get("unconditional_scale") in (None, 1):
+            settings["scale"] = max(scale, 1.0)
+
+
+def _describe_losses(gan: Layer) -> list[str]:
+    loss, notes = section_of(gan, "loss"), []
+    theirs = [f"gan.arch.{name}" for name in list(section_of(gan, "arch")) if name != "width"]
+    for key in theirs:
+        del gan["arch"][key.removeprefix("gan.arch.")]
+    if loss.get("disc_weight") != 0:
+        notes.append(
+            f"{', '.join(theirs) or 'gan.arch'}: the discriminator is dreamloom's own, on the feature network in place "
+            "of DINO ViT-S/8, so the decoder trains differently"
+        )
+    if loss.get("perceptual_weight") != 0:
+        notes.append(
+            "gan.loss.perceptual_weight: weighs LPIPS only if features.lpips_weights is set. Otherwise it weighs a "
+            "distance in the feature network, so the decoder trains differently"
+        )
+    return notes
+
+
+def _translate_optimisation(section: Layer, key: str) -> list[str]:
+    schedule, optimizer = section_of(section, "scheduler"), section_of(section, "optimizer")
+    for warmup, end in (("warmup_epochs", "decay_end_epoch"), ("warmup_steps", "decay_end_steps")):
+        first, last = (schedule.get(name, getattr(SchedulerConfig, name)) for name in (warmup, end))
+        if (
+            isinstance(first, int | float) and isinstance(last, int | float) and last < first
+        ):  # RAEv2 then has no decay phase.
+            schedule[end] = first
+    presets = get_args(get_type_hints(OptimizerConfig)["ns_coefficients_preset"])
+    if optimizer.get("ns_coefficients_preset", presets[0]) in presets:
+        return []
+    del optimizer["ns_coefficients_preset"]
+    return [f"{key}.optimizer.ns_coefficients_preset: unknown, so Muon's updates use {presets[0]}"]
+
+
+def _drop_unknown(layer: Layer) -> list[str]:
+    known, notes = list(dotted_keys(get_type_hints(Config))), []
+
+    def drop(section: Layer, prefix: str) -> None:
+        for name, value in list(section.items()):
+            key = f"{prefix}.{name}"
+            if key in known:
+                continue
+            if not any(each.startswith(f"{key}.") for each in known):
+                notes.extend(f"{each}: ignored" for each, _ in flatten({key: value}))
+                del section[name]
+            elif isinstance(value, dict):
+                drop(value, key)
+
+    for name in LENIENT_SECTIONS:
+        drop(section_of(layer, name), name)
+    return notes
+
+
+def _has_their_target(layer: Layer, name: str) -> bool:
+    return str(section_of(layer, name).get("target")).startswith(("stage1.", "stage2."))
