@@ -29,7 +29,7 @@ import dreamloom
 from dreamloom import UserError
 from dreamloom.autoencoder.rae import Tokenizer
 from dreamloom.cli.main import app
-from dreamloom.config.schema import GuidanceConfig, GuidanceRange, RepaConfig
+from dreamloom.config.schema import GuidanceConfig, GuidanceRange, InternalGuidanceRange, RepaConfig
 from dreamloom.dynamics.conditions import Condition, ConditionSpec
 from dreamloom.dynamics.generator import NoisyBatch
 from dreamloom.dynamics.transformer import FlowTransformer
@@ -63,7 +63,7 @@ class TestPieces:
         def network(x_t, t, use_condition):
             return (torch.tensor(5.0), torch.tensor(4.0)) if use_condition else (torch.tensor(2.0), torch.tensor(0.0))
 
-        config = GuidanceConfig(cfg=GuidanceRange(3, 0.2, 0.6), ig=GuidanceRange(2, 0.5, 0.9))
+        config = GuidanceConfig(cfg=GuidanceRange(3, 0.2, 0.6), ig=InternalGuidanceRange(2, 0.5, 0.9))
         values = [guided(network, config, True)(None, torch.tensor([t])).item() for t in (0.1, 0.3, 0.55, 0.7)]
         assert values == [5, 2 + 3 * (5 - 2), 4 + 3 * (6 - 4), 6]
         assert guided(network, config, False)(None, torch.tensor([0.3])) == 5

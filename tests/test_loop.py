@@ -117,6 +117,10 @@ def test_the_ema_by_hand():
         torch.nn.init.constant_(model.bias, weight)
         ema.update(updates)
         assert ema.module.bias.item() == pytest.approx(expected)
+    constant = Ema(model, decay=0.75, warmup=False)
+    torch.nn.init.constant_(model.bias, 21.0)
+    constant.update(0)
+    assert constant.module.bias.item() == pytest.approx(18.0)
 
 
 class TestCheckpoints:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dreamloom.config.schema import OptimizerConfig
-from dreamloom.training.muon import COEFFICIENTS, GMuon, orthogonalise
+from dreamloom.training.muon import COEFFICIENTS, PRESETS, GMuon, orthogonalise
 
 
 @pytest.mark.parametrize("gram", [False, True, None])
@@ -19,6 +19,15 @@ def test_against_an_svd(shape, gram):
         values = a * values + b * values**3 + c * values**5
     torch.testing.assert_close(result, u * values @ v, atol=1e-3, rtol=0)
     assert torch.linalg.matrix_norm(result - u @ v, 2).max() < 0.16
+
+
+def test_the_preset_selects_the_polynomials():
+    matrix = torch.nn.Parameter(torch.zeros(1, 25))
+    matrix.grad, value = -torch.eye(1, 25), 1.0
+    GMuon([matrix], OptimizerConfig(ns_coefficients_preset="YOU_COEFFICIENTS"), 1.0).step()
+    for a, b, c in PRESETS["YOU_COEFFICIENTS"]:
+        value = a * value + b * value**3 + c * value**5
+    assert matrix[0, 0].item() == pytest.approx(value, abs=1e-3) and value == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize("nesterov", [True, False])

@@ -1,4 +1,4 @@
-"""RAEv2's config and weight files, and the configs at its published size."""
+"""RAEv2's config files, and the configs at its published size."""
 
 import json
 import re
@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import yaml
+from raev2_files import SIZES, write_config
 
 import dreamloom
 from dreamloom import UserError
-from dreamloom.config.layers import merge, parse_overrides
 from dreamloom.config.resolve import read_request, resolve
 from dreamloom.config.updates import update_config
 from dreamloom.images.dataset_info import DatasetInfo
@@ -36,9 +36,8 @@ FILE = {
 }
 
 
-def config_of(tmp_path, changes=None):
-    (tmp_path / "theirs.yaml").write_text(yaml.safe_dump(merge(FILE, parse_overrides(changes))))
-    return resolve(read_request(tmp_path / "theirs.yaml"), {}, False)
+def config_of(tmp_path, changes=None, file=FILE, smoke=False):
+    return resolve(read_request(write_config(tmp_path, file, changes)), {}, smoke)
 
 
 def millions(module):
@@ -70,16 +69,62 @@ def test_a_file_maps_to_ours_and_what_is_left_out_is_named(tmp_path, caplog):
     assert models.autoencoder.encoder.name == "facebook/dinov2-with-registers-base"
 
 
+def test_absent_keys_take_raev2_s_defaults(tmp_path):
+    config = config_of(tmp_path, {"eval.datasets.b.metrics": None})
+    assert (config.stage_2.target, config.stage_1.params["convention"]) == ("ddt", "raev2")
+    assert (config.transport.prediction, config.misc.time_dist_shift_dim) == ("velocity", 196608)
+    assert (config.conditioning.type, config.conditioning.text_encoder.max_length) == ("label", 256)
+    assert (config.repa.target_encoder, config.training.ema_warmup, config.dataset.heldout) == (
+        "dinov2-vit-b",
+        False,
+        0,
+    )
+    assert config.eval.datasets["b"].metrics == ["fid"] and config.eval.num_samples > 50_000
+
+
+def test_keys_move_to_where_the_schema_has_them(tmp_path):
+    changes = {
+        "internal_guidance": {"base_model_depth": 3, "base_model_coeff": 0.5},
+        "stage_2.params.num_classes": 7,
+        "conditioning": {"type": "label", "arch": {"n_action_tokens": 2}},
+        "dataset.condition_type": "nwm",
+        "guidance.ig.unconditional_scale": 2.0,
+        "training.scheduler.warmup_epochs": 20,
+        "training.optimizer.ns_coefficients_preset": "YOU_COEFFICIENTS",
+    }
+    config = config_of(tmp_path, changes)
+    assert config.stage_2.params.items() >= changes["internal_guidance"].items() and config.misc.num_classes == 7
+    assert (config.conditioning.type, config.conditioning.arch.num_c_tokens) == ("nwm", 2)
+    assert (config.guidance.ig.scale, config.training.scheduler.decay_end_epoch) == (0, 20)
+    assert config.training.optimizer.ns_coefficients_preset == "YOU_COEFFICIENTS"
+
+
+def test_a_decoder_s_other_losses_are_named_unless_they_are_off(tmp_path, caplog):
+    file = {"stage_1": FILE["stage_1"], "dataset": {"data_dir": "a"}}
+    config_of(tmp_path, {"gan.loss": {"disc_weight": 0, "perceptual_weight": 0}}, file)
+    assert not caplog.text
+    config_of(tmp_path, file=file)
+    assert "gan.arch: the discriminator" in caplog.text and "LPIPS only if features.lpips_weights" in caplog.text
+
+
+def test_a_smoke_run_scores_few_samples_whatever_the_file_asks(tmp_path):
+    changes = {"eval.datasets.a.num_samples": 50_000}
+    full, smoke = (config_of(tmp_path, changes, smoke=smoke).eval for smoke in (False, True))
+    assert (full.datasets["a"].num_samples, smoke.datasets["a"].num_samples, smoke.num_samples) == (50_000, None, 32)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"stage_1.target": "stage1.VAE"}, "stage_1.target 'stage1.VAE'"),
+        ({"stage_1.target": "stage1.Flux2VAE"}, "stage_1.target 'stage1.Flux2VAE'"),
         ({"stage_1.params.encoder_name": "eupe-vit-b16"}, "not a known encoder"),
         ({"stage_1.params.decoder_config_path": "nowhere"}, "decoder_config_path (nowhere)"),
-        ({"stage_2.params.patch_size": [2, 1]}, "patch_size must be 1"),
+        ({"stage_2.params.patch_size": [2, 1]}, "patch_size must be the same"),
         ({"stage_2.params.use_wavelets": True}, "stage_2.params.use_wavelets"),
         ({"stage_2.params.in_channels": 512}, "768 channels"),
-        ({"conditioning.type": "nwm"}, "navigation"),
+        ({"stage_2.params.use_cfg_conds": True}, "use_cfg_conds"),
+        ({"internal_guidance.depth": 3}, "internal_guidance takes"),
+        ({"repa": {"use_repa": True, "layers": 2}}, "repa.layers"),
         ({"transport.path_type": "cosine"}, "transport.path_type"),
     ],
 )
@@ -120,7 +165,7 @@ def test_a_file_trains_with_its_own_decoder_and_statistics(tmp_path, tiny):
     }
     file = {
         "stage_1": {"target": "stage1.RAE", "params": params},
-        "stage_2": {"target": "stage2.models.DDT.DiTwDDTHead", "params": {"hidden_size": [16, 24], "depth": [1, 1]}},
+        "stage_2": {"target": "stage2.models.DDT.DiTwDDTHead", "params": SIZES | {"depth": [1, 1]}},
         "dataset": {"target": "imagenet", "data_dir": tiny["dataset.data_dir"], "condition_type": "label"},
         "training": {"epochs": 1},
         "sampler": {"num_steps": 1},

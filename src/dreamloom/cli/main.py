@@ -28,7 +28,11 @@ data = typer.Typer(help="Work with recordings and episode stores.", no_args_is_h
 app.add_typer(data, name="data")
 
 RunFolder = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run's folder, an export, or a Hugging Face repository that holds one.")
+    str,
+    typer.Argument(
+        metavar="RUN",
+        help="A run's folder, an export, a Hugging Face repository that holds one, or an image config with weights.",
+    ),
 ]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as eval.episodes=8.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]

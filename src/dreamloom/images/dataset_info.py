@@ -82,8 +82,9 @@ def find_dataset_info(config: Config, images: ImageSet, known: dict[str, Any] | 
     if kind == "label":
         numbered, limit = all(source.numbered for source in sources if source.labels), config.misc.num_classes
         classes = _classes(labels, numbered, limit)
-        if numbered and config.stage_2.target == "ddt":  # In RAEv2's weights, a label's number is its row.
-            classes = _numbers(limit if limit and config.stage_2.ckpt else int(classes[-1]) + 1)
+        in_range = all(label.isdecimal() and int(label) < min(limit or MAX_CLASSES, MAX_CLASSES) for label in labels)
+        if in_range and config.stage_2.target == "ddt":  # In RAEv2's weights, a label's number is its row.
+            classes = _numbers(limit if limit and config.stage_2.ckpt else max(map(int, labels)) + 1)
         return DatasetInfo((height, width), kind, classes, _evenly_spaced(sorted(labels, key=natural_order)))
     samples = (images.read(pick, None, False) for pick in images.spread(10 * EXAMPLES if kind == "text" else 0))
     texts = filter(None, (caption_of(sample) for sample in samples if sample))

@@ -178,7 +178,8 @@ def _translate_optimisation(section: Layer, key: str) -> list[str]:
 
 
 def _drop_unknown(layer: Layer) -> list[str]:
-    known, notes = list(dotted_keys(get_type_hints(Config))), []
+    known = list(dotted_keys(get_type_hints(Config)))
+    notes: list[str] = []
 
     def drop(section: Layer, prefix: str) -> None:
         for name, value in list(section.items()):
