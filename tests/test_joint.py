@@ -15,6 +15,7 @@ from dreamloom.config.defaults import OWN_PARAMS, imagination_key
 from dreamloom.core.interfaces import WorldModel
 from dreamloom.data import cache
 from dreamloom.dynamics.joint.model import JointWorldModel
+from dreamloom.dynamics.joint.plain import KNEE
 from dreamloom.policy.soft_actor_critic import SoftActorCritic
 
 EVERY_KIND = spaces.Dict(
@@ -55,6 +56,24 @@ def test_a_sequence_is_encoded_as_it_is_step_by_step(mixed):
     assert real.any() and not real.all()
     together, in_turn = (unroll(model, batch, 4)["latent"] for unroll in (JointWorldModel.unroll, WorldModel.unroll))
     torch.testing.assert_close(together[real], in_turn[real], atol=1e-4, rtol=0)
+
+
+def test_sprites_follow_an_object_and_their_change_is_in_the_latent(mixed):
+    encoder = mixed.world_model.encoder
+    first = mixed.simulator.replay.observations(np.arange(1))
+    camera = next(part for part in encoder.learned if "camera" in part.fields)
+    background = camera.decode(torch.zeros(1, camera.size))["camera"]
+    state, tracks = encoder.initial_state(1), []
+    for column in (2, 26):
+        frame = background.clone()
+        frame[:, 6:14, column : column + 8] = 255
+        latent, state = encoder.step(state, first | {"camera": frame}, torch.zeros(1, encoder.action_size))
+        values = encoder.vectors.moments.restore(KNEE * (latent[:, : encoder.sizes[0]] / KNEE).sinh())
+        tracks.append(values[0, encoder.observed :].view(2, encoder.cameras, -1, 2))
+    (before, at_rest), (after, change) = tracks
+    torch.testing.assert_close(change, after - before, atol=1e-3, rtol=0)
+    own = list(encoder.learned).index(camera)
+    assert at_rest.abs().max() < 1e-3 and change[own, :, 1].mean() > 1
 
 
 def test_the_runs_autoencoder_keeps_vectors_and_discrete_values(mixed):

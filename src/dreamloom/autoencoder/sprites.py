@@ -57,6 +57,12 @@ class SpriteCodec(nn.Module):
 
     def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Return latents [B, sprites, 2 + code] and the mean spatial variance of the attention."""
+        position, spread = self.positions(images)
+        hidden = F.silu(self.read(self._crop(images, position.detach())) + self.read_bias)
+        return torch.cat([position, torch.einsum("bsh,shc->bsc", hidden, self.to_code)], -1), spread
+
+    def positions(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return positions [B, sprites, 2] and the mean spatial variance of the attention."""
         features = rearrange(self.features(rearrange(images, "b h w c -> b c h w")), "b c h w -> b (h w) c")
         # Adding the log of the foreground energy directs attention to objects from the first update.
         energy = reduce(images.square(), "b (h y) w c -> b h (w c)", "mean", y=CELL)
@@ -66,9 +72,7 @@ class SpriteCodec(nn.Module):
             weights = logits.float().transpose(1, 2).softmax(-1)
             centre = weights @ self.grid
             spread = (weights @ self.grid.square() - centre.square()).sum(-1).mean()
-        position = POSITION_RANGE * centre
-        hidden = F.silu(self.read(self._crop(images, position.detach())) + self.read_bias)
-        return torch.cat([position, torch.einsum("bsh,shc->bsc", hidden, self.to_code)], -1), spread
+        return POSITION_RANGE * centre, spread
 
     def decode(self, latents: Tensor) -> Tensor:
         (height, width, colours), side = self.shape, self.side

@@ -18,7 +18,7 @@ IMAGINATION_KEYS = (
 OWN_PARAMS = {
     "stage_2": (
         *("width", "blocks", "code", "channels", "memory", "memory_size", "steps"),
-        *("reconstruction_weight", "reward_weight", "temperature", "code_noise", "target_gradient"),
+        *("reconstruction_weight", "reward_weight", "temperature", "code_noise", "target_gradient", "sprites"),
     ),
     "policy": ("width", "depth", "actor_width"),
 }

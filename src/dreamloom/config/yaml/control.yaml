@@ -50,7 +50,7 @@ eval:
 # Overrides when the observation has an image.
 with_cameras:
   env: {steps: 25000}
-  agent: {pool_size: 4096, world_model_updates: 64}
+  agent: {pool_size: 3072, world_model_updates: 48, catch_up: 10}
   stage_2:
     params: {width: 256, memory: 0, code: 48, steps: 6, temperature: 0.5, code_noise: 0.07, target_gradient: 1.0}
     training:

@@ -6,12 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dreamloom.autoencoder.sprites import SpriteCodec
 from dreamloom.core.batched import Observation, without_padding
 from dreamloom.core.spec import Field
 from dreamloom.nn.blocks import zeroed
 
 PATCH, STRIDE = 4, 16  # pixels in a patch's side, and in a cell of the last layer
 THUMBNAIL = 8
+SPRITE_SIZE, SPRITE_CODE = 0.375, 4  # a window's side relative to the frame's; the size of its code
 RATE = 0.002
 
 
@@ -63,16 +65,17 @@ class Renorm(nn.Module):
 
 
 class Camera(nn.Module):
-    """Encodes a frame minus the mean frame, with its change in brightness since the previous frame, and decodes both.
+    """Encodes a frame minus the background, with its change in brightness since the previous frame, and decodes both.
 
     Decoding the change keeps small moving things in the code. Frames are kept as patches, [B, H / 4, W / 4, C · 16].
+    Sprites locate objects, since a position generalises from fewer frames than the code does.
     """
 
     background: Tensor
     variance: Tensor
     count: Tensor
 
-    def __init__(self, fields: dict[str, Field], image_size: int, size: int, channels: int) -> None:
+    def __init__(self, fields: dict[str, Field], image_size: int, size: int, channels: int, sprites: int) -> None:
         super().__init__()
         self.fields, self.size = fields, size
         self.full = next(iter(fields.values())).shape[:2]
@@ -99,6 +102,9 @@ class Camera(nn.Module):
             *(Resample(channels, channels, doubles=True), nn.ReLU(inplace=True)),
             zeroed(nn.Linear(channels, values)),
         )
+        height, width = self.sides
+        side = 2 * round(SPRITE_SIZE * max(self.sides) / 2)
+        self.sprites = SpriteCodec((height, width, self.colours), sprites, SPRITE_CODE, side) if sprites else None
 
     def read(self, observation: Observation) -> Tensor:
         """Return the frames as patches [..., H / 4, W / 4, C, 16], at the modelled size."""
@@ -131,19 +137,35 @@ class Camera(nn.Module):
         code = self.norm(self.encoder(inputs).float(), update=self.training and torch.is_grad_enabled())
         return F.layer_norm(code, (self.size,))
 
+    @torch.no_grad()
+    def positions(self, inputs: Tensor) -> Tensor:
+        """Return the sprites' positions [B, 2 · sprites]. Only `sprite_error` trains them."""
+        assert self.sprites is not None
+        return self.sprites.positions(self._images(inputs))[0].flatten(1)
+
+    def sprite_error(self, pairs: Tensor) -> Tensor:
+        """Return the sprites' loss on the inputs of consecutive frames [B, 2, ...]."""
+        assert self.sprites is not None
+        images = self._images(pairs.flatten(0, 1)).unflatten(0, (-1, 2))
+        return torch.stack(list(self.sprites.loss(images, 0.1, 0.1, None).values())).sum()
+
     def errors(self, code: Tensor, inputs: Tensor) -> Tensor:
         """Return the squared error of each reconstruction, relative to the variance."""
         return F.mse_loss(self.decoder(code).float(), inputs, reduction="none").flatten(1).mean(1)
 
     def decode(self, code: Tensor) -> Observation:
-        values = (self.decoder(code) * self._scale() + self.background)[..., : -(PATCH**2)]
-        frames = values.unflatten(-1, (-1, PATCH, PATCH)).permute(0, 1, 4, 2, 5, 3).flatten(1, 2).flatten(2, 3)
+        frames = self._images(self.decoder(code) * self._scale() + self.background)
         frames = (frames if self.sides == self.full else _resize(frames, self.full)).clamp(0, 255)
         parts = frames.split([field.shape[2] for field in self.fields.values()], -1)
         return {
             key: part if field.fractional else part.round().to(torch.uint8)
             for (key, field), part in zip(self.fields.items(), parts, strict=True)
         }
+
+    def _images(self, values: Tensor) -> Tensor:
+        """Return the frames [B, H, W, C] in patches that also hold their changes."""
+        patches = values[..., : -(PATCH**2)].unflatten(-1, (-1, PATCH, PATCH))
+        return patches.permute(0, 1, 4, 2, 5, 3).flatten(1, 2).flatten(2, 3)
 
     def _scale(self) -> Tensor:
         """Return the std of each value of a patch. A still camera's change gets a tenth of the frames' std."""
@@ -154,7 +176,8 @@ class Camera(nn.Module):
     def _update(self, values: Tensor) -> None:
         self.count += 1
         weight, values = self.count.reciprocal().clamp(min=RATE), values[:: max(len(values) // 16, 1)]
-        self.background.lerp_(values.mean(0), weight)
+        # Unlike a mean, a median has no trace of moving objects.
+        self.background.lerp_(values.sort(0).values[len(values) // 2], weight)
         squares = (values - self.background).square().mean((0, 1, 2))
         self.variance.lerp_(torch.stack([squares[: -(PATCH**2)].mean(), squares[-(PATCH**2) :].mean()]), weight)
 

@@ -41,9 +41,10 @@ class JointWorldModel(WorldModel, nn.Module):
         temperature: Fraction = 1.0,
         code_noise: Weight = 0.15,
         target_gradient: Fraction = 0.4,
+        sprites: Natural = 6,
     ) -> None:
         super().__init__()
-        self.encoder = Encoder(spec, image_size, code, channels, width, memory, memory_size)
+        self.encoder = Encoder(spec, image_size, code, channels, width, memory, memory_size, sprites)
         self.steps, self.temperature = steps, temperature
         self.code_noise, self.target_gradient = code_noise, target_gradient
         self.weights = {"reconstruction": reconstruction_weight, "reward": reward_weight}
@@ -158,6 +159,8 @@ class JointWorldModel(WorldModel, nn.Module):
         metrics = {name: masked_mean(values, counted) for name, values in terms.items()}
         if encoder.learned:
             metrics["reconstruction"] = encoder.reconstruction_error(encoded)
+        if encoder.position_size:
+            metrics["sprites"] = encoder.sprite_error(encoded)
         return torch.stack([value * self.weights.get(name, 1) for name, value in metrics.items()]).sum(), metrics
 
     def _trunk(self, latent: Tensor, action: Tensor) -> Tensor:

@@ -20,16 +20,18 @@ class Vectors(nn.Module):
     high: Tensor
     bounds: Tensor
 
-    def __init__(self, fields: dict[str, Field]) -> None:
+    def __init__(self, fields: dict[str, Field], extra: int) -> None:
+        """`extra` values that are no part of the observation follow the fields'."""
         super().__init__()
-        self.fields, self.size = fields, sum(field.width for field in fields.values())
+        self.fields, self.observed = fields, sum(field.width for field in fields.values())
+        self.size = self.observed + extra
         self.moments = RunningMoments((self.size,), RATE, shared_floor=False)
         self.register_buffer("low", torch.full((self.size,), torch.finfo().max))
         self.register_buffer("high", -self.low)
         self.register_buffer("bounds", torch.zeros(2, self.size))  # of the latent
 
-    def join(self, observation: Observation) -> Tensor:
-        return torch.cat([without_padding(observation, key) for key in self.fields], -1)
+    def read(self, observation: Observation) -> list[Tensor]:
+        return [without_padding(observation, key) for key in self.fields]
 
     def encode(self, values: Tensor) -> Tensor:
         return KNEE * (self.moments(values) / KNEE).asinh()
@@ -37,7 +39,8 @@ class Vectors(nn.Module):
     def decode(self, latent: Tensor) -> Observation:
         values = self.moments.restore(KNEE * (latent / KNEE).sinh())
         values = values.where(self.high > self.low, self.moments.mean)
-        return dict(zip(self.fields, values.split([field.width for field in self.fields.values()], -1), strict=True))
+        widths = [*(field.width for field in self.fields.values()), self.size - self.observed]
+        return dict(zip(self.fields, values.split(widths, -1), strict=False))
 
     @torch.no_grad()
     def update(self, values: Tensor) -> None:
