@@ -3,13 +3,13 @@ import pytest
 import torch
 from helpers import window_model, window_state
 
-from dreamloom.autoencoder.sprites import POSITION_RANGE, SpriteCodec
 from dreamloom.core.batched import LATENT
 from dreamloom.core.interfaces import Prediction
 from dreamloom.core.spec import Field
 from dreamloom.imagination.env import ImaginedEnv
 from dreamloom.imagination.rollouts import open_loop
 from dreamloom.nn.blocks import RunningMoments
+from dreamloom.nn.sprites import POSITION_RANGE, SpriteCodec
 from dreamloom.nn.two_hot import TwoHot
 
 

@@ -8,11 +8,11 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from dreamloom.autoencoder.fields import DiscreteCodec, VectorCodec, plain_codec
-from dreamloom.autoencoder.sprites import CELL, SpriteCodec
 from dreamloom.config.typed import Count, Fraction, Length, Weight
 from dreamloom.core.batched import Metrics, Observation, real_key, without_padding
 from dreamloom.core.latent_layout import LatentLayout, Part
 from dreamloom.core.spec import Field, Spec
+from dreamloom.nn.sprites import CELL, SpriteCodec
 
 
 class _Camera(nn.Module):

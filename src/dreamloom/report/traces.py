@@ -18,8 +18,7 @@ def draw_traces(
 ) -> None:
     """Plot the fields [clips, T, D] in `names`, with a row for each dimension and a column for each clip."""
     dimensions = [(key, index) for key in names for index in range(len(names[key]))]
-    # Where not all fit, every field gets its first dimensions.
-    values = sorted(sorted(dimensions, key=lambda each: each[1])[:MAX_DIMENSIONS], key=dimensions.index)
+    values = _shown(dimensions, real)
     clips, steps, _ = real[values[0][0]].shape
     clips = min(clips, MAX_CLIPS)
     figure = Figure(figsize=(1.5 + 3 * clips, 1.2 + 1.4 * len(values)), layout="constrained")
@@ -36,3 +35,13 @@ def draw_traces(
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     with atomic(path) as partial:
         figure.savefig(partial, dpi=110)
+
+
+def _shown(dimensions: list[tuple[str, int]], real: Mapping[str, np.ndarray]) -> list[tuple[str, int]]:
+    """Choose the dimensions that fit: those that change before those that do not, and each field's first ones."""
+
+    def rank(dimension: tuple[str, int]) -> tuple[bool, int]:
+        values = real[dimension[0]][:MAX_CLIPS, :, dimension[1]]
+        return bool((values == values[:, :1]).all()), dimension[1]
+
+    return sorted(sorted(dimensions, key=rank)[:MAX_DIMENSIONS], key=dimensions.index)

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.autoencoder.sprites import SpriteCodec
 from dreamloom.core.batched import Observation, without_padding
 from dreamloom.core.spec import Field
 from dreamloom.nn.blocks import zeroed
+from dreamloom.nn.sprites import SpriteCodec
 
 PATCH, STRIDE = 4, 16  # pixels in a patch's side, and in a cell of the last layer
 THUMBNAIL = 8
