@@ -11,6 +11,7 @@ from dreamloom.core.errors import UserError
 from dreamloom.dynamics.conditions import Condition, ConditionSpec
 from dreamloom.flow.guidance import guided
 from dreamloom.flow.matching import Flow
+from dreamloom.nn.transformer import check_heads
 
 
 class NoisyBatch(NamedTuple):
@@ -36,9 +37,18 @@ class FlowGenerator(nn.Module):
     patch = 1  # the side of the square of latent tokens that one token of the network covers
 
     def __init__(
-        self, flow: Flow, condition: ConditionSpec, repa: RepaConfig, trunk_depth: int, early_depth: int | None
+        self,
+        flow: Flow,
+        condition: ConditionSpec,
+        repa: RepaConfig,
+        hidden_size: tuple[int, int],
+        num_heads: tuple[int, int],
+        trunk_depth: int,
+        early_depth: int | None,
     ) -> None:
         super().__init__()
+        for size, heads in zip(hidden_size, num_heads, strict=True):
+            check_heads(size, heads, "stage_2.params.hidden_size and num_heads", multiple=4)
         self.flow, self.conditional, self.repa_weight = flow, condition.kind != "none", repa.repa_coeff
         self.early_depth, self.aligned_depth = early_depth, repa.repa_layer_depth if repa.use_repa else None
         taps = {"stage_2.params.base_model_depth": self.early_depth, "repa.repa_layer_depth": self.aligned_depth}

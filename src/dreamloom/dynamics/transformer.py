@@ -10,7 +10,7 @@ from dreamloom.dynamics.conditions import Condition, ConditionSpec, LabelTokens,
 from dreamloom.dynamics.generator import FlowGenerator, Outputs
 from dreamloom.flow.matching import Flow
 from dreamloom.nn.blocks import zeroed
-from dreamloom.nn.transformer import Block, ModulatedBlock, Modulation, RmsNorm, Rope, check_heads, sincos_positions
+from dreamloom.nn.transformer import Block, ModulatedBlock, Modulation, RmsNorm, Rope, sincos_positions
 
 
 class FlowTransformer(FlowGenerator):
@@ -31,9 +31,7 @@ class FlowTransformer(FlowGenerator):
         mlp_ratio: Positive = 4.0,
         base_model_depth: Length | None = None,
     ) -> None:
-        super().__init__(flow, condition, repa, depth[0], base_model_depth)
-        for size, heads in zip(hidden_size, num_heads, strict=True):
-            check_heads(size, heads, "stage_2.params.hidden_size and num_heads", multiple=4)
+        super().__init__(flow, condition, repa, hidden_size, num_heads, depth[0], base_model_depth)
         channels, (width, head_width) = latent_shape[1], hidden_size
         self.time = TimeTokens(width, condition.time_tokens)
         self.condition: nn.Module | None = None

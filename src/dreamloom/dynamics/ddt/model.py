@@ -12,7 +12,7 @@ from dreamloom.dynamics.ddt.tokens import FourierTokens, LabelTokens, Navigation
 from dreamloom.dynamics.generator import FlowGenerator, Outputs
 from dreamloom.flow.matching import Flow
 from dreamloom.nn.blocks import zeroed
-from dreamloom.nn.transformer import Attention, Rope, Rotation, SwiGlu, check_heads
+from dreamloom.nn.transformer import Attention, Rope, Rotation, SwiGlu
 
 ROPE_PERIOD = 1e4
 
@@ -69,9 +69,7 @@ class DecoupledTransformer(FlowGenerator):
         base_model_depth: Length | None = None,
         base_model_coeff: Weight = 1.0,
     ) -> None:
-        super().__init__(flow, condition, repa, depth[0], base_model_depth)
-        for size, heads in zip(hidden_size, num_heads, strict=True):
-            check_heads(size, heads, "stage_2.params.hidden_size and num_heads", multiple=4)
+        super().__init__(flow, condition, repa, hidden_size, num_heads, depth[0], base_model_depth)
         patch, head_patch = (patch_size, patch_size) if isinstance(patch_size, int) else patch_size
         if patch != head_patch or grid[0] % patch or grid[1] % patch:
             raise UserError(

@@ -113,7 +113,7 @@ class Encoder(nn.Module):
             earlier = mask.shape[1] - count  # frames whose positions nothing reads
             tracks = [F.pad(each, (0, 0, earlier, 0)) for each in (positions[:, 1:], positions.diff(dim=1))]
         if update and self.vectors:
-            self.vectors.update(torch.cat([*self.vectors.read(frames), *tracks], -1)[:, -count:].flatten(0, 1))
+            self.vectors.update(self.vectors.join(frames, tracks)[:, -count:].flatten(0, 1))
         vectors, categories = self._plain(frames, tracks)
         inputs = [each.unflatten(0, (-1, length))[:, -count:] for each in inputs]
         motion = [torch.cat(codes, -1)[..., : self.camera_size].diff(dim=1), actions] if self.camera_size else []
@@ -153,9 +153,7 @@ class Encoder(nn.Module):
         return torch.cat([self.learned[index].positions(inputs[index]) for index in range(self.cameras)], 1)
 
     def _plain(self, observation: Observation, tracks: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        vectors = (
-            [self.vectors.encode(torch.cat([*self.vectors.read(observation), *tracks], -1))] if self.vectors else []
-        )
+        vectors = [self.vectors.encode(self.vectors.join(observation, tracks))] if self.vectors else []
         return vectors, [self.categories.encode(observation)] if self.categories else []
 
     def _summary(self, vectors: list[Tensor], categories: list[Tensor], frames: list[Tensor], action: Tensor) -> Tensor:

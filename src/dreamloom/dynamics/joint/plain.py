@@ -23,15 +23,14 @@ class Vectors(nn.Module):
     def __init__(self, fields: dict[str, Field], extra: int) -> None:
         """`extra` values that are no part of the observation follow the fields'."""
         super().__init__()
-        self.fields, self.observed = fields, sum(field.width for field in fields.values())
-        self.size = self.observed + extra
+        self.fields, self.size = fields, sum(field.width for field in fields.values()) + extra
         self.moments = RunningMoments((self.size,), RATE, shared_floor=False)
         self.register_buffer("low", torch.full((self.size,), torch.finfo().max))
         self.register_buffer("high", -self.low)
         self.register_buffer("bounds", torch.zeros(2, self.size))  # of the latent
 
-    def read(self, observation: Observation) -> list[Tensor]:
-        return [without_padding(observation, key) for key in self.fields]
+    def join(self, observation: Observation, extra: list[Tensor]) -> Tensor:
+        return torch.cat([*(without_padding(observation, key) for key in self.fields), *extra], -1)
 
     def encode(self, values: Tensor) -> Tensor:
         return KNEE * (self.moments(values) / KNEE).asinh()
@@ -39,8 +38,9 @@ class Vectors(nn.Module):
     def decode(self, latent: Tensor) -> Observation:
         values = self.moments.restore(KNEE * (latent / KNEE).sinh())
         values = values.where(self.high > self.low, self.moments.mean)
-        widths = [*(field.width for field in self.fields.values()), self.size - self.observed]
-        return dict(zip(self.fields, values.split(widths, -1), strict=False))
+        widths = [field.width for field in self.fields.values()]
+        *parts, _ = values.split([*widths, self.size - sum(widths)], -1)
+        return dict(zip(self.fields, parts, strict=True))
 
     @torch.no_grad()
     def update(self, values: Tensor) -> None:
