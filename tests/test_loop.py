@@ -123,6 +123,16 @@ def test_the_ema_by_hand():
     assert constant.module.bias.item() == pytest.approx(18.0)
 
 
+def test_a_child_can_have_its_own_ema_decay():
+    model = torch.nn.ModuleDict({"slow": line(), "slower": line()})
+    model.ema_decays = {"slower": 0.9}
+    ema, start = Ema(model, decay=0.5, warmup=False), model.slow.bias.item()
+    for child in model.values():
+        torch.nn.init.constant_(child.bias, start + 10)
+    ema.update(0)
+    assert [child.bias.item() - start for child in ema.module.values()] == pytest.approx([5, 1])
+
+
 class TestCheckpoints:
     def test_nested_state_returns_and_old_files_go(self, tmp_path):
         checkpoints = Checkpoints(tmp_path, keep=2)

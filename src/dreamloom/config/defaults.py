@@ -20,7 +20,7 @@ OWN_PARAMS = {
         *("width", "blocks", "code", "channels", "memory", "memory_size", "steps"),
         *("reconstruction_weight", "reward_weight", "temperature", "code_noise", "target_gradient", "sprites"),
     ),
-    "policy": ("width", "depth", "actor_width"),
+    "policy": ("width", "depth", "actor_width", "actor_decay"),
 }
 
 

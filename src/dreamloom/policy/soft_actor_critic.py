@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Count, Length
+from dreamloom.config.typed import Count, Fraction, Length
 from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.spec import Spec
 from dreamloom.nn.blocks import mlp, zeroed
@@ -42,10 +42,18 @@ class SoftActorCritic(nn.Module):
     reward_scale: Tensor
 
     def __init__(
-        self, spec: Spec, latent_shape: tuple[int, int], width: Count = 128, depth: Length = 2, actor_width: Count = 128
+        self,
+        spec: Spec,
+        latent_shape: tuple[int, int],
+        width: Count = 128,
+        depth: Length = 2,
+        actor_width: Count = 128,
+        actor_decay: Fraction = 0.999,
     ) -> None:
         super().__init__()
         size, self.action = math.prod(latent_shape), spec.action
+        # Training never reads the actor's EMA, so it can be slow. It is the policy that is evaluated and exported.
+        self.ema_decays = {"actor": actor_decay}
         self.head = ActionHead(spec.action, "tanh_normal", "state", None)
         self.actor = nn.Sequential(mlp(size, actor_width, depth), zeroed(nn.Linear(actor_width, self.head.size)))
         inputs, outputs = (size, 1 + spec.action.width) if spec.action.classes else (size + spec.action.width, 1)

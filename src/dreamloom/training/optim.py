@@ -58,6 +58,8 @@ class Ema:
 
     Buffers are copied, except those of submodules with `averaged_in_ema`. A target critic needs its normalisers to
     lag with its weights, or its values would follow the online critic's scale at once.
+
+    A module's `ema_decays` maps the names of its children to decays of their own.
     """
 
     def __init__(self, module: nn.Module, decay: float, warmup: bool = True) -> None:
@@ -66,9 +68,15 @@ class Ema:
         self._source = module
 
     @functools.cached_property
-    def _parameters(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """The averaged and the online parameters. Listed at the first update, since sharding replaces the latter."""
-        return list(self.module.parameters()), list(self._source.parameters())
+    def _parameters(self) -> dict[float, tuple[list[torch.Tensor], list[torch.Tensor]]]:
+        """The averaged and the online parameters by decay. Listed late, since sharding replaces the latter."""
+        groups: dict[float, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+        decays = getattr(self.module, "ema_decays", {})
+        for (name, average), online in zip(self.module.named_parameters(), self._source.parameters(), strict=True):
+            averages, current = groups.setdefault(decays.get(name.partition(".")[0], self.decay), ([], []))
+            averages.append(average)
+            current.append(online)
+        return groups
 
     @functools.cached_property
     def _with_buffers(self) -> list[tuple[nn.Module, nn.Module]]:
@@ -78,17 +86,18 @@ class Ema:
     @torch.no_grad()
     def update(self, updates: int) -> None:
         """Average the weights. With `warmup` the decay is min(`decay`, n / (n + 9)), so the initial ones fade fast."""
-        averages, current = self._parameters
-        weight = 1 - min(self.decay, updates / (updates + 9) if self.warmup else 1)
-        if current and type(current[0]) is nn.Parameter:
-            torch._foreach_lerp_(averages, current, weight)
-        else:  # Sharded weights are gathered one at a time.
-            for average, parameter in zip(averages, current, strict=True):
-                average.lerp_(unshard(parameter), weight)
+        limit = updates / (updates + 9) if self.warmup else 1
+        for decay, (averages, current) in self._parameters.items():
+            weight = 1 - min(decay, limit)
+            if type(current[0]) is nn.Parameter:
+                torch._foreach_lerp_(averages, current, weight)
+            else:  # Sharded weights are gathered one at a time.
+                for average, parameter in zip(averages, current, strict=True):
+                    average.lerp_(unshard(parameter), weight)
         for target, source in self._with_buffers:
             averaged = getattr(source, "averaged_in_ema", False)
             for old, new in zip(target.buffers(recurse=False), source.buffers(recurse=False), strict=True):
-                old.copy_(old.lerp(new, weight) if averaged else new)
+                old.copy_(old.lerp(new, 1 - min(self.decay, limit)) if averaged else new)
 
     def copy_buffers(self) -> None:
         for target, source in zip(self.module.buffers(), self._source.buffers(), strict=True):
