@@ -1,5 +1,6 @@
 """The joint world model, and how the replay buffer feeds it."""
 
+import copy
 import inspect
 
 import numpy as np
@@ -62,7 +63,7 @@ def test_sprites_follow_an_object_and_their_change_is_in_the_latent(mixed):
     encoder = mixed.world_model.encoder
     first = mixed.simulator.replay.observations(np.arange(1))
     camera = next(part for part in encoder.learned if "camera" in part.fields)
-    background = camera.decode(torch.zeros(1, camera.size))["camera"]
+    background = camera.decode(torch.zeros(1, camera.size), torch.zeros(1, 12))["camera"]
     state, tracks = encoder.initial_state(1), []
     for column in (2, 26):
         frame = background.clone()
@@ -74,6 +75,20 @@ def test_sprites_follow_an_object_and_their_change_is_in_the_latent(mixed):
     torch.testing.assert_close(change, after - before, atol=1e-3, rtol=0)
     own = list(encoder.learned).index(camera)
     assert at_rest.abs().max() < 1e-3 and change[own, :, 1].mean() > 1
+
+
+@pytest.mark.parametrize(("drawing_error", "follows_sprites"), [(0.3, True), (0.6, False)])
+def test_sprites_draw_a_camera_only_if_they_explain_nearly_as_much_as_its_code(mixed, drawing_error, follows_sprites):
+    encoder = copy.deepcopy(mixed.world_model.encoder)
+    own, camera = next(each for each in enumerate(encoder.learned) if "camera" in each[1].fields)
+    assert camera.code_error != 1 and camera.drawing_error != 1
+    camera.code_error.fill_(0.2)
+    camera.drawing_error.fill_(drawing_error)
+    latents = torch.randn(1, encoder.latent_shape[1]).repeat(3, 1)
+    latents[1, encoder.observed + 12 * own :][:12] += 2
+    latents[2, encoder.sizes[0] + camera.size * own :][: camera.size] *= -1
+    frame, moved, recoded = encoder.decode(latents)["camera"]
+    assert (not moved.equal(frame), recoded.equal(frame)) == (follows_sprites, follows_sprites)
 
 
 def test_the_runs_autoencoder_keeps_vectors_and_discrete_values(mixed):

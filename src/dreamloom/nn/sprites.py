@@ -86,8 +86,13 @@ class SpriteCodec(nn.Module):
 
     def loss(self, pairs: Tensor, noise: float, smoothness: float, real: Tensor | None) -> Metrics:
         """Return the weighted loss terms for consecutive images [B, 2, H, W, C], masked by `real` [2B, H, W, C]."""
+        return self.penalties(pairs, *self.encode(pairs.flatten(0, 1)), noise, smoothness, real)
+
+    def penalties(
+        self, pairs: Tensor, latents: Tensor, spread: Tensor, noise: float, smoothness: float, real: Tensor | None
+    ) -> Metrics:
+        """Return the terms of `loss` for images that are already encoded."""
         images = pairs.flatten(0, 1)
-        latents, spread = self.encode(images)
         jitter = noise * torch.randn_like(latents)
         jitter[..., :2] *= 0.2  # Positions must stay precise.
         error = self.decode(latents + jitter) - images

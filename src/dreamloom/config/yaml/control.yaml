@@ -57,4 +57,4 @@ with_cameras:
       batch_size: 12
       optimizer: {lr: 4.0e-3}
       lr_halving_steps: 8000
-  eval: {episodes: 10, noop_episodes: 2, heldout_steps: 1000}
+  eval: {episodes: 10, noop_episodes: 5, heldout_steps: 1000}

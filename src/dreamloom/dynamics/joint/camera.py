@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from dreamloom.core.batched import Observation, without_padding
 from dreamloom.core.spec import Field
-from dreamloom.nn.blocks import zeroed
+from dreamloom.nn.blocks import mlp, zeroed
 from dreamloom.nn.sprites import SpriteCodec
 
 PATCH, STRIDE = 4, 16  # pixels in a patch's side, and in a cell of the last layer
 THUMBNAIL = 8
 SPRITE_SIZE, SPRITE_CODE = 0.375, 4  # a window's side relative to the frame's; the size of its code
-RATE = 0.002
+RATE, ERROR_RATE = 0.002, 0.02
+SPRITE_MARGIN = 0.15  # the share of the frames' variance that drawing with sprites may give up
 
 
 class Resample(nn.Module):
@@ -68,12 +69,15 @@ class Camera(nn.Module):
     """Encodes a frame minus the background, with its change in brightness since the previous frame, and decodes both.
 
     Decoding the change keeps small moving things in the code. Frames are kept as patches, [B, H / 4, W / 4, C · 16].
-    Sprites locate objects, since a position generalises from fewer frames than the code does.
+    Sprites locate objects, since a position generalises from fewer frames than the code does. They also stay sharp
+    where a predicted code blurs, so they draw the frame if their positions explain nearly as much of it as the code.
     """
 
     background: Tensor
     variance: Tensor
     count: Tensor
+    code_error: Tensor
+    drawing_error: Tensor
 
     def __init__(self, fields: dict[str, Field], image_size: int, size: int, channels: int, sprites: int) -> None:
         super().__init__()
@@ -105,6 +109,10 @@ class Camera(nn.Module):
         height, width = self.sides
         side = 2 * round(SPRITE_SIZE * max(self.sides) / 2)
         self.sprites = SpriteCodec((height, width, self.colours), sprites, SPRITE_CODE, side) if sprites else None
+        if sprites:
+            self.appearance = nn.Sequential(mlp(2 * sprites, 64, 2), zeroed(nn.Linear(64, SPRITE_CODE * sprites)))
+        for name in ("code_error", "drawing_error"):  # running means, relative to the variance
+            self.register_buffer(name, torch.ones(()))
 
     def read(self, observation: Observation) -> Tensor:
         """Return the frames as patches [..., H / 4, W / 4, C, 16], at the modelled size."""
@@ -147,20 +155,39 @@ class Camera(nn.Module):
         """Return the sprites' loss on the inputs of consecutive frames [B, 2, ...]."""
         assert self.sprites is not None
         images = self._images(pairs.flatten(0, 1)).unflatten(0, (-1, 2))
-        return torch.stack(list(self.sprites.loss(images, 0.1, 0.1, None).values())).sum()
+        latents, spread = self.sprites.encode(images.flatten(0, 1))
+        terms = self.sprites.penalties(images, latents, spread, 0.1, 0.1, None)
+        guess = self._with_appearance(latents[..., :2].detach().flatten(1))
+        terms["appearance"] = F.mse_loss(guess, latents.detach())
+        if self.training:
+            with torch.no_grad():
+                self.drawing_error.lerp_(F.mse_loss(self.sprites.decode(guess[::2]), images[:, 0]), ERROR_RATE)
+        return torch.stack(list(terms.values())).sum()
 
     def errors(self, code: Tensor, inputs: Tensor) -> Tensor:
         """Return the squared error of each reconstruction, relative to the variance."""
-        return F.mse_loss(self.decoder(code).float(), inputs, reduction="none").flatten(1).mean(1)
+        errors = F.mse_loss(self.decoder(code).float(), inputs, reduction="none")
+        if self.training:
+            self.code_error.lerp_(errors.detach()[..., : -(PATCH**2)].mean(), ERROR_RATE)
+        return errors.flatten(1).mean(1)
 
-    def decode(self, code: Tensor) -> Observation:
-        frames = self._images(self.decoder(code) * self._scale() + self.background)
+    def decode(self, code: Tensor, positions: Tensor) -> Observation:
+        frames = self._images(self.decoder(code))
+        if self.sprites:
+            drawn = self.sprites.decode(self._with_appearance(positions))
+            frames = drawn.where(self.drawing_error < self.code_error + SPRITE_MARGIN, frames)
+        frames = frames * self._scale()[0] + self._images(self.background[None])
         frames = (frames if self.sides == self.full else _resize(frames, self.full)).clamp(0, 255)
         parts = frames.split([field.shape[2] for field in self.fields.values()], -1)
         return {
             key: part if field.fractional else part.round().to(torch.uint8)
             for (key, field), part in zip(self.fields.items(), parts, strict=True)
         }
+
+    def _with_appearance(self, positions: Tensor) -> Tensor:
+        """Return the sprites' latents [B, sprites, 2 + code], with each code inferred from all the positions."""
+        codes = self.appearance(positions).float().unflatten(1, (-1, SPRITE_CODE))
+        return torch.cat([positions.unflatten(1, (-1, 2)), codes], 2)
 
     def _images(self, values: Tensor) -> Tensor:
         """Return the frames [B, H, W, C] in patches that also hold their changes."""

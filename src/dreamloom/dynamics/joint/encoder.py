@@ -143,10 +143,12 @@ class Encoder(nn.Module):
 
     def decode(self, latents: Tensor) -> Observation:
         vectors, codes, _, categories, _ = latents.flatten(1).split(self.sizes, 1)
-        fields = self.vectors.decode(vectors) if self.vectors else {}
+        fields, tracks = self.vectors.decode(vectors) if self.vectors else ({}, vectors)
         fields |= self.categories.decode(categories) if self.categories else {}
-        for part, code in zip(self.learned, codes.chunk(len(self.learned), 1) if self.learned else (), strict=True):
-            fields |= part.decode(code)
+        size = self.position_size // max(self.cameras, 1)
+        for index, code in enumerate(codes.chunk(len(self.learned), 1) if self.learned else ()):
+            positions = [tracks[:, index * size : (index + 1) * size]] if index < self.cameras else []
+            fields |= self.learned[index].decode(code, *positions)
         return fields
 
     def _positions(self, inputs: list[Tensor]) -> Tensor:

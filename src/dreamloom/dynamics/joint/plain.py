@@ -35,12 +35,13 @@ class Vectors(nn.Module):
     def encode(self, values: Tensor) -> Tensor:
         return KNEE * (self.moments(values) / KNEE).asinh()
 
-    def decode(self, latent: Tensor) -> Observation:
+    def decode(self, latent: Tensor) -> tuple[Observation, Tensor]:
+        """Return the fields and the `extra` values."""
         values = self.moments.restore(KNEE * (latent / KNEE).sinh())
         values = values.where(self.high > self.low, self.moments.mean)
         widths = [field.width for field in self.fields.values()]
-        *parts, _ = values.split([*widths, self.size - sum(widths)], -1)
-        return dict(zip(self.fields, parts, strict=True))
+        *parts, extra = values.split([*widths, self.size - sum(widths)], -1)
+        return dict(zip(self.fields, parts, strict=True)), extra
 
     @torch.no_grad()
     def update(self, values: Tensor) -> None:
