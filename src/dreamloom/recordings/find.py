@@ -5,20 +5,28 @@ from pathlib import Path
 
 from dreamloom.data.files import read_text
 from dreamloom.data.folders import walk
-from dreamloom.recordings import nwm
+from dreamloom.recordings import hdf5, nwm
 from dreamloom.recordings.diamond import holds_episode, is_diamond, read_diamond
+from dreamloom.recordings.diffusion_policy import is_replay_buffer, read_replay_buffer
 from dreamloom.recordings.droid import is_droid, read_droid
 from dreamloom.recordings.lerobot import is_lerobot, read_lerobot
 from dreamloom.recordings.minari import is_minari, read_minari
 from dreamloom.recordings.plain import read_videos
 from dreamloom.recordings.recording import Reading, Source
 
-_FOLDER_FORMATS = ((is_lerobot, read_lerobot), (is_droid, read_droid), (is_minari, read_minari))
+_FOLDER_FORMATS = (
+    (is_lerobot, read_lerobot),
+    (is_droid, read_droid),
+    (is_minari, read_minari),
+    (is_replay_buffer, read_replay_buffer),
+)
 
 
 def find_sources(path: Path, reading: Reading) -> list[Source]:
     """Return the data sets under `path`, in any mix of formats. A single video with its table is a data set too."""
     if path.is_file():
+        if in_arrays := _array_sources([path], reading):
+            return in_arrays
         beside = [path.with_name(name) for name in dict.fromkeys([path.name, *next(walk(path.parent))[1]])]
         params = dataclasses.replace(reading.params, episodes="files")
         source = read_videos(path.parent, {path.parent: beside}, reading._replace(params=params))
@@ -46,9 +54,19 @@ def find_sources(path: Path, reading: Reading) -> list[Source]:
         else:
             others[folder] = files
         seen.add(folder.resolve())
+    sources += _array_sources([file for files in others.values() for file in files], reading)
+    previews = hdf5.previews(sources)
+    others = {folder: [file for file in files if file not in previews] for folder, files in others.items()}
     lists = [file for files in others.values() for file in files if file.name.lower() == nwm.NAMES]
     sources += [nwm.read_trajectories(path, trajectories, lists, reading), read_videos(path, others, reading)]
     # Beside videos, a file such as 7.pt is usually a cache of latents, so its keys are checked.
     numbered = [file for files in others.values() for file in files if is_diamond(file)]
     alone = not any(source.entries for source in sources)
     return [*sources, read_diamond([file for file in numbered if alone or holds_episode(file)])]
+
+
+def _array_sources(files: list[Path], reading: Reading) -> list[Source]:
+    sources = hdf5.read_hdf5([file for file in files if file.suffix.lower() in hdf5.SUFFIXES], reading)
+    zips = (file for file in files if file.suffix.lower() == ".zip")
+    sources += [read_replay_buffer(file, reading) for file in zips if is_replay_buffer(file)]
+    return [source for source in sources if source.entries]

@@ -6,11 +6,11 @@ from pathlib import Path
 from dreamloom.data.account import Account, kind_of
 from dreamloom.data.files import LFS_ADVICE, is_lfs_pointer
 from dreamloom.data.folders import walk
-from dreamloom.recordings import tables, video
+from dreamloom.recordings import hdf5, tables, video
 from dreamloom.recordings.plain import TEXT_SUFFIXES
 
 _OTHER_VIDEOS = (".h264", ".264", ".h265", ".hevc", ".m2v", ".mjpeg", ".mjpg", ".gif", ".r3d", ".braw", ".insv", ".svo")
-_OTHER_DATA = (".h5", ".hdf5", ".mat", ".pkl", ".pickle", ".feather", ".bag", ".mcap", ".tfrecord", ".zip", ".tar")
+_OTHER_DATA = (".mat", ".pkl", ".pickle", ".feather", ".bag", ".mcap", ".tfrecord", ".zip", ".tar")
 
 
 def account_for_files(root: Path, used: set[Path], unreadable: set[Path], pairs: bool, account: Account) -> list[str]:
@@ -45,6 +45,8 @@ def _advice(path: Path, pairs: bool) -> str | None:
         is_about_the_set = path.parent.name == "meta" or path.name.lower().startswith(("readme", "licen", "~$"))
         advice = "Name a table or a text after its video, or 'actions' in an episode's folder"
         return advice if pairs and not is_about_the_set else None
+    if suffix in hdf5.SUFFIXES:
+        return "dreamloom reads HDF5 in the layouts of robomimic, ALOHA and Minari"
     if suffix in _OTHER_DATA:
         return "dreamloom does not read that format. Unpack it, or save its actions as CSV, NPZ or Parquet"
     if suffix not in video.SUFFIXES and (suffix in _OTHER_VIDEOS or "video/" in str(mimetypes.guess_type(path)[0])):

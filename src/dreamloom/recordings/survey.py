@@ -71,7 +71,8 @@ class Survey:
         if not sources:
             warnings = account_for_files(self.path, set(), set(), False, self._account)
             found = warnings[0] if warnings else f"It has {self._account.describe_skipped()[:500] or 'no files'}."
-            advice = "dreamloom reads videos, LeRobot, DROID, Minari, DIAMOND and NWM data; see docs/recordings.md"
+            formats = "videos, LeRobot, DROID, robomimic, ALOHA, Diffusion Policy, Minari, DIAMOND and NWM data"
+            advice = f"dreamloom reads {formats}; see docs/recordings.md"
             raise NoRecordings(f"{self.path} holds no recordings and is not an episode store. {found} {advice}.")
         self.format = " + ".join(dict.fromkeys(source.format for source in sources))
         entries = [entry for source in sources for entry in source.entries]

@@ -39,6 +39,16 @@ def decode_picture(content: bytes, size: Sequence[int] | None = None, longest: i
             picture = _as_rgb(ImageOps.exif_transpose(opened), getattr(opened, "tag_v2", {}))
     except Exception as error:  # Damaged files raise many kinds of error.
         raise CorruptError(str(error) or type(error).__name__) from None
+    return _fitted(picture, size)
+
+
+def picture_from(values: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """Return uint8 [H, W, 3] of the given size, for grey, RGB or RGBA samples [H, W, C] of any numeric type."""
+    levels = values if values.dtype == np.uint8 else _levels_of(values)
+    return _fitted(_as_rgb(Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels), {}), size)
+
+
+def _fitted(picture: Image.Image, size: Sequence[int] | None) -> np.ndarray:
     if size and picture.size != (size[1], size[0]):
         picture = ImageOps.fit(picture, (size[1], size[0]), Image.Resampling.BICUBIC)
     return np.asarray(picture)
