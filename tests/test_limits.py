@@ -90,6 +90,13 @@ def test_ordinary_aliases_and_references_still_work(tmp_path):
     assert interpolate(read_layer(tmp_path / "a.yaml"))["c"] == {"b": [1, 2], "d": 2, "e": [1, 2]}
 
 
+def test_reading_and_interpolating_return_copies(tmp_path):
+    (tmp_path / "a.yaml").write_text("a: {b: [1, 2]}")
+    layer = read_layer(tmp_path / "a.yaml")
+    interpolate(layer)["a"]["b"].clear()
+    assert layer["a"]["b"].pop() == 2 and read_layer(tmp_path / "a.yaml") == {"a": {"b": [1, 2]}}
+
+
 def test_deep_overrides_are_refused():
     endless = {}
     endless["env"] = endless

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import io
 import logging
 import re
@@ -31,7 +32,7 @@ def read_layer(path: Path) -> Layer:
         with path.open("rb") as file:  # As bytes, so that the YAML reader finds the encoding from a BOM.
             text = file.read(MAX_BYTES + 1)
         check_yaml(text, str(path))
-        layer = OmegaConf.to_container(OmegaConf.load(io.BytesIO(text)))
+        layer = copy.deepcopy(_parse_yaml(text))
     except yaml.MarkedYAMLError as error:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         invisible = b"\t" in path.read_bytes() or "\N{NO-BREAK SPACE}".encode() in path.read_bytes()
@@ -109,6 +110,8 @@ def apply_layer(base: Layer, layer: Layer) -> Layer:
 def interpolate(layer: Layer) -> Layer:
     """Expand each `${...}`."""
     check_values(layer, "The config", interpolated=True)
+    if _is_plain(layer):  # OmegaConf would take a tenth of a second to return the same values.
+        return escape(layer)  # Nothing needs escaping, so this is a copy.
     try:
         return cast(Layer, OmegaConf.to_container(OmegaConf.create(layer), resolve=True))
     except OmegaConfBaseException as error:
@@ -144,6 +147,23 @@ def changed_keys(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:
 
 def to_yaml(config: Config) -> str:
     return OmegaConf.to_yaml(dataclasses.asdict(config))
+
+
+@functools.lru_cache(maxsize=16)
+def _parse_yaml(text: bytes) -> Any:
+    """Parse a config. It is cached, since resuming, loading and reporting all read a run's config."""
+    return OmegaConf.to_container(OmegaConf.load(io.BytesIO(text)))
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a value holds only JSON's types, and no text that OmegaConf treats specially."""
+    if type(value) is dict:
+        return all(type(key) is str and _is_plain(item) for key, item in value.items())
+    if type(value) is list:
+        return all(map(_is_plain, value))
+    if type(value) is str:
+        return "${" not in value and "???" not in value
+    return value is None or type(value) in (bool, int, float)
 
 
 def _nest(values: Mapping[str, Any], source: str) -> Layer:

@@ -171,6 +171,8 @@ def _convert_scalar(kind: type, value: Any, key: str) -> Any:
         return value  # OmegaConf would expand a ${...} in a stored run's text.
     if type(value) is kind and (not isinstance(value, float) or math.isfinite(value)):
         return value  # The common case; OmegaConf takes milliseconds for each value.
+    if kind is float and type(value) is int and abs(value) < 2**53:
+        return float(value)
     node = OmegaConf.structured(dataclasses.make_dataclass("Setting", [("value", kind)]))
     try:
         if isinstance(value, str) and "${" in value:

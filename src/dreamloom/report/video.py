@@ -1,5 +1,6 @@
 """Real frames beside predicted ones, as a video and as a still."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
@@ -108,9 +109,17 @@ def _panel(frame: np.ndarray, label: str, height: int) -> Image.Image:
     picture = Image.fromarray(as_rgb(frame))
     width = 2 * max(round(picture.width * height / picture.height / 2), 1)  # H.264 needs even sides.
     panel = Image.new("RGB", (width, height + LABEL_HEIGHT), "#111111")
+    panel.paste(_label(label, width))
     panel.paste(picture.resize((width, height), Image.Resampling.NEAREST), (0, LABEL_HEIGHT))
-    ImageDraw.Draw(panel).text((6, 5), label, "white", ImageFont.load_default(15))
     return panel
+
+
+@functools.lru_cache(maxsize=128)
+def _label(text: str, width: int) -> Image.Image:
+    """Draw the strip above a panel. It is cached, since every clip of a video repeats the same labels."""
+    strip = Image.new("RGB", (width, LABEL_HEIGHT), "#111111")
+    ImageDraw.Draw(strip).text((6, 5), text, "white", ImageFont.load_default(15))
+    return strip
 
 
 def _tile(rows: list[list[Image.Image]]) -> Image.Image:
