@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 LOWEST ?= .venv-lowest
 
+# Without cached bytecode, each process that a test starts would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test quick lint pytest lowest system-packages
 
 # Run it again to resume; delete runs/demo to start afresh.
