@@ -11,10 +11,10 @@ from stable_baselines3.common.monitor import Monitor
 import dreamloom
 
 
-def ppo_score(run: dreamloom.Run, steps: int = 50_000) -> float:
+def ppo_score(run: dreamloom.Run, steps: int = 50_000, episodes: int = 32) -> float:
     learned = make_vec_env(run.make_env, n_envs=4)
     agent = PPO("MlpPolicy", learned, n_steps=512, seed=run.config.training.global_seed, device="cpu").learn(steps)
-    return evaluate_policy(agent, Monitor(gym.make("CartPole-v1")), n_eval_episodes=32)[0]
+    return evaluate_policy(agent, Monitor(gym.make("CartPole-v1")), n_eval_episodes=episodes)[0]
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ def pytest_collection_finish():
 def _save_time(request):
     """Build every matplotlib figure but render none, which would be a third of a tiny run, and skip disk flushes.
 
-    The test of the installed wheel runs in a process of its own, and looks at a rendered chart.
+    Videos are encoded at a small size, and `bench` times one call and a small matrix. The test of the installed wheel
+    runs in a process of its own, and looks at a rendered chart and a video of full size.
     """
 
     def skip(*_):
@@ -44,6 +45,9 @@ def _save_time(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **options: Image.new("L", (1, 1)).save(path))
         patch.setattr("os.fsync", lambda descriptor: None)
+        patch.setattr("dreamloom.report.video.PANEL_HEIGHT", 32)
+        patch.setattr("dreamloom.evaluation.speed.BLOCK_SECONDS", 0)
+        patch.setattr("dreamloom.evaluation.speed.MATMUL_SIDE", 64)
         if request.config.option.quick:
             patch.setattr("dreamloom.api.train.Loop", skip)
         yield

@@ -97,6 +97,11 @@ def train_tiny(out, overrides=None, recipe="atari", **options):
     return dreamloom.train(recipe, settings, out, **{"progress": False} | options)
 
 
+def train_brief(out, overrides=None):
+    """For tests that need a finished run, whatever it has played."""
+    return train_tiny(out, BRIEF | (overrides or {}))
+
+
 SMALL_CONTROL = {
     "env.id": "toys:Slider-v0",
     "env.steps": 1500,

@@ -14,8 +14,8 @@ from dreamloom.api.suite import Entry, run_processes
 from dreamloom.envs.atari import find_rom
 from dreamloom.evaluation.atari100k import REFERENCE, summarise
 
-SHORT = ["env.steps=200", "eval.max_episode_steps=20", "eval.heldout_steps=20", "training.batch_size=8"]
-SHORT += ["env.num_envs=2", "eval.episodes=1", "agent.warmup_steps=100", "eval.windows=2", "stage_2.params.width=32"]
+SHORT = ["env.steps=40", "eval.max_episode_steps=5", "eval.heldout_steps=5", "training.batch_size=8"]
+SHORT += ["env.num_envs=2", "eval.episodes=1", "agent.warmup_steps=40", "eval.windows=2", "stage_2.params.width=32"]
 
 
 def raw(game, *normalised):

@@ -8,7 +8,7 @@ from pathlib import Path
 import av
 import pytest
 import yaml
-from helpers import cli, train_tiny
+from helpers import cli, train_brief
 from PIL import Image
 
 ROOT = Path(__file__).parents[1]
@@ -36,9 +36,9 @@ def test_a_mistake_is_one_line_and_status_2(tmp_path, arguments, message):
 
 
 def test_json_is_all_that_reaches_standard_output(tmp_path):
-    run = train_tiny(tmp_path, {"env.id": "toys:StandStill-v0"})
+    run = train_brief(tmp_path, {"env.id": "toys:StandStill-v0"})
     scores = json.loads(cli("eval", tmp_path, "eval.episodes=3", "--json").stdout)
-    assert (scores["episodes"], scores["env_steps"]) == (3, 400)
+    assert (scores["episodes"], scores["env_steps"]) == (3, 60)
     assert {"return_mean", "return_std", "random_return_mean", "train_seconds"} < scores.keys()
     speed = json.loads(cli("bench", tmp_path, "--json").stdout)
     layers = [module for part in (run.world_model, run.policy.actor) for module in part.modules()]
@@ -67,7 +67,7 @@ def test_a_wheel_and_a_git_url_install_and_train_outside_the_checkout(tmp_path):
 
     pip("wheel", source, "--wheel-dir", tmp_path)
     pip("install", next(tmp_path.glob("*.whl")), "--target", tmp_path / "wheel")
-    pip("install", f"git+{source.as_uri()}", "--target", tmp_path / "git")
+    pip("install", f"git+{source.as_uri()}", "--target", tmp_path / "git", "--no-compile")
     work.mkdir()
 
     def installed(origin, *arguments):
@@ -86,8 +86,12 @@ def test_a_wheel_and_a_git_url_install_and_train_outside_the_checkout(tmp_path):
         "atari",
         "env.id=Pong",
         "env.num_envs=2",
-        "env.steps=600",
-        "eval.max_episode_steps=60",
+        "env.steps=120",
+        "agent.warmup_steps=60",
+        "training.batch_size=16",
+        "eval.max_episode_steps=10",
+        "eval.episodes=1",
+        "eval.heldout_steps=31",
         "eval.windows=2",
         "--smoke",
     )

@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 import yaml
-from helpers import last_state, train_tiny
+from helpers import last_state, train_brief
 
 import dreamloom
 from dreamloom import UserError
@@ -122,12 +122,12 @@ def test_mixes_are_checked_at_any_depth():
 
 def test_a_key_without_effect_is_named(tmp_path, caplog):
     with caplog.at_level(logging.WARNING):
-        train_tiny(tmp_path, {"training.epochs": 3, "agent.longest_hold": 5})
+        train_brief(tmp_path, {"training.epochs": 3, "agent.longest_hold": 5})
     assert "does not use agent.warmup_hold, training.epochs" in caplog.text
 
 
 def test_the_stored_config_is_complete_and_trains_again(tmp_path):
-    run = train_tiny(tmp_path / "a")
+    run = train_brief(tmp_path / "a")
     stored = yaml.safe_load((tmp_path / "a" / "config.yaml").read_text())
     assert stored.keys() == dataclasses.asdict(Config()).keys()
     assert stored["stage_2"]["params"]["context"] == run.world_model.context
@@ -136,16 +136,16 @@ def test_the_stored_config_is_complete_and_trains_again(tmp_path):
 
 class TestOwnClasses:
     def test_params_reach_the_class_and_others_need_trust(self, tmp_path, monkeypatch):
-        train_tiny(tmp_path / "run", {"stage_2.target": "toys.WideWorldModel", "stage_2.params.factor": 3})
+        train_brief(tmp_path / "run", {"stage_2.target": "toys.WideWorldModel", "stage_2.params.factor": 3})
         assert dreamloom.load(tmp_path / "run").world_model.trunk[0].out_features == 3 * 32
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
-        for open_run in (dreamloom.load, train_tiny):
+        for open_run in (dreamloom.load, train_brief):
             with pytest.raises(UserError, match=r"toys\.WideWorldModel.*--trust-code"):
                 open_run(tmp_path / "run")
         assert type(dreamloom.load(tmp_path / "run", trust_code=True).world_model).__name__ == "WideWorldModel"
 
     def test_an_edited_run_imports_nothing(self, tmp_path, monkeypatch):
-        train_tiny(tmp_path / "run")
+        train_brief(tmp_path / "run")
         (tmp_path / "planted.py").write_text("open('imported', 'w')")
         monkeypatch.chdir(tmp_path)
         config = tmp_path / "run" / "config.yaml"
@@ -155,25 +155,25 @@ class TestOwnClasses:
         assert not (tmp_path / "imported").exists()
 
     def test_a_stored_config_does_not_read_the_environment(self, tmp_path, monkeypatch):
-        train_tiny(tmp_path)
+        train_brief(tmp_path)
         monkeypatch.setenv("SECRET", "hidden")
         config = tmp_path / "config.yaml"
         config.write_text(config.read_text().replace("split: train", "split: ${oc.env:SECRET}"))
         assert dreamloom.load(tmp_path).config.dataset.split == "${oc.env:SECRET}"
-        assert train_tiny(tmp_path).config.dataset.split == "${oc.env:SECRET}"
+        assert train_brief(tmp_path).config.dataset.split == "${oc.env:SECRET}"
 
     @pytest.mark.parametrize("form", ["run", "weights.safetensors", "weights.pt"])
     def test_ckpt_gives_the_first_weights(self, tmp_path, form):
-        weights = train_tiny(tmp_path / "run").autoencoder.state_dict()
+        weights = train_brief(tmp_path / "run").autoencoder.state_dict()
         safetensors.torch.save_file(weights, tmp_path / "weights.safetensors")
         torch.save(weights, tmp_path / "weights.pt")
         frozen = {"agent.autoencoder_updates": 0, "agent.refit_updates": 0, "training.global_seed": 1}
-        train_tiny(tmp_path / "next", frozen | {"stage_1.ckpt": tmp_path / form})
+        train_brief(tmp_path / "next", frozen | {"stage_1.ckpt": tmp_path / form})
         torch.testing.assert_close(last_state(tmp_path / "next")["autoencoder"]["ema"], dict(weights), rtol=0, atol=0)
         with pytest.raises(UserError, match="does not fit"):
-            train_tiny(tmp_path / "other", {"stage_1.ckpt": tmp_path / form, "stage_1.params.code": 5})
+            train_brief(tmp_path / "other", {"stage_1.ckpt": tmp_path / form, "stage_1.params.code": 5})
 
     def test_a_pickle_with_objects_is_refused(self, tmp_path):
         torch.save({"weight": Path("x")}, tmp_path / "weights.pt")
         with pytest.raises(UserError, match="only a state dict"):
-            train_tiny(tmp_path / "run", {"stage_1.ckpt": tmp_path / "weights.pt"})
+            train_brief(tmp_path / "run", {"stage_1.ckpt": tmp_path / "weights.pt"})

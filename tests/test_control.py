@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import final_scores, train_control, train_tiny, window_model, window_state
+from helpers import final_scores, train_brief, train_control, window_model, window_state
 
 import dreamloom
 from dreamloom.config.schema import PlannerConfig
@@ -17,22 +17,27 @@ from dreamloom.policy.planner import Planner
 
 # In Slider, the best play scores about -2.3 and doing nothing -22.
 GOOD = -6
+WIDE = {"env.num_envs": 20}  # The same steps in fewer calls.
 
 
 @pytest.fixture(scope="module")
 def slider(tmp_path_factory):
-    return train_control(tmp_path_factory.mktemp("slider"))
+    return train_control(tmp_path_factory.mktemp("slider"), WIDE)
 
 
 def to_zero(observation):
     return np.float32(np.clip(10 - 4 * observation, 8, 12))
 
 
+@pytest.mark.parametrize(("pay", "gradient"), [(1e-4, {}), (1e4, {"agent.continuous_gradient": "reinforce"})])
+def test_both_gradients_learn_at_any_scale_of_reward(tmp_path, pay, gradient):
+    run = train_control(tmp_path, WIDE | gradient | {"env.kwargs.pay": pay})
+    assert final_scores(run)["return_mean"] / pay > GOOD
+
+
 @pytest.mark.parametrize(
     "overrides",
     [
-        {"env.kwargs.pay": 1e-4},
-        {"env.kwargs.pay": 1e4, "agent.continuous_gradient": "reinforce"},
         {
             "policy.params.head": "normal",
             "policy.params.scale": "independent",
@@ -47,11 +52,11 @@ def to_zero(observation):
             "agent.return_lambda": 1,
         },
     ],
-    ids=["tiny rewards", "reinforce with huge rewards", "plain normal", "delta with an lstm"],
+    ids=["plain normal", "delta with an lstm"],
 )
-def test_every_head_and_gradient_learns_at_any_scale_of_reward(tmp_path, overrides):
-    scores = final_scores(train_control(tmp_path, overrides))
-    assert scores["return_mean"] / overrides.get("env.kwargs.pay", 1) > GOOD
+def test_the_other_heads_learn_in_the_same_world_model(slider, tmp_path, overrides):
+    models = {"stage_1.ckpt": slider.path, "stage_2.ckpt": slider.path, "agent.world_model_updates": 0}
+    assert final_scores(train_control(tmp_path, WIDE | models | overrides))["return_mean"] > GOOD
 
 
 def test_a_delta_head_is_refused_where_it_could_not_learn(tmp_path):
@@ -95,7 +100,7 @@ def test_the_vector_environment_keeps_the_time_limit_and_restarts_afresh(slider)
 
 
 def test_a_misused_simulator_says_so(tmp_path):
-    env = train_tiny(tmp_path).make_env()
+    env = train_brief(tmp_path).make_env()
     with pytest.raises(gym.error.ResetNeeded):
         env.step(0)
     env.reset()
@@ -146,7 +151,7 @@ def test_a_coin_is_sampled_at_its_rate_and_not_averaged(tmp_path):
 def test_only_the_lstm_remembers_a_cue_from_beyond_its_frames(tmp_path, core, low, high):
     overrides = {
         "env.id": "toys:Cue-v0",
-        "env.steps": 12_000,
+        "env.steps": 8000,
         "env.num_envs": 16,
         "agent.model_free": True,
         "agent.round_steps": 4000,
@@ -154,12 +159,14 @@ def test_only_the_lstm_remembers_a_cue_from_beyond_its_frames(tmp_path, core, lo
         "policy.params.width": 32,
         "policy.params.core": core,
         "eval.episodes": 128,
+        "eval.kind": "dynamic",
+        "eval.heldout_steps": 20,
     }
     assert low <= final_scores(dreamloom.train("control", overrides, tmp_path, progress=False))["return_mean"] <= high
 
 
 def test_the_ppo_example_runs(tmp_path):
     example = runpy.run_path(Path(__file__).parents[1] / "examples" / "ppo_in_the_model.py")
-    overrides = {"agent.policy_updates": 0, "agent.world_model_updates": 100, "sampler.num_steps": 1}
-    run = train_control(tmp_path, overrides | {"env.id": "CartPole-v1"})
-    assert example["ppo_score"](run, steps=2048) > 2 * final_scores(run)["random_return_mean"]
+    overrides = {"agent.policy_updates": 0, "agent.world_model_updates": 60, "sampler.num_steps": 1}
+    run = train_control(tmp_path, WIDE | overrides | {"env.id": "CartPole-v1"})
+    assert example["ppo_score"](run, steps=2048, episodes=6) > 2 * final_scores(run)["random_return_mean"]

@@ -228,8 +228,9 @@ def test_the_guide_runs_as_written(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     commands = re.findall(r"^dreamloom (?!control100k)(.*?)(?:  +#.*)?$", guide, re.MULTILINE)
     assert len(commands) >= 3 and scripts
-    brief = ["agent.world_model_updates=3", "agent.policy_updates=2"]
-    quicker = {"train": [*brief, "--smoke"], "eval": ["planner.samples=32"], "data": ["env.steps=1000"]}
+    brief = ["agent.world_model_updates=1", "agent.policy_updates=2", "env.steps=240", "eval.heldout_steps=20"]
+    brief += ["eval.max_episode_steps=10"]
+    quicker = {"train": [*brief, "--smoke"], "eval": ["planner.samples=32"], "data": ["env.steps=500"]}
     for line in commands:
         arguments = line.split()
         result = cli(*arguments, *quicker[arguments[0]])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.vector import SyncVectorEnv
-from helpers import CPU, assert_same_run, metrics, prediction_scores, real_env, train_tiny
+from helpers import CPU, assert_same_run, metrics, prediction_scores, real_env, train_brief
 from toys import Counting
 
 import dreamloom
@@ -53,7 +53,7 @@ def test_finished_games_are_neither_stepped_nor_encoded_and_the_others_play_as_a
 
 
 def test_doing_nothing_and_random_play_stand_beside_the_agent(tmp_path):
-    scores = train_tiny(tmp_path, {"env.id": "toys:StandStill-v0", "eval.episodes": 40}).evaluate()
+    scores = train_brief(tmp_path, {"env.id": "toys:StandStill-v0", "eval.episodes": 40}).evaluate()
     assert scores["noop_return_mean"] == 10 and scores["random_return_mean"] == pytest.approx(2.5, abs=0.7)
     assert scores["episodes"] == len(scores["returns"]) == 40
     assert (scores["return_mean"], scores["return_std"]) == pytest.approx(
@@ -108,13 +108,13 @@ def test_errors_are_shares_of_the_whole_variance_where_all_episodes_end_alike(tm
 
 
 def test_evaluating_on_the_way_does_not_change_training(tmp_path):
-    train_tiny(tmp_path / "watched", {"eval.eval_interval": 100})
-    assert [row["step"] for row in metrics(tmp_path / "watched", "eval")] == [200, 300]
-    assert_same_run(tmp_path / "watched", train_tiny(tmp_path / "plain").path)
+    train_brief(tmp_path / "watched", {"env.steps": 80, "eval.eval_interval": 20})
+    assert [row["step"] for row in metrics(tmp_path / "watched", "eval")] == [40, 60]
+    assert_same_run(tmp_path / "watched", train_brief(tmp_path / "plain", {"env.steps": 80}).path)
 
 
 def test_a_loaded_run_scores_the_same_and_leaves_the_callers_random_state(tmp_path):
-    scores = train_tiny(tmp_path).evaluate()
+    scores = train_brief(tmp_path).evaluate()
     state = torch.get_rng_state()
     both = dreamloom.load(tmp_path, ["eval.eval_model=true"]).evaluate()
     assert torch.equal(state, torch.get_rng_state())

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 import torch
 from clips import train_recordings, write_robots
-from helpers import text_of, train_control, train_joint, train_tiny
+from helpers import text_of, train_brief, train_control, train_joint
 from pictures import train_images
 from serving import client, serving
 from typer.testing import CliRunner
@@ -71,7 +71,7 @@ def rollout(run):
 
 
 def test_an_export_of_pixels_plays_scores_and_runs_in_onnx_without_its_run(tmp_path):
-    run = train_tiny(tmp_path / "run")
+    run = train_brief(tmp_path / "run")
     files = export(run.path, tmp_path / "out")
     names = ["README.md", "config.yaml", "scores.json", "model.safetensors", "policy.onnx", "world_model.onnx"]
     assert [file.name for file in files] == names and "random play" in files[0].read_text()

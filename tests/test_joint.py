@@ -86,7 +86,8 @@ def test_the_runs_autoencoder_keeps_vectors_and_discrete_values(mixed):
 
 def test_a_discrete_value_is_sampled_at_its_rate_and_the_reward_follows_it(tmp_path):
     settings = {"env.id": "toys:Coin-v0", "env.steps": 2000, "agent.warmup_steps": 2000, "env.keys": ["face"]}
-    settings |= {"agent.world_model_updates": 120, "agent.policy_updates": 0, "training.batch_size": 64}
+    settings |= {"agent.world_model_updates": 80, "agent.policy_updates": 0, "training.batch_size": 64}
+    settings |= {"env.num_envs": 20}
     env = train_joint(tmp_path, settings).make_vector_env(100)
     env.reset(seed=0)
     steps = [env.step(np.zeros(100, int)) for _ in range(40)]

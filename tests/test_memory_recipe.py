@@ -7,7 +7,7 @@ import statistics
 import pytest
 import safetensors.torch
 import torch
-from helpers import Crash, cli, final_scores, last_state, learned, metrics, train_tiny
+from helpers import Crash, cli, final_scores, last_state, learned, metrics, train_brief
 from talking import language_settings, train_language, write_lines, write_model
 
 import dreamloom
@@ -161,7 +161,7 @@ def test_an_invalid_action_costs_a_turn_and_is_counted(language_model, tmp_path)
 
 
 def test_it_practises_in_a_world_model_and_is_scored_in_the_real_environment(language_model, tmp_path, monkeypatch):
-    world, steps = train_tiny(tmp_path / "world"), []
+    world, steps = train_brief(tmp_path / "world"), []
     monkeypatch.setattr(
         "toys.Dot.step", lambda self, action: steps.append(action) or (self.frame(), 0, True, False, {})
     )

@@ -44,10 +44,10 @@ CATCH = {
     "stage_2.params": {"width": 64, "depth": 2},
     "policy.params.width": 32,
     "training": {"batch_size": 128, "precision": "fp32", "device": "cpu"},
-    "eval": {"episodes": 8, "heldout_steps": 100, "horizon": 3},
+    "eval": {"episodes": 8, "heldout_steps": 50, "horizon": 3},
 }
-BRIEF = {"env.steps": 400, "agent.warmup_steps": 300, "agent.world_model_updates": 2, "agent.policy_updates": 2}
-BRIEF |= {"agent.horizon": 2, "eval.episodes": 1, "eval.heldout_steps": 20}
+BRIEF = {"env.steps": 200, "agent.warmup_steps": 150, "agent.world_model_updates": 2, "agent.policy_updates": 2}
+BRIEF |= {"agent.horizon": 2, "eval.episodes": 1, "eval.heldout_steps": 20, "stage_2.params.depth": 1}
 
 
 def clips(count=40, seed=0):

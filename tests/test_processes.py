@@ -48,6 +48,7 @@ json.dump({" ".join(key): value for key, value in facts.items()}, open(f"facts{o
 """
 # AdamW's first step is the gradient's sign, which rounding can flip where the true gradient is zero.
 STEADY = {"training.optimizer.eps": 1e-3, "gan.optimizer.eps": 1e-3, "training.scheduler.decay_end_epoch": 2}
+ONLINE = {"env.num_envs": 10, "eval.heldout_steps": 10}  # The processes wait for each other at every step.
 SETTINGS = STEADY | {"dataset.heldout": 0.2, "eval.batch_size": 4, "eval.eval_interval": 8, "eval.eval_model": True}
 
 
@@ -86,7 +87,7 @@ def crash_while_playing(folder):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
         patch.setattr(Collector, "act", acting)
-        train_tiny(folder, {"training.checkpoint_seconds": 0.05})
+        train_tiny(folder, ONLINE | {"training.checkpoint_seconds": 0.05})
 
 
 @pytest.mark.slow
@@ -114,7 +115,7 @@ def test_two_processes_match_one(tmp_path, tiny, language_model):
         tmp_path,
         {name: ("generate", each) for name, each in runs.items()}
         | {"agent": ("control", SMALL_CONTROL | offline | {"eval.episodes": 1})}
-        | dict.fromkeys(("online", "resumed"), ("atari", TINY))
+        | dict.fromkeys(("online", "resumed"), ("atari", TINY | ONLINE))
         | {"video": ("video", recording_settings(robots, tiny["stage_1.params.encoder_name"]) | fsdp)}
         | {"language": ("memory", language_settings(language_model))},
     )

@@ -101,7 +101,7 @@ class Unrepeatable(gym.Env):
 
 
 class Poisoned(gym.Env):
-    """Gives a NaN after 130 steps."""
+    """Gives a NaN after 30 steps."""
 
     observation_space = spaces.Dict(speed=spaces.Box(-np.inf, np.inf, (1,), np.float32))
     action_space = spaces.Discrete(2)
@@ -114,7 +114,7 @@ class Poisoned(gym.Env):
 
     def step(self, action):
         self.steps += 1
-        value = {"observation": float(action), "reward": 1.0} | ({self.where: np.nan} if self.steps > 130 else {})
+        value = {"observation": float(action), "reward": 1.0} | ({self.where: np.nan} if self.steps > 30 else {})
         return {"speed": np.float32([value["observation"]])}, value["reward"], False, False, {}
 
 
