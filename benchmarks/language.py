@@ -1,83 +1,116 @@
-"""The recipe `memory` on its default task, on a search over invented facts, and on GSM8K.
+"""The recipe `memory` and its baselines: on its default task, on records, on a search over facts, and on GSM8K.
 
-    python benchmarks/language.py default soft_prompt lora search --seeds 1
-    python benchmarks/language.py gsm8k --gsm8k FOLDER
+    python benchmarks/language.py default --seeds 1 2 3
+    python benchmarks/language.py records records_trigger records_soft_prompt records_lora
+    python benchmarks/language.py search search_grpo
+    python benchmarks/language.py memgen soft_prompt lora gsm8k --gsm8k FOLDER
 
-The soft prompt and plain LoRA train for as long as the default run of their seed did, trigger included. A short trial
-estimates how many updates that is. Further KEY=VALUE overrides go after --set.
+The records' runs also answer questions that they were not trained on. Further KEY=VALUE overrides go after --set.
 """
 
 import argparse
 import json
-import random
-import tempfile
+import statistics
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from language_tasks import CAPITAL_QUESTIONS, write_facts, write_records
 
 import dreamloom
+from dreamloom.language.agent import GenerationConfig
+from dreamloom.language.dialogue import DialogueRunner
+from dreamloom.language.generator import BatchGenerator
 
-FACTS = {
-    "Who founded {}?": "{} was founded by {}.",
-    "Which river runs through {}?": "The river that runs through {} is called {}.",
-    "Who is the mayor of {}?": "The mayor of {} is {}.",
-}
-SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
+SOFT_PROMPT = {"weaver.target": "soft_prompt", "weaver.training.scheduler.base_lr": 0.1}
+LORA = {"weaver.target": "lora", "weaver.training.scheduler.base_lr": 2e-3}
+RECORDS = {"memory.supervised_updates": 40, "weaver.training.batch_size": 4, "reasoner.max_new_tokens": 28}
+SEARCH = {"task.target": "search", "task.max_turns": 2, "reasoner.max_new_tokens": 20}
+ALL_LINEAR = "[q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj]"
 SETTINGS = {
     "default": {},
-    "soft_prompt": {"weaver.target": "soft_prompt", "weaver.training.scheduler.base_lr": 0.1},
-    "lora": {"weaver.target": "lora", "weaver.training.scheduler.base_lr": 2e-3},
-    "search": {"task.target": "search", "task.max_turns": 3, "reasoner.max_new_tokens": 24}
-    | {"memory.supervised_updates": 100, "memory.trigger_updates": 0, "memory.mid_reply_rate": 0.25},
-    "gsm8k": {"task.target": "gsm8k", "reasoner.max_new_tokens": 192, "memory.trigger_updates": 0}
+    "memgen": {"weaver.target": "weaver"},
+    "soft_prompt": SOFT_PROMPT | {"memory.supervised_updates": 705},
+    "lora": LORA | {"memory.supervised_updates": 581},
+    "records": RECORDS | {"memory.mid_reply_rate": 0.5},
+    "records_trigger": RECORDS
+    | {"memory.supervised_updates": 0, "memory.trigger_updates": 8}
+    | {"trigger.training.batch_size": 6, "grpo.group_size": 4},
+    "records_soft_prompt": RECORDS | SOFT_PROMPT,
+    "records_lora": RECORDS | LORA | {"weaver.params.modules": ALL_LINEAR},
+    "search": SEARCH | {"memory.supervised_updates": 8, "weaver.training.batch_size": 4},
+    "search_grpo": SEARCH
+    | {"memory.supervised_updates": 0, "memory.grpo_updates": 6, "grpo.training.batch_size": 3, "grpo.group_size": 4},
+    "gsm8k": {"weaver.target": "weaver", "memory.trigger_updates": 0}
+    | {"task.target": "gsm8k", "reasoner.max_new_tokens": 192}
     | {"memory.supervised_updates": 40, "memory.mid_reply_rate": 0.25},
 }
-TRIAL_UPDATES = 12
+STARTS_FROM = {"records_trigger": "records", "search_grpo": "search"}
 
 
-def write_facts(folder: Path, towns: int = 1000) -> None:
-    """Write three invented facts per town, and questions that can only be answered by searching them."""
-    draws = random.Random(0)
-    names = iter(dict.fromkeys("".join(draws.choices(SYLLABLES, k=3)).title() for _ in range(5 * towns)))
-    rows, documents = [], []
-    for town in [next(names) for _ in range(towns)]:
-        answers = {question: next(names) for question in FACTS}
-        documents += [FACTS[question].format(town, answer) for question, answer in answers.items()]
-        asked = draws.choice(list(FACTS))  # One for each town, so that no held-out answer is seen in training.
-        rows.append({"question": asked.format(town), "answer": answers[asked]})
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "questions.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    (folder / "facts.txt").write_text("\n\n".join(documents))
-
-
-def measure(case: str, seed: int, args: argparse.Namespace) -> dict:
+def train(case: str, seed: int, args: argparse.Namespace) -> Path:
+    """Train unless the run exists, and store the CPU time. That includes loading, and an evaluation on one problem."""
     folder = args.out / "-".join([case, *args.set, f"seed{seed}"]).replace("/", "_")
-    if (path := folder / "eval" / "benchmark.json").exists():
-        return json.loads(path.read_text())
+    if (folder / "eval" / "scores.json").exists():
+        return folder
     settings = SETTINGS[case] | {"training.global_seed": seed, "dataset.seed": seed}
-    if case == "search":
-        write_facts(data := args.out / "facts")
-        settings |= {"dataset.data_dir": data / "questions.jsonl", "task.params.documents": data / "facts.txt"}
-        settings |= {"dataset.heldout": 0.2}
+    if case.startswith("search"):
+        settings |= write_facts(args.out / "facts")
+    if case.startswith("records"):
+        settings |= write_records(args.out / "records", mixed=case == "records_trigger")
     if case == "gsm8k" and args.gsm8k:
         settings |= {"dataset.data_dir": args.gsm8k}
+    if case in STARTS_FROM:
+        settings |= {"weaver.ckpt": train(STARTS_FROM[case], seed, args)}
     overrides = [*(f"{key}={value}" for key, value in settings.items()), *args.set]
-    if case in ("soft_prompt", "lora"):
-        seconds = measure("default", seed, args)["train_seconds"]
-        with tempfile.TemporaryDirectory() as trial:
-            short = [*overrides, f"memory.supervised_updates={TRIAL_UPDATES}", "eval.num_samples=1"]
-            each = read_scores(dreamloom.train("memory", short, trial, progress=False))["train_seconds"] / TRIAL_UPDATES
-        overrides.append(f"memory.supervised_updates={round(seconds / each)}")
-    began = time.monotonic()
-    scores = read_scores(dreamloom.train("memory", overrides, folder))
-    scores |= {"minutes": (time.monotonic() - began) / 60, "threads": torch.get_num_threads()}
+    began = time.process_time()
+    dreamloom.train("memory", [*overrides, "eval.num_samples=1", "eval.episodes=1"], folder)
+    (folder / "eval" / "cpu.json").write_text(json.dumps({"cpu_minutes": (time.process_time() - began) / 60}))
+    return folder
+
+
+def play(runner: DialogueRunner, decoding: GenerationConfig, count: int) -> dict:
+    """Score the first `count` held-out problems. Unlike `eval`, this runs no baselines, which take most of its time."""
+    batches = [range(start, min(start + 50, count)) for start in range(0, count, 50)]
+    episodes = [episode for seeds in batches for episode in runner.play(seeds, "heldout", decoding, seeds)]
+    insertions = statistics.fmean(len(reply.woven) for episode in episodes for reply in episode.replies)
+    return {"accuracy": statistics.fmean(episode.total for episode in episodes), "insertions": insertions}
+
+
+def capitals(runner: DialogueRunner, decodings: Sequence[GenerationConfig]) -> dict:
+    """Return the fractions of replies that name the capital under each decoding, and that are equal under both."""
+    chat, texts = runner.agent.reasoner.chat, []
+    prompts = {row: chat.prompt([each["question"]]) for row, each in enumerate(CAPITAL_QUESTIONS)}
+    for decoding in decodings:
+        replies = BatchGenerator(runner.agent, decoding, list(prompts)).reply(prompts)
+        texts.append([chat.message(reply.tokens) for reply in replies.values()])
+    print("A reply about a capital:", repr(texts[0][0]))
+    trained, frozen = (
+        statistics.fmean(each["answer"] in text for each, text in zip(CAPITAL_QUESTIONS, found, strict=True))
+        for found in texts
+    )
+    return {"capitals": trained, "capitals_frozen": frozen, "unchanged": statistics.fmean(map(str.__eq__, *texts))}
+
+
+@torch.no_grad()
+def measure(case: str, seed: int, args: argparse.Namespace) -> dict:
+    with torch.enable_grad():
+        folder = train(case, seed, args)
+    if (path := folder / "eval" / "benchmark.json").exists():
+        return json.loads(path.read_text())
+    run = dreamloom.load(folder, {"eval.num_samples": 200})
+    if case == "gsm8k":
+        scores = run.evaluate()
+    else:
+        runner, count = run._open_runner(run._agent), 50 if case.startswith(("records", "search")) else 200
+        scores = play(runner, run._decoding, count)
+        if case.startswith("records"):
+            scores |= capitals(runner, [run._decoding, GenerationConfig(no_memory=True)])
+    if (timing := folder / "eval" / "cpu.json").exists():
+        scores |= json.loads(timing.read_text())
     path.write_text(json.dumps(scores))
     return scores
-
-
-def read_scores(run: dreamloom.Run) -> dict:
-    return json.loads((run.path / "eval" / "scores.json").read_text())
 
 
 def main() -> None:

@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
-    agent = build_agent(resolve({"recipe": "memory"}, parse_overrides(args.set), False))
+    agent = build_agent(resolve({"recipe": "memory"}, parse_overrides(["weaver.target=weaver", *args.set]), False))
     agent = FixedIntervalAgent(*(getattr(agent, field.name) for field in dataclasses.fields(agent)))
     agent.reasoner.chat.ends.clear()
     agent.trigger.head.bias.data[1::2] = 1  # The trigger runs at each point, and always fires.

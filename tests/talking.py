@@ -79,7 +79,7 @@ def random_agent(model, **overrides):
         resolve(
             {"recipe": "memory"},
             {"training": {"precision": "fp32", "device": "cpu"}}
-            | {"reasoner": {"model_name": model, "max_new_tokens": 20}}
+            | {"reasoner": {"model_name": model, "max_new_tokens": 20}, "weaver": {"target": "weaver"}}
             | overrides,
             False,
         )

@@ -152,7 +152,7 @@ def test_the_simpler_baselines_change_replies_and_score_them_alike(language_mode
 
 def test_a_separate_weaver_equals_full_recomputation_and_gets_every_gradient(language_model, tmp_path):
     name = write_model(tmp_path, "narrow", pieces=["other", "tokens", *"abcdefg"])
-    agent = random_agent(language_model, weaver={"params": {"model_name": name}})
+    agent = random_agent(language_model, weaver={"target": "weaver", "params": {"model_name": name}})
     assert not any("weaver" in key for key in agent.reasoner.model.state_dict())
     replies = generate(agent, GenerationConfig(1.0, temperature=1.0), TEXTS[2:4])
     assert any(point > 0 for reply in replies for point in reply.woven)
@@ -199,12 +199,12 @@ def test_a_model_without_attention_is_refused(language_model, tmp_path):
     with pytest.raises(UserError, match=r"reasoner\.model_name: latents cannot be inserted"):
         random_agent(name)
     with pytest.raises(UserError, match=r"weaver\.params\.model_name: latents cannot be inserted"):
-        random_agent(language_model, weaver={"params": {"model_name": name}})
+        random_agent(language_model, weaver={"target": "weaver", "params": {"model_name": name}})
 
 
 def test_unknown_layers_to_adapt_are_named_beside_those_there_are(language_model):
     with pytest.raises(UserError, match=r"no layers named query.*q_proj"):
-        random_agent(language_model, weaver={"params": {"modules": ["query"]}})
+        random_agent(language_model, weaver={"target": "weaver", "params": {"modules": ["query"]}})
 
 
 def test_advantages_are_relative_to_the_group():

@@ -39,7 +39,7 @@ def test_the_reasoner_never_changes_and_is_in_no_checkpoint(run, language_model)
     stored = safetensors.torch.load_file(f"{language_model}/model.safetensors")
     torch.testing.assert_close({name: held[name] for name in stored}, stored, rtol=0, atol=0)
     state = last_state(run.path)
-    assert {name.split(".")[0] for name in state["weaver"]["model"]} == {"lora", "queries", "projection"}
+    assert {name.split(".")[0] for name in state["weaver"]["model"]} == {"lora", "queries"}
     assert {name.split(".")[0] for name in state["trigger"]["model"]} == {"lora", "head"}
     assert all(each.any() for each in state["weaver"]["model"].values())  # Half of them began at zero.
 

@@ -120,7 +120,7 @@ class LanguageAgent:
             bounds = [0, *woven[row], len(reply.tokens) - 1]
             for index, (start, end) in enumerate(itertools.pairwise(bounds)):
                 if index:
-                    reader.append(row, latents[row][index - 1])
+                    reader.append(row, latents[row][index - 1], self.weaver.latent_adapter)
                 reader.append(row, embed(reply.tokens[start:end]))
         states = []
         for reply, points, hidden in zip(replies, woven, reader.read(range(len(replies))), strict=True):

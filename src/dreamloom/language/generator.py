@@ -47,7 +47,7 @@ class BatchGenerator:
         self.agent.decide(self.triggering, replies, point, self.decoding, self.rng)
         if rows := [row for row, reply in replies.items() if reply.decisions[point]]:
             for row, latents in zip(rows, self.agent.weaver(self.weaving, rows, [point == 0] * len(rows)), strict=True):
-                self.reasoning.append(row, latents)
+                self.reasoning.append(row, latents, self.agent.weaver.latent_adapter)
                 self.weaving.append(row, latents)
 
     def _sample(self, logits: Tensor, rows: Sequence[int]) -> tuple[list[int], list[float]]:

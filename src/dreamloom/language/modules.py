@@ -1,4 +1,4 @@
-"""The trainable modules: the weaver, its two baselines (a soft prompt and plain LoRA), and the trigger."""
+"""The trainable modules: the two weavers, their two baselines (a soft prompt and plain LoRA), and the trigger."""
 
 from collections.abc import Sequence
 
@@ -13,6 +13,7 @@ from dreamloom.language.separate import SeparateModel
 
 WEAVER, TRIGGER = "weaver", "trigger"  # LoRA adapter names
 HEAD_GAIN = 100
+QUERY_GAIN = 10  # The queries learn this many times as fast as the adapter.
 
 
 class Memory(nn.Module):
@@ -20,7 +21,8 @@ class Memory(nn.Module):
 
     latents = 0  # per insertion
     mid_reply = False  # whether it also inserts after the prompt's end
-    reasoner_adapter: str | None = None
+    reasoner_adapter: str | None = None  # active at all of the reasoner's positions
+    latent_adapter: str | None = None  # active at the latents' positions alone
 
     def __init__(self) -> None:
         super().__init__()
@@ -31,8 +33,39 @@ class Memory(nn.Module):
         raise NotImplementedError
 
 
+class KvWeaver(Memory):
+    """Inserts K learned queries, with an adapter that acts only at their positions.
+
+    The latents are the queries' keys and values in every layer, and the last query's state predicts the next token.
+    That query is added to the embedding of the context's last token, so an untrained weaver nearly repeats its
+    prediction. The context is read once, by the frozen model, so the prompt needs no backward pass.
+    """
+
+    mid_reply = True
+    latent_adapter = WEAVER
+
+    def __init__(
+        self,
+        reasoner: Reasoner,
+        latents: Length = 2,
+        rank: Count = 16,
+        alpha: Positive = 32.0,
+        modules: list[str] | None = None,
+    ) -> None:
+        super().__init__()
+        self.latents, self.scale = latents, reasoner.embedding_scale * QUERY_GAIN
+        self.lora = reasoner.add_adapter(WEAVER, rank, alpha, modules or reasoner.linear_names)
+        queries = torch.randn(2, latents, reasoner.width) / QUERY_GAIN  # mid-reply, then at the prompt's end
+        queries[:, -1] = 0
+        self.queries = nn.Parameter(queries)
+
+    def forward(self, reader: Reader, rows: Sequence[int], at_prompt: Sequence[bool]) -> Tensor:
+        last = torch.stack([reader.last_input(row) for row in rows])[:, None]
+        return self.queries[[int(first) for first in at_prompt]] * self.scale + F.pad(last, (0, 0, self.latents - 1, 0))
+
+
 class Weaver(Memory):
-    """Appends K learned queries to the context, and projects their last hidden states to latents.
+    """MemGen's weaver. Appends K learned queries to the context, and projects their last hidden states to embeddings.
 
     Parameters are of order 1 and multiplied by the model's embedding scale, so one learning rate suits any model.
     The adapter is on the reasoner, or on the separate model `model_name`.

@@ -41,6 +41,13 @@ class _Cache:
         for entry in self.entries.values():
             entry[list(targets), :length] = entry[list(sources), :length]
 
+    def load(self, row: int, entries: Mapping[tuple[int, int], Tensor], length: int) -> None:
+        """Fill a row's first `length` positions from the entries of a cache with one row."""
+        device = next(iter(entries.values())).device
+        self.select(torch.tensor([row], device=device), torch.arange(length, device=device)[None], length)
+        for name, entry in entries.items():
+            self._write(name, entry[:, :length].transpose(1, 2))
+
     def _write(self, name: tuple[int, int], new: Tensor) -> Tensor:
         entry = self.entries.get(name)
         if entry is None:
@@ -65,6 +72,7 @@ class Reader:
         self._prompts: list[Sequence[int]] = [()] * size
         self._unread: set[int] = set()  # rows whose prompts are not fully processed
         self._queued: list[list[Tensor]] = [[] for _ in range(size)]
+        self._adapted: list[dict[int, str]] = [{} for _ in range(size)]  # the positions with an adapter of their own
         # The fixed cost of a forward pass (loading weights or launching kernels), in positions.
         self._overhead = 32 if reasoner.device.type == "cpu" else 2048
 
@@ -72,11 +80,21 @@ class Reader:
         """Reset these rows to new prompts, keeping the cache for any prefix shared with the previous prompt."""
         for row, prompt in prompts.items():
             self._lengths[row] = min(self._lengths[row], _common_prefix([self._prompts[row], prompt[:-1]]))
-            self._prompts[row], self._queued[row] = prompt, []
+            self._prompts[row], self._queued[row], self._adapted[row] = prompt, [], {}
         self._unread.update(prompts)
 
-    def append(self, row: int, embeddings: Tensor) -> None:
+    def append(self, row: int, embeddings: Tensor, adapter: str | None = None) -> None:
+        """Queue input. In a reader without an adapter, `adapter` is activated for these positions alone."""
+        if adapter:
+            start = len(self._prompts[row]) if row in self._unread else self._lengths[row]
+            start += sum(map(len, self._queued[row]))
+            self._adapted[row] |= dict.fromkeys(range(start, start + len(embeddings)), adapter)
         self._queued[row].append(embeddings.to(self.reasoner.dtype))
+
+    def last_input(self, row: int) -> Tensor:
+        """Return the embedding [C] of the last queued position, or else of the prompt's last token."""
+        queued = next((each for each in reversed(self._queued[row]) if len(each)), None)
+        return (self.reasoner.embed(self._prompts[row][-1:]) if queued is None else queued)[-1]
 
     def read_prompts(self) -> None:
         """Prefill the prompts but for their last tokens. A separate pass keeps them out of the backward pass."""
@@ -113,6 +131,8 @@ class Reader:
                 leader, *others = sorted(group, key=lambda row: -self._lengths[row])
                 behind = [row for row in others if self._lengths[row] < end]
                 if sum(end - self._lengths[row] for row in behind) >= self._overhead:
+                    if group is rows and not (self._lengths[leader] or self.adapter or self.separate):
+                        self._read_frozen_prefix(leader, end)
                     if self._lengths[leader] < end:
                         inputs[leader] = self.reasoner.embed(self._prompts[leader][self._lengths[leader] : end])
                     copies += [(leader, row, end) for row in behind]
@@ -127,6 +147,17 @@ class Reader:
                 for row, end in zip(targets, ends, strict=True):
                     self._lengths[row] = end
             groups = deeper
+
+    def _read_frozen_prefix(self, row: int, end: int) -> None:
+        """Read a row's first `end` tokens. The frozen model keeps their cache, since the next batch often shares it."""
+        model, tokens = self.reasoner, self._prompts[row][:end]
+        key = (tuple(tokens), torch.is_autocast_enabled(model.device.type), torch.is_inference_mode_enabled())
+        if model.kept_prefix[0] != key:
+            alone = Reader(model, None, 1)
+            alone._advance({0: model.embed(tokens)})
+            model.kept_prefix = key, alone._cache.entries
+        self._cache.load(row, model.kept_prefix[1], end)
+        self._lengths[row] = end
 
     def _advance(self, inputs: Mapping[int, Tensor]) -> dict[int, Tensor]:
         hidden = {}
@@ -155,7 +186,11 @@ class Reader:
         model = self.reasoner
         if self.separate:
             model, embeddings = self.separate.model, self.separate(embeddings)
-        model.use(self.adapter)
+        names = [[self._adapted[row].get(self._lengths[row] + n) for n in range(count)] for row in rows]
+        if adapter := next((name for each in names for name in each if name), None):
+            model.use(adapter, torch.tensor([[name == adapter for name in each] for each in names], device=device))
+        else:
+            model.use(self.adapter)
         with _without_onednn() if positions.numel() == 1 else nullcontext():
             return model.model.base_model(
                 inputs_embeds=embeddings,

@@ -30,9 +30,13 @@ class LanguageModel(Frozen):
         sample = self.embed(range(0, self.config.vocab_size, self.config.vocab_size // 512 + 1))
         self.width, self.embedding_scale = sample.shape[1], sample.float().std().item()
         renamed = "cache" in inspect.signature(self.model.base_model.forward).parameters  # In later transformers 5.
+        inner = self.model.base_model.named_modules()
+        self.linear_names = sorted({key.rpartition(".")[2] for key, each in inner if _is_linear(each)})
         self.cache_argument = "cache" if renamed else "past_key_values"
         self._layers: list[Any] = []
         self._active: str | None = None
+        self._where: Tensor | None = None
+        self.kept_prefix: tuple[Any, dict[tuple[int, int], Tensor]] = (None, {})  # a `Reader`'s key and KV cache
 
     def add_adapter(self, name: str, rank: int, alpha: float, modules: Sequence[str] | None) -> nn.ParameterList:
         """Add a LoRA adapter, by default on the query and value projections, and return its parameters."""
@@ -45,21 +49,23 @@ class LanguageModel(Frozen):
                 config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets)
                 peft.inject_adapter_in_model(config, self.model, name)
         except ValueError:
-            linear = {key.rpartition(".")[2] for key, each in self.model.named_modules() if _is_linear(each)}
             raise UserError(
                 f"'{self.name}' has no layers named {', '.join(targets)} to adapt. "
-                f"Set {name}.params.modules to some of: {', '.join(sorted(linear))}."
+                f"Set {name}.params.modules to some of: {', '.join(self.linear_names)}."
             ) from None
         self._layers = [each for each in self.model.modules() if isinstance(each, peft.tuners.lora.LoraLayer)]
         parts = [part[name] for each in self._layers for part in (each.lora_A, each.lora_B) if name in part]
         weights = nn.ParameterList(part.float().weight for part in parts)  # bfloat16 would round small updates away.
         for weight in itertools.chain(trained, weights):
             weight.requires_grad_(True)
+        for part in parts[::2]:
+            part.register_forward_hook(self._mask_positions)
         self._active = name
         return weights
 
-    def use(self, adapter: str | None) -> None:
-        """Activate one adapter, or none."""
+    def use(self, adapter: str | None, where: Tensor | None = None) -> None:
+        """Activate one adapter, or none. With a mask `where` [B, N], the adapter acts only at those positions."""
+        self._where = where
         if adapter == self._active:
             return
         # PEFT freezes inactive adapters, which would drop the gradient of the weaver's pending pass. Undo that.
@@ -84,6 +90,9 @@ class LanguageModel(Frozen):
             logits = cap * (logits / cap).tanh()
         scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
         return logits if scale == 1 else logits * scale
+
+    def _mask_positions(self, _module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        return output if self._where is None else output * self._where.view(*output.shape[:-1], 1)
 
 
 class Reasoner(LanguageModel):

@@ -57,17 +57,22 @@ def load_initial_weights(config: Config, modules: Mapping[str, nn.Module], load_
             _ = load_encoder and module.encoder.fingerprint
             module.load_pretrained()
         if ckpt := getattr(config, SECTIONS[name]).ckpt:
-            _load_ckpt(module, name, Path(ckpt).expanduser(), f"{SECTIONS[name]}.ckpt ({ckpt})")
+            _load_ckpt(module, name, ckpt)
 
 
-def _load_ckpt(module: nn.Module, name: str, path: Path, source: str) -> None:
-    if path.is_dir() or is_checkpoint(path):
-        state = newest_state(path) or {}
-        if name not in state:
-            raise UserError(f"{source} is not a run with a trained {name}.")
-        load_weights(module, state[name]["ema"], source)
-        return
-    weights = read_weights(path, source)
+def read_ckpt(name: str, ckpt: str) -> Mapping[str, Any]:
+    """Return the weights that a model's `ckpt` names: its EMA in a run or a checkpoint, or a file of weights."""
+    path, source = Path(ckpt).expanduser(), f"{SECTIONS[name]}.ckpt ({ckpt})"
+    if not (path.is_dir() or is_checkpoint(path)):
+        return read_weights(path, source)
+    state = newest_state(path) or {}
+    if name not in state:
+        raise UserError(f"{source} is not a run with a trained {name}.")
+    return state[name]["ema"]
+
+
+def _load_ckpt(module: nn.Module, name: str, ckpt: str) -> None:
+    weights, source = read_ckpt(name, ckpt), f"{SECTIONS[name]}.ckpt ({ckpt})"
     if isinstance(module, RepresentationAutoencoder) and "decoder.decoder_embed.weight" in weights:
         decoder = {key.removeprefix("decoder."): value for key, value in weights.items() if key.startswith("decoder.")}
         module.load_raev2_decoder(decoder, source)

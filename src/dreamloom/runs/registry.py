@@ -16,7 +16,7 @@ from dreamloom.dynamics.mlp import MlpWorldModel
 from dreamloom.dynamics.objects import ObjectWorldModel
 from dreamloom.dynamics.transformer import FlowTransformer
 from dreamloom.dynamics.video import VideoTransformer
-from dreamloom.language.modules import PlainLora, SoftPrompt, Trigger, Weaver
+from dreamloom.language.modules import KvWeaver, PlainLora, SoftPrompt, Trigger, Weaver
 from dreamloom.policy.actor_critic import ActorCritic
 from dreamloom.policy.soft_actor_critic import SoftActorCritic
 from dreamloom.tasks.base import DynamicTask, StaticTask
@@ -54,7 +54,11 @@ GENERATORS = Targets(
     ("grid", "latent_shape", "flow", "condition", "repa"),
 )
 
-WEAVERS = Targets("weaver", {"weaver": Weaver, "soft_prompt": SoftPrompt, "lora": PlainLora}, offered=("reasoner",))
+WEAVERS = Targets(
+    "weaver",
+    {"kv_weaver": KvWeaver, "weaver": Weaver, "soft_prompt": SoftPrompt, "lora": PlainLora},
+    offered=("reasoner",),
+)
 TRIGGERS = Targets("trigger", {"trigger": Trigger}, offered=("reasoner",))
 TASKS = Targets(
     "task",

@@ -7,14 +7,14 @@ task:
   target: reasoning_gym
   params: {name: word_sequence_reversal, options: {max_words: 4}}
 
-memory: {supervised_updates: 220, grpo_updates: 0, trigger_updates: 16}
+memory: {supervised_updates: 150, grpo_updates: 0, trigger_updates: 0, mid_reply_rate: 0.9}
 
 # Batch sizes count problems. GRPO runs grpo.group_size episodes of each.
 weaver:
-  target: weaver
+  target: kv_weaver
   training:
     batch_size: 8
-    scheduler: {base_lr: 5.0e-3, final_lr: 1.0e-4}
+    scheduler: {base_lr: 2.0e-3, final_lr: 4.0e-5}
 
 grpo:
   training:

@@ -4,7 +4,7 @@ import logging
 from contextlib import closing
 from typing import Any
 
-from dreamloom.config.layers import merge
+from dreamloom.config.layers import Layer, merge, section_of
 from dreamloom.config.schema import freeze
 from dreamloom.config.updates import micro_batch_size, update_config
 from dreamloom.core.distributed import launched_processes
@@ -13,13 +13,17 @@ from dreamloom.recipes.language.building import build_agent, build_task, resolve
 from dreamloom.recipes.language.run import LanguageRun
 from dreamloom.recipes.language.trainer import STAGES, LanguageTrainer
 from dreamloom.report.progress import Progress
-from dreamloom.runs.building import pinned
+from dreamloom.runs.building import pinned, read_ckpt
 from dreamloom.runs.job import Request
 from dreamloom.runs.sizes import check_batches
 from dreamloom.training.loop import Loop
 
 logger = logging.getLogger(__name__)
 
+MEMGEN_SETTINGS = {
+    "memory": {"supervised_updates": 220, "trigger_updates": 16, "mid_reply_rate": 0.1},
+    "weaver": {"training": {"scheduler": {"base_lr": 5e-3, "final_lr": 1e-4}}},
+}
 PATH_PARAMS = ("documents", "simulator")
 UNUSED_KEYS = (
     *(f"{section}.*" for section in ("agent", "stage_?", "policy", "planner", "transport", "sampler", "conditioning")),
@@ -43,7 +47,9 @@ class LanguageJob:
     fixed: tuple[str, ...] = ("reasoner.model_name", "dataset.seed", "dataset.heldout", "dataset.split")
 
     def __init__(self, request: Request) -> None:
-        self.config = config = request.resolve(origin={} if request.stored else _implied_task(request))
+        requested = merge(request.file, request.overrides)
+        implied = {} if request.stored else _implied_task(requested) | _implied_weaver(requested)
+        self.config = config = request.resolve(origin=implied)
         self.path, self.unused_keys = request.path, UNUSED_KEYS + UNUSED_BY_TASK.get(config.task.target, ())
         config.reasoner.model_name = pinned(config.reasoner.model_name)
         if "model_name" in config.weaver.params:
@@ -83,10 +89,24 @@ class LanguageJob:
         return LanguageRun(self.path, self.config, self.runner.agent, lambda agent: self.runner)
 
 
-def _implied_task(request: Request) -> dict[str, Any]:
+def _implied_task(requested: Layer) -> Layer:
     """Select the task that `env.id` or `dataset.data_dir` implies, if either is set."""
-    requested = merge(request.file, request.overrides)
     for section, key, target in (("env", "id", "gymnasium"), ("dataset", "data_dir", "table")):
         if isinstance(requested.get(section), dict) and requested[section].get(key):
             return {"task": {"target": target}}
     return {}
+
+
+def _implied_weaver(requested: Layer) -> Layer:
+    """Return the defaults of a target other than `kv_weaver`.
+
+    A separate model implies MemGen's weaver, and so does a `ckpt` with its projection.
+    """
+    section = section_of(requested, "weaver")
+    if (target := section.get("target")) is None:
+        weights = read_ckpt("weaver", ckpt) if (ckpt := section.get("ckpt")) and isinstance(ckpt, str) else {}
+        if "model_name" in section_of(section, "params") or "projection.weight" in weights:
+            target = "weaver"
+    if target in (None, "kv_weaver"):
+        return {}
+    return merge({} if requested.get("inherit") is False else MEMGEN_SETTINGS, {"weaver": {"target": target}})
