@@ -1,9 +1,11 @@
 """The ViT decoder from an encoder's tokens to pixels."""
 
+import math
 import re
 from collections.abc import Mapping
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
@@ -25,9 +27,14 @@ _RAEV2_NAMES = {
 
 
 class VitDecoder(nn.Module):
-    """A ViT with the layout of MAE's decoder, including its class token, so that RAEv2's weights load."""
+    """A ViT with the layout of MAE's decoder, including its class token, so that RAEv2's weights load.
+
+    With `overlap`, each token also paints that fraction of a patch beyond each of its borders, and neighbouring
+    patches are cross-faded. That leaves no line at which one token's error ends and the next one's begins.
+    """
 
     positions: Tensor
+    window: Tensor
 
     def __init__(
         self,
@@ -39,15 +46,21 @@ class VitDecoder(nn.Module):
         depth: int,
         heads: int,
         mlp_width: int,
+        overlap: float = 0.0,
     ) -> None:
         super().__init__()
         self.grid, self.patch, self.shape = grid, patch, shape
+        self.margin = math.ceil(overlap * patch)
+        side = patch + 2 * self.margin
+        centres = torch.arange(side) + 0.5
+        ramp = torch.minimum(centres, side - centres).clamp(max=2 * self.margin)
+        self.register_buffer("window", ramp.outer(ramp).reshape(-1, 1), persistent=False)
         self.embed = nn.Linear(channels, width)
         self.first_token = nn.Parameter(torch.zeros(1, 1, width))
         self.register_buffer("positions", sincos_positions(grid, width), persistent=False)
         self.blocks = nn.ModuleList(VitBlock(width, heads, mlp_width) for _ in range(depth))
         self.norm = nn.LayerNorm(width, 1e-12)
-        self.output = nn.Linear(width, patch * patch * shape[2])
+        self.output = nn.Linear(width, side * side * shape[2])
         nn.init.zeros_(self.output.weight)
         nn.init.constant_(self.output.bias, 0.5)
 
@@ -64,8 +77,19 @@ class VitDecoder(nn.Module):
 
     def assemble(self, patches: Tensor) -> Tensor:
         """Rearrange the output layer's patches into images."""
-        pattern = "b (h w) (p q c) -> b c (h p) (w q)"
-        return resize(rearrange(patches.float(), pattern, h=self.grid[0], p=self.patch, q=self.patch), self.shape[:2])
+        if self.margin:
+            pixels = rearrange(patches.float(), "b n (p c) -> b c p n", c=self.shape[2])
+            weights = self.window.expand(1, *pixels.shape[2:])
+            images = self._sum_patches((pixels * weights).flatten(1, 2)) / self._sum_patches(weights)
+        else:
+            pattern = "b (h w) (p q c) -> b c (h p) (w q)"
+            images = rearrange(patches.float(), pattern, h=self.grid[0], p=self.patch, q=self.patch)
+        return resize(images, self.shape[:2])
+
+    def _sum_patches(self, patches: Tensor) -> Tensor:
+        """Add overlapping patches [B, C · side², N] into images [B, C, H, W]."""
+        size = (self.grid[0] * self.patch, self.grid[1] * self.patch)
+        return F.fold(patches, size, self.patch + 2 * self.margin, padding=self.margin, stride=self.patch)
 
 
 def from_raev2(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,5 +1,7 @@
 """The GAN discriminator: small heads on a frozen encoder, with differentiable augmentation."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -32,11 +34,17 @@ def augment(images: Tensor, draws: Tensor, config: AugmentConfig) -> Tensor:
 
 
 class Discriminator(nn.Module):
-    """Scores every token with one head for each of the encoder's first blocks. Higher logits mean real."""
+    """Scores every token with small heads on the encoder's blocks. Higher logits mean real.
+
+    `config.arch.heads` are spread evenly up to the last block. Without that key, each of the first `blocks` has one.
+    """
 
     def __init__(self, encoder: VisionEncoder, blocks: int, config: GanConfig) -> None:
         super().__init__()
         self.encoder, self.config, width = encoder, config, config.arch.width
+        self.blocks = list(range(min(blocks, encoder.depth)))
+        if count := config.arch.heads:
+            self.blocks = sorted({math.ceil(encoder.depth * head / count) - 1 for head in range(1, count + 1)})
         self.heads = nn.ModuleList(
             nn.Sequential(
                 spectral_norm(nn.Conv2d(encoder.width, width, 1)),
@@ -45,12 +53,12 @@ class Discriminator(nn.Module):
                 nn.LeakyReLU(0.2),
                 spectral_norm(nn.Conv2d(width, 1, 1)),
             )
-            for _ in range(min(blocks, encoder.depth))
+            for _ in self.blocks
         )
 
     def forward(self, images: Tensor, draws: Tensor) -> Tensor:
         grid = self.encoder.grid(images.shape[2:])
-        blocks = self.encoder.tokens(augment(images, draws, self.config.augment), range(len(self.heads)))
+        blocks = self.encoder.tokens(augment(images, draws, self.config.augment), self.blocks)
         logits = [head(tokens.mT.unflatten(2, grid)) for head, tokens in zip(self.heads, blocks, strict=True)]
         return torch.cat(logits, 1).float()
 

@@ -125,6 +125,7 @@ class RepresentationAutoencoder(nn.Module):
         pretrained_decoder_path: str | None = None,
         normalization_stat_path: str | None = None,
         convention: Literal["raev2"] | None = None,
+        decoder_overlap: Fraction = 0.0,
     ) -> None:
         super().__init__()
         if not spec.cameras:
@@ -144,7 +145,7 @@ class RepresentationAutoencoder(nn.Module):
                     f"An image would have {grid[0]}×{grid[1]} tokens, and the limit is {MAX_TOKENS:,} in all. "
                     "Lower training.image_size or stage_1.params.resolution."
                 )
-            decoder = VitDecoder(self.encoder.width, grid, patch, shape, *sizes)
+            decoder = VitDecoder(self.encoder.width, grid, patch, shape, *sizes, decoder_overlap)
             self.views[key] = View(tokenizer, decoder, noise_tau, pooled_variance)
             self.add_module(f"view_{index}", self.views[key])  # Keys may be invalid as module names.
         self.others = {key: plain_codec(field) for key, field in spec.observations.items() if key not in self.views}

@@ -77,6 +77,8 @@ def warn_of_unused_keys(config: Config, patterns: Sequence[str]) -> None:
     patterns = [*patterns, "*optimizer.ns_use_kernels"]
     if config.recipe not in LANGUAGE_RECIPES:
         patterns += [f"{section}.*" for section in LANGUAGE_SECTIONS]
+    if config.recipe != "generate":
+        patterns += ["distill.*"]
     changed = {key: new for key, (_, new) in changed_keys(Config(), config).items()}
     if "gmuon" not in changed.values():
         patterns += [f"*optimizer.{key}" for key in MUON_KEYS]

@@ -16,7 +16,7 @@ from dreamloom.config.schema import MODEL_SECTIONS, Config
 from dreamloom.core.errors import UserError
 
 ORIGIN = {"env": ("id", "kwargs", "keys", "pixels", "action_repeat", "atari_protocol"), "training": ("image_size",)}
-TRAITS = ("with_cameras", "without_cameras", "model_free", "offline", "with_rewards")
+TRAITS = ("with_cameras", "without_cameras", "model_free", "offline", "with_rewards", "new_decoder")
 
 
 def read_request(recipe: str | Path, trains: bool = True) -> Layer:

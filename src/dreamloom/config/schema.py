@@ -25,11 +25,11 @@ Seed = Annotated[int, Bounds("between 0 and 4294967295", 0, 2**32 - 1)]
 
 FORMAT_VERSION = 1
 MODEL_SECTIONS = ("stage_1", "stage_2", "policy", "weaver", "trigger")
-TRAINED_SECTIONS = (*MODEL_SECTIONS, "grpo")  # Each has `training` keys of its own.
+TRAINED_SECTIONS = (*MODEL_SECTIONS, "grpo", "distill")  # Each has `training` keys of its own.
 BUILT_SECTIONS = (*MODEL_SECTIONS, "task")  # Each has a `target` and its `params`.
 LANGUAGE_SECTIONS = ("reasoner", "task", "memory", "weaver", "trigger", "grpo")
 # The section of each model, by the model's name in checkpoints and logs.
-SECTIONS = {"autoencoder": "stage_1", "world_model": "stage_2", "generator": "stage_2"} | {
+SECTIONS = {"autoencoder": "stage_1", "world_model": "stage_2", "generator": "stage_2", "student": "distill"} | {
     name: name for name in ("policy", "weaver", "trigger")
 }
 
@@ -148,6 +148,14 @@ class SamplerConfig(Section):
 
 
 @dataclass
+class DistillConfig(Section):
+    steps: Length | None = None
+    trajectories: Count = 512
+    passes: Count = 4
+    training: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
 class GuidanceRange(Section):
     scale: Weight = 1.0
     t_min: Fraction = 0.0
@@ -207,6 +215,7 @@ class FeaturesConfig(Section):
 @dataclass
 class DiscriminatorConfig(Section):
     width: Length = 64
+    heads: Length | None = None
 
 
 @dataclass
@@ -427,6 +436,7 @@ class Config(Section):
     grpo: GrpoConfig = field(default_factory=GrpoConfig)
     transport: TransportConfig = field(default_factory=TransportConfig)
     sampler: SamplerConfig = field(default_factory=SamplerConfig)
+    distill: DistillConfig = field(default_factory=DistillConfig)
     conditioning: ConditioningConfig = field(default_factory=ConditioningConfig)
     guidance: GuidanceConfig = field(default_factory=GuidanceConfig)
     repa: RepaConfig = field(default_factory=RepaConfig)

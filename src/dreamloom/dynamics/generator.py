@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -10,7 +11,7 @@ from dreamloom.core.batched import Metrics
 from dreamloom.core.errors import UserError
 from dreamloom.dynamics.conditions import Condition, ConditionSpec
 from dreamloom.flow.guidance import guided
-from dreamloom.flow.matching import Flow
+from dreamloom.flow.matching import Flow, Network
 from dreamloom.nn.transformer import check_heads
 
 
@@ -32,6 +33,9 @@ class Outputs(NamedTuple):
 class FlowGenerator(nn.Module):
     """A subclass defines `forward(x_t, t, condition)`, which returns `Outputs`."""
 
+    condition: nn.Module | None  # maps a `Condition` to tokens, and to their mask if they are padded
+    early: nn.Module | None
+    aligned: nn.Module | None
     early_weight = 1.0
     min_t = 0.0  # Velocities are (x_t − x) / max(t, min_t), as targets and in sampling.
     patch = 1  # the side of the square of latent tokens that one token of the network covers
@@ -56,6 +60,15 @@ class FlowGenerator(nn.Module):
             if tap and tap > trunk_depth:
                 raise UserError(f"{key} is {tap}, but the trunk has {trunk_depth} block(s). Lower it.")
 
+    def trunk_input(self, patches: Tensor, time_tokens: Tensor, condition: Condition) -> tuple[Tensor, Tensor | None]:
+        """Return the patches followed by the time's and the condition's tokens, and the attention mask of a text."""
+        if self.condition is None:
+            return torch.cat([patches, time_tokens], 1), None
+        tokens, mask = self.condition(condition)
+        if mask is not None:
+            mask = F.pad(mask, (patches.shape[1] + time_tokens.shape[1], 0), value=True)[:, None, None]
+        return torch.cat([patches, time_tokens, tokens], 1), mask
+
     def loss(self, batch: NoisyBatch, repa_targets: Tensor | None = None) -> tuple[Tensor, Metrics]:
         """Return flow + early_weight · early flow + repa_coeff · REPA. REPA's default targets are the latents."""
         x, condition, noise, t = batch
@@ -73,7 +86,10 @@ class FlowGenerator(nn.Module):
         return total, terms
 
     def sample(self, noise: Tensor, condition: Condition, guidance: GuidanceConfig) -> Tensor:
+        return self.flow.sample(self.guided(condition, guidance), noise, self.min_t)
+
+    def guided(self, condition: Condition, guidance: GuidanceConfig) -> Network:
         def network(x_t: Tensor, t: Tensor, use_condition: bool) -> tuple[Tensor, Tensor | None]:
             return self(x_t, t, condition.dropped(not use_condition))[:2]
 
-        return self.flow.sample(guided(network, guidance, self.conditional), noise, self.min_t)
+        return guided(network, guidance, self.conditional)

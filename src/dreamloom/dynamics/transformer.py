@@ -1,6 +1,5 @@
 """A flow transformer for grids of latents: a trunk that reads the condition, and a shallow, wide head."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -34,7 +33,7 @@ class FlowTransformer(FlowGenerator):
         super().__init__(flow, condition, repa, hidden_size, num_heads, depth[0], base_model_depth)
         channels, (width, head_width) = latent_shape[1], hidden_size
         self.time = TimeTokens(width, condition.time_tokens)
-        self.condition: nn.Module | None = None
+        self.condition = None
         if condition.kind == "label":
             self.condition = LabelTokens(width, condition.size, condition.label_tokens)
         elif condition.kind == "text":
@@ -52,13 +51,7 @@ class FlowTransformer(FlowGenerator):
 
     def forward(self, x_t: Tensor, t: Tensor, condition: Condition) -> Outputs:
         count, (time, time_tokens) = x_t.shape[1], self.time(t)
-        parts, mask = [self.embed(x_t) + self.positions, time_tokens], None
-        if self.condition is not None:
-            tokens, text_mask = self.condition(condition)
-            parts.append(tokens)
-            if text_mask is not None:
-                mask = F.pad(text_mask, (count + time_tokens.shape[1], 0), value=True)[:, None, None]
-        hidden = torch.cat(parts, 1)
+        hidden, mask = self.trunk_input(self.embed(x_t) + self.positions, time_tokens, condition)
         rotation, early, aligned = self.rope(hidden.shape[1]), None, None
         for depth, block in enumerate(self.trunk, 1):
             hidden = block(hidden, rotation, mask)

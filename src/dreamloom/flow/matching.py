@@ -1,8 +1,9 @@
 """Flow matching (Lipman et al., 2023): the distribution of times, the loss and the samplers."""
 
+import collections
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -70,7 +71,11 @@ class Flow:
         return (output.float() - (noise - x)).square()
 
     def sample(self, network: Network, noise: Tensor, min_t: float = 0.0) -> Tensor:
-        """Integrate the velocity from `noise` at t = 1 to t = 0, on a uniform grid with the training shift.
+        """Integrate the velocity from `noise` at t = 1 to t = 0, on a uniform grid with the training shift."""
+        return collections.deque(self.states(network, noise, min_t), maxlen=1)[0]
+
+    def states(self, network: Network, noise: Tensor, min_t: float = 0.0) -> Iterator[Tensor]:
+        """Yield the state after each step of `sample`.
 
         The velocity of an x-prediction is (x_t − x̂) / max(t, `min_t`).
         """
@@ -86,7 +91,7 @@ class Flow:
             if self.method == "heun" and t_next > 0:
                 slope = (slope + velocity(x + (t_next - t) * slope, t_next)) / 2
             x = torch.add(x, slope, alpha=t_next - t)
-        return x
+            yield x
 
     def time_grid(self) -> list[float]:
         return [shift_time(1 - step / self.num_steps, self.shift) for step in range(self.num_steps + 1)]

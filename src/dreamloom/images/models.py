@@ -15,6 +15,7 @@ from dreamloom.core.seeds import Draws
 from dreamloom.data.images.sets import Sample
 from dreamloom.dynamics.conditions import Condition
 from dreamloom.dynamics.generator import FlowGenerator
+from dreamloom.dynamics.student import Student
 from dreamloom.flow.matching import Flow
 from dreamloom.images.dataset_info import CAMERA, DatasetInfo, caption_of
 from dreamloom.pretrained.text import TextEncoder
@@ -28,6 +29,7 @@ class ImageModels:
     generator: FlowGenerator | None
     text_encoder: TextEncoder
     flow: Flow
+    student: Student | None = None
 
     @property
     def view(self) -> View | VaeView:
@@ -38,7 +40,8 @@ class ImageModels:
         return self.view.mean.device
 
     def named(self) -> dict[str, nn.Module]:
-        return {"autoencoder": self.autoencoder} | ({"generator": self.generator} if self.generator else {})
+        modules = {"autoencoder": self.autoencoder, "generator": self.generator, "student": self.student}
+        return {name: module for name, module in modules.items() if module is not None}
 
     def condition(self, samples: Sequence[Sample]) -> Condition:
         """Encode the samples' labels, texts or contexts. A sample without one is unconditional."""
@@ -74,4 +77,7 @@ class ImageModels:
         """Sample uint8 images [B, H, W, 3]. Each image's noise depends only on `seed` and its entry in `numbers`."""
         assert self.generator is not None
         noise = Draws(numbers, self.device, seed, "sampling").normal(*self.autoencoder.latent_shape)
-        return self.view.decode(self.generator.sample(noise, self.condition(samples), self.config.guidance))
+        condition = self.condition(samples)
+        if self.student is not None and self.student.imitates(self.config):
+            return self.view.decode(self.student.sample(noise, condition))
+        return self.view.decode(self.generator.sample(noise, condition, self.config.guidance))

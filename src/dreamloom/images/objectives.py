@@ -25,7 +25,7 @@ from dreamloom.training.learner import Objective
 from dreamloom.training.loop import Loop
 
 
-def _epoch_updates(config: UpdateConfig, stream: Stream) -> int:
+def epoch_updates(config: UpdateConfig, stream: Stream) -> int:
     """Return the updates per epoch. The stream continues across epochs, so no partial batch is dropped."""
     return math.ceil(len(stream.images) / global_batch_size(config, stream.dist.size))
 
@@ -44,7 +44,7 @@ class DecoderObjective:
         self.models, self.stream, self.perceptual, self.loop = models, stream, perceptual, loop
         self.config, self.seed = models.config.gan, models.config.training.global_seed
         updates = update_config(models.config, "stage_1")
-        epoch = _epoch_updates(updates, stream)
+        epoch = epoch_updates(updates, stream)
         self.learner = loop.add(
             Objective("autoencoder", models.autoencoder, self._batch, self._loss, epoch, False), updates
         )
@@ -101,7 +101,7 @@ class GeneratorObjective:
         self.models, self.stream, self.config, self.repa_target = models, stream, models.config, repa_target
         self.generator = models.generator
         updates = update_config(self.config, "stage_2")
-        epoch = _epoch_updates(updates, stream)
+        epoch = epoch_updates(updates, stream)
         objective = Objective("generator", models.generator, self._batch, self._loss, epoch)
         self.learner = loop.add(objective, updates)
 

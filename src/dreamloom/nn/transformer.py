@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from dreamloom.core.errors import UserError
 from dreamloom.nn.blocks import zeroed
+from dreamloom.nn.rms_norm import rms_norm
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -79,11 +80,7 @@ class RmsNorm(nn.Module):
     """RMSNorm without a gain, which the next layer or an adaLN modulation supplies."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.device.type != "cpu":
-            return F.rms_norm(x, x.shape[-1:], eps=1e-6)
-        # The CPU has no fused kernel, and this form makes fewer passes over the tensor.
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        return x * (length.square() / x.shape[-1] + 1e-6).rsqrt()
+        return rms_norm(x)
 
 
 class Attention(nn.Module):
@@ -91,7 +88,6 @@ class Attention(nn.Module):
         super().__init__()
         self.heads = heads
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.norm = RmsNorm()
         self.qk_gain = nn.Parameter(torch.ones(2, 1, width // heads)) if qk_norm else None
 
     def forward(self, x: Tensor, rotation: Rotation | None = None, mask: Tensor | None = None) -> Tensor:
@@ -102,7 +98,7 @@ class Attention(nn.Module):
         """Return queries, keys and values [B, N, heads, C], before RoPE."""
         query, key, value = self.qkv(x).unflatten(2, (3, self.heads, -1)).unbind(2)
         if self.qk_gain is not None:
-            query, key = self.norm(query) * self.qk_gain[0], self.norm(key) * self.qk_gain[1]
+            query, key = rms_norm(query, self.qk_gain[0, 0]), rms_norm(key, self.qk_gain[1, 0])
         return query, key, value
 
     def attend(

@@ -16,6 +16,7 @@ LOSS_TERMS = {
     "discriminator": ("loss",),
     "world_model": ("flow", "dynamics", "reconstruction"),
     "generator": ("flow", "early_flow", "repa"),
+    "student": ("flow",),
 }
 TITLES = {"psnr": "PSNR, dB", "ssim": "SSIM", "mse": "Squared error / variance"}
 DAMAGED = ""  # the task of damaged lines, each with its line number as the step

@@ -56,7 +56,7 @@ def load_initial_weights(config: Config, modules: Mapping[str, nn.Module], load_
         if isinstance(module, RepresentationAutoencoder):
             _ = load_encoder and module.encoder.fingerprint
             module.load_pretrained()
-        if ckpt := getattr(config, SECTIONS[name]).ckpt:
+        if ckpt := getattr(getattr(config, SECTIONS[name]), "ckpt", None):
             _load_ckpt(module, name, Path(ckpt).expanduser(), f"{SECTIONS[name]}.ckpt ({ckpt})")
 
 

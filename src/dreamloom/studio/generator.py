@@ -15,7 +15,8 @@ class GeneratorSession:
     """Samples with classifier-free guidance if training dropped conditions, and else with internal guidance."""
 
     def __init__(self, run: ImageRun) -> None:
-        self.models, self.config = run.sampling_models(), run.config
+        # A student has its steps and guidance built in, and the page has sliders for both.
+        self.models, self.config = dataclasses.replace(run.sampling_models(), student=None), run.config
         conditional = self.models.info.condition != "none" and self.config.conditioning.cfg_dropout_prob
         internal = self.config.stage_2.params.get("base_model_depth") or self.config.guidance.ig.scale != 1
         self.guidance = "cfg" if conditional else "ig" if internal else None

@@ -55,7 +55,7 @@ def _write(run: StoredRun, folder: Path, onnx: bool) -> None:
         scores = {}
     kept: dict[str, Any] = {name: state[name] for name in KEPT if name in state} | {"skipped": {"reasons": []}}
     for name in (name for name in SECTIONS if name in state):
-        given = bool(getattr(run.config, SECTIONS[name]).ckpt)
+        given = bool(getattr(getattr(run.config, SECTIONS[name]), "ckpt", None))
         kept[name] = {"ema": state[name]["ema"], "updates": state[name]["updates"] or int(given)}
     steps: list[Exportable] = []
     if isinstance(run, AgentRun):

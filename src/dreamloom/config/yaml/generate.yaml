@@ -6,6 +6,10 @@ stage_1:
   params: {encoder_name: facebook/dinov2-small, decoder_width: 192, decoder_depth: 2, noise_tau: 0.4}
   training: {epochs: 12, batch_size: 32}
 
+new_decoder:
+  stage_1:
+    params: {decoder_overlap: 0.25}
+
 stage_2:
   target: transformer
   params: {hidden_size: [192, 192], depth: [3, 1], num_heads: [4, 4], base_model_depth: 1}
@@ -18,6 +22,8 @@ guidance:
   ig: {scale: 1.2, t_min: 0.1}
 
 sampler: {num_steps: 16}
+distill:
+  training: {epochs: 4, scheduler: {base_lr: 2.0e-3}}
 repa: {repa_layer_depth: 1}
 misc: {num_classes: null, time_dist_shift_base: 768}
 

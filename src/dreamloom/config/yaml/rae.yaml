@@ -5,6 +5,10 @@ stage_1:
   target: rae
   params: {encoder_name: facebook/dinov2-small, decoder_width: 192, decoder_depth: 2, noise_tau: 0.4}
 
+new_decoder:
+  stage_1:
+    params: {decoder_overlap: 0.25}
+
 # An epoch is a fixed number of updates, so a run takes the same time on any data set.
 training:
   image_size: 56

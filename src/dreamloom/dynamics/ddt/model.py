@@ -82,7 +82,7 @@ class DecoupledTransformer(FlowGenerator):
         channels, (width, head_width) = latent_shape[1], hidden_size
         self.embed, self.head_embed = (PatchEmbedding(channels, size, grid, patch) for size in hidden_size)
         self.time = FourierTokens(width, condition.time_tokens)
-        self.condition: nn.Module | None = None
+        self.condition = None
         if condition.kind == "nwm":
             self.condition = NavigationTokens(width, condition, PatchEmbedding(channels, width, grid, patch))
         elif condition.kind != "none":
@@ -99,14 +99,9 @@ class DecoupledTransformer(FlowGenerator):
 
     def forward(self, x_t: Tensor, t: Tensor, condition: Condition) -> Outputs:
         time, time_tokens = self.time(t)
-        parts, mask = [self.embed(x_t).float(), time_tokens], None
-        count = parts[0].shape[1]
-        if self.condition is not None:
-            tokens, text_mask = self.condition(condition)
-            parts.append(tokens)
-            if text_mask is not None:
-                mask = F.pad(text_mask, (count + time_tokens.shape[1], 0), value=True)[:, None, None]
-        hidden = torch.cat(parts, 1)
+        patches = self.embed(x_t).float()
+        count = patches.shape[1]
+        hidden, mask = self.trunk_input(patches, time_tokens, condition)
         rotation, early, aligned = self.rope(hidden.shape[1]), None, None
         for depth, block in enumerate(self.trunk, 1):
             hidden = block(hidden, rotation, mask)

@@ -2,11 +2,14 @@
 
 import math
 
+from torch import nn
+
 from dreamloom.autoencoder.rae import Tokenizer
 from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError
 from dreamloom.dynamics.conditions import ConditionSpec
 from dreamloom.dynamics.generator import FlowGenerator
+from dreamloom.dynamics.student import Student
 from dreamloom.images.dataset_info import CAMERA, DatasetInfo
 from dreamloom.images.models import ImageModels
 from dreamloom.pretrained.text import TextEncoder
@@ -69,4 +72,12 @@ def build_models(config: Config, info: DatasetInfo) -> ImageModels:
         raise UserError(
             "guidance.cfg needs conditioning.cfg_dropout_prob above 0. Raise it, or set guidance.cfg.scale=1."
         )
-    return ImageModels(config, info, autoencoder, generator, text_encoder, flow)
+    return ImageModels(config, info, autoencoder, generator, text_encoder, flow, _build_student(config, generator))
+
+
+def _build_student(config: Config, generator: nn.Module) -> Student | None:
+    if not config.distill.steps:
+        return None
+    if not isinstance(generator, FlowGenerator):
+        raise UserError("distill.steps needs stage_2.target=transformer or ddt, or a subclass of one.")
+    return Student(generator, config.distill.steps)

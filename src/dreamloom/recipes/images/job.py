@@ -8,10 +8,11 @@ from typing import Any
 
 from dreamloom.autoencoder.discriminator import Discriminator
 from dreamloom.config.layers import merge
-from dreamloom.config.schema import Config, DatasetConfig, freeze
+from dreamloom.config.schema import SECTIONS, Config, DatasetConfig, freeze
 from dreamloom.config.updates import micro_batch_size, update_config
 from dreamloom.core.distributed import launched_processes
 from dreamloom.core.errors import UserError
+from dreamloom.core.memory import require_memory
 from dreamloom.data.images.sets import ImageSet
 from dreamloom.images.dataset_info import find_dataset_info
 from dreamloom.images.models import ImageModels
@@ -54,7 +55,8 @@ class ImageJob:
     )
 
     def __init__(self, request: Request) -> None:
-        self.config = config = request.resolve()
+        # Given weights fix the decoder's layout, so the recipe's choice applies only without them.
+        self.config = config = request.resolve(() if has_stage_1_weights(request.resolve()) else ("new_decoder",))
         self.path, self.unused_keys = request.path, UNUSED_KEYS + STAGE_2 * (config.recipe == "rae")
         _pin_paths(config)
         self.datasets = Datasets(config)
@@ -69,8 +71,8 @@ class ImageJob:
         freeze(config)
         self.models = build_models(config, info)
         self.modules = self.models.named()
-        for section in ("stage_1", "stage_2") if self.models.generator else ("stage_1",):
-            micro_batch_size(update_config(config, section), launched_processes())
+        for name in self.modules:
+            micro_batch_size(update_config(config, SECTIONS[name]), launched_processes())
         _check_sizes(config, self.models)
         features = Features(config, self.models.autoencoder.encoder)
         _ = features.encoder.fingerprint  # Load the encoder now, to fail early.
@@ -110,7 +112,7 @@ class ImageJob:
             )
             if state:
                 logger.info("Resuming from step %d", state["step"])
-                loop.restore(state)
+                trainer.restore(state)
             trainer.run()
 
     def open(self) -> ImageRun:
@@ -134,8 +136,16 @@ def _check_sizes(config: Config, models: ImageModels) -> None:
         "autoencoder": Sample(12 * math.prod(size) // tokens, tokens, keys),  # The decoder runs on every token.
         "generator": Sample(4 * tokens * channels, 1, keys),
     }
-    trained = {name: module for name, module in models.named().items() if name == "generator" or trains_decoder(models)}
-    check_batches(config, trained, samples)
+    trained = {name: each for name, each in models.named().items() if name != "autoencoder" or trains_decoder(models)}
+    check_batches(config, trained, samples | {"student": samples["generator"]})
+    if models.student is not None and (steps := config.distill.steps):
+        if steps > config.sampler.num_steps:
+            raise UserError(
+                f"distill.steps ({steps}) exceeds the {config.sampler.num_steps} of sampler.num_steps, which the "
+                "student imitates. Lower it."
+            )
+        block = {"distill.trajectories": config.distill.trajectories}
+        require_memory(4 * tokens * channels * (steps + 1) * config.distill.trajectories, "Distillation", block)
 
 
 def _pin_paths(config: Config) -> None:

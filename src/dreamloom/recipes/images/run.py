@@ -34,6 +34,7 @@ logger = logging.getLogger(__name__)
 class ImageRun(StoredRun):
     SETTABLE = (
         *StoredRun.SETTABLE,
+        "distill.steps",
         *("guidance.*", "dataset.*", "features.*", "conditioning.text_encoder.model_name", "stage_1.params.vae_type"),
     )
 
@@ -130,5 +131,14 @@ class ImageRun(StoredRun):
     def _load_models(self, state: dict[str, Any], weights: str) -> ImageModels:
         with seeded(0):  # Keep weight initialisation from advancing the caller's random state.
             models = build_models(self.config, DatasetInfo(**state["subject"]))
+        if not state.get("student", {}).get("updates"):
+            models.student = None
         self._restore(models.named(), state, weights, choose_device(self.config.training.device))
+        steps = self.config.distill.steps
+        if steps and models.generator and not (models.student and models.student.imitates(self.config)):
+            logger.warning(
+                "%s has no student for distill.steps=%d with this sampler and guidance, so the generator samples, "
+                "in %d steps.",
+                *(self.path, steps, self.config.sampler.num_steps),
+            )
         return models

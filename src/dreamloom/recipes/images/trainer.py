@@ -1,4 +1,4 @@
-"""Training on an image data set: cache the latents, train the decoder, then train the generator."""
+"""Training on an image data set: cache the latents, train the decoder, the generator, and then its student."""
 
 import copy
 import dataclasses
@@ -14,6 +14,7 @@ from dreamloom.autoencoder.rae import Tokenizer
 from dreamloom.autoencoder.vae import VaeView
 from dreamloom.data.images.find import cache_folder
 from dreamloom.data.images.sets import ImageSet
+from dreamloom.images.distillation import StudentObjective
 from dreamloom.images.models import ImageModels
 from dreamloom.images.objectives import DecoderObjective, GeneratorObjective
 from dreamloom.images.stream import Stream
@@ -36,7 +37,7 @@ def trains_decoder(models: ImageModels) -> bool:
 
 
 class ImageTrainer:
-    """Runs the stages in order. `step` counts the updates of both."""
+    """Runs the stages in order. `step` counts the updates of all."""
 
     def __init__(
         self,
@@ -52,12 +53,16 @@ class ImageTrainer:
         self.config, self.models, self.evaluator = models.config, models, evaluator
         self.loop, self.progress = loop, progress
         self.tokens = Tokens(images, models.view, models.info.size)
-        with_pictures = {"autoencoder": True, "generator": repa_target is not None}
-        streams = {name: Stream(self.tokens, with_pictures[name], loop.dist, workers) for name in models.named()}
+        with_pictures = {"autoencoder": True} | ({"generator": repa_target is not None} if models.generator else {})
+        streams = {name: Stream(self.tokens, each, loop.dist, workers) for name, each in with_pictures.items()}
         decoder = DecoderObjective(models, streams["autoencoder"], evaluator.features.perceptual, discriminator, loop)
-        self.stages: dict[str, DecoderObjective | GeneratorObjective] = {"autoencoder": decoder}
+        self.stages: dict[str, DecoderObjective | GeneratorObjective | StudentObjective] = {"autoencoder": decoder}
         if models.generator is not None:
             self.stages["generator"] = GeneratorObjective(models, streams["generator"], repa_target, loop)
+        self.distillation = None
+        if models.student is not None:
+            conditions, teacher = Stream(self.tokens, False, loop.dist, workers), self.stages["generator"].learner
+            self.stages["student"] = self.distillation = StudentObjective(models, conditions, teacher, loop)
         for name, stream in streams.items():
             loop.track(f"{name}_stream", stream)
         loop.track("skipped", self)
@@ -76,6 +81,17 @@ class ImageTrainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.evaluator.datasets.problems.reasons.update(state["reasons"])
 
+    def restore(self, state: dict[str, Any]) -> None:
+        """Restore a checkpoint. The student starts over if it is new, or if its teacher or its settings change."""
+        stage = self.distillation
+        if stage and "student" not in state:
+            state = state | {"student": stage.learner.state_dict(), "student_stream": stage.state_dict()}
+        self.loop.restore(state)
+        if stage and (self._pending("generator") or not stage.student.imitates(self.config)):
+            if stage.learner.updates:
+                logger.info("The student starts over, since the generator or the way it samples changes.")
+            stage.restart(trained_teacher=False)
+
     def run(self) -> None:
         dataset, loop = self.config.dataset, self.loop
         pace = Pace(self.progress, "encoding pictures", loop.seconds)
@@ -84,7 +100,7 @@ class ImageTrainer:
             pace(done, total)
             loop.tick()
 
-        pending = [name for name in self.stages if self.stages[name].learner.updates < self._budget(name)]
+        pending = [name for name in self.stages if self._pending(name)]
         with loop.saving_on_signals():
             if pending:
                 samples = sum(self._budget(name) * stage.learner.global_batch for name, stage in self.stages.items())
@@ -94,15 +110,20 @@ class ImageTrainer:
                 if not self.step:
                     loop.end_stage("encoding", 0)
             for name in pending:
+                if name == "student" and self.distillation and not self.distillation.learner.updates:
+                    self.distillation.restart(trained_teacher=True)
                 loop.save()
                 self._fit(name, last=name == pending[-1])
                 loop.end_stage(name, self.step)
             if pending or not loop.checkpoints.paths():
                 loop.save()
 
+    def _pending(self, name: str) -> bool:
+        return self.stages[name].learner.updates < self._budget(name)
+
     def _budget(self, name: str) -> int:
         learner = self.stages[name].learner
-        trains = name == "generator" or trains_decoder(self.models)
+        trains = name != "autoencoder" or trains_decoder(self.models)
         return learner.config.epochs * learner.epoch_updates if trains else 0
 
     def _calibrate(self, count: int) -> None:
@@ -137,8 +158,8 @@ class ImageTrainer:
                 if is_due(self.step, interval):
                     self._evaluate(name)
                 if (done or is_due(learner.updates, training.sample_every)) and loop.dist.is_main:
-                    kind = "samples" if name == "generator" else "reconstructions"
-                    draw = self.evaluator.draw_samples if name == "generator" else self.evaluator.draw_reconstructions
+                    kind = "samples" if name != "autoencoder" else "reconstructions"
+                    draw = self.evaluator.draw_samples if name != "autoencoder" else self.evaluator.draw_reconstructions
                     draw(self._models("ema"), self.evaluator.path / "media" / f"{kind}_{self.step:07d}.png")
             if is_due(learner.updates, training.checkpoint_interval * learner.epoch_updates):
                 if training.keep_interval_checkpoints:
@@ -151,7 +172,7 @@ class ImageTrainer:
 
     def _evaluate(self, stage: str) -> None:
         for weights in ("ema", "raw") if self.config.eval.eval_model else ("ema",):
-            scores = self.evaluator.evaluate(self._models(weights), self.loop.dist, generates=stage == "generator")
+            scores = self.evaluator.evaluate(self._models(weights), self.loop.dist, generates=stage != "autoencoder")
             if self.loop.dist.is_main:
                 self.evaluator.write_table(weights, self.step, scores)
             for name, values in scores.items():
