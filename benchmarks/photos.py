@@ -124,7 +124,7 @@ def score_samplers(samplers: dict[str, tuple[Path, list[str]]], crops: Path, she
         models = dreamloom.load(run, ["training.device=cpu", *overrides]).sampling_models()
         asked = [Sample(None, label, None) for label in models.info.classes] * SAMPLES_A_CLASS
         batches = (range(start, min(start + BATCH, len(asked))) for start in range(0, len(asked), BATCH))
-        rows[name] = torch.cat([models.generate([asked[n] for n in numbers], numbers, 0) for numbers in batches])
+        rows[name] = torch.cat([models.generate([asked[n] for n in numbers], numbers, 1) for numbers in batches])
         features.append(embed(rows[name]))
         scores = {f"FD {key}": frechet(each, reference[key]) for key, each in features[-1].items()}
         scores["FD DINOv2 to the teacher"] = frechet(features[-1]["DINOv2"], features[0]["DINOv2"])
