@@ -7,7 +7,7 @@ task:
   target: reasoning_gym
   params: {name: word_sequence_reversal, options: {max_words: 4}}
 
-memory: {supervised_updates: 150, grpo_updates: 0, trigger_updates: 0, mid_reply_rate: 0.9}
+memory: {supervised_updates: 240, grpo_updates: 0, trigger_updates: 0, mid_reply_rate: 0.9}
 
 # Batch sizes count problems. GRPO runs grpo.group_size episodes of each.
 weaver:
