@@ -1,4 +1,4 @@
-# Learn a world model from recordings: videos, LeRobot, DROID, Minari, DIAMOND or NWM data.
+# Learn a world model from recordings: videos, robot data sets, or other programs' episodes.
 recipe: video
 
 # An epoch is one round of these updates. The decoder trains only in the first round.
