@@ -12,7 +12,7 @@ from gymnasium import spaces
 from helpers import final_scores, train_joint
 
 import dreamloom
-from dreamloom.config.defaults import OWN_PARAMS, imagination_key
+from dreamloom.config.defaults import SUCCESSIONS
 from dreamloom.core.interfaces import WorldModel
 from dreamloom.data import cache
 from dreamloom.dynamics.joint.model import JointWorldModel
@@ -147,13 +147,13 @@ def test_the_row_cache_equals_the_store_on_both_sides_of_its_limit(cue, monkeypa
     ],
 )
 def test_only_a_key_of_the_imagination_agent_selects_its_defaults(asked, key):
-    assert imagination_key(asked) == key
+    assert SUCCESSIONS["control"].earlier_key(asked) == key
 
 
 def test_the_listed_params_are_those_of_the_classes():
     for section, cls in (("stage_2", JointWorldModel), ("policy", SoftActorCritic)):
         found = [name for name, each in inspect.signature(cls).parameters.items() if each.default is not each.empty]
-        assert list(OWN_PARAMS[section]) == found
+        assert list(SUCCESSIONS["control"].params[section]) == found
 
 
 def test_the_planner_and_the_speed_benchmark_use_it(cue):

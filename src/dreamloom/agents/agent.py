@@ -121,9 +121,11 @@ class Agent:
         return self.spec.allowed(self.render(model_state)) if self.spec.mask_key else None
 
     def reconstruct(self, observation: Observation) -> Observation:
-        if self.autoencoder is None:
-            return self.render(self.model_state_at(observation))
-        return self.decode(self.encode(observation))
+        if self.autoencoder is not None:
+            return self.decode(self.encode(observation))
+        if (own := self.world_model.info.autoencoder) is not None:
+            return own.decode(own.encode(observation))
+        return self.render(self.model_state_at(observation))
 
     # Imagining
 

@@ -40,9 +40,12 @@ def token_rays(layout: LatentLayout, calibration: dict[str, Any]) -> Tensor:
 
 
 class EpisodeConditions:
-    """Returns `Batch.scene` for episode numbers. Setting `text` replaces every episode's instruction."""
+    """Returns `Batch.scene` for episode numbers. Setting `text` replaces every episode's instruction.
 
-    def __init__(self, replay: ReplayBuffer, layout: LatentLayout, text_encoder: TextEncoder | None) -> None:
+    With a `layout`, `real` masks the latent. Without one it has an entry for each field, and there are no `rays`.
+    """
+
+    def __init__(self, replay: ReplayBuffer, layout: LatentLayout | None, text_encoder: TextEncoder | None) -> None:
         self.replay, self.layout, self.text_encoder = replay, layout, text_encoder
         self.text: str | None = None
         self._scenes: dict[int, dict[str, Tensor]] = {}
@@ -57,9 +60,13 @@ class EpisodeConditions:
             replay, metadata = self.replay, self.replay.store.metadata(number)
             if len(self._scenes) >= CACHE_SIZE:
                 self._scenes.clear()
-            self._scenes[number] = {
-                "real": self.layout.real(replay.observations(replay.first_rows[[number]]))[0].cpu(),
-                "rays": token_rays(self.layout, metadata.get("calibration", {})),
+            if self.layout is None:
+                shapes = replay.store.field_shapes(number)
+                seen = {"real": torch.tensor([key in shapes for key in replay.spec.observations])}
+            else:
+                real = self.layout.real(replay.observations(replay.first_rows[[number]]))[0].cpu()
+                seen = {"real": real, "rays": token_rays(self.layout, metadata.get("calibration", {}))}
+            self._scenes[number] = seen | {
                 "acted": torch.from_numpy(replay.known_actions(number)),
                 "rewarded": torch.tensor(metadata.get("rewarded", True)),
             }

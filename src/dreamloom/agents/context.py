@@ -59,7 +59,6 @@ class RunContext:
         if agent.autoencoder is not None:
             replay.read_latents = functools.partial(encode_rows, agent.autoencoder, replay)
         if agent.world_model is not None and agent.world_model.info.reads_scene:
-            assert agent.encoder_info.layout is not None
             replay.read_scenes = EpisodeConditions(replay, agent.encoder_info.layout, agent.text_encoder)
         return replay
 

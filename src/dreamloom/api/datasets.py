@@ -100,8 +100,8 @@ def _inspect_problems(path: Path, overrides: Overrides) -> dict[str, Any]:
 
 
 def _config(path: Path, overrides: Overrides) -> Config:
-    """Resolve against the recipe `video`, so that training on an import equals training on its source."""
-    request = {"recipe": "video", "dataset": {"data_dir": "."}}
+    """Resolve against a recipe for recordings. Programs rely on this one's `training.image_size` as the default."""
+    request = {"recipe": "video-transformer", "dataset": {"data_dir": "."}}
     config = _resolve(request, overrides, SETTABLE, "Reading recordings does not use")
     return dataclasses.replace(config, dataset=dataclasses.replace(config.dataset, data_dir=str(path)))
 

@@ -39,18 +39,19 @@ def read_config(path: Path, trust_code: bool) -> Config:
 def models_of_runs(asked: Layer, trust_code: bool) -> Layer:
     """Return the `target` and `params` of each model whose `ckpt` names a run, as a layer.
 
-    Outside the control recipes only `stage_1` is taken over, since there a model's `params` depend on its recipe.
-    An RAEv2 file, whose defaults are of no recipe, also takes `stage_2`.
+    Outside the control recipes only `stage_1` and a `warp` model are taken over, since the other models' `params`
+    depend on the recipe. An RAEv2 file, whose defaults are of no recipe, also takes `stage_2`.
     """
     inherited = {}
     count = 3 if str(asked["recipe"]).startswith("control") else 2 if DEFAULTS in asked else 1
-    for name in ("stage_1", "stage_2", "policy")[:count]:
+    for index, name in enumerate(("stage_1", "stage_2", "policy")[: max(count, 2)]):
         section = asked.get(name)
         folder = Path(str(section.get("ckpt"))).expanduser() if isinstance(section, dict) else None
         if folder and (folder / "config.yaml").is_file():
             theirs = getattr(read_config(folder, trust_code), name)
             params = {key: value for key, value in theirs.params.items() if not key.endswith("_path")}
-            inherited[name] = {"target": theirs.target, "params": params}
+            if index < count or theirs.target == "warp":
+                inherited[name] = {"target": theirs.target, "params": params}
     return inherited
 
 

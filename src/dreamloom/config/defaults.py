@@ -1,40 +1,69 @@
-"""Which packaged defaults the recipe `control` starts from.
+"""Which packaged defaults the recipes `control` and `video` start from.
 
-Its first default agent is now the recipe `control-imagination`. A request that sets a key which only that agent
-reads gets those defaults, so that it keeps its meaning.
+The first default models of each are now another recipe. A request that sets a key which only those models read gets
+their defaults, so that it keeps its meaning.
 """
 
 import fnmatch
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from dreamloom.config.layers import Layer, flatten
 
-TARGETS = {"stage_2.target": "joint", "policy.target": "soft_actor_critic", "agent.algorithm": "off_policy"}
-IMAGINATION_KEYS = (
-    *(f"{section}.*" for section in ("stage_1", "transport", "sampler", "misc", "offline", "model_free")),
-    *(f"agent.{key}" for key in ("autoencoder_updates", "refit_*", "return_lambda", "value_weight", "entropy_weight")),
-    *(f"agent.{key}" for key in ("normalize_returns", "continuous_gradient", "uncertainty_penalty", "warmup_hold")),
-    *("stage_2.params.*", "policy.params.*", "stage_2.ckpt", "policy.ckpt", "dataset.data_dir", "dataset.mix"),
+LATENT_KEYS = (
+    *(f"{section}.*" for section in ("stage_1", "transport", "sampler", "misc")),
+    *("agent.autoencoder_updates", "agent.refit_*", "stage_2.params.*", "stage_2.ckpt", "policy.ckpt"),
 )
-OWN_PARAMS = {
-    "stage_2": (
-        *("width", "blocks", "code", "channels", "memory", "memory_size", "steps"),
-        *("reconstruction_weight", "reward_weight", "temperature", "code_noise", "target_gradient", "sprites"),
-    ),
-    "policy": ("width", "depth", "actor_width", "actor_decay"),
-}
+IMAGINATION_KEYS = (
+    *LATENT_KEYS,
+    *(f"agent.{key}" for key in ("return_lambda", "value_weight", "entropy_weight", "normalize_returns")),
+    *(f"agent.{key}" for key in ("continuous_gradient", "uncertainty_penalty", "warmup_hold")),
+    *("offline.*", "model_free.*", "policy.params.*", "dataset.data_dir", "dataset.mix"),
+)
 
 
-def imagination_key(asked: Layer) -> str | None:
-    """Return the first key of a request that calls for the defaults of `control-imagination`, if there is one."""
-    keys = {key.removeprefix("with_cameras.").removeprefix("without_cameras."): value for key, value in flatten(asked)}
-    if any(keys.get(key) == name for key, name in TARGETS.items()):
+class Succession(NamedTuple):
+    """A recipe's present models, and what selects its earlier ones."""
+
+    earlier: str  # the recipe that has the earlier defaults
+    targets: Mapping[str, str]  # the present values of the keys that name a class; a stored run is judged by the first
+    params: Mapping[str, tuple[str, ...]]  # of the present classes, by section
+    earlier_keys: tuple[str, ...]
+
+    def earlier_key(self, asked: Layer) -> str | None:
+        """Return the first key of a request that calls for the earlier defaults, if there is one."""
+        keys = {}
+        for key, value in flatten(asked):
+            section, _, rest = key.partition(".")
+            keys[rest if section in ("with_cameras", "without_cameras", "with_rewards") else key] = value
+        if any(keys.get(key) == name for key, name in self.targets.items()):
+            return None
+        own = {f"{section}.params.{name}" for section, names in self.params.items() for name in names}
+        for key, value in keys.items():
+            named = key in self.targets or any(fnmatch.fnmatchcase(key, pattern) for pattern in self.earlier_keys)
+            switched = (key, value) in (("agent.model_free", True), ("inherit", False))
+            if switched or (named and key not in own and value is not None):
+                return key
         return None
-    own = {f"{section}.params.{name}" for section, names in OWN_PARAMS.items() for name in names}
-    for key, value in keys.items():
-        named = key in TARGETS or any(fnmatch.fnmatchcase(key, pattern) for pattern in IMAGINATION_KEYS)
-        if (named and key not in own and value is not None) or (key, value) in (
-            ("agent.model_free", True),
-            ("inherit", False),
-        ):
-            return key
-    return None
+
+
+SUCCESSIONS = {
+    "control": Succession(
+        "control-imagination",
+        {"agent.algorithm": "off_policy", "stage_2.target": "joint", "policy.target": "soft_actor_critic"},
+        {
+            "stage_2": (
+                *("width", "blocks", "code", "channels", "memory", "memory_size", "steps"),
+                *("reconstruction_weight", "reward_weight", "temperature", "code_noise", "target_gradient", "sprites"),
+            ),
+            "policy": ("width", "depth", "actor_width", "actor_decay"),
+        },
+        IMAGINATION_KEYS,
+    ),
+    "video": Succession(
+        "video-transformer",
+        {"stage_2.target": "warp"},
+        {"stage_2": ("horizon", "code", "width", "channels", "rendered_share", "foreign_share")},
+        (*LATENT_KEYS, "policy.params.input"),
+    ),
+}

@@ -4,12 +4,13 @@ import copy
 import dataclasses
 import functools
 import json
+import operator
 from collections.abc import Sequence
 from pathlib import Path
 
 from dreamloom.config.catalog import recipe_path, recipes
 from dreamloom.config.checks import checked
-from dreamloom.config.defaults import imagination_key
+from dreamloom.config.defaults import SUCCESSIONS
 from dreamloom.config.layers import DEFAULTS, Layer, apply_layer, escape, interpolate, merge, read_layer, section_of
 from dreamloom.config.raev2.translate import is_raev2, translate
 from dreamloom.config.schema import MODEL_SECTIONS, Config
@@ -45,10 +46,14 @@ def resolve(
     the user's file, the smoke sizes, the overrides. Each layer's sections named in `traits` override its other keys.
     """
     name = str(overrides.get("recipe", request["recipe"]))
-    if name == "control":
-        asked = merge(merge(origin or {}, request), overrides)
-        earlier = stored.agent.algorithm != "off_policy" if stored else imagination_key(asked)
-        name = "control-imagination" if earlier else name
+    if succession := SUCCESSIONS.get(name):
+        if stored:
+            key, present = next(iter(succession.targets.items()))
+            earlier = operator.attrgetter(key)(stored) != present
+        else:
+            earlier = bool(succession.earlier_key(merge(merge(origin or {}, request), overrides)))
+            earlier |= name == "video" and "without_cameras" in traits
+        name = succession.earlier if earlier else name
     packaged = copy.deepcopy(_packaged(name))
     first = packaged[0]
     if overrides.get("inherit", request.get("inherit")) is False:

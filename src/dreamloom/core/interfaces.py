@@ -95,6 +95,7 @@ class ModelInfo:
     flow: Any = None  # its `Flow`, whose number of denoising steps a player may change
     update_seconds: float = 0.007  # a rough guess on a laptop, for the time left before the first update
     burn_in: int | None = None  # frames at the start of each of `loss`'s sequences that only give context
+    autoencoder: Any = None  # with `trains_encoder`, the part of the model that is an `Autoencoder`, if one is
 
 
 class WorldModel(ABC):

@@ -20,6 +20,7 @@ from dreamloom.nn.blocks import masked_mean
 
 BATCH = 16
 BLOCKS = 8
+MOVED = 0.1  # the change in any channel, of the full range, from which a pixel counts as moving
 RECONSTRUCTION = "reconstruction_{}"
 
 Measure = Callable[[Tensor, Tensor], Tensor]
@@ -82,6 +83,7 @@ class PredictionBenchmark:
             for pattern, prediction, counted in self._predictions(replay, rows, other_rows, real, steps):
                 for key in replay.spec.observations:
                     truth, mask = self._masked_floats(replay, key, real)
+                    start = truth[:, :1]
                     truth, mask = (x[:, -1:] if "reconstruction" in pattern else x[:, 1:] for x in (truth, mask))
                     predicted = self._means[key] if prediction is None else self._floats(replay, key, prediction[key])
                     has = mask.flatten(1).any(1) & torch.as_tensor(counted, device=mask.device)
@@ -89,6 +91,9 @@ class PredictionBenchmark:
                         compared = (predicted.expand_as(truth)[has], truth[has], mask[has])
                         for metric, values in self._compare(replay, key, *compared):
                             found[pattern.format(metric), key].append(values.cpu().double())
+                        if self.measures and key in replay.spec.cameras and "reconstruction" not in pattern:
+                            error = _moving_error(*compared, start[has])
+                            found[pattern.format("moving_error"), key].append(error.cpu().double())
         return found
 
     def _predictions(
@@ -156,6 +161,12 @@ class PredictionBenchmark:
         values = cls._floats(replay, key, observation[key])
         mask = observation.get(real_key(key), values.new_ones(1, dtype=torch.bool))
         return values, (mask[..., :1] if replay.spec.observations[key].classes else mask).expand_as(values)
+
+
+def _moving_error(prediction: Tensor, truth: Tensor, real: Tensor, start: Tensor) -> Tensor:
+    """Return the mean absolute error [B, S], from 0 to 255, of the pixels that differ from the starting frame's."""
+    moved = ((truth - start).abs() > MOVED).any(4, keepdim=True) & real
+    return 255 * masked_mean((prediction - truth).abs().flatten(2), moved.flatten(2), 2)
 
 
 def _block_means(scores: Mapping[tuple[str, str], list[Tensor]]) -> dict[str, list[float]]:

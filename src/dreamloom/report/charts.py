@@ -14,11 +14,16 @@ PALETTE = (REAL, IMAGINED, THIRD, "#9b59b6", "#c0392b", "#17a2b8", "#8d6e63", BA
 LOSS_TERMS = {
     "autoencoder": ("l1", "perceptual", "pixels"),
     "discriminator": ("loss",),
-    "world_model": ("flow", "dynamics", "reconstruction"),
+    "world_model": ("flow", "dynamics", "reconstruction", "frames", "sketch"),
     "generator": ("flow", "early_flow", "repa"),
     "student": ("flow",),
 }
-TITLES = {"psnr": "PSNR, dB", "ssim": "SSIM", "mse": "Squared error / variance"}
+TITLES = {
+    "psnr": "PSNR, dB",
+    "ssim": "SSIM",
+    "moving_error": "Error of moving pixels",
+    "mse": "Squared error / variance",
+}
 DAMAGED = ""  # the task of damaged lines, each with its line number as the step
 
 Rows = Mapping[str, list[dict[str, Any]]]

@@ -23,6 +23,7 @@ METRICS = {
     "return_mean": Metric("Real score", "", True, "The agent's score"),
     "goal_distance": Metric("Distance from the goal", "", False, "The plans' distance from their goals"),
     "psnr": Metric("Prediction PSNR", "dB", True, "The PSNR of predicted frames"),
+    "moving_error": Metric("Error of moving pixels", "of 255", False),
     "ssim": Metric("Prediction SSIM", "", True),
     "perceptual": Metric("Perceptual distance", "", False),
     "lpips": Metric("LPIPS", "", False),

@@ -16,6 +16,7 @@ from dreamloom.dynamics.mlp import MlpWorldModel
 from dreamloom.dynamics.objects import ObjectWorldModel
 from dreamloom.dynamics.transformer import FlowTransformer
 from dreamloom.dynamics.video import VideoTransformer
+from dreamloom.dynamics.warp.model import WarpWorldModel
 from dreamloom.language.modules import KvWeaver, PlainLora, SoftPrompt, Trigger, Weaver
 from dreamloom.policy.actor_critic import ActorCritic
 from dreamloom.policy.soft_actor_critic import SoftActorCritic
@@ -37,6 +38,7 @@ WORLD_MODELS = Targets(
         "objects": ObjectWorldModel,
         "mlp": MlpWorldModel,
         "video_transformer": VideoTransformer,
+        "warp": WarpWorldModel,
     },
     offered=("spec", "latent_shape", "layout", "flow", "text_width", "text_dropout"),
 )

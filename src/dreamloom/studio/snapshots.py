@@ -154,9 +154,10 @@ class Stepper:
     def present_fields(self, state: State) -> list[str]:
         """Return the observation fields that the episode has. Recordings may lack some."""
         mask, layout = state.get("real"), self.agent.encoder_info.layout
-        if not self.model.info.reads_scene or mask is None or layout is None:
+        if not self.model.info.reads_scene or mask is None:
             return list(self.spec.observations)
-        return [key for key in self.spec.observations if mask.flatten()[layout.parts[key].start]]
+        places = {key: layout.parts[key].start if layout else n for n, key in enumerate(self.spec.observations)}
+        return [key for key, place in places.items() if mask.flatten()[place]]
 
     def close(self) -> None:
         if self._mirror:

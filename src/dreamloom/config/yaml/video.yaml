@@ -1,42 +1,21 @@
 # Learn a world model from recordings: videos, robot data sets, or other programs' episodes.
 recipe: video
 
-# An epoch is one round of these updates. The decoder trains only in the first round.
-agent:
-  autoencoder_updates: 800
-  world_model_updates: 200
-  catch_up: 1
+# An epoch is one round of these updates.
+agent: {world_model_updates: 150, catch_up: 1}
 
-stage_1:
-  target: rae
-  params:
-    encoder_name: facebook/dinov2-small
-    layer_share: 0.33 # Early blocks are local: their tokens change only where the image does.
-    pooled_variance: true
-    decoder_width: 128
-    decoder_depth: 2
-    noise_tau: 0.4
-  training:
-    batch_size: 16
-    scheduler: {warmup_epochs: 0.03, decay_end_epoch: 1}
-
-stage_2:
-  target: video_transformer
-  params: {hidden_size: [128, 128], depth: [3, 1]}
-
-# One step from pure noise predicts the mean next frame. More steps give a sharper sample with lower PSNR.
-transport: {prediction: x, t_eps: 1.0, pure_noise_share: 0.75}
-sampler: {num_steps: 1}
+stage_1: {target: ""}
+stage_2: {target: warp}
 
 training:
-  image_size: 70
+  image_size: 128
   epochs: 10
-  batch_size: 8
+  batch_size: 18
   ema_decay: 0.99
   clip_grad: 1.0
   log_interval: 50
-  optimizer: {type: gmuon}
-  scheduler: {type: linear, warmup_epochs: 0.2, decay_end_epoch: null, base_lr: 6.0e-3, final_lr: 2.0e-4}
+  optimizer: {type: gmuon, weight_decay: 0.1}
+  scheduler: {type: linear, warmup_epochs: 0.2, decay_end_epoch: null, base_lr: 4.0e-3, final_lr: 1.0e-4}
 
 planner: {horizon: 8, samples: 64, elites: 8}
 features: {blocks: 2}
@@ -50,18 +29,14 @@ eval:
   deterministic: true
   eval_interval: null
 
-# Overrides when the recordings hold only vectors.
-without_cameras:
-  stage_1: {target: small}
-
 # Overrides when the recordings have actions and rewards: a policy then trains in imagination.
 with_rewards:
-  agent: {policy_updates: 15, horizon: 6, gamma: 0.95, value_weight: 0.5, entropy_weight: 0.02}
+  agent: {policy_updates: 40, horizon: 8, gamma: 0.95, value_weight: 0.5, entropy_weight: 0.02}
   policy:
     target: actor_critic
-    params: {frames: 2, width: 128}
+    params: {frames: 1, width: 128}
     training:
-      batch_size: 16
+      batch_size: 64
       ema_decay: 0.9
-      optimizer: {type: adamw, lr: 1.0e-3}
+      optimizer: {type: adamw, lr: 1.0e-3, weight_decay: 0.0}
       scheduler: null

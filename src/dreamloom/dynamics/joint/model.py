@@ -65,6 +65,7 @@ class JointWorldModel(WorldModel, nn.Module):
             trains_encoder=True,
             noise_shape=self.encoder.latent_shape,
             update_seconds=0.05 if spec.cameras else 0.007,
+            autoencoder=self.encoder,
         )
 
     def initial_state(self, batch: int, scene: State) -> State:

@@ -13,7 +13,7 @@ from dreamloom.agents.context import RunContext
 from dreamloom.agents.simulator import check_planner, latent_bytes
 from dreamloom.algorithms.off_policy import OffPolicy
 from dreamloom.config.catalog import RECORDING_RECIPES
-from dreamloom.config.defaults import imagination_key
+from dreamloom.config.defaults import SUCCESSIONS
 from dreamloom.config.layers import merge
 from dreamloom.config.resolve import only_origin, origin_of
 from dreamloom.config.schema import MODEL_SECTIONS, Config, freeze, navigates
@@ -175,8 +175,9 @@ def _configure(request: Request) -> tuple[RunContext, Dataset | None]:
     metadata: list[dict[str, Any]] = []
     asked = merge(merge(request.inherited, request.file), request.overrides)
     named = asked.get("env", {}).get("id")
-    if asked["recipe"] == "control" and request.stored is None and (cause := imagination_key(asked)):
-        logger.info("%s is set, so the defaults are those of the recipe control-imagination.", cause)
+    succession = SUCCESSIONS.get(asked["recipe"])
+    if succession and request.stored is None and (cause := succession.earlier_key(asked)):
+        logger.info("%s is set, so the defaults are those of the recipe %s.", cause, succession.earlier)
     if config.dataset.data_dir or config.dataset.mix:
         copied = request.stored is not None and (path / "episodes").exists()
         source = _own_episodes(path) if copied else open_dataset(config, request.progress, launched_rank() > 0)

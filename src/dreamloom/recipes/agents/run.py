@@ -21,7 +21,6 @@ from dreamloom.core.distributed import Distributed
 from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import seeded
 from dreamloom.core.spec import Spec
-from dreamloom.dynamics.joint.model import JointWorldModel
 from dreamloom.envs.single import Factory
 from dreamloom.evaluation.speed import bench
 from dreamloom.imagination.gym_env import LearnedEnv
@@ -54,8 +53,8 @@ class AgentRun(StoredRun):
         self._raw_agent = self._load_agent(state, "model") if config.eval.eval_model else None
         self.autoencoder, self.policy = self.agent.autoencoder, self.agent.policy
         self.world_model = self.agent.modules.get("world_model")
-        if isinstance(self.world_model, JointWorldModel):
-            self.autoencoder = self.world_model.encoder
+        if self.autoencoder is None and self.world_model is not None:
+            self.autoencoder = self.agent.world_model.info.autoencoder
 
     def evaluate(self) -> dict[str, Any]:
         scores = self._evaluate(Evaluator(self.ctx, self.agent))
