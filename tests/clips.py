@@ -189,3 +189,19 @@ def train_recordings(out, data, encoder, overrides=None, recipe="video"):
     if (overrides or {}).get("stage_1.target"):
         settings |= {"stage_1.params": {}, "features.encoder_name": encoder}
     return dreamloom.train(recipe, settings | (overrides or {}), out, progress=False)
+
+
+def warp_settings(data, encoder):
+    return {
+        "dataset.data_dir": str(data),
+        "stage_2.params": {"horizon": 2, "code": 8, "width": 32, "channels": 8},
+        "agent.world_model_updates": 3,
+        "training": {"epochs": 2, "batch_size": 12},
+        "features.encoder_name": encoder,
+        "eval": {"windows": 8, "horizon": 2, "long_horizon": 4},
+    }
+
+
+def train_warp(out, data, encoder, overrides=None):
+    settings = warp_settings(data, encoder) | {"training.device": "cpu"} | (overrides or {})
+    return dreamloom.train("video", settings, out, progress=False)

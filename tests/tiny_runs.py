@@ -1,7 +1,7 @@
 """Settings for the shortest run of each recipe, and of each kind of agent, that passes through all its stages."""
 
 import numpy as np
-from clips import bar, recording_settings, write_robots, write_trajectory
+from clips import bar, recording_settings, warp_settings, write_robots, write_trajectory
 from helpers import TINY, TINY_JOINT
 from pictures import GENERATOR, write_squares, write_text_encoder
 from talking import language_settings
@@ -30,7 +30,10 @@ AGENT = {
     "eval.horizon": 2,
 }
 PLANNER = {"planner": {"samples": 4, "elites": 2, "horizon": 2, "iterations": 1}}
-NAMES = ("atari", "pixels", "control", "joint", "joint pixels", "video", "navigation", "rae", "generate", "memory")
+NAMES = (
+    *("atari", "pixels", "control", "joint", "joint pixels"),
+    *("warp", "video", "navigation", "rae", "generate", "memory"),
+)
 
 
 def tiny_run(name, folder, tiny, language_model):
@@ -50,6 +53,8 @@ def tiny_run(name, folder, tiny, language_model):
         case "joint" | "joint pixels":
             settings = {key: value for key, value in TINY_JOINT.items() if key != "training.device"}
             return "control", settings | ({"env.id": "toys:Dot-v0"} if name == "joint pixels" else {})
+        case "warp":
+            return "video", warp_settings(write_robots(folder, episodes=4, length=7), encoder) | {"training.epochs": 1}
         case "video":
             return name, recording_settings(str(write_robots(folder, episodes=4, length=7)), encoder) | short
         case "navigation":

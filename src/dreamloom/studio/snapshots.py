@@ -183,7 +183,7 @@ class Stepper:
             return prediction, state, None if prediction.uncertainty is None else prediction.uncertainty.item()
         copies = {name: value.repeat_interleave(SPREAD_SAMPLES, 0) for name, value in state.items()}
         prediction, copies = self.simulator.imagine(copies, action.repeat_interleave(SPREAD_SAMPLES, 0))
-        spread = prediction.latent.float().var(0).mean().sqrt().item()
+        spread = prediction.latent.float().var(0).mean().sqrt().item() or None  # A deterministic model has none.
         return prediction, {name: value[:1].clone() for name, value in copies.items()}, spread
 
     def _next_reference(self, now: Snapshot, driver: Driver, action: Tensor) -> Reference | None:

@@ -30,4 +30,4 @@ class Augmentation:
         return cropped.view(images.shape)
 
     def __call__(self, images: Tensor) -> Tensor:
-        return torch.addcmul(self._offset, self.crop(images).take_along_dim(self._order, 2), self._gain)
+        return torch.addcmul(self._offset, self.crop(images).gather(2, self._order.expand_as(images)), self._gain)

@@ -11,7 +11,7 @@ from dreamloom.autoencoder.fields import DiscreteCodec
 from dreamloom.core.batched import Observation, real_key, without_padding
 from dreamloom.core.spec import Field, Spec
 from dreamloom.dynamics.warp.layers import Conv, depth_to_space
-from dreamloom.dynamics.warp.motion import scaled
+from dreamloom.dynamics.warp.motion import scaled, shrunk
 from dreamloom.nn.blocks import RunningMoments, mlp, snapshot, zeroed
 
 SKETCH_SIDE, CELL, CHANNELS = 64, 8, 32
@@ -61,12 +61,12 @@ class Sketcher(nn.Module):
 
     @torch.no_grad()
     def update(self, frames: Tensor, present: Tensor) -> None:
-        self.sums.lerp_((scaled(frames, self.size) * present[:, None, None, None]).mean(0), RATE)
+        self.sums.lerp_((shrunk(frames, self.size) * present[:, None, None, None]).mean(0), RATE)
         self.count.lerp_(present.float().mean(), RATE)
 
     def encode(self, frames: Tensor) -> Tensor:
         half = [side // 2 for side in self.size]
-        return self.encoder(5 * (scaled(frames, half) - scaled(self.mean[None], half)).movedim(1, 3))
+        return self.encoder(5 * (shrunk(frames, half) - scaled(self.mean, half)).movedim(1, 3))
 
     def draw(self, hidden: Tensor) -> Tensor:
         cells = F.silu(self.place(hidden)).unflatten(1, (*self.grid, CHANNELS))
@@ -94,11 +94,11 @@ class SketchAutoencoder(nn.Module):
         if self.plain:
             self.moments.update(self._values(observation))
         for key, sketcher in zip(self.spec.cameras, self.sketchers, strict=True):
-            sketcher.update(as_floats(without_padding(observation, key)), has_field(observation, key, 1))
+            sketcher.update(without_padding(observation, key), has_field(observation, key, 1))
 
     def encode(self, observation: Observation) -> Tensor:
         parts = [
-            sketcher.encode(as_floats(without_padding(observation, key))) * has_field(observation, key, 1)[:, None]
+            sketcher.encode(without_padding(observation, key)) * has_field(observation, key, 1)[:, None]
             for key, sketcher in zip(self.spec.cameras, self.sketchers, strict=True)
         ]
         code = F.layer_norm(self.fuse(sum(parts)).float(), self.sizes[1:])

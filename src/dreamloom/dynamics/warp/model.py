@@ -155,7 +155,7 @@ class WarpWorldModel(WorldModel, nn.Module):
         for camera, key in enumerate(self.spec.cameras):
             picked = {name: observations[name][rows, times] for name in observations.keys() & {key, real_key(key)}}
             frames, own = as_floats(without_padding(picked, key)), sketches[key].unflatten(0, (size, -1))
-            small = scaled(frames[:, 1:].flatten(0, 1), own.shape[3:]).view(own.shape)
+            small = scaled(frames, own.shape[3:])[:, 1:]
             sketch_error = ((own - small).square().mean((2, 3, 4)) + ERROR_FLOOR).log().mean(1)
             augment = Augmentation(count, frames.shape[2], frames.device)
             given = augment(rows_where(foreign, own[-count:].flip(0), own[:count]).detach())

@@ -17,12 +17,26 @@ def coordinates(like: Tensor) -> Tensor:
 
 
 def scaled(images: Tensor, size: Sequence[int]) -> Tensor:
-    """Resize [B, C, H, W], by averaging if it shrinks and else bilinearly."""
-    if tuple(size) == images.shape[2:]:
+    """Resize [..., H, W] bilinearly, with antialiasing. On a CPU, two matmuls beat torch's kernels severalfold."""
+    if tuple(size) == images.shape[-2:]:
         return images
-    if size[0] <= images.shape[2] and size[1] <= images.shape[3]:
-        return F.adaptive_avg_pool2d(images, (size[0], size[1]))
-    return F.interpolate(images, tuple(size), mode="bilinear")
+    rows, columns = (_resampling(old, new, images.device) for old, new in zip(images.shape[-2:], size, strict=True))
+    with torch.autocast(images.device.type, enabled=False):
+        return rows @ (images @ columns.T) if size[0] < images.shape[-2] else (rows @ images) @ columns.T
+
+
+def shrunk(images: Tensor, size: Sequence[int]) -> Tensor:
+    """Convert an image field [B, H, W, C] to [B, C, h, w] in [0, 1], without transposing it at its full size."""
+    rows, columns = (_resampling(old, new, images.device) for old, new in zip(images.shape[1:3], size, strict=True))
+    with torch.autocast(images.device.type, enabled=False):
+        return (rows @ images.flatten(2).float()).unflatten(2, images.shape[2:]).movedim(3, 1) @ (columns.T / 255)
+
+
+def _resampling(old: int, new: int, device: torch.device) -> Tensor:
+    """Return the matrix [new, old] of a triangle filter."""
+    sources, targets = ((torch.arange(side, device=device) + 0.5) / side for side in (old, new))
+    weights = (1 - min(old, new) * (targets[:, None] - sources).abs()).relu()
+    return weights / weights.sum(1, keepdim=True)
 
 
 def box_blur(images: Tensor, side: int) -> Tensor:

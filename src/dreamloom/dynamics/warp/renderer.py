@@ -47,6 +47,7 @@ class Renderer(nn.Module):
         self.read = nn.ModuleList(Block(each) for each in widths[1:])
         self.write = nn.ModuleList(Block(each, width) for each in widths)
         self.head = zeroed(Conv(channels, sum(OUTPUTS), 1))
+        self.head.bias.data.split(OUTPUTS)[3].copy_(torch.tensor(SOURCE_LOGITS))
 
     def forward(self, camera: int, context: Tensor, sketches: Tensor, path: Tensor, mirror: Tensor) -> Tensor:
         """Return S frames [B, S, C, H, W].
@@ -71,13 +72,12 @@ class Renderer(nn.Module):
         affine = self.affine(hidden).unflatten(1, (self.cameras, 2, 3))[:, camera].float()
         signs = F.pad(mirror, (0, 2), value=1.0)
         affine = affine * signs[:, :2, None] * signs[:, None]
-        half, first = F.avg_pool2d(frame, 2), F.avg_pool2d(sketched[:, 0], 2)
+        half, halves = (scaled(each, [side // 2 for side in frame.shape[2:]]) for each in (frame, sketched))
+        first, later, sketched = halves[:, 0], halves[:, 1:].flatten(0, 1), sketched[:, 1:].flatten(0, 1)
         misfit = (first - half).square().mean((1, 2, 3))[:, None]
         which = torch.eye(self.cameras, device=path.device)[camera].expand(len(hidden), -1)
         facts = [hidden, which, mirror, affine.flatten(1), each_frame((misfit + 1e-4).log() + 5)]
         condition = self.condition(torch.cat(facts, 1))
-        sketched = sketched[:, 1:].flatten(0, 1)
-        later = F.avg_pool2d(sketched, 2)
         evidence = torch.cat([later - each_frame(half), later - each_frame(first), each_frame((first - half).abs())], 1)
         x = self.write[2](each_frame(skips[2]), condition)
         x = self.write[1](each_frame(skips[1]) + _doubled(self.enlarge[1](x)), condition)
@@ -113,7 +113,7 @@ def _compose(frame: Tensor, low: Tensor, sketched: Tensor, flow: Tensor, mix: Te
     blurred = box_blur(low, 3)
     much_blurred = scaled(box_blur(F.avg_pool2d(blurred, 2), 3), low.shape[2:])
     sources = torch.cat([low, warp(torch.cat([low, blurred, much_blurred], 1), flow), sketched_low], 1)
-    weights = (mix + mix.new_tensor(SOURCE_LOGITS)[:, None, None]).softmax(1)
+    weights = mix.softmax(1)
     mixed = (sources.unflatten(1, (len(SOURCE_LOGITS), -1)) * weights[:, :, None]).sum(1)
     gates = torch.cat([weights[:, :1], weights[:, 1:4].sum(1, keepdim=True), weights[:, 4:]], 1)
     copied, moved, drawn = scaled(gates * (detail + 2).sigmoid(), size).chunk(3, 1)
