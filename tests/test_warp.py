@@ -90,7 +90,7 @@ def test_the_moving_error_covers_only_real_pixels_that_changed():
     ],
 )
 def test_a_key_of_the_transformer_selects_it(overrides, target):
-    config = resolve({"recipe": "video"}, parse_overrides(overrides), smoke=False)
+    config = resolve({"recipe": "video", "dataset": {"data_dir": "videos"}}, parse_overrides(overrides), smoke=False)
     assert (config.stage_2.target, config.training.image_size) == (target, 128 if target == "warp" else 70)
 
 
@@ -104,7 +104,7 @@ def test_a_panning_camera_is_predicted_in_scenes_that_were_never_seen(encoder, t
     random = np.random.default_rng(0)
     for number in range(10):
         scene = (255 * texture(random, (16, 96))[0].movedim(0, 2)).byte().numpy()
-        moves = random.integers(-2, 3, 16)
+        moves = random.choice([-1, 2], 16)  # No two cancel, which would give the baseline a perfect frame.
         write_video(tmp_path / f"data/{number}.mp4", [scene[:, x : x + 32] for x in 32 + moves.cumsum() - moves])
         write_json(tmp_path / f"data/{number}.json", {"pan": (moves / 2).tolist()})
     learn = {"agent.world_model_updates": 75, "training.scheduler.base_lr": 0.02, "dataset.heldout": 0.3}
@@ -115,9 +115,11 @@ def test_a_panning_camera_is_predicted_in_scenes_that_were_never_seen(encoder, t
 
 @pytest.mark.slow
 def test_a_run_starts_from_the_real_frame_and_keeps_its_members(brief):
-    clips = brief.sample(2, seed=1)
-    assert np.array_equal(clips[:, 0, :, :32], clips[:, 0, :, 32:]) and brief.policy is None
-    assert set(final_scores(brief)["cameras"]) == {"front", "side"}
+    model, replay = brief.world_model, brief.simulator.replay
+    batch = replay.sample(8, model.info.context, observations=True)
+    start, real = model.decode(model.start(batch))["front"], batch.observations[real_key("front")][:, -1]
+    assert torch.equal(start * real, batch.observations["front"][:, -1] * real) and start.any()
+    assert brief.sample(2, seed=1).shape[2:] == (32, 64, 3) and brief.policy is None
     frames = {"front": bar(0.5, (16, 32)), "side": bar(0.5, (16, 16))}
     latent = brief.autoencoder.encode({key: torch.tensor(frame)[None] for key, frame in frames.items()})
     assert latent.shape == (1, *brief.autoencoder.latent_shape)

@@ -42,7 +42,7 @@ class DiscreteCodec(nn.Module):
         return self.field.features(values)
 
     def decode(self, latents: Tensor) -> Tensor:
-        return torch.stack([part.argmax(1) for part in latents.split(list(self.field.classes), 1)], 1)
+        return self.field.argmax(latents)
 
 
 def plain_codec(field: Field) -> VectorCodec | DiscreteCodec:

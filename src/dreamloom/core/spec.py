@@ -56,11 +56,16 @@ class Field:
             values = values + values.new_tensor([0, *itertools.accumulate(self.classes[:-1])])
         return torch.zeros(*values.shape[:-1], self.width, device=values.device).scatter(-1, values, 1.0)
 
+    def argmax(self, scores: Tensor) -> Tensor:
+        """Return the discrete values [..., D] with the highest scores [..., width]. It inverts `features`."""
+        if len(set(self.classes)) == 1:
+            return scores.unflatten(-1, (len(self.classes), -1)).argmax(-1)
+        return torch.stack([part.argmax(-1) for part in scores.split(list(self.classes), -1)], -1)
+
     def random(self, count: int, allowed: Tensor | None = None) -> Tensor:
         """Sample uniform actions, [count, D]. With `allowed` [count, width], only among those, and on its device."""
         if allowed is not None:
-            scores = torch.rand(count, self.width, device=allowed.device) + allowed
-            return torch.stack([entry.argmax(-1) for entry in scores.split(list(self.classes), -1)], -1)
+            return self.argmax(torch.rand(count, self.width, device=allowed.device) + allowed)
         uniform = torch.rand(count, *self.shape)
         return (uniform * torch.tensor(self.classes)).long() if self.kind == "discrete" else 2 * uniform - 1
 

@@ -224,7 +224,8 @@ def write_graph(step: Exportable, folder: Path) -> Graph:
         runtime = importlib.import_module("onnxruntime")
         session = runtime.InferenceSession(str(folder / step.file), providers=["CPUExecutionProvider"])
         found = session.run(None, {name: value.numpy() for name, value in zip(names, values, strict=True)})
-        difference = max(float(np.abs(a - b.numpy()).max()) for a, b in zip(found, expected, strict=True))
+        pairs = zip(found, expected, strict=True)
+        difference = max(float(np.abs(a - b.double().numpy()).max(initial=0)) for a, b in pairs)
     return Graph(step.file, step.purpose, ports, difference)
 
 

@@ -67,12 +67,12 @@ class Categories:
 
     def decode(self, latent: Tensor) -> Observation:
         sizes = [len(field.classes) for field in self.fields.values()]
-        return dict(zip(self.fields, self._argmax(latent).split(sizes, -1), strict=True))
+        return dict(zip(self.fields, self.joined.argmax(latent).split(sizes, -1), strict=True))
 
     def sample(self, logits: Tensor, noise: Tensor) -> Tensor:
         """Return one-hot samples by the Gumbel-max trick, with the Gumbel noise made from standard normal `noise`."""
         uniform = (0.5 + 0.5 * torch.erf(noise * 0.5**0.5)).clamp(1e-7, 1 - 1e-7)
-        return self.joined.features(self._argmax(logits - (-uniform.log()).log()))
+        return self.joined.features(self.joined.argmax(logits - (-uniform.log()).log()))
 
     def errors(self, logits: Tensor, target: Tensor) -> Tensor:
         """Return the cross-entropy with the one-hot `target`, averaged over the entries."""
@@ -82,9 +82,3 @@ class Categories:
         else:
             log_probs = torch.cat(MultiCategorical(logits, classes).log_probs, -1)
         return -(log_probs * target).sum(-1) / len(classes)
-
-    def _argmax(self, scores: Tensor) -> Tensor:
-        classes = self.joined.classes
-        if len(set(classes)) == 1:
-            return scores.unflatten(-1, (len(classes), -1)).argmax(-1)
-        return torch.stack([part.argmax(-1) for part in scores.split(list(classes), -1)], -1)

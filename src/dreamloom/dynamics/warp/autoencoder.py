@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.autoencoder.fields import DiscreteCodec
 from dreamloom.core.batched import Observation, real_key, without_padding
 from dreamloom.core.spec import Field, Spec
 from dreamloom.dynamics.warp.layers import Conv, depth_to_space
@@ -30,8 +29,8 @@ def as_field(images: Tensor, field: Field) -> Tensor:
 
 def has_field(observation: Observation, key: str, dims: int) -> Tensor:
     """Return whether each observation has the field, given the number of leading dimensions."""
-    mask, first = observation.get(real_key(key)), (..., *[0] * (observation[key].ndim - dims))
-    return torch.ones_like(observation[key][first], dtype=torch.bool) if mask is None else mask[first]
+    values, mask = observation[key], observation.get(real_key(key))
+    return values.new_ones(values.shape[:dims], dtype=torch.bool) if mask is None else mask.flatten(dims)[..., 0]
 
 
 class Sketcher(nn.Module):
@@ -119,7 +118,7 @@ class SketchAutoencoder(nn.Module):
             return {}
         parts = self.moments.restore(latent[:, : self.sizes[0]]).split([each.width for each in self.plain.values()], 1)
         return {
-            key: DiscreteCodec(field).decode(part) if field.classes else part
+            key: field.argmax(part) if field.classes else part
             for (key, field), part in zip(self.plain.items(), parts, strict=True)
         }
 

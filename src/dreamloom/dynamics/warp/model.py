@@ -129,10 +129,9 @@ class WarpWorldModel(WorldModel, nn.Module):
         errors = (predicted - latents[:, 2:].detach().lerp(latents[:, 2:], TARGET_GRADIENT)).square()
         rewarded = taken & scene["rewarded"][:, None]
         reward, termination = self.outcome.errors(hidden, batch.rewards[:, 1:] * rewarded, batch.terminated[:, 1:])
+        parts = torch.stack([part.mean(2) for part in errors.tensor_split([plain], 2) if part.numel()])
         terms = {
-            "dynamics": sum(
-                masked_mean(part.mean(2), taken) for part in errors.tensor_split([plain], 2) if part.numel()
-            ),
+            "dynamics": masked_mean(parts.sum(0), taken),
             "reward": masked_mean(reward, rewarded),
             "termination": masked_mean(termination, taken),
         }
