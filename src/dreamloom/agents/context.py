@@ -38,7 +38,7 @@ class RunContext:
         if self.config.env.parallel:
             num_envs = min(num_envs, self.config.env.num_envs)  # Each copy is a process.
         env = make_real_env(self.config, num_envs, seed, self.device, self.factory)
-        if self.config.dataset.data_dir:
+        if self.config.dataset.is_set:
             env.spaces.adopt(self.spaces)
         env.spaces.read_as(self.spec)
         if env.spaces.spec != self.spec:

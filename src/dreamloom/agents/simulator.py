@@ -14,7 +14,7 @@ from dreamloom.config.typed import check_counts
 from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.errors import UserError
 from dreamloom.core.estimate import device_memory
-from dreamloom.core.interfaces import State, WorldModel
+from dreamloom.core.interfaces import Imagine, State, WorldModel
 from dreamloom.core.memory import require_memory
 from dreamloom.data.replay import ReplayBuffer
 from dreamloom.imagination.env import ImaginedEnv
@@ -46,7 +46,7 @@ class Simulator:
             raise UserError(f"The run in {ctx.path} is model-free, so it has no world model.")
         self.ctx, self.agent = ctx, agent
         self.model: WorldModel = agent.world_model
-        self.imagine = functools.partial(self.model.imagine, sample_reward=True)
+        self.imagine: Imagine = functools.partial(self.model.imagine, sample_reward=True)
         if self.model.info.reads_scene:  # Assume the cameras and the text of the most complete stored episode.
             self.agent = dataclasses.replace(agent, scene={k: v[:1] for k, v in self.initial_states.scene.items()})
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.collector import Collector
-from dreamloom.algorithms.schedule import Stage
+from dreamloom.algorithms.schedule import Stage, TrainerState
 from dreamloom.config.schema import Config
 from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.devices import to_device
@@ -22,12 +22,13 @@ FIT_CLIPS, FIT_CLIP_FRAMES = 200, 12
 class Algorithm:
     """A learning rule. A subclass adds an objective named "policy" to `objectives`, and may change `stages`.
 
-    The trainer sets three attributes before the first update: `targets`, the EMA of each objective's module by
-    name; `target`, the agent made of those EMAs; and on the rank that steps the environment, `collector`.
+    The trainer sets these attributes before the first update: `targets`, the EMA of each objective's module by name;
+    `target`, the agent made of those EMAs; `position`; and on the rank that steps the environment, `collector`.
     """
 
     targets: Mapping[str, nn.Module]
     target: Agent
+    position: TrainerState
     collector: Collector
 
     def __init__(self, config: Config, agent: Agent, replay: ReplayBuffer) -> None:
@@ -63,7 +64,7 @@ class Algorithm:
         Offline nothing is collected, and there are `training.epochs` rounds. Checkpoints index into this list.
         """
         config, settings, info, modules = self.config, self.config.agent, self.agent.encoder_info, self.agent.modules
-        offline, left, num_envs = bool(config.dataset.data_dir), config.env.steps - env_steps, config.env.num_envs
+        offline, left, num_envs = config.dataset.is_set, config.env.steps - env_steps, config.env.num_envs
         if round >= config.training.epochs if offline else left < num_envs:
             return []
         wanted = settings.round_steps if round else settings.warmup_steps

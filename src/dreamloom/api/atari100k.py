@@ -25,7 +25,7 @@ def run_suite(
     layer = suite.read_overrides(overrides, "--games", "Boxing,Pong")
     entries = [Entry(game, seed, out) for seed in suite.read_seeds(seeds) for game in _games(games)]
     config = resolve(read_request(recipe), layer, smoke)
-    if not config.env.atari_protocol or config.dataset.data_dir or config.eval.kind == "static":
+    if not config.env.atari_protocol or config.dataset.is_set or config.eval.kind == "static":
         raise UserError("The benchmark needs a recipe that plays under env.atari_protocol, such as atari-full.")
     with explaining_failures(out):
         if not (out / suite.SETTINGS).exists():

@@ -21,6 +21,7 @@ from dreamloom.runs.datasets import READER_KEYS, Dataset, open_dataset
 from dreamloom.runs.folders import explaining_failures, locked, require_empty
 from dreamloom.runs.registry import TASKS
 
+READER_DEFAULTS: Layer = {"recipe": "video-transformer"}  # Programs rely on its `training.image_size`.
 SETTABLE = (*READER_KEYS, "dataset.strict", "training.image_size")
 SETTABLE_FOR_PICTURES = tuple(
     f"dataset.{key}" for key in ("type", "split*", "subsets", "params.*_column", "heldout", "strict")
@@ -36,7 +37,7 @@ def inspect(path: Path, overrides: Overrides) -> dict[str, Any]:
     if "task" in layer or (path.suffix.lower() in TABLE_SUFFIXES and not path.is_dir()):
         return _inspect_problems(path, overrides)
     try:
-        dataset = open_dataset(_config(path, overrides), Progress(), quiet=True)
+        dataset = open_dataset(reader_config(path, overrides), Progress(), quiet=True)
     except NoRecordings as error:
         try:
             return _inspect_pictures(path, overrides)
@@ -53,7 +54,7 @@ def inspect(path: Path, overrides: Overrides) -> dict[str, Any]:
 
 def import_dataset(path: Path, out: Path, overrides: Overrides) -> str:
     """Import recordings into an episode store, and return a summary."""
-    config = _config(path, overrides)
+    config = reader_config(path, overrides)
     check_apart(path, out)
     if not (out / REPORT).exists():
         require_empty(out, "import")
@@ -99,10 +100,10 @@ def _inspect_problems(path: Path, overrides: Overrides) -> dict[str, Any]:
     return {"format": "table", **counts, "account": task.account.to_json(), "warnings": []}
 
 
-def _config(path: Path, overrides: Overrides) -> Config:
-    """Resolve against a recipe for recordings. Programs rely on this one's `training.image_size` as the default."""
-    request = {"recipe": "video-transformer", "dataset": {"data_dir": "."}}
-    config = _resolve(request, overrides, SETTABLE, "Reading recordings does not use")
+def reader_config(
+    path: Path, overrides: Overrides, defaults: Layer = READER_DEFAULTS, settable: tuple[str, ...] = SETTABLE
+) -> Config:
+    config = _resolve(defaults | {"dataset": {"data_dir": "."}}, overrides, settable, "Reading recordings does not use")
     return dataclasses.replace(config, dataset=dataclasses.replace(config.dataset, data_dir=str(path)))
 
 

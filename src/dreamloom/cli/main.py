@@ -97,6 +97,24 @@ def evaluate(
 
 
 @app.command()
+def score(
+    run: RunFolder,
+    policies: Annotated[
+        list[str], typer.Argument(metavar="POLICY...", help="A run or an export, my_module:my_policy, or random.")
+    ],
+    episodes: Annotated[int, typer.Option(min=2, max=MAX_COUNT)] = 32,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    as_json: AsJson = False,
+    trust_code: TrustCode = False,
+) -> None:
+    """Rank policies by their returns in a run's simulator."""
+    from dreamloom.api.score import score_policies
+    from dreamloom.report.ranking import describe_ranking
+
+    _print(lambda: score_policies(run, policies, episodes, seed, trust_code), describe_ranking, as_json)
+
+
+@app.command()
 def sample(
     run: RunFolder,
     overrides: Annotated[
@@ -252,6 +270,20 @@ def import_(
     from dreamloom.api.datasets import import_dataset
 
     print(import_dataset(path, out, overrides))
+
+
+@data.command()
+def label(
+    path: Recordings,
+    out: Annotated[Path, _out("A new episode store.")],
+    overrides: ReaderOverrides = None,
+    actions: Annotated[int, typer.Option(min=2, max=32, help="The number of latent actions.")] = 9,
+    goal: Annotated[Path | None, typer.Option(help="A picture. Frames that are nearer to it get more reward.")] = None,
+) -> None:
+    """Infer actions for the episodes that have none, or rewards from a goal picture, into an episode store."""
+    from dreamloom.api.label import label_dataset
+
+    print(label_dataset(path, out, overrides, actions, goal))
 
 
 @data.command()

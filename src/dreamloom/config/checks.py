@@ -59,16 +59,11 @@ def checked(values: Layer) -> Config:
         raise UserError(f"env.steps ({config.env.steps}) must be at least env.num_envs ({config.env.num_envs}).")
     if config.agent.model_free and update_config(config, "policy").grad_accum_steps > 1:
         raise UserError("A model-free update takes one window of real play. Raise agent.horizon, not grad_accum_steps.")
-    if config.agent.model_free and config.dataset.data_dir:
+    if config.agent.model_free and config.dataset.is_set:
         raise UserError("A model-free agent learns in the real environment. Drop dataset.data_dir or agent.model_free.")
-    if config.recipe in RECORDING_RECIPES and not (config.dataset.data_dir or config.dataset.mix):
+    if config.recipe in RECORDING_RECIPES and not config.dataset.is_set:
         raise UserError("dataset.data_dir is not set. Give a folder of recordings, such as dataset.data_dir=videos.")
-    if (
-        not config.env.id
-        and not config.dataset.mix
-        and not config.dataset.data_dir
-        and config.recipe not in IMAGE_RECIPES + LANGUAGE_RECIPES
-    ):
+    if not config.env.id and not config.dataset.is_set and config.recipe not in IMAGE_RECIPES + LANGUAGE_RECIPES:
         raise UserError("env.id is empty. Name a game or a Gymnasium environment, such as env.id=Pong.")
     return config
 

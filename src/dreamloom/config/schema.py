@@ -280,6 +280,10 @@ class DatasetConfig(Section):
     strict: bool = False
     cache_gb: Weight = 20.0
 
+    @property
+    def is_set(self) -> bool:
+        return bool(self.data_dir or self.mix)
+
 
 @dataclass
 class EvalDatasetConfig(DatasetConfig):
@@ -360,6 +364,9 @@ class AgentConfig(Section):
     pessimism: Weight = 0.25
     action_spread: Annotated[float, Bounds("above 0 and at most 1", 1e-9, 1)] = 0.3
     exploration_bonus: Weight = 0.0
+    improvement_start: Natural | None = None
+    improved_share: Fraction = 0.5
+    candidates: Count = 8
 
 
 @dataclass

@@ -54,6 +54,7 @@ class ReplayBuffer:
         shapes = (tuple(sorted(self.store.field_shapes(number).items())) for number in range(len(self.store)))
         self._kind = np.array([kinds.setdefault(each, len(kinds)) for each in shapes], int)
         self._kinds = list(map(dict, kinds))
+        self._weights = self._episode_weights()
         self.first_rows = np.flatnonzero(self.episode_step == 0)
         self.transition_rows = np.flatnonzero(self.episode_step > 0)  # the rows that an action led to
         self._early_rows = self.transition_rows[self.episode_step[self.transition_rows] <= EARLY_STEPS]
@@ -101,6 +102,20 @@ class ReplayBuffer:
     def sample_contexts(self, size: int, length: int) -> Batch:
         """Sample sequences to imagine from. Each ends where an action was taken, so never at an episode's end."""
         return self.batch_at(self._previous[self.sample_indices(size)], length)
+
+    def sample_chunks(self, size: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
+        """Sample rows [B, 1 + steps] from an action on, and the mask of the steps. An episode's last row repeats."""
+        rows = [self._previous[self.sample_indices(size)]]
+        for _ in range(steps):
+            rows.append(np.maximum(self.next_row[rows[-1]], rows[-1]))
+        return np.stack(rows, 1), np.diff(rows, axis=0).T > 0
+
+    def discounted_rewards(self, rows: np.ndarray, gamma: float) -> tuple[Tensor, Tensor]:
+        """Return the discounted sum of rewards along such rows, and the discount of the last row's value."""
+        taken = np.diff(rows) > 0
+        total = (self._rewards[rows[:, 1:]] * taken) @ gamma ** np.arange(taken.shape[1])
+        discount = gamma ** taken.sum(1) * ~self._terminal[rows[:, -1]]
+        return self._tensor(total.astype(np.float32)), self._tensor(discount.astype(np.float32))
 
     def batch_at(self, last: np.ndarray, length: int) -> Batch:
         """Return the sequences that end at the rows `last`."""
@@ -209,7 +224,18 @@ class ReplayBuffer:
 
     def _choose(self, rows: np.ndarray, count: int) -> np.ndarray:
         place = torch.rand(count, dtype=torch.float64).numpy() ** (1 / (1 + self._recency))
-        return rows.take((place * len(rows)).astype(int), mode="clip")
+        if self._weights is None or not len(rows):
+            return rows.take((place * len(rows)).astype(int), mode="clip")
+        ends = self._weights[self.episodes[rows]].cumsum()
+        return rows.take(ends.searchsorted(place * ends[-1]), mode="clip")
+
+    def _episode_weights(self) -> np.ndarray | None:
+        """For a mix, return the weight of each episode's rows, by which each set gets its share of the samples."""
+        mixes = [metadata.get("mix") for metadata in self.store.all_metadata()]
+        if not (mixes and all(mixes)):
+            return None
+        sets, shares = (np.array([mix[key] for mix in mixes if mix]) for key in ("set", "share"))
+        return shares / np.bincount(sets, np.bincount(self.episodes) - 1)[sets]
 
     def _include_episode_ends(self, rows: np.ndarray, mask: np.ndarray) -> None:
         """Replace some sequences with padded ones at episodes' ends, so that terminations keep their true rate."""

@@ -1,6 +1,7 @@
 """Copying a store into a run, with some episodes held out."""
 
 import shutil
+from collections import defaultdict
 from pathlib import Path
 
 from dreamloom.core.checksums import set_aside_path
@@ -28,8 +29,17 @@ def copy_split(source: EpisodeStore, train: Path, heldout: Path, share: float) -
 
 
 def _split(source: EpisodeStore, share: float) -> tuple[list[Segment], list[Segment]]:
-    """Return (held-out, training) segments: the data's own split, or a share of episodes, or a lone episode's end."""
-    whole = [(number, 0, source.length(number) + 1) for number in range(len(source)) if source.length(number)]
+    """Return the (held-out, training) segments. Each set of a mix is split on its own."""
+    sets: dict[tuple[int, float], list[Segment]] = defaultdict(list)
+    for number in filter(source.length, range(len(source))):
+        mix = source.metadata(number).get("mix", {})
+        sets[mix.get("set", 0), mix.get("heldout", share)].append((number, 0, source.length(number) + 1))
+    splits = [_split_set(source, whole, own_share) for (_, own_share), whole in sets.items()]
+    return [each for heldout, _ in splits for each in heldout], [each for _, train in splits for each in train]
+
+
+def _split_set(source: EpisodeStore, whole: list[Segment], share: float) -> tuple[list[Segment], list[Segment]]:
+    """Hold out the data's own split, or a share of the episodes, or a lone episode's end."""
     heldout = [each for each in whole if source.metadata(each[0]).get("heldout")]
     if len(heldout) in (0, len(whole)):
         count = min(max(round(share * len(whole)), 1), len(whole) - 1) if share else 0

@@ -10,6 +10,7 @@ from dreamloom.core.interfaces import State
 from dreamloom.core.spec import Spec
 from dreamloom.nn.distributions import MultiCategorical
 from dreamloom.policy.actor_critic import ActorCritic
+from dreamloom.policy.flow import FlowPolicy
 
 
 @dataclass
@@ -25,7 +26,8 @@ class PolicyActor:
         return {"policy": self.policy.initial_state(batch)}
 
     def act(self, features: Observation, model_state: State, state: State, deterministic: bool) -> tuple[Tensor, State]:
-        hidden, memory = self.policy(features, state["policy"])
+        options = {"noisy": not deterministic} if isinstance(self.policy, FlowPolicy) else {}
+        hidden, memory = self.policy(features, state["policy"], **options)
         distribution = masked(self.policy.distribution(hidden), self.spec.allowed(features))
         return select_action(distribution, deterministic, self.temperature), {"policy": memory}
 

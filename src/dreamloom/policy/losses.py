@@ -10,6 +10,7 @@ from dreamloom.core.batched import Metrics
 from dreamloom.core.errors import UserError
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.policy.actor_critic import ActorCritic
+from dreamloom.policy.flow import FlowPolicy
 from dreamloom.policy.rollout import Trajectory
 from dreamloom.policy.soft_actor_critic import SoftActorCritic
 
@@ -17,6 +18,8 @@ from dreamloom.policy.soft_actor_critic import SoftActorCritic
 def require_state_values(policy: object) -> None:
     if isinstance(policy, SoftActorCritic):
         raise UserError("policy.target=soft_actor_critic needs agent.algorithm=off_policy. Set that, or actor_critic.")
+    if isinstance(policy, FlowPolicy):
+        raise UserError("policy.target=flow needs agent.algorithm=cloning. Use the recipe 'clone'.")
 
 
 def require_log_probability(policy: ActorCritic) -> None:

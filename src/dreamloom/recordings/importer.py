@@ -58,9 +58,9 @@ def import_episodes(survey: Survey, out: Path, tick: Callable[[int, int], None])
             except Unreadable as error:
                 if len(store) > before:
                     store.drop_last()
-                survey.skip(found.entry, error)
+                survey.skip(found.entry, found.metadata["name"], error)
     if not len(store):
-        raise survey.nothing_readable()
+        raise survey.nothing_readable(survey.path)
     store.sync()
     write_report(finished=True)
     return store

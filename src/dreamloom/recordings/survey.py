@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from dreamloom.config.schema import DatasetConfig
+from dreamloom.config.mix import leaves
+from dreamloom.config.schema import DatasetConfig, DatasetParams
 from dreamloom.core.errors import UserError
 from dreamloom.data.account import Account
 from dreamloom.data.files import Unreadable
@@ -24,7 +25,7 @@ from dreamloom.recordings.cells import MAX_CLASSES
 from dreamloom.recordings.diamond import CAMERA as LONE_CAMERA
 from dreamloom.recordings.find import find_sources
 from dreamloom.recordings.leftovers import account_for_files
-from dreamloom.recordings.recording import Camera, Entry, Reading, Recording
+from dreamloom.recordings.recording import Camera, Entry, Reading, Recording, Source
 
 logger = logging.getLogger(__name__)
 
@@ -52,41 +53,20 @@ class Survey:
     def __init__(
         self, config: DatasetConfig, image_size: int, tick: Callable[[int, int], None], quiet: bool = False
     ) -> None:
-        self.path, self.config, self.image_size = Path(config.data_dir or "").expanduser(), config, image_size
+        self.path, self.image_size = Path(config.data_dir or "dataset.mix").expanduser(), image_size
         self._log_limit = 0 if quiet else MAX_LOGGED_WARNINGS
         self.warnings: dict[str, None] = {}
         self.skipped: dict[str, str] = {}
         self.episodes: list[Found] = []
         self.slots: dict[Slot, np.ndarray] = {}  # [2, width]: minimum and maximum
-        self._root = self.path.parent if self.path.is_file() else self.path
-        self._calibrations, self._discrete = Calibrations(self._root), True
-        self._actions_per_step: set[int] = set()
-        self._digest = hashlib.sha256()
-        self._account, self._used, self._unreadable = Account(), set[Path](), set[Path]()
-        self._reading = Reading(config.params, self.warn, self._damaged, {})
-        sources = [each for each in find_sources(self.path, self._reading) if each.entries]
-        for source in sources:
-            self._account.merge(source.account)
-            self._used.update(source.files)
-        if not sources:
-            warnings = account_for_files(self.path, set(), set(), False, self._account)
-            found = warnings[0] if warnings else f"It has {self._account.describe_skipped()[:500] or 'no files'}."
-            formats = "videos, LeRobot, DROID, robomimic, ALOHA, Diffusion Policy, Minari, DIAMOND and NWM data"
-            advice = f"dreamloom reads {formats}; see docs/recordings.md"
-            raise NoRecordings(f"{self.path} holds no recordings and is not an episode store. {found} {advice}.")
+        self._discrete, self._actions_per_step, self._action_words = True, set[int](), dict[str, list[str]]()
+        self._digest, self._account, sources = hashlib.sha256(), Account(), []
+        self._used, self._unreadable = set[Path](), set[Path]()
+        for number, (leaf, _, share) in enumerate(leaves(config, "dataset")):
+            self._strict, mix = leaf.strict, {"set": number, "share": share, "heldout": leaf.heldout}
+            params = _with_defaults(leaf.params, config.params)
+            sources += self._read_set(Path(leaf.data_dir or "").expanduser(), params, mix if config.mix else None, tick)
         self.format = " + ".join(dict.fromkeys(source.format for source in sources))
-        entries = [entry for source in sources for entry in source.entries]
-        for done, entry in enumerate(entries):
-            try:
-                self.episodes.append(self._examine(entry, entry.open()))
-            except Unreadable as error:
-                self.skip(entry, error)
-            tick(done, len(entries))
-        if not self.episodes:
-            raise self.nothing_readable()
-        pairs = any(source.format == "videos" for source in sources)
-        for message in account_for_files(self.path, self._used, self._unreadable, pairs, self._account):
-            self.warn(message)
         declared = [source.spaces and source.spaces.spec.to_json() for source in sources]
         shared = sources[0].spaces if declared.count(declared[0]) == len(declared) else None
         self.spaces = self._widened(shared) if shared else self._union()
@@ -115,9 +95,6 @@ class Survey:
     def all_metadata(self) -> list[dict[str, Any]]:
         return [found.metadata for found in self.episodes]
 
-    def name_of(self, entry: Entry) -> str:
-        return ", ".join(filter(None, ["/".join(entry.path.relative_to(self._root).parts), entry.part])) or "."
-
     def warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings[message] = None
@@ -126,13 +103,13 @@ class Survey:
             elif self._log_limit and len(self.warnings) == self._log_limit + 1:
                 logger.warning("There is more. 'dreamloom data inspect --json' lists it all.")
 
-    def skip(self, entry: Entry, error: Unreadable) -> None:
+    def skip(self, entry: Entry, name: str, error: Unreadable) -> None:
         self._damaged(error, "the episode of")
-        self.skipped[self.name_of(entry)] = f"{error.path}: {error.reason}"
+        self.skipped[name] = f"{error.path}: {error.reason}"
         self._unreadable.update(entry.files)
 
-    def nothing_readable(self) -> UserError:
-        return UserError(f"No episode of {self.path} can be read. {next(iter(self.skipped.values()))}.")
+    def nothing_readable(self, path: Path, skipped_before: int = 0) -> UserError:
+        return UserError(f"No episode of {path} can be read. {list(self.skipped.values())[skipped_before]}.")
 
     def joined_actions(self, recording: Recording) -> np.ndarray:
         """Return the actions [T − 1, A] in the data's units. Absent components are set to the middle of their range."""
@@ -143,19 +120,57 @@ class Survey:
         ]
         return np.hstack([np.zeros((steps, 0)), *parts])
 
+    def _read_set(
+        self, path: Path, params: DatasetParams, mix: dict[str, Any] | None, tick: Callable[[int, int], None]
+    ) -> list[Source]:
+        """Examine the episodes of one `data_dir`. `mix` describes its part in a mix."""
+        self._root = path.parent if path.is_file() else path
+        self._calibrations, first, skipped = Calibrations(self._root), len(self.episodes), len(self.skipped)
+        reading = Reading(params, self.warn, self._damaged, self._action_words)
+        sources = [each for each in find_sources(path, reading) if each.entries]
+        for source in sources:
+            self._account.merge(source.account)
+            self._used.update(source.files)
+        if not sources:
+            account = Account()
+            warnings = account_for_files(path, set(), set(), False, account)
+            found = warnings[0] if warnings else f"It has {account.describe_skipped()[:500] or 'no files'}."
+            formats = "videos, LeRobot, DROID, robomimic, ALOHA, Diffusion Policy, Minari, DIAMOND and NWM data"
+            advice = f"dreamloom reads {formats}; see docs/recordings.md"
+            raise NoRecordings(f"{path} holds no recordings and is not an episode store. {found} {advice}.")
+        entries = [entry for source in sources for entry in source.entries]
+        for done, entry in enumerate(entries):
+            name = ", ".join(filter(None, ["/".join(entry.path.relative_to(self._root).parts), entry.part])) or "."
+            metadata = {"name": f"set {mix['set']}: {name}", "mix": mix} if mix else {"name": name}
+            try:
+                self.episodes.append(self._examine(entry, entry.open(), metadata))
+            except Unreadable as error:
+                self.skip(entry, str(metadata["name"]), error)
+            tick(done, len(entries))
+        if not (episodes := self.episodes[first:]):
+            raise self.nothing_readable(path, skipped)
+        pairs = any(source.format == "videos" for source in sources)
+        for message in account_for_files(path, self._used, self._unreadable, pairs, self._account):
+            self.warn(message)
+        for name in params.cameras or ():
+            if not any(len(found.shapes.get(name, ())) == 3 for found in episodes):
+                raise UserError(f"dataset.params.cameras names '{name}', which no episode has. Correct or drop it.")
+        if params.fps and not any(found.metadata["fps"] for found in episodes):
+            self.warn("The recordings have no times, so dataset.params.fps does nothing.")
+        return sources
+
     def _damaged(self, error: Unreadable, what: str = "what cannot be read of") -> None:
-        if self.config.strict:
+        if self._strict:
             advice = "Fix or remove it, or drop dataset.strict to skip it"
             raise UserError(f"{error.path} cannot be used: {error.reason}. {advice}.") from None
         self._unreadable.add(Path(error.path))
         self.warn(f"Skipping {what} {error.path}: {error.reason}.")
 
-    def _examine(self, entry: Entry, recording: Recording) -> Found:
+    def _examine(self, entry: Entry, recording: Recording, metadata: dict[str, Any]) -> Found:
         steps, sizes = recording.steps, {name: self._stored_shape(each) for name, each in recording.cameras.items()}
         parts = entry.path.relative_to(self._root).parts
         heldout = recording.heldout or any(SPLITS.get(part.lower(), "train") != "train" for part in parts)
-        metadata: dict[str, Any] = {"name": self.name_of(entry), "heldout": heldout}
-        metadata["rewarded"] = steps.rewards is not None
+        metadata = metadata | {"heldout": heldout, "rewarded": steps.rewards is not None}
         metadata |= {"fps": recording.fps and round(recording.fps, 4), "text": recording.text, "calibration": {}}
         if file := self._calibrations.file_for(entry.path):
             for name, camera in recording.cameras.items():
@@ -227,7 +242,7 @@ class Survey:
         names = [name if width == 1 else f"{name} {i}" for name, width in self.slots for i in range(width)]
         repeats = min(self._actions_per_step) if len(self._actions_per_step) == 1 else 1
         labels: dict[str, Any] = {"action_names": names, "actions_per_step": repeats}
-        if words := {name: each for name, each in self._reading.action_words.items() if (name, 1) in self.slots}:
+        if words := {name: each for name, each in self._action_words.items() if (name, 1) in self.slots}:
             labels["action_words"] = words
             if isinstance(action, spaces.Box):
                 self.warn(f"Beside continuous actions, the words of '{next(iter(words))}' become the numbers 0, 1, ….")
@@ -236,14 +251,15 @@ class Survey:
 
     def _compare_episodes(self) -> None:
         metadata, count = self.all_metadata(), len(self.episodes)
-        for name in self.config.params.cameras or ():
-            if name not in self.spec.cameras:
-                raise UserError(f"dataset.params.cameras names '{name}', which no episode has. Correct or drop it.")
         rates = [each["fps"] for each in metadata if each["fps"]]
         if rates and max(rates) > 1.1 * min(rates):
             self.warn(f"The episodes have {min(rates):g} to {max(rates):g} fps. Set dataset.params.fps to resample.")
-        if not rates and self.config.params.fps:
-            self.warn("The recordings have no times, so dataset.params.fps does nothing.")
         if 0 < (without := sum(not each["actions"] for each in metadata)) < count:
             example = next(each["name"] for each in metadata if not each["actions"])
             self.warn(f"{without} of {count} episodes have no actions, such as {example}.")
+
+
+def _with_defaults(own: DatasetParams, shared: DatasetParams) -> DatasetParams:
+    """Return the params of a set in a mix, with the mix's in place of those that it leaves at their default."""
+    defaults = vars(DatasetParams())
+    return dataclasses.replace(shared, **{name: value for name, value in vars(own).items() if value != defaults[name]})

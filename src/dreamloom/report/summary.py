@@ -48,7 +48,7 @@ class Summary:
 
     @property
     def is_offline(self) -> bool:
-        return "env_steps" not in self.scores or bool(self.settings.get("dataset.data_dir"))
+        return "env_steps" not in self.scores or any(map(self.settings.get, ("dataset.data_dir", "dataset.mix")))
 
     @property
     def title(self) -> str:

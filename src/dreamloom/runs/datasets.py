@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from dreamloom.config.mix import leaves
 from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError
 from dreamloom.data.store import EpisodeStore, is_store
@@ -16,12 +17,13 @@ Dataset = EpisodeStore | Survey
 
 def open_dataset(config: Config, progress: Progress, quiet: bool = False) -> Dataset:
     """Return an episode store (also that of a run), or the survey of recordings that are not imported yet."""
-    path = Path(config.dataset.data_dir or "").expanduser()
-    if config.dataset.mix:
-        raise UserError("dataset.mix is for pictures. Put sets of recordings, or links to them, in one folder.")
-    if not path.exists():
-        raise UserError(f"'{config.dataset.data_dir}' is not a folder or a file. Give the path of the recordings.")
-    folder = next((each for each in (path / "episodes", path) if is_store(each)), None)
+    for leaf, key, _ in leaves(config.dataset, "dataset"):
+        path = Path(leaf.data_dir or "").expanduser()
+        if not (leaf.data_dir and path.exists()):
+            raise UserError(f"'{leaf.data_dir or ''}' is not a folder or a file. Give the path of the recordings.")
+        folder = next((each for each in (path / "episodes", path) if is_store(each)), None)
+        if folder and config.dataset.mix:
+            raise UserError(f"{key} is an episode store, which cannot be mixed. Give the recordings that it came from.")
     if folder is None:
         return Survey(config.dataset, config.training.image_size, Pace(progress, "looking at episodes"), quiet)
     store, report = EpisodeStore(folder, verify_from=0), read_report(folder)

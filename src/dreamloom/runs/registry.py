@@ -1,6 +1,7 @@
 """The registry of built-in classes by their names in a config. A new model or algorithm takes one entry here."""
 
 from dreamloom.algorithms.base import Algorithm
+from dreamloom.algorithms.cloning import Cloning
 from dreamloom.algorithms.imagination import Imagination
 from dreamloom.algorithms.model_free import ModelFree
 from dreamloom.algorithms.off_policy import OffPolicy
@@ -19,6 +20,7 @@ from dreamloom.dynamics.video import VideoTransformer
 from dreamloom.dynamics.warp.model import WarpWorldModel
 from dreamloom.language.modules import KvWeaver, PlainLora, SoftPrompt, Trigger, Weaver
 from dreamloom.policy.actor_critic import ActorCritic
+from dreamloom.policy.flow import FlowPolicy
 from dreamloom.policy.soft_actor_critic import SoftActorCritic
 from dreamloom.tasks.base import DynamicTask, StaticTask
 from dreamloom.tasks.games import TextArena
@@ -44,10 +46,15 @@ WORLD_MODELS = Targets(
 )
 POLICIES = Targets(
     "policy",
-    {"actor_critic": ActorCritic, "soft_actor_critic": SoftActorCritic},
+    {"actor_critic": ActorCritic, "soft_actor_critic": SoftActorCritic, "flow": FlowPolicy},
     offered=("spec", "latent_shape", "objects"),
 )
-ALGORITHMS: dict[str, type[Algorithm]] = {"imagination": Imagination, "model_free": ModelFree, "off_policy": OffPolicy}
+ALGORITHMS: dict[str, type[Algorithm]] = {
+    "imagination": Imagination,
+    "model_free": ModelFree,
+    "off_policy": OffPolicy,
+    "cloning": Cloning,
+}
 
 IMAGE_AUTOENCODERS = Targets("stage_1", {"rae": RepresentationAutoencoder, "vae": PretrainedVae}, AUTOENCODERS.offered)
 GENERATORS = Targets(

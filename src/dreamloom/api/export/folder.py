@@ -12,7 +12,7 @@ from typing import Any
 
 from dreamloom.api.export.graphs import Exportable, Graph, PolicyStep, model_step, write_graph
 from dreamloom.api.load import load
-from dreamloom.config.catalog import LANGUAGE_RECIPES
+from dreamloom.config.catalog import IMAGE_RECIPES, LANGUAGE_RECIPES
 from dreamloom.config.layers import to_yaml
 from dreamloom.config.schema import MODEL_SECTIONS, SECTIONS, Config, DatasetConfig, WandbConfig
 from dreamloom.core.checksums import write_checked
@@ -107,6 +107,7 @@ def _shareable(config: Config) -> Config:
     config = copy.deepcopy(config)
     dataset, features = config.dataset, config.features
     name = dataset.data_dir and (Path(dataset.data_dir).name or "recordings")
+    name = "a mix of recordings" if dataset.mix and config.recipe not in IMAGE_RECIPES else name
     config.dataset = DatasetConfig(
         dataset.target, data_dir=name, condition_type=dataset.condition_type, params=dataset.params
     )

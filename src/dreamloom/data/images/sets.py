@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dreamloom.config.mix import leaves
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.core.errors import UserError
 from dreamloom.data.images.decode import CorruptError, decode_picture
@@ -24,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 MAX_HELDOUT = 5000
 MEASURED_PICTURES = 25
-INHERITED = ("strict", "heldout", "shuffle_buffer", "seed")
 
 
 class Sample(NamedTuple):
@@ -151,21 +151,6 @@ class ImageSet:
         except NoSuchSplit:
             return None
         return None if found.source.names == part.source.names else dataclasses.replace(found, share=part.share)
-
-
-def leaves(config: DatasetConfig, key: str, share: float = 1.0) -> Iterator[tuple[DatasetConfig, str, float]]:
-    """Yield each set of a mix with its config key and share of draws. Settings left at their default are inherited."""
-    if config.mix is None:
-        yield config, key, share
-        return
-    if config.data_dir or not config.mix:
-        raise UserError(f"{key} must have either a data_dir, or a mix of at least one set.")
-    total, defaults = sum(child.weight for child in config.mix), DatasetConfig()
-    for index, child in enumerate(config.mix):
-        inherited = {
-            name: getattr(config, name) for name in INHERITED if getattr(child, name) == getattr(defaults, name)
-        }
-        yield from leaves(dataclasses.replace(child, **inherited), f"{key}.mix[{index}]", share * child.weight / total)
 
 
 def stack_pictures(samples: Sequence[Sample]) -> Tensor:

@@ -20,6 +20,7 @@ from dreamloom.core.interfaces import EncoderInfo, ModelInfo, WorldModel
 from dreamloom.core.spec import Field, Spec
 from dreamloom.dynamics.window import WindowModel
 from dreamloom.envs import layout
+from dreamloom.policy.flow import FlowPolicy
 from dreamloom.policy.soft_actor_critic import SoftActorCritic
 from dreamloom.pretrained.text import TextEncoder
 from dreamloom.pretrained.vision import VisionEncoder
@@ -81,7 +82,7 @@ def build_agent(config: Config, spec: Spec, device: torch.device) -> Agent:
         objects = encoder_info.object_slots and info.feature_shape is None
         modules["policy"] = POLICIES.build(config, spec=spec, latent_shape=info.feature_shape or shape, objects=objects)
         required = ["reads_latents", "initial_state", "distribution", "value"]
-        required += [] if isinstance(modules["policy"], SoftActorCritic) else ["adapt"]
+        required += [] if isinstance(modules["policy"], SoftActorCritic | FlowPolicy) else ["adapt"]
         require_attributes(modules["policy"], "policy", required)
         _check_policy(config, modules["policy"], dynamics, info)
     if config.agent.model_free:

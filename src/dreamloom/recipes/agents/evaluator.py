@@ -59,7 +59,7 @@ class Evaluator:
         self._can_play = bool(ctx.config.env.id) and (agent.policy is not None or self.settings.actor == "planner")
         has_heldout = (ctx.path / "heldout").exists() or (self._can_play and agent.policy is not None)
         dataset = ctx.config.dataset
-        if dataset.data_dir and dataset.heldout and not (ctx.exported or (ctx.path / "heldout").exists()):
+        if dataset.is_set and dataset.heldout and not (ctx.exported or (ctx.path / "heldout").exists()):
             logger.warning("%s is missing, so other episodes take the held-out ones' place.", ctx.path / "heldout")
         self.split = self.settings.split if has_heldout else "training"
 

@@ -11,6 +11,7 @@ from dreamloom.agents.agent import Agent
 from dreamloom.agents.collector import replaced_keys
 from dreamloom.agents.context import RunContext
 from dreamloom.agents.simulator import check_planner, latent_bytes
+from dreamloom.algorithms.cloning import Cloning
 from dreamloom.algorithms.off_policy import OffPolicy
 from dreamloom.config.catalog import RECORDING_RECIPES
 from dreamloom.config.defaults import SUCCESSIONS
@@ -49,11 +50,15 @@ UNUSED_KEYS = (
     *(f"{section}.training.epochs" for section in MODEL_SECTIONS),
     "misc.num_classes",
 )
-READ_OFFLINE = ("dataset.data_dir", "dataset.heldout", "dataset.strict", "dataset.condition_type", "training.epochs")
+READ_OFFLINE = (
+    *(f"dataset.{key}" for key in ("data_dir", "mix", "heldout", "strict", "condition_type")),
+    "training.epochs",
+)
 READ_WITH_TEXT = ("conditioning.type", "conditioning.cfg_dropout_prob", "conditioning.text_encoder.*")
 READ_IN_NAVIGATION = tuple(f"dataset.params.{key}" for key in ("context_size", "len_traj_pred", "waypoint_spacing"))
 FLOW_KEYS = ("transport.*", "sampler.*", "misc.time_dist_shift_*")
 OFF_POLICY_KEYS = ("pool_size", "return_steps", "expansion_steps", "pessimism", "action_spread", "exploration_bonus")
+OWN_KEYS = {OffPolicy: OFF_POLICY_KEYS, Cloning: ("improvement_start", "improved_share", "candidates")}
 IMPORT_FOLDER = "import"
 
 
@@ -63,6 +68,7 @@ class AgentJob:
         "!env.steps",
         "!env.parallel",
         "dataset.data_dir",
+        "dataset.mix",
         "dataset.params.*",
         "dataset.heldout",
         "dataset.condition_type",
@@ -77,7 +83,7 @@ class AgentJob:
     def __init__(self, request: Request) -> None:
         self.ctx, self.source = _configure(request)
         self.config = config = self.ctx.config
-        self.description = f"the episodes of {config.dataset.data_dir}" if self.source else config.env.id
+        self.description = f"the episodes of {_data_name(config)}" if self.source else config.env.id
         self.unused_keys = _unused_keys(config, self.source, resumed=request.stored is not None)
         if self.source and config.env.id:
             self.ctx.make_env(1, 0).close()
@@ -127,6 +133,10 @@ class AgentJob:
         return AgentRun(self.ctx.path, self.config, self.ctx.factory)
 
 
+def _data_name(config: Config) -> str:
+    return config.dataset.data_dir or "dataset.mix"
+
+
 def _check_sizes(config: Config, agent: Agent) -> None:
     latent, horizon = latent_bytes(agent), config.agent.horizon
     frame = agent.spec.observation_bytes if agent.autoencoder is None else latent
@@ -137,7 +147,7 @@ def _check_sizes(config: Config, agent: Agent) -> None:
         "policy": Sample(latent, horizon, {"agent.horizon": horizon}),
     }
     check_batches(config, agent.modules, samples)
-    if not config.dataset.data_dir:
+    if not config.dataset.is_set:
         check_copies(config.env, config.env.num_envs)
     if config.eval.actor == "planner" or navigates(config):
         check_planner(config, agent)
@@ -164,7 +174,8 @@ def _unused_keys(config: Config, source: Dataset | None, resumed: bool) -> tuple
     read += ["features.*"] if config.recipe in RECORDING_RECIPES else ()
     if config.stage_2.target not in WORLD_MODELS.builtin or WORLD_MODELS.takes(config, "flow"):
         read += FLOW_KEYS  # The recipe may set these, so a user's model without a flow is not warned about.
-    others = () if issubclass(find_algorithm(config), OffPolicy) else (f"agent.{key}" for key in OFF_POLICY_KEYS)
+    algorithm = find_algorithm(config)
+    others = (f"agent.{key}" for owner, keys in OWN_KEYS.items() if not issubclass(algorithm, owner) for key in keys)
     return (*UNUSED_KEYS, *FLOW_KEYS, *others, *(f"!{key}" for key in read), *replaced_keys(config))
 
 
@@ -178,7 +189,7 @@ def _configure(request: Request) -> tuple[RunContext, Dataset | None]:
     succession = SUCCESSIONS.get(asked["recipe"])
     if succession and request.stored is None and (cause := succession.earlier_key(asked)):
         logger.info("%s is set, so the defaults are those of the recipe %s.", cause, succession.earlier)
-    if config.dataset.data_dir or config.dataset.mix:
+    if config.dataset.is_set:
         copied = request.stored is not None and (path / "episodes").exists()
         source = _own_episodes(path) if copied else open_dataset(config, request.progress, launched_rank() > 0)
         spec, metadata = source.spec, source.all_metadata()
@@ -201,11 +212,16 @@ def _configure(request: Request) -> tuple[RunContext, Dataset | None]:
     config = request.resolve([name for name, applies in traits.items() if applies], origin)
     if source and origin and named is None:
         require_trusted_env(config.env, source.path, request.trust_code)
-    if config.policy.target and not rewarded:
+    if issubclass(find_algorithm(config), Cloning):
+        if metadata and not any(each.get("actions", True) for each in metadata):
+            raise UserError(f"No episode of {_data_name(config)} has actions to clone. See 'dreamloom data label'.")
+    elif config.policy.target and not rewarded:
         raise UserError(
-            f"An agent learns from actions and rewards, and no episode of {config.dataset.data_dir} has both. "
-            "The recipe 'video' trains a world model without them."
+            f"An agent learns from actions and rewards, and no episode of {_data_name(config)} has both. "
+            "The recipe 'video' trains a world model without them, and 'clone' imitates actions."
         )
+    if source and not spec.action.width and not navigates(config) and request.stored is None:
+        logger.info("The recordings have no actions to play with. 'dreamloom data label' learns some.")
     resolve_config(config, metadata, resumed=request.stored is not None)
     freeze(config)
     return RunContext(

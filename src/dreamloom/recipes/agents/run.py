@@ -1,5 +1,6 @@
 """A trained run of the recipe `atari`, `control`, `video` or `navigation`."""
 
+import copy
 import dataclasses
 import functools
 import statistics
@@ -9,6 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.context import RunContext
@@ -19,6 +21,7 @@ from dreamloom.config.typed import check_counts
 from dreamloom.core.devices import choose_device
 from dreamloom.core.distributed import Distributed
 from dreamloom.core.errors import UserError
+from dreamloom.core.interfaces import Prediction, State
 from dreamloom.core.seeds import seeded
 from dreamloom.core.spec import Spec
 from dreamloom.envs.single import Factory
@@ -82,15 +85,25 @@ class AgentRun(StoredRun):
 
     def score(self, policy: Callable[[Any], Any], episodes: int = 16, seed: int = 0) -> dict[str, Any]:
         check_counts(episodes=episodes)
-        env, returns = self.make_env(), []
+        simulator, returns, uncertainties = copy.copy(self.simulator), [], []
+
+        def imagine(state: State, action: Tensor) -> tuple[Prediction, State]:
+            prediction, state = self.simulator.imagine(state, action)
+            uncertainties.extend([] if prediction.uncertainty is None else prediction.uncertainty.tolist())
+            return prediction, state
+
+        simulator.imagine = imagine
+        env = LearnedEnv(simulator.vector_env(1, None, None))
         for episode in range(episodes):
             getattr(policy, "reset", lambda: None)()
-            observation, total, done = env.reset(seed=seed + episode)[0], 0.0, False
+            (observation, info), total, done = env.reset(seed=seed + episode), 0.0, False
             while not done:
-                observation, reward, terminated, truncated, _ = env.step(policy(observation))
+                action = policy(observation, info) if isinstance(policy, Controller) else policy(observation)
+                observation, reward, terminated, truncated, info = env.step(action)
                 total, done = total + float(reward), terminated or truncated
             returns.append(total)
         summary = {"return_mean": statistics.fmean(returns), "return_std": statistics.pstdev(returns)}
+        summary |= {"uncertainty": sum(uncertainties) / episodes} if uncertainties else {}
         return summary | {"episodes": episodes, "returns": returns}
 
     def make_policy(self, deterministic: bool | None = None, seed: int | None = None) -> Controller:

@@ -43,7 +43,7 @@ class AgentTrainer:
 
     def __init__(self, ctx: RunContext, agent: Agent, env: RealEnv | None, loop: Loop, progress: Progress) -> None:
         self.ctx, self.config, self.agent, self.loop, self.progress = ctx, ctx.config, agent, loop, progress
-        self.store, self.online = EpisodeStore(ctx.path / "episodes"), not self.config.dataset.data_dir
+        self.store, self.online = EpisodeStore(ctx.path / "episodes"), not self.config.dataset.is_set
         if self.online:
             self.store.rewind(0)
         options = {
@@ -69,6 +69,7 @@ class AgentTrainer:
             loop.track("experience", self.collector)
         info = agent.world_model.info if agent.world_model is not None else ModelInfo()
         self.schedule, self.position = Schedule(algorithm.stages, info.update_seconds), TrainerState()
+        algorithm.position = self.position
         self._timer = (0, 0.0)  # the stage's counter and the time, when its pace was last recorded
         loop.track("position", self.position)
         loop.track("latents", self.latents)

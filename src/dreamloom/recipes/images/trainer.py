@@ -32,7 +32,7 @@ MIN_CALIBRATION, MAX_CALIBRATION = 256, 10_000
 def trains_decoder(models: ImageModels) -> bool:
     """Whether stage 1 trains. Given weights are fine-tuned only by the recipe `rae`, and only with training data."""
     config = models.config
-    fine_tunes = models.generator is None and bool(config.dataset.data_dir or config.dataset.mix)
+    fine_tunes = models.generator is None and config.dataset.is_set
     return config.stage_1.target != "vae" and (fine_tunes or not has_stage_1_weights(config))
 
 

@@ -1,0 +1,54 @@
+"""The command `score`, which ranks policies in a run's simulator."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from dreamloom.api.load import load
+from dreamloom.core.errors import UserError
+from dreamloom.core.imports import import_function
+from dreamloom.recipes.agents.run import AgentRun
+from dreamloom.report.progress import Pace, showing
+from dreamloom.report.ranking import ranked
+
+RANDOM = "random"
+
+
+def score_policies(path: str, names: Sequence[str], episodes: int, seed: int, trust_code: bool) -> dict[str, Any]:
+    """Play each policy from the same starts, with the same noise."""
+    run = load(path, trust_code=trust_code)
+    if not isinstance(run, AgentRun):
+        raise UserError(f"{path} is a run of the recipe '{run.config.recipe}', which has no simulator to score in.")
+    replay = run.simulator.replay
+    if replay and not any(each.get("rewarded", True) for each in replay.store.all_metadata()):
+        raise UserError(f"The recordings of {path} have no rewards. Add some with 'dreamloom data label --goal'.")
+    policies, scores = {name: _policy(name, run, seed, trust_code) for name in names}, {}
+    with showing() as progress:
+        pace = Pace(progress, "scoring policies")
+        for done, (name, policy) in enumerate(policies.items()):
+            pace(done, len(policies))
+            try:
+                scores[name] = run.score(policy, episodes, seed)
+            except ValueError as error:
+                raise UserError(f"The policy {name} failed: {error}") from error
+    return {"episodes": episodes, "policies": ranked(scores)}
+
+
+def _policy(name: str, run: AgentRun, seed: int, trust_code: bool) -> Callable[[Any], Any]:
+    if name == RANDOM:
+        space = copy.deepcopy(run.ctx.spaces.action_space)
+        space.seed(seed)
+        return lambda observation: space.sample()
+    if ":" in name and not (name.startswith("hf:") or Path(name).exists()):
+        found = import_function(name, "A policy")
+        return found() if inspect.isclass(found) else found
+    other = load(name, trust_code=trust_code)
+    own = run.ctx.spec
+    if not isinstance(other, AgentRun) or (other.ctx.spec.observations, other.ctx.spec.action) != (
+        own.observations,
+        own.action,
+    ):
+        raise UserError(f"{name} is not an agent for the observations and actions of {run.path}: {own.describe()}.")
+    return other.make_policy(seed=seed)
