@@ -2,7 +2,7 @@
 
     python benchmarks/pusht.py improvement ranking --seeds 1 2 3
 
-It needs gym-pusht, with pymunk below 7. Episodes last 150 steps and do not end at a success. The state is the pusher's
+Episodes last 150 steps and do not end at a success. The state is the pusher's
 position, the block's, and the cosine and sine of its angle. Further KEY=VALUE overrides go after --set.
 """
 
@@ -21,6 +21,7 @@ import dreamloom
 from dreamloom.report.estimates import Estimate
 
 STEPS, DEMONSTRATIONS, EVALUATIONS = 150, 300, 100
+CLONING_ONLY = ["agent.improvement_start=null", "agent.world_model_updates=0"]
 FLAWS, RANKED_FLAWS = (0.2, 0.8), (0.0, 0.3, 0.5, 0.7, 0.85, 1.0)
 GOAL, GOAL_ANGLE, CENTRE, GYRATION, RADIUS = 256 + 256j, np.pi / 4, 45j, 55, 15
 BOXES = ((15j, 60 + 15j), (75j, 15 + 45j))  # the T's two rectangles, as centres and half sides
@@ -123,9 +124,9 @@ def show(name: str, returns: list[float]) -> None:
 
 
 def improvement(seed: int, args: argparse.Namespace) -> None:
-    """Both runs have the same updates, and all policies play from the same starts."""
+    """Both policies get the same updates, and all policies play from the same starts."""
     returns = {}
-    for name, settings in {"cloned": ["agent.improvement_start=null"], "improved": []}.items():
+    for name, settings in {"cloned": CLONING_ONLY, "improved": []}.items():
         began, run = time.process_time(), train(name, seed, args, *settings)
         if not (path := run.path / "eval" / "benchmark.json").exists():
             minutes = (time.process_time() - began) / 60

@@ -121,3 +121,5 @@ def test_a_run_obeys_and_stores_the_mask_and_its_simulator_returns_it_in_info(tm
     assert env.observation_space == toys.Turnstile().observation_space and observation.shape == (1,)
     assert info["action_mask"].tolist() == [0, 1, 1] and env.action_space.sample(env.step(1)[4]["action_mask"]) < 3
     assert run.make_policy()(observation) in env.action_space
+    policy = run.make_policy()
+    assert [policy(observation, {"action_mask": mask}) for mask in np.eye(3, dtype=int)] == [0, 1, 2]

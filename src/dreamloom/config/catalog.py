@@ -7,7 +7,7 @@ from dreamloom.core.errors import UserError, suggest
 FOLDER = Path(__file__).parent / "yaml"
 IMAGE_RECIPES = ("rae", "generate")
 LANGUAGE_RECIPES = ("memory",)
-RECORDING_RECIPES = ("video", "video-transformer", "navigation")
+RECORDING_RECIPES = ("video", "video-transformer", "navigation", "clone")
 
 
 def recipes() -> dict[str, str]:

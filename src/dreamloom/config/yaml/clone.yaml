@@ -13,7 +13,7 @@ policy:
   training:
     batch_size: 32
     ema_decay: 0.98
-    optimizer: {type: gmuon, weight_decay: 0.1}
+    optimizer: {type: gmuon, lr: 4.0e-3, weight_decay: 0.1}
     scheduler: {type: linear, warmup_epochs: 0.2, decay_end_epoch: null, base_lr: 4.0e-3, final_lr: 4.0e-4}
 
 # Overrides when the recordings have no camera.
@@ -22,7 +22,7 @@ without_cameras:
   stage_1: {target: small}
   stage_2:
     target: mlp
-    params: {context: 2, width: 192, depth: 3, head_width: 96, context_noise: 0.02}
+    params: {context: 2, width: 192, depth: 3, head_width: 96, context_noise: 0.02, ensemble: 3}
     training: {batch_size: 256}
   policy:
     params: {frames: 2}

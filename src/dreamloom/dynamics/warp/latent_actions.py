@@ -26,7 +26,7 @@ class LatentActionModel(nn.Module):
         self.size = [STRIDE * max(round(side * min(SIDE / max(sides), 1) / STRIDE), 1) for side in sides]
         self.heads = actions - 1
         self.trunk = nn.Sequential(Conv(channels, WIDTH, 2 * STRIDE, STRIDE), nn.SiLU(), Block(WIDTH), Block(WIDTH))
-        self.affine = nn.Parameter(torch.randn(self.heads, 2, 3))
+        self.affine = nn.Parameter(torch.randn(self.heads, 2, 3) * torch.tensor([0.1, 0.1, 0.3]))
         self.flow = zeroed(Conv(WIDTH, 3 * self.heads, 1))
         self.paint = zeroed(Conv(WIDTH, self.heads * STRIDE**2 * channels, 1))
 
@@ -37,11 +37,12 @@ class LatentActionModel(nn.Module):
         x = F.layer_norm(x, x.shape[3:])
         local, gate = self.flow(x).movedim(3, 1).unflatten(1, (self.heads, 3)).split([2, 1], 2)
         rigid = torch.einsum("kij,jhw->kihw", self.affine, F.pad(coordinates(local)[0], (0, 0, 0, 0, 0, 1), value=1.0))
-        flow = scaled(0.03 * (local + gate.sigmoid() * rigid), self.size).flatten(0, 1)
+        flow = scaled(0.03 * local + 0.4 * gate.sigmoid() * rigid, self.size).flatten(0, 1)
         painted = depth_to_space(self.paint(x), STRIDE).movedim(3, 1).unflatten(1, (self.heads, -1))
         predicted = warp(frame.repeat_interleave(self.heads, 0), flow).view(painted.shape) + 0.03 * painted
-        squares = (torch.cat([frame[:, None], predicted], 1) - following[:, None]).square()
-        return (squares.mean((2, 3, 4)) + ERROR_FLOOR).log()
+        misses = torch.cat([frame[:, None], predicted], 1) - following[:, None]
+        coarse = scaled(misses, local.shape[3:])  # Its gradient finds a large motion.
+        return (torch.stack([each.square().mean((2, 3, 4)) for each in (misses, coarse)]) + ERROR_FLOOR).log().mean(0)
 
     def loss(self, pairs: Tensor, balance: float) -> Tensor:
         """Train each step's best predictions. With `balance` near 1, rare actions are favoured, so that none dies."""
