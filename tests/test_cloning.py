@@ -101,7 +101,7 @@ def test_cloning_keeps_the_demonstrators_drift_and_improvement_removes_it(data, 
     sampler = cloned.make_policy(deterministic=False, seed=0)
     actions = np.concatenate([play(sampler, seed)["action"] for seed in range(8)])
     assert actions.mean() == pytest.approx(10.5, abs=0.3) and actions.std() > 0.4
-    assert real_return(improved.make_policy()) > real_return(cloned.make_policy()) / 2
+    assert real_return(improved.make_policy()) > 0.8 * real_return(cloned.make_policy())
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dreamloom.api.load import load
 from dreamloom.core.errors import UserError
@@ -43,7 +43,7 @@ def _policy(name: str, run: AgentRun, seed: int, trust_code: bool) -> Callable[[
         return lambda observation: space.sample()
     if ":" in name and not (name.startswith("hf:") or Path(name).exists()):
         found = import_function(name, "A policy")
-        return found() if inspect.isclass(found) else found
+        return cast(Any, found)() if inspect.isclass(found) else found
     other = load(name, trust_code=trust_code)
     own = run.ctx.spec
     if not isinstance(other, AgentRun) or (other.ctx.spec.observations, other.ctx.spec.action) != (

@@ -26,7 +26,7 @@ class PolicyActor:
         return {"policy": self.policy.initial_state(batch)}
 
     def act(self, features: Observation, model_state: State, state: State, deterministic: bool) -> tuple[Tensor, State]:
-        options = {"noisy": not deterministic} if isinstance(self.policy, FlowPolicy) else {}
+        options: dict[str, bool] = {"noisy": not deterministic} if isinstance(self.policy, FlowPolicy) else {}
         hidden, memory = self.policy(features, state["policy"], **options)
         distribution = masked(self.policy.distribution(hidden), self.spec.allowed(features))
         return select_action(distribution, deterministic, self.temperature), {"policy": memory}
