@@ -34,7 +34,7 @@ def test_only_a_new_decoder_takes_the_recipes_overlap(tiny, tmp_path):
     assert overlap({"stage_1.params.pretrained_decoder_path": "decoder.pt"}) == 0
     for params in ({}, {"decoder_overlap": 0.5}):
         stored = {"format_version": 1, "recipe": "rae", "stage_1": {"target": "rae", "params": params}}
-        (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored))
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored | {"wandb": {"mode": "offline"}}))
         assert overlap({"stage_1.ckpt": str(tmp_path)}) == params.get("decoder_overlap", 0)
 
 

@@ -24,7 +24,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 USAGE, REFERENCE = ((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("usage.md", "config.md"))
 WHOLE = Config(training=TrainingConfig(scheduler=SchedulerConfig()), gan=GanConfig(scheduler=SchedulerConfig()))
 DEFAULTS = dict(flatten(dataclasses.asdict(WHOLE))) | {"env.kwargs": {}, "env.read_as": {}, "eval.datasets": None}
-DEFAULTS |= {"task.params": None, "grpo.training": None}
+DEFAULTS |= {"task.params": None, "grpo.training": None, "distill.training": None}
 INLINE_DEFAULT = r"`(\w+)` (\d[\d.e-]*\d|\d|true|false|\[.*?\])"
 
 

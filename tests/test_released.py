@@ -58,6 +58,11 @@ def test_a_run_of_version_1_is_reported_and_trains_on(stored, recipe):
     assert updates() > before and (run / "metrics.jsonl").read_bytes().startswith(logged)
 
 
+def test_a_param_that_is_newer_than_the_run_cannot_be_changed_on_resuming(stored):
+    with pytest.raises(UserError, match=r"decoder_overlap \(from 0.0 to 0.5\)"):
+        dreamloom.train("generate", {"stage_1.params.decoder_overlap": 0.5}, "generate", trust_code=True)
+
+
 @pytest.mark.parametrize(
     "file",
     [

@@ -9,6 +9,7 @@ import torch
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.conditions import EpisodeConditions
+from dreamloom.config.catalog import RECORDING_RECIPES
 from dreamloom.config.schema import Config, navigates
 from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Spec
@@ -55,7 +56,7 @@ class RunContext:
             context = self.config.dataset.params.context_size
             replay: ReplayBuffer = NavigationReplayBuffer(store, self.device, self.spec, context, **options)
         else:
-            replay = ReplayBuffer(store, self.device, **options)
+            replay = ReplayBuffer(store, self.device, cached=self.config.recipe not in RECORDING_RECIPES, **options)
         if agent.autoencoder is not None:
             replay.read_latents = functools.partial(encode_rows, agent.autoencoder, replay)
         if agent.world_model is not None and agent.world_model.info.reads_scene:

@@ -56,7 +56,7 @@ def label_dataset(path: Path, out: Path, overrides: Overrides, actions: int, goa
         with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=out.parent) as name:
             if isinstance(source, Survey):
                 source = import_episodes(source, Path(name) / "import", Pace(progress, "importing frames"))
-            replay = ReplayBuffer(source, choose_device(config.training.device))
+            replay = ReplayBuffer(source, choose_device(config.training.device), cached=False)
             camera, spec, columns, notes = _shared_camera(source), source.spec, {}, []
             if unlabelled:
                 latent = infer_actions(replay, camera, actions, config, progress)

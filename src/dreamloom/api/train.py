@@ -29,6 +29,7 @@ from dreamloom.report.summary import Summary
 from dreamloom.runs.building import load_initial_weights
 from dreamloom.runs.folders import explaining_failures, locked, require_empty
 from dreamloom.runs.job import Job, Request
+from dreamloom.runs.registry import with_newer_params
 from dreamloom.runs.run import Run
 from dreamloom.runs.trust import mark_trusted
 from dreamloom.training.checkpoints import Checkpoints
@@ -108,7 +109,9 @@ def _run(request: Request) -> tuple[Run, str]:
 def _train(job: Job, request: Request, held: ExitStack) -> tuple[Distributed, Tracker | None]:
     """Run all checks, then write the folder and train. `held` keeps the folder's lock afterwards."""
     config, path = job.config, request.path
-    changes = check_resumable(request.stored, config, path, job.fixed) if request.stored else {}
+    changes = (
+        check_resumable(with_newer_params(request.stored, config), config, path, job.fixed) if request.stored else {}
+    )
     checkpoints = request.checkpoints
     checkpoints.keep = config.training.keep_checkpoints
     if config.wandb.enabled:

@@ -21,7 +21,7 @@ ENCODE_BATCH = 256
 class ReplayBuffer:
     """Samples from the rows that the store held at the last `refresh`, with torch's global generator.
 
-    Without `read_latents`, batches hold observations in place of latents, and these are cached in memory.
+    Without `read_latents`, batches hold observations in place of latents, which stay in memory if `cached`.
     """
 
     def __init__(
@@ -32,6 +32,7 @@ class ReplayBuffer:
         recency: float = 0.0,
         early_share: float = 0.0,
         life_ends: bool = False,
+        cached: bool = True,
     ) -> None:
         self.store, self.spec, self.device = store, store.spec, device
         self.read_latents: Callable[[np.ndarray], Tensor] | None = None  # by row numbers
@@ -39,7 +40,7 @@ class ReplayBuffer:
         self._clip_rewards, self._recency, self._early_share = clip_rewards, recency, early_share
         self._actions = np.zeros((0, *store.spec.action.shape), np.int8)
         self._rewards, self._life_ends, self._lost = np.zeros(0, np.float32), life_ends, np.zeros(0, bool)
-        self._chunks, self._cache = -1, RowCache(store)
+        self._chunks, self._cache = -1, RowCache(store) if cached else store
         self.refresh()
 
     def refresh(self) -> None:

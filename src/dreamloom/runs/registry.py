@@ -1,5 +1,8 @@
 """The registry of built-in classes by their names in a config. A new model or algorithm takes one entry here."""
 
+import copy
+import inspect
+
 from dreamloom.algorithms.base import Algorithm
 from dreamloom.algorithms.cloning import Cloning
 from dreamloom.algorithms.imagination import Imagination
@@ -9,7 +12,7 @@ from dreamloom.autoencoder.objects.model import ObjectAutoencoder
 from dreamloom.autoencoder.rae import RepresentationAutoencoder
 from dreamloom.autoencoder.small import SmallAutoencoder
 from dreamloom.autoencoder.vae import PretrainedVae
-from dreamloom.config.schema import Config
+from dreamloom.config.schema import BUILT_SECTIONS, Config
 from dreamloom.config.targets import Targets, find_class
 from dreamloom.dynamics.ddt.model import DecoupledTransformer
 from dreamloom.dynamics.joint.model import JointWorldModel
@@ -88,6 +91,17 @@ def builtin(section: str) -> dict[str, type]:
     """Return a section's built-in targets, over all recipes."""
     registries = (AUTOENCODERS, IMAGE_AUTOENCODERS, WORLD_MODELS, GENERATORS, POLICIES, WEAVERS, TRIGGERS, TASKS)
     return {name: cls for each in registries if each.section == section for name, cls in each.builtin.items()}
+
+
+def with_newer_params(stored: Config, config: Config) -> Config:
+    """Add the params that a built-in class has gained since a run was stored. Their defaults keep its behaviour."""
+    stored = copy.deepcopy(stored)
+    for name in BUILT_SECTIONS:
+        section = getattr(stored, name)
+        if cls := builtin(name).get(section.target):
+            defaults = {key: each.default for key, each in inspect.signature(cls).parameters.items()}
+            section.params = {key: defaults.get(key) for key in getattr(config, name).params} | section.params
+    return stored
 
 
 def find_algorithm(config: Config) -> type[Algorithm]:
