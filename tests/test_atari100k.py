@@ -11,8 +11,9 @@ import pytest
 from dreamloom import UserError
 from dreamloom.api.atari100k import run_suite
 from dreamloom.api.suite import Entry, run_processes
+from dreamloom.config.resolve import read_request, resolve
 from dreamloom.envs.atari import find_rom
-from dreamloom.evaluation.atari100k import REFERENCE, summarise
+from dreamloom.evaluation.atari100k import PUBLISHED, REFERENCE, departures, summarise, table
 
 SHORT = ["env.steps=40", "eval.max_episode_steps=5", "eval.heldout_steps=5", "training.batch_size=8"]
 SHORT += ["env.num_envs=2", "eval.episodes=1", "agent.warmup_steps=40", "eval.windows=2", "stage_2.params.width=32"]
@@ -40,6 +41,24 @@ def test_every_game_exists():
     assert len(REFERENCE) == 26 and all(map(find_rom, REFERENCE))
 
 
+def test_diamond_stands_beside_the_scores_with_its_published_aggregates():
+    text = table({game: {1: 0.0} for game in PUBLISHED}, {game: [1.0] for game in PUBLISHED})
+    last = {line.split(" | ")[0][2:]: line.split("|")[-2].strip() for line in text.splitlines() if line}
+    assert [last[name] for name in ("Boxing", "Mean", "Median", "Interquartile mean")] == ["86.9", "1.46", "0.37", ""]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("steps", 200_000), ("action_repeat", 2), ("max_episode_steps", 100), ("episodes", 99), ("ckpt", "run")],
+)
+def test_each_departure_from_the_protocol_is_named(key, value):
+    section = {"steps": "env", "action_repeat": "env", "ckpt": "policy"}.get(key, "eval")
+    config = resolve(read_request("atari-full"), {"eval": {"episodes": 200}}, False)
+    assert departures(config) == []
+    setattr(getattr(config, section), key, value)
+    assert [each.split()[0] for each in departures(config)] == [f"{section}.{key}"]
+
+
 @pytest.mark.slow
 def test_it_trains_what_is_missing_and_never_mixes_configs(tmp_path):
     done = tmp_path / "Pong" / "seed-1"
@@ -48,9 +67,10 @@ def test_it_trains_what_is_missing_and_never_mixes_configs(tmp_path):
     (tmp_path / "settings.yaml").write_text((tmp_path / "settings.yaml").read_text().replace("missing", "null"))
     done.mkdir()
     (done / "result.json").write_text(json.dumps({"score": 14.6, "minutes": 3}))
-    table = run_suite("atari", SHORT, "ALE/Pong-v5", "1, 2", tmp_path, 2, True)
+    text = run_suite("atari", SHORT, "ALE/Pong-v5", "1, 2", tmp_path, 2, True)
     score = json.loads((tmp_path / "Pong" / "seed-2" / "eval" / "scores.json").read_text())["return_mean"]
-    assert f"| 1: 14.6, 2: {score:.1f} |" in table and (tmp_path / "table.md").read_text().strip() == table
+    assert f"| 1: 14.6, 2: {score:.1f} |" in text and (tmp_path / "table.md").read_text().strip() == text
+    assert "Off the Atari 100k protocol: env.steps is 40, not 100,000;" in text
     assert not (done / "checkpoints").exists()
     mean = json.loads((tmp_path / "results.json").read_text())["mean"]
     assert mean["interval"] == pytest.approx([(score + 20.7) / 35.3, 1])

@@ -9,13 +9,15 @@ from toys import Counting
 
 import dreamloom
 from dreamloom.agents.agent import Agent
+from dreamloom.config.schema import EvalConfig
 from dreamloom.core.batched import LATENT
 from dreamloom.core.interfaces import Prediction
 from dreamloom.core.spec import Field, Spec
 from dreamloom.data.replay import ReplayBuffer
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.atari import AtariGame
-from dreamloom.evaluation import prediction
+from dreamloom.evaluation import episodes, prediction
+from dreamloom.evaluation.changes import ChangeBenchmark
 from dreamloom.evaluation.episodes import agent_player, first_returns, random_player
 
 
@@ -139,3 +141,35 @@ def test_the_real_return_stops_at_a_lost_life_as_the_imagined_one_does(tmp_path)
     store.append(rows | {"life_lost": np.arange(5) == 2}, end="terminated")
     assert ReplayBuffer(store, CPU, life_ends=True).mean_return(0, 3) == np.mean([3, 2, 12, 8])
     assert ReplayBuffer(store, CPU).mean_return(0, 3) == np.mean([7, 14, 12, 8])
+
+
+def test_progress_goes_on_through_waves_and_baselines(monkeypatch, caplog):
+    def make_env(count, seed):
+        return real_env(SyncVectorEnv([lambda: Counting(2)] * count))
+
+    monkeypatch.setattr(episodes, "QUIET_SECONDS", 0)
+    with caplog.at_level("INFO", "dreamloom"):
+        episodes.EpisodeBenchmark(make_env, random_player, EvalConfig(episodes=17), 0).run()
+    assert all(f"the {each} episodes" in caplog.text for each in ("agent · 16/17", "no-op policy · 0/8"))
+
+
+def test_changed_pixels_count_what_stays_changed_since_the_first_frame(tmp_path):
+    """A dot moves along row 0, and leaves a trail in row 1, which the autoencoder drops."""
+    frames = np.zeros((5, 2, 5, 3), np.uint8)
+    for t in range(5):
+        frames[t, 0, t], frames[t, 1, :t] = 200, 100
+    spec = Spec({"screen": Field("image", (2, 5, 3))}, Field("discrete", (1,), (2,)))
+    store = EpisodeStore.create(tmp_path, spec)
+    store.append({"observation/screen": frames, "action": np.zeros((5, 1), int), "reward": np.zeros(5, np.float32)})
+
+    def reconstruct(observation):
+        return {"screen": (observation["screen"] + 8) * torch.tensor([1, 0], dtype=torch.uint8)[:, None, None]}
+
+    agent = SimpleNamespace(world_model=None, reconstruct=reconstruct)
+    assert ChangeBenchmark(lambda: ReplayBuffer(store, CPU), agent, 4, 1).run() == pytest.approx(
+        {
+            "changed_pixels_reproduced_since_previous": 2 / 3,
+            "changed_pixels_reproduced_since_first": 8 / 18,
+            "changed_pixels_reproduced": 8 / 18,
+        }
+    )

@@ -89,6 +89,20 @@ def test_what_moves_gets_a_slot_and_its_exact_place_and_is_painted_back():
     assert autoencoder.decode(torch.randn(3, 5, 7) * 1e3)["screen"].shape == (3, 48, 48, 3)
 
 
+@pytest.mark.parametrize("rounded", ["fitted", "encoded", "both"])
+def test_rounding_moves_no_object(rounded):
+    def rounding(frames, seed):
+        """Each colour of each frame is off by up to one."""
+        errors = torch.randint(-1, 2, (*frames.shape[:2], 1, 1, 3), generator=torch.Generator().manual_seed(seed))
+        return (frames + errors).clamp(0, 255).byte()
+
+    training, frames = (clips(seed=seed)[0] // 8 * 8 for seed in (0, 100))  # on the edges of the colour codes
+    wanted = fitted(training).encode({"screen": frames.flatten(0, 1)})
+    autoencoder = fitted(training if rounded == "encoded" else rounding(training, 0))
+    found = autoencoder.encode({"screen": (frames if rounded == "fitted" else rounding(frames, 1)).flatten(0, 1)})
+    assert wanted[:, :2, 0].all() and torch.equal(found[:, :-1], wanted[:, :-1])
+
+
 def scene(things, slots):
     """How often each slot is filled, its kind and its usual height. `things(clip, t)` lists y, x, side and colour."""
     frames = torch.zeros(40, 12, 48, 48, 3, dtype=torch.uint8)

@@ -1,5 +1,6 @@
 """Training one config on several Atari games and seeds."""
 
+import logging
 import sys
 import time
 from collections import defaultdict
@@ -13,9 +14,11 @@ from dreamloom.api.suite import Entry
 from dreamloom.config.resolve import read_request, resolve
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.envs.atari import game_name
-from dreamloom.evaluation.atari100k import REFERENCE, summarise, table
+from dreamloom.evaluation.atari100k import REFERENCE, departures, summarise, table
 from dreamloom.runs.folders import explaining_failures, locked, require_empty
 from dreamloom.training.checkpoints import Checkpoints
+
+logger = logging.getLogger(__name__)
 
 
 def run_suite(
@@ -27,6 +30,8 @@ def run_suite(
     config = resolve(read_request(recipe), layer, smoke)
     if not config.env.atari_protocol or config.dataset.is_set or config.eval.kind == "static":
         raise UserError("The benchmark needs a recipe that plays under env.atari_protocol, such as atari-full.")
+    if off_protocol := departures(config):
+        logger.warning("%s", _mark(off_protocol))
     with explaining_failures(out):
         if not (out / suite.SETTINGS).exists():
             require_empty(out, "benchmark")
@@ -40,7 +45,7 @@ def run_suite(
             }
             threads = max(torch.get_num_threads() // max(min(jobs, len(commands)), 1), 1)
             suite.run_processes(commands, jobs, {"OMP_NUM_THREADS": str(threads)}, lambda each: _record(each, threads))
-            return _conclude(entries, out)
+            return _conclude(entries, out, off_protocol)
 
 
 def _games(text: str | None) -> list[str]:
@@ -61,7 +66,11 @@ def _record(entry: Entry, threads: int) -> None:
     entry.write_result(result | {"env_steps": scores["env_steps"], "threads": threads})
 
 
-def _conclude(entries: Sequence[Entry], out: Path) -> str:
+def _mark(off_protocol: Sequence[str]) -> str:
+    return f"Off the Atari 100k protocol: {'; '.join(off_protocol)}."
+
+
+def _conclude(entries: Sequence[Entry], out: Path, off_protocol: list[str]) -> str:
     suite.require_finished(entries)
     scores: dict[str, dict[int, float]] = defaultdict(dict)
     minutes, results = defaultdict(list), [entry.read_result("minutes") for entry in entries]
@@ -69,6 +78,7 @@ def _conclude(entries: Sequence[Entry], out: Path) -> str:
         scores[entry.task][entry.seed] = result["score"]
         minutes[entry.task].append(result["minutes"])
     summary = summarise({game: list(by_seed.values()) for game, by_seed in scores.items()})
-    found = {"runs": results} | {name: estimate._asdict() for name, estimate in summary.items()}
-    suite.write_results(out, found, text := table(scores, minutes))
+    found = {"runs": results, "off_protocol": off_protocol} | {name: each._asdict() for name, each in summary.items()}
+    text = table(scores, minutes) + (f"\n\n{_mark(off_protocol)}" if off_protocol else "")
+    suite.write_results(out, found, text)
     return text

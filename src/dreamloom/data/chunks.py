@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 Chunk = dict[str, Any]
+LEVEL = 3  # of zlib. On game screens it is as fast as level 1 and a third smaller. Level 4 is three times as slow.
 
 
 def pack(arrays: Mapping[str, np.ndarray]) -> tuple[Chunk, list[Any]]:
@@ -23,7 +24,7 @@ def pack(arrays: Mapping[str, np.ndarray]) -> tuple[Chunk, list[Any]]:
         if array.ndim <= 2 or (array.dtype != np.uint8 and array.ndim != 4):
             payload.append(array.tobytes())
         elif _compresses_well(array[0]):  # Each frame is compressed alone, for random access.
-            payload += [zlib.compress(frame.tobytes(), 1) for frame in array]
+            payload += [zlib.compress(frame.tobytes(), LEVEL) for frame in array]
             entries[name]["ends"] = list(itertools.accumulate(map(len, payload[-len(array) :])))
         else:
             payload.append(np.ascontiguousarray(array).ravel().view(np.uint8))

@@ -68,20 +68,22 @@ def agent_player(agent: Agent, deterministic: bool) -> Player:
     return play
 
 
-def first_returns(env: RealEnv, player: Player, limit: int) -> tuple[Tensor, int]:
+def first_returns(
+    env: RealEnv, player: Player, limit: int, report: Callable[[int, int], None] | None = None
+) -> tuple[Tensor, int]:
     """Return each row's first episode return, and how many episodes were cut at `limit`.
 
-    Later episodes do not count, since taking the first to finish would favour short ones.
+    Later episodes do not count, since taking the first to finish would favour short ones. After each step, `report`
+    gets the numbers of steps and of episodes that have ended.
     """
-    returns, logged = torch.zeros(env.num_envs, dtype=torch.float64), time.monotonic()
+    returns = torch.zeros(env.num_envs, dtype=torch.float64)
     for number, step in zip(range(limit), player(env), strict=False):
         returns += step.reward.cpu() * torch.from_numpy(env.running)
         env.running &= ~step.done.numpy(force=True)
         if not env.running.any():
             break
-        if time.monotonic() - logged > QUIET_SECONDS:
-            logger.info("  %d of %d episodes go on at step %d", env.running.sum(), env.num_envs, number)
-            logged = time.monotonic()
+        if report:
+            report(number + 1, env.num_envs - int(env.running.sum()))
     return returns, int(env.running.sum())
 
 
@@ -96,12 +98,15 @@ class EpisodeBenchmark:
     human: float | None = None  # the published human score, where there is one
     kind: ClassVar[Literal["static", "dynamic"]] = "dynamic"
 
+    def __post_init__(self) -> None:
+        self._logged = time.monotonic()
+
     def run(self) -> Scores:
-        returns, cut = self._play(self.agent, self.config.episodes)
+        returns, cut = self._play("agent", self.agent, self.config.episodes)
         if cut:
             logger.warning("%d evaluation episode(s) were cut at eval.max_episode_steps.", cut)
-        random = self._play(random_player, self.config.episodes)[0]
-        noop = self._play(noop_player, min(self.config.episodes, self.config.noop_episodes))[0]
+        random = self._play("random policy", random_player, self.config.episodes)[0]
+        noop = self._play("no-op policy", noop_player, min(self.config.episodes, self.config.noop_episodes))[0]
         whole_games = not cut or self.config.max_episode_steps >= EvalConfig.max_episode_steps
         return {
             "return_mean": returns.mean().item(),
@@ -116,12 +121,17 @@ class EpisodeBenchmark:
 
     def agent_returns(self) -> Tensor:
         """Return the agent's episode returns, without playing the baselines."""
-        return self._play(self.agent, self.config.episodes)[0]
+        return self._play("agent", self.agent, self.config.episodes)[0]
 
-    def _play(self, player: Player, episodes: int) -> tuple[Tensor, int]:
+    def _play(self, name: str, player: Player, episodes: int) -> tuple[Tensor, int]:
+        def report(steps: int, ended: int) -> None:
+            if time.monotonic() - self._logged >= QUIET_SECONDS:
+                logger.info("  evaluating the %s · %d/%d episodes · step %d", name, played + ended, episodes, steps)
+                self._logged = time.monotonic()
+
         returns, cut = torch.zeros(0, dtype=torch.float64), 0
         while (played := len(returns)) < episodes:
             with closing(self.make_env(min(PARALLEL_EPISODES, episodes - played), self.seed + played)) as env:
-                wave, unfinished = first_returns(env, player, self.config.max_episode_steps)
+                wave, unfinished = first_returns(env, player, self.config.max_episode_steps, report)
             returns, cut = torch.cat([returns, wave]), cut + unfinished
         return returns[:episodes], cut

@@ -8,7 +8,7 @@ import torch
 from dreamloom.core.seeds import derive_seed, seeded
 
 Scores = dict[str, Any]
-QUIET_SECONDS = 30  # between a benchmark's progress messages
+QUIET_SECONDS = 10  # between a benchmark's progress messages
 
 
 class Benchmark(Protocol):

@@ -1,5 +1,6 @@
 """Segmenting flat-colour frames into blobs: connected components of the pixels that differ from the background."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ COLOURS = 256  # palette size. Colours are ordered by frequency, and the last in
 CODES = 2**15
 BACKGROUND_QUANTILE = 0.02  # the fraction of frames in which a pixel must show its background
 DUPLICATE_GAP = 3  # pixels
+ROUNDING = 2  # of 255: how far two copies of an RGB colour may differ, as after conversions to floats and back
 
 
 class Runs(NamedTuple):
@@ -53,10 +55,7 @@ class Segmenter(NamedTuple):
         """
         sample = frames[:: max(len(frames) // 400, 1)]
         codes = _codes(sample)
-        counts = np.bincount(codes.ravel(), minlength=CODES)
-        common = np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), COLOURS - 1)]
-        palette = np.full(CODES, COLOURS - 1, np.uint8)
-        palette[common] = np.arange(len(common))
+        palette = _fit_palette(sample, codes)
         colours = palette[codes]
         rank = int(BACKGROUND_QUANTILE * len(sample))
         background_frame = (colours == np.partition(colours, rank, axis=0)[rank]).argmax(0)
@@ -78,7 +77,7 @@ class Segmenter(NamedTuple):
     def cut(self, frames: np.ndarray) -> tuple[Blobs, Runs]:
         """Segment uint8 frames [B, H, W, C]. After one comparison, the cost is linear in the foreground pixels."""
         height, width, channels = self.background.shape
-        pixels = np.flatnonzero(frames != self.background) // channels
+        pixels = np.flatnonzero(_differ(frames, self.background)) // channels
         pixels = pixels[np.diff(pixels, prepend=-1) > 0]
         colour = self.colours(frames.reshape(-1, channels).take(pixels, 0)).astype(int)
         starts = np.flatnonzero((np.diff(pixels + pixels // width, prepend=-2) > 1) | (np.diff(colour, prepend=0) != 0))
@@ -112,6 +111,29 @@ def index_ranges(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndar
     counts = high - low
     first = np.repeat(np.arange(len(low)), counts)
     return first, np.arange(len(first)) + (high - counts.cumsum())[first]
+
+
+def _differ(pixels: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return where uint8 channels differ by more than rounding. Gray images are compared exactly."""
+    if pixels.shape[-1] < 3:
+        return pixels != others
+    low = others.clip(min=ROUNDING) - ROUNDING
+    return pixels - low > others.clip(max=255 - ROUNDING) + ROUNDING - low  # Values below `low` wrap around.
+
+
+def _fit_palette(pixels: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Number the colours by frequency. A colour near the edge of its code also gets the codes that it may round to."""
+    counts, palette = np.bincount(codes.ravel(), minlength=CODES), np.full(CODES, COLOURS - 1, np.uint8)
+    examples, number = np.zeros((CODES, pixels.shape[-1]), np.uint8), 0
+    examples[codes] = pixels
+    corners = np.array(list(itertools.product((-ROUNDING, ROUNDING), repeat=3)))
+    for code in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]:
+        if palette[code] == COLOURS - 1 and number < COLOURS - 1:
+            near = _codes((examples[code, :3] + corners).clip(0, 255)) if pixels.shape[-1] >= 3 else code[None]
+            is_other = (counts[near] > 0) & _differ(examples[near], examples[code]).any(1)
+            palette[near[~is_other & (palette[near] == COLOURS - 1)]] = palette[code] = number
+            number += 1
+    return palette
 
 
 def _codes(pixels: np.ndarray) -> np.ndarray:

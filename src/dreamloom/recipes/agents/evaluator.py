@@ -26,6 +26,7 @@ from dreamloom.data.replay import ReplayBuffer, spread
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.names import entry_names
 from dreamloom.evaluation.atari100k import human_score
+from dreamloom.evaluation.changes import ChangeBenchmark
 from dreamloom.evaluation.episodes import EpisodeBenchmark, agent_player
 from dreamloom.evaluation.evaluator import Benchmark, Scores, evaluate
 from dreamloom.evaluation.goals import GoalBenchmark
@@ -77,6 +78,8 @@ class Evaluator:
         if decodes:
             horizons = (settings.horizon, settings.windows, settings.long_horizon)
             benchmarks.append(PredictionBenchmark(lambda: self.episodes, agent, *horizons, self._measures()))
+            if ctx.spec.cameras and ctx.config.recipe not in RECORDING_RECIPES:
+                benchmarks.append(ChangeBenchmark(lambda: self.episodes, agent, settings.horizon, settings.windows))
             if navigates(ctx.config):
                 benchmarks.append(GoalBenchmark(lambda: self.episodes, Simulator(ctx, agent), settings.goals))
         elif settings.kind == "static":
