@@ -37,8 +37,8 @@ SETTINGS = {
     "records_trigger": RECORDS
     | {"memory.supervised_updates": 0, "memory.trigger_updates": 8}
     | {"trigger.training.batch_size": 6, "grpo.group_size": 4},
-    "records_soft_prompt": RECORDS | SOFT_PROMPT,
-    "records_lora": RECORDS | LORA | {"weaver.params.modules": ALL_LINEAR},
+    "records_soft_prompt": RECORDS | SOFT_PROMPT | {"memory.supervised_updates": 75},
+    "records_lora": RECORDS | LORA | {"weaver.params.modules": ALL_LINEAR, "memory.supervised_updates": 33},
     "search": SEARCH | {"memory.supervised_updates": 8, "weaver.training.batch_size": 4},
     "search_grpo": SEARCH
     | {"memory.supervised_updates": 0, "memory.grpo_updates": 6, "grpo.training.batch_size": 3, "grpo.group_size": 4},

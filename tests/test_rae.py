@@ -1,5 +1,7 @@
 """The representation autoencoder: its encoders, its loss, and its use by agents."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -96,6 +98,13 @@ def test_several_cameras_and_other_fields_share_a_standardised_latent(tiny):
     decoded = model.decode(latents)
     torch.testing.assert_close([decoded["v"], decoded["d"]], [observation["v"], observation["d"]])
     assert all((decoded[key].shape, decoded[key].dtype) == (observation[key].shape, torch.uint8) for key in "ab")
+
+
+@pytest.mark.parametrize(("heads", "blocks"), [(None, [0, 1]), (1, [11]), (4, [2, 5, 8, 11]), (99, list(range(12)))])
+def test_the_discriminators_heads_spread_up_to_the_last_block(heads, blocks):
+    config = GanConfig()
+    config.arch.heads = heads
+    assert Discriminator(SimpleNamespace(depth=12, width=4), 2, config).blocks == blocks
 
 
 def test_the_gradient_is_that_of_the_plain_formula(tiny):
