@@ -2,7 +2,7 @@
 
     python benchmarks/language.py default --seeds 1 2 3
     python benchmarks/language.py records records_trigger records_soft_prompt records_lora
-    python benchmarks/language.py search search_grpo
+    python benchmarks/language.py search search_grpo search_longer
     python benchmarks/language.py memgen soft_prompt lora gsm8k --gsm8k FOLDER
 
 The records' runs also answer questions that they were not trained on. Further KEY=VALUE overrides go after --set.
@@ -40,8 +40,10 @@ SETTINGS = {
     "records_soft_prompt": RECORDS | SOFT_PROMPT | {"memory.supervised_updates": 75},
     "records_lora": RECORDS | LORA | {"weaver.params.modules": ALL_LINEAR, "memory.supervised_updates": 33},
     "search": SEARCH | {"memory.supervised_updates": 8, "weaver.training.batch_size": 4},
+    "search_longer": SEARCH | {"memory.supervised_updates": 32, "weaver.training.batch_size": 4},
     "search_grpo": SEARCH
-    | {"memory.supervised_updates": 0, "memory.grpo_updates": 6, "grpo.training.batch_size": 3, "grpo.group_size": 4},
+    | {"memory.supervised_updates": 0, "memory.grpo_updates": 24}
+    | {"grpo.training.batch_size": 3, "grpo.group_size": 4},
     "gsm8k": {"weaver.target": "weaver", "memory.trigger_updates": 0}
     | {"task.target": "gsm8k", "reasoner.max_new_tokens": 192}
     | {"memory.supervised_updates": 40, "memory.mid_reply_rate": 0.25},

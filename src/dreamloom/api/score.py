@@ -45,10 +45,9 @@ def _policy(name: str, run: AgentRun, seed: int, trust_code: bool) -> Callable[[
         found = import_function(name, "A policy")
         return cast(Any, found)() if inspect.isclass(found) else found
     other = load(name, trust_code=trust_code)
-    own = run.ctx.spec
-    if not isinstance(other, AgentRun) or (other.ctx.spec.observations, other.ctx.spec.action) != (
-        own.observations,
-        own.action,
-    ):
-        raise UserError(f"{name} is not an agent for the observations and actions of {run.path}: {own.describe()}.")
+    if not isinstance(other, AgentRun):
+        raise UserError(f"{name} is not an agent, so it has no policy to score.")
+    own, theirs = run.ctx.spec, other.ctx.spec
+    if (theirs.observations, theirs.action) != (own.observations, own.action):
+        raise UserError(f"{name} has {theirs.describe()}, but the simulator of {run.path} has {own.describe()}.")
     return other.make_policy(seed=seed)
