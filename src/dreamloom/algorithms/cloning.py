@@ -90,9 +90,10 @@ class Cloning(Algorithm):
             noise = torch.randn(len(features), *model.info.noise_shape, device=features.device)
             return model.imagine(state, action, noise=noise.repeat_interleave(count, 0))
 
+        step = penalised(imagine, settings.uncertainty_penalty)
         total, discount = torch.zeros_like(chunks[:, 0, 0]), torch.ones_like(chunks[:, 0, 0])
         for each in chunks.unbind(1):
-            prediction, state = penalised(imagine, settings.uncertainty_penalty)(state, each)
+            prediction, state = step(state, each)
             total, discount = total + discount * prediction.reward, discount * settings.gamma
             discount = discount * (1 - prediction.termination)
         best = (total + discount * policy.value(self._features(state))).view(-1, count).argmax(1)

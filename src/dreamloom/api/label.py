@@ -113,9 +113,8 @@ def _as_actions(replay: ReplayBuffer, latent: np.ndarray, count: int) -> tuple[S
     spec, rows = replay.spec, replay.transition_rows
     if not spec.action.width:
         names = {"action": layout.describe(Discrete(count)), "action_names": ["latent action"]}
-        return dataclasses.replace(spec, action=Field("discrete", (1,), (count,)), spaces=spec.spaces | names), latent[
-            :, None
-        ]
+        labelled = dataclasses.replace(spec, action=Field("discrete", (1,), (count,)), spaces=spec.spaces | names)
+        return labelled, latent[:, None]
     whole = np.array([replay.known_actions(number).all() for number in range(len(replay.store))])
     if not len(examples := np.flatnonzero(whole[replay.episodes[rows]])):
         raise UserError("The episodes have different kinds of action. Label each data set on its own.")

@@ -53,8 +53,7 @@ class ChangeBenchmark:
     def _comparisons(self, replay: ReplayBuffer, rows: np.ndarray) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
         """Yield a score's name, with the drawn frames, the real ones and those before the change, each [B, T, ...]."""
         agent, model, real = self.agent, self.agent.world_model, replay.observations(rows)
-        numbers, first_rows = np.unique(replay.episodes, return_index=True)
-        first = replay.observations(first_rows[numbers.searchsorted(replay.episodes[rows[:, :1]])])
+        first = replay.observations(replay.first_rows[replay.episodes[rows[:, :1]]])
         rebuilt = agent.reconstruct({key: value[:, 1:].flatten(0, 1) for key, value in real.items()})
         if model is not None:
             state = model.start(replay.batch_at(rows[:, 0], model.info.context))

@@ -40,7 +40,7 @@ def noop_player(env: RealEnv) -> Iterator[Step]:
         chosen = action
         if (allowed := spec.allowed(observation)) is not None:
             preference = 2 * allowed.cpu() + spec.action.features(action)
-            chosen = torch.stack([entry.argmax(1) for entry in preference.split(list(spec.action.classes), 1)], 1)
+            chosen = spec.action.argmax(preference)
         yield (step := env.step(chosen))
         observation = step.observation
 
