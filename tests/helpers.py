@@ -198,7 +198,7 @@ def prediction_scores(store, toy, *settings, **named):
     """`toy` is both the autoencoder and the world model."""
     agent = Agent(store.spec, CPU, {"autoencoder": toy, "world_model": toy}, as_world_model=window_model)
     replay = ReplayBuffer(store, CPU)
-    replay.read_latents = lambda rows: encode_rows(toy, replay, rows)
+    replay.read_latents = lambda rows: encode_rows(toy.encode, replay, rows)
     return PredictionBenchmark(lambda: replay, agent, *settings, **named).run()
 
 

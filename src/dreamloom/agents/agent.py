@@ -99,11 +99,14 @@ class Agent:
     # Encoding and decoding
 
     @torch.no_grad()
-    def encode(self, observation: Observation) -> Observation:
-        """Add the autoencoder's latent to a real observation that has none yet."""
+    def encode(self, observation: Observation, whole: bool = False) -> Observation:
+        """Add the autoencoder's latent to a real observation that has none yet. Only a `whole` one can be decoded."""
         if self.autoencoder is None or LATENT in observation:
             return observation
-        return observation | {LATENT: self.autoencoder.encode(observation)}
+        compact = self.encoder_info.compact_shape and not whole
+        return observation | {
+            LATENT: (self.autoencoder.encode_compact if compact else self.autoencoder.encode)(observation)
+        }
 
     def decode(self, output: Observation) -> Observation:
         """Turn the output of `WorldModel.decode`, with any leading dimensions, into the environment's fields."""
@@ -122,7 +125,7 @@ class Agent:
 
     def reconstruct(self, observation: Observation) -> Observation:
         if self.autoencoder is not None:
-            return self.decode(self.encode(observation))
+            return self.decode(self.encode(observation, whole=True))
         if (own := self.world_model.info.autoencoder) is not None:
             return own.decode(own.encode(observation))
         return self.render(self.model_state_at(observation))
@@ -133,7 +136,8 @@ class Agent:
         """Return the world model's state at an episode's first observation."""
         batch = len(next(iter(observation.values())))
         no_action = torch.zeros(batch, self.spec.action.width, device=self.device)
-        return self.world_model.observe(self._initial_model_state(batch), self.encode(observation), no_action)
+        encoded = self.encode(observation, whole=True)
+        return self.world_model.observe(self._initial_model_state(batch), encoded, no_action)
 
     def imagined_env(self, imagine: Imagine, sample_starts: Callable[[], State], horizon: int) -> ImaginedEnv:
         """Return the world model as an environment for the policy, decoded if the policy reads pixels."""

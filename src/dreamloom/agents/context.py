@@ -58,7 +58,7 @@ class RunContext:
         else:
             replay = ReplayBuffer(store, self.device, cached=self.config.recipe not in RECORDING_RECIPES, **options)
         if agent.autoencoder is not None:
-            replay.read_latents = functools.partial(encode_rows, agent.autoencoder, replay)
+            replay.read_latents = functools.partial(encode_rows, agent.autoencoder.encode, replay)
         if agent.world_model is not None and agent.world_model.info.reads_scene:
             replay.read_scenes = EpisodeConditions(replay, agent.encoder_info.layout, agent.text_encoder)
         return replay

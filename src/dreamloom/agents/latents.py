@@ -48,7 +48,7 @@ class LatentCacheWriter:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state and self.autoencoder is not None:
-            folder, shape = self.replay.store.path, self.autoencoder.latent_shape
+            folder, shape = self.replay.store.path, self.info.compact_shape or self.autoencoder.latent_shape
             self.cache = LatentCache(folder, state["key"], shape, state["rows"], writes=self.dist.is_main)
 
     def _encode(self, tick: Callable[[int, int], None]) -> None:
@@ -56,9 +56,10 @@ class LatentCacheWriter:
         if self.cache is None or self.cache.key != key:
             self.load_state_dict({"key": key, "rows": 0})
         assert self.cache is not None
+        encode = self.autoencoder.encode_compact if self.info.compact_shape else self.autoencoder.encode
         for start in range(self.cache.rows, self.replay.store.rows, ENCODE_BATCH):
             rows = np.arange(start, min(start + ENCODE_BATCH, self.replay.store.rows))
-            self.cache.extend(encode_rows(self.autoencoder, self.replay, rows).numpy(force=True))
+            self.cache.extend(encode_rows(encode, self.replay, rows).numpy(force=True))
             tick(self.cache.rows, self.replay.store.rows)
 
     def _weights_digest(self) -> str:

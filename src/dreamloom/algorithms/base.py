@@ -99,7 +99,13 @@ class Algorithm:
 
     def _sample_sequences(self, size: int) -> Batch:
         info = self.agent.world_model.info
-        return self.replay.sample(size, info.sequence_length, every_step=info.trains_every_step, burn_in=info.burn_in)
+        return self.replay.sample(
+            size,
+            info.sequence_length,
+            every_step=info.trains_every_step,
+            burn_in=info.burn_in,
+            whole=info.whole_sequences,
+        )
 
     def _calibrate(self, round: int) -> None:
         autoencoder, info, replay = self.agent.autoencoder, self.agent.encoder_info, self.replay

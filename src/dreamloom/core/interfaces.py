@@ -39,6 +39,7 @@ class Batch(NamedTuple):
     scene: State  # the `EpisodeConditions` of each row, for a model that reads them
     observations: Observation | None = None  # [B, T, ...], on request
     counted: Tensor | None = None  # [B, T − 1], the transitions that a loss covers, for a model with `burn_in`
+    whole_latents: Tensor | None = None  # where `latents` are compact: the first `whole_sequences` of them in full
 
     @classmethod
     def context(cls, latents: Tensor, actions: Tensor, mask: Tensor, scene: State) -> "Batch":
@@ -77,6 +78,7 @@ class EncoderInfo:
     has_loss: bool = False  # `loss(pairs)` trains parameters
     frozen_latents: bool = False  # the loss trains only the decoder, and `latent_key` identifies the encoder
     object_slots: bool = False  # the latent is that of `nn.objects`, and `encode` runs in NumPy
+    compact_shape: tuple[int, int] | None = None  # of `encode_compact`, which gives only the rows that a policy needs
     vision_encoder: Any = None  # its frozen pretrained network
 
 
@@ -96,6 +98,7 @@ class ModelInfo:
     update_seconds: float = 0.007  # a rough guess on a laptop, for the time left before the first update
     burn_in: int | None = None  # frames at the start of each of `loss`'s sequences that only give context
     autoencoder: Any = None  # with `trains_encoder`, the part of the model that is an `Autoencoder`, if one is
+    whole_sequences: int = 0  # how many sequences of a batch `loss` needs as `Batch.whole_latents`
 
 
 class WorldModel(ABC):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dreamloom.core.batched import Observation, real_key
 from dreamloom.core.devices import to_device
-from dreamloom.core.interfaces import Autoencoder, Batch, State
+from dreamloom.core.interfaces import Batch, State
 from dreamloom.data.cache import RowCache
 from dreamloom.data.collate import collate
 from dreamloom.data.store import EpisodeStore, observation_name
@@ -36,6 +36,7 @@ class ReplayBuffer:
     ) -> None:
         self.store, self.spec, self.device = store, store.spec, device
         self.read_latents: Callable[[np.ndarray], Tensor] | None = None  # by row numbers
+        self.read_whole_latents: Callable[[np.ndarray], Tensor] | None = None  # where those are compact
         self.read_scenes: Callable[[np.ndarray], State] = lambda episodes: {}  # by episode numbers
         self._clip_rewards, self._recency, self._early_share = clip_rewards, recency, early_share
         self._actions = np.zeros((0, *store.spec.action.shape), np.int8)
@@ -82,11 +83,13 @@ class ReplayBuffer:
         observations: bool = False,
         every_step: bool = True,
         burn_in: int | None = None,
+        whole: int = 0,
     ) -> Batch:
         """Sample `size` sequences of `length` frames.
 
         `every_step` says that the loss covers all of a sequence's transitions, and not only the last. With `burn_in`,
-        it covers those that `Batch.counted` marks, which all come after that many frames of context.
+        it covers those that `Batch.counted` marks, which all come after that many frames of context. The first `whole`
+        of those sequences come with whole latents. Since they are few, the first one has a reward if any has.
         """
         rows, mask = self._sample_rows(size, length)
         if burn_in is not None:
@@ -94,8 +97,13 @@ class ReplayBuffer:
             rows[chosen], mask[chosen] = ends, real
             first = np.full((size, 1), burn_in)
             first[chosen] += overhang
-            counted = self._tensor(mask[:, :-1] & (np.arange(length - 1) >= first))
-            return self._batch(rows, mask, latents, observations)._replace(counted=counted)
+            counted = mask[:, :-1] & (np.arange(length - 1) >= first)
+            if not (whole and self.read_whole_latents):
+                return self._batch(rows, mask, latents, observations)._replace(counted=self._tensor(counted))
+            order = np.roll(np.arange(size), -((self._rewards[rows[:, 1:]] != 0) & counted).any(1).argmax())
+            batch = self._batch(rows[order], mask[order], latents, observations)
+            whole_latents = self.read_whole_latents(rows[order[:whole], max(burn_in - 1, 0) :])
+            return batch._replace(counted=self._tensor(counted[order]), whole_latents=whole_latents)
         if every_step and length > 2 and self._terminal.any():
             self._include_episode_ends(rows, mask)
         return self._batch(rows, mask, latents, observations)
@@ -278,11 +286,11 @@ class ReplayBuffer:
 
 
 @torch.no_grad()
-def encode_rows(autoencoder: Autoencoder, replay: ReplayBuffer, rows: np.ndarray) -> Tensor:
+def encode_rows(encode: Callable[[Observation], Tensor], replay: ReplayBuffer, rows: np.ndarray) -> Tensor:
     """Encode stored rows, each distinct one once. The result has the shape of `rows` in front."""
     distinct, places = np.unique(rows, return_inverse=True)
     parts = np.array_split(distinct, -(-len(distinct) // replay.spec.fitting(ENCODE_BATCH)))
-    return torch.cat([autoencoder.encode(replay.observations(part)) for part in parts])[places.reshape(rows.shape)]
+    return torch.cat([encode(replay.observations(part)) for part in parts])[places.reshape(rows.shape)]
 
 
 def spread(values: np.ndarray, count: int) -> np.ndarray:

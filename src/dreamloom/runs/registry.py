@@ -10,6 +10,7 @@ from dreamloom.algorithms.model_free import ModelFree
 from dreamloom.algorithms.off_policy import OffPolicy
 from dreamloom.autoencoder.objects.model import ObjectAutoencoder
 from dreamloom.autoencoder.rae import RepresentationAutoencoder
+from dreamloom.autoencoder.screen.model import ScreenAutoencoder
 from dreamloom.autoencoder.small import SmallAutoencoder
 from dreamloom.autoencoder.vae import PretrainedVae
 from dreamloom.config.schema import BUILT_SECTIONS, Config
@@ -18,6 +19,7 @@ from dreamloom.dynamics.ddt.model import DecoupledTransformer
 from dreamloom.dynamics.joint.model import JointWorldModel
 from dreamloom.dynamics.mlp import MlpWorldModel
 from dreamloom.dynamics.objects import ObjectWorldModel
+from dreamloom.dynamics.screen.model import ScreenWorldModel
 from dreamloom.dynamics.transformer import FlowTransformer
 from dreamloom.dynamics.video import VideoTransformer
 from dreamloom.dynamics.warp.model import WarpWorldModel
@@ -25,6 +27,7 @@ from dreamloom.language.modules import KvWeaver, PlainLora, SoftPrompt, Trigger,
 from dreamloom.policy.actor_critic import ActorCritic
 from dreamloom.policy.flow import FlowPolicy
 from dreamloom.policy.soft_actor_critic import SoftActorCritic
+from dreamloom.policy.sprites import SpriteActorCritic
 from dreamloom.tasks.base import DynamicTask, StaticTask
 from dreamloom.tasks.games import TextArena
 from dreamloom.tasks.gym import GymDialogue
@@ -33,13 +36,19 @@ from dreamloom.tasks.static import Gsm8k, ReasoningGym, Table
 
 AUTOENCODERS = Targets(
     "stage_1",
-    {"objects": ObjectAutoencoder, "small": SmallAutoencoder, "rae": RepresentationAutoencoder},
+    {
+        "screen": ScreenAutoencoder,
+        "objects": ObjectAutoencoder,
+        "small": SmallAutoencoder,
+        "rae": RepresentationAutoencoder,
+    },
     offered=("spec", "image_size"),
 )
 WORLD_MODELS = Targets(
     "stage_2",
     {
         "joint": JointWorldModel,
+        "screen": ScreenWorldModel,
         "objects": ObjectWorldModel,
         "mlp": MlpWorldModel,
         "video_transformer": VideoTransformer,
@@ -49,7 +58,12 @@ WORLD_MODELS = Targets(
 )
 POLICIES = Targets(
     "policy",
-    {"actor_critic": ActorCritic, "soft_actor_critic": SoftActorCritic, "flow": FlowPolicy},
+    {
+        "actor_critic": ActorCritic,
+        "sprite_actor_critic": SpriteActorCritic,
+        "soft_actor_critic": SoftActorCritic,
+        "flow": FlowPolicy,
+    },
     offered=("spec", "latent_shape", "objects"),
 )
 ALGORITHMS: dict[str, type[Algorithm]] = {

@@ -13,6 +13,7 @@ from torch import nn
 
 from dreamloom.agents.agent import Agent
 from dreamloom.autoencoder.objects.model import ObjectAutoencoder
+from dreamloom.autoencoder.screen.model import ScreenAutoencoder
 from dreamloom.config.catalog import RECORDING_RECIPES
 from dreamloom.config.schema import Config, navigates
 from dreamloom.core.errors import UserError
@@ -112,6 +113,7 @@ def _encoder_info(autoencoder: nn.Module) -> EncoderInfo:
         has_loss=hasattr(autoencoder, "loss") and any(each.requires_grad for each in autoencoder.parameters()),
         frozen_latents=hasattr(type(autoencoder), "latent_key"),
         object_slots=isinstance(autoencoder, ObjectAutoencoder),
+        compact_shape=autoencoder.compact_shape if isinstance(autoencoder, ScreenAutoencoder) else None,
         vision_encoder=encoder if isinstance(encoder, VisionEncoder) else None,
     )
 

@@ -60,6 +60,7 @@ class AgentTrainer:
         algorithm.targets = {name: learner.ema.module for name, learner in self.learners.items()}
         algorithm.target = agent.with_modules(algorithm.targets)
         self.latents = LatentCacheWriter(algorithm.target, self.replay, loop.dist)
+        self.replay.read_whole_latents = self.replay.read_latents
         self.replay.read_latents = self.replay.read_latents and self.latents.read
         self.collector, self._unwritten_steps = None, 0
         if env is not None:

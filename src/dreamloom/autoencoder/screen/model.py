@@ -1,0 +1,104 @@
+"""The autoencoder `screen`."""
+
+import logging
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dreamloom.autoencoder.buffers import Arrays
+from dreamloom.autoencoder.flat import ADVICE, frame_bytes, only_camera, require_flat
+from dreamloom.autoencoder.screen.grouping import Statistics, count_contacts
+from dreamloom.autoencoder.screen.layers import Layers, separate
+from dreamloom.autoencoder.screen.looks import SIDE, Looks, draw_sprites
+from dreamloom.autoencoder.screen.motion import BUCKETS, LEVELS, count_moves
+from dreamloom.autoencoder.screen.regions import CODES, extend_palette
+from dreamloom.config.typed import Length
+from dreamloom.core.batched import Observation, without_padding
+from dreamloom.core.devices import to_device
+from dreamloom.core.errors import UserError
+from dreamloom.core.spec import Spec
+from dreamloom.nn.screen import BASE, LOOK, LOOKS, MAX_SPRITES, POSITION, SHAPE, SHAPE_DIGITS, SOURCE, ScreenLayout
+
+logger = logging.getLogger(__name__)
+
+LOOK_FRAMES = 800  # the most frames in which one fit looks for new looks
+_DIGITS = np.stack([np.arange(CODES) // BASE**place % BASE for place in range(3)], 1)
+_RGB = np.round(_DIGITS * 255 / (BASE - 1)).astype(np.uint8)
+
+
+class ScreenAutoencoder(nn.Module):
+    """Separates one flat-colour camera into sprites and scenery. `fit` counts which regions move, without gradients."""
+
+    def __init__(self, spec: Spec, slots: Length = 32) -> None:
+        super().__init__()
+        if slots > MAX_SPRITES:
+            raise UserError(f"stage_1.params.slots is {slots}, and the most is {MAX_SPRITES}.")
+        self.key = only_camera(spec, "screen")
+        self.frame_shape = spec.observations[self.key].shape
+        self.screen = ScreenLayout.of(self.frame_shape[0], self.frame_shape[1], slots)
+        self.latent_shape, self.compact_shape = self.screen.shape, self.screen.compact_shape
+        counts = np.zeros((LEVELS, BUCKETS, 2), np.float32), np.zeros((2, BUCKETS), np.float32)
+        self.statistics = Arrays(Statistics(np.full(CODES, -1, np.int32), *counts))
+        pixels = np.full((LOOKS, SIDE, SIDE), -1, np.int32)
+        self.looks = Arrays(Looks(np.zeros((LOOKS, SHAPE_DIGITS), np.uint8), pixels))
+
+    def fit(self, clips: Observation) -> None:
+        """Add the evidence of clips [B, T, ...] to that of earlier fits."""
+        videos, statistics = _as_rgb(without_padding(clips, self.key)), self.statistics.get()
+        frames = videos.reshape(-1, *videos.shape[2:])
+        require_flat(frames, "screen")
+        extend_palette(statistics.palette, np.ascontiguousarray(videos[:, 0]))
+        for clip in videos:
+            count_moves(clip, statistics.palette, statistics.moves)
+        for frame in frames:
+            count_contacts(frame, statistics)
+        sample = np.ascontiguousarray(frames[:: -(-len(frames) // LOOK_FRAMES)])
+        looks = self.looks.get()
+        looks.extend(self._separate(sample, torch.zeros(len(sample), *self.latent_shape)))
+        if not looks.count:
+            logger.warning("Nothing on the screen was seen to move, so the agent is nearly blind. %s", ADVICE)
+
+    def encode(self, observation: Observation) -> Tensor:
+        return self._encode(observation, self.latent_shape)
+
+    def encode_compact(self, observation: Observation) -> Tensor:
+        """Return the latent's first rows, which are all that a policy needs."""
+        return self._encode(observation, self.compact_shape)
+
+    def decode(self, latents: Tensor) -> Observation:
+        sprites, _, scenery, sheet = self.screen.split(latents.detach().float().nan_to_num().int().cpu())
+        if scenery is None or sheet is None:
+            raise UserError("These latents are compact, and have no pixels to draw. Use those of `encode`.")
+        canvas, pixels = scenery.numpy() % CODES, self.looks.get().pixels
+        for frame, rows, own in zip(canvas, sprites.contiguous().numpy(), sheet.contiguous().numpy(), strict=True):
+            draw_sprites(frame, rows, own, pixels)
+        height, width, channels = self.frame_shape
+        frames = _RGB.take(canvas[:, :height, :width], 0)[..., : 3 if channels >= 3 else 1]
+        frames = np.pad(frames, ((0, 0), (0, 0), (0, 0), (0, channels - frames.shape[3])), constant_values=255)
+        return {self.key: torch.from_numpy(frames).to(latents.device)}
+
+    def _encode(self, observation: Observation, shape: tuple[int, int]) -> Tensor:
+        frames, looks = without_padding(observation, self.key), self.looks.get()
+        latents = torch.zeros(len(frames), *shape)
+        layers = self._separate(_as_rgb(frames), latents)
+        rows, found = latents.numpy()[:, : self.screen.slots], looks.nearest(layers.shapes)
+        rows[..., LOOK], rows[..., POSITION] = found, layers.positions
+        rows[..., SOURCE] = (layers.shapes[..., 0] > 0) * np.arange(1, 1 + self.screen.slots)
+        rows[..., SHAPE] = (looks.shapes.reshape(LOOKS, -1, 4) @ BASE ** np.arange(4))[found]
+        return to_device(latents, frames.device)
+
+    def _separate(self, frames: np.ndarray, latents: Tensor) -> Layers:
+        """Separate frames. The cells and the planes are written straight into `latents`."""
+        sprites = (len(frames), self.screen.slots)
+        absent = np.zeros((2, 0, *self.screen.plane), np.float32)
+        _, cells, *planes = (part if part is None else part.numpy() for part in self.screen.split(latents))
+        planes = [empty if plane is None else plane for plane, empty in zip(planes, absent, strict=True)]
+        layers = Layers(np.zeros((*sprites, 2), np.int32), np.zeros((*sprites, SHAPE_DIGITS), np.uint8), cells, *planes)
+        separate(frames, self.statistics.get(), layers)
+        return layers
+
+
+def _as_rgb(frames: Tensor) -> np.ndarray:
+    pixels = frame_bytes(frames)
+    return np.ascontiguousarray(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1].repeat(3, -1))

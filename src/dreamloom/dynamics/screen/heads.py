@@ -1,0 +1,83 @@
+"""The distributions of a sprite's next look and move, and of the changes to the cells around it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dreamloom.nn.blocks import zeroed
+from dreamloom.nn.screen import BASE, LOOKS, pack, unpack
+
+REACH = 24  # the largest move, in pixels
+MOVES = 2 * REACH + 1
+KEY = 32
+HINTS = 3  # moves that get a learned bonus: the last one, its opposite and the one before
+NEAR = 3  # cells along each side of the scenery that a sprite reads and changes
+
+
+def draw(logits: Tensor, uniform: Tensor) -> Tensor:
+    """Sample from logits [classes, ...] by the inverse CDF, in float32, since bfloat16 rounds rare classes away."""
+    logits = logits.float()
+    cdf = (logits - logits.amax(0)).clamp(min=-40).exp().cumsum(0)  # Denormals are slow.
+    return (cdf[:-1] < uniform * cdf[-1]).sum(0)
+
+
+def _scores(layer: nn.Linear, hidden: Tensor) -> Tensor:
+    """Apply a layer to [M, C], and give the result with the batch last."""
+    return torch.addmm(layer.bias[:, None], layer.weight, hidden.T).float()
+
+
+class LookHead(nn.Module):
+    """Scores each look by a learned key, with a bonus for keeping the present one."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.query = nn.Linear(width, KEY + 1)
+
+    def forward(self, hidden: Tensor, keys: Tensor, bias: Tensor, own: Tensor) -> Tensor:
+        """Return logits [LOOKS, M], or for as many looks as there are `keys`."""
+        query = _scores(self.query, hidden)
+        return torch.addmm(bias[:, None], keys, query[1:]).float().scatter_add(0, own[None], 3 + 4 * query[:1])
+
+
+class MoveHead(nn.Module):
+    """A move is categorical over whole pixels, since regression averages a bounce with a miss and its errors add up."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.looks = zeroed(nn.Embedding(LOOKS, width))
+        self.output = nn.Linear(width, 2 * (MOVES + HINTS))
+
+    def forward(self, hidden: Tensor, look: Tensor, hints: Tensor | None = None) -> Tensor:
+        """Return logits [MOVES, 2, M] given the new look. `hints` are [HINTS, 2, M], in pixels."""
+        scores = _scores(self.output, F.silu(hidden + self.looks(look))).unflatten(0, (-1, 2))
+        return scores[:MOVES] if hints is None else scores[:MOVES].scatter_add(0, move_class(hints), 4 * scores[MOVES:])
+
+
+def move_class(pixels: Tensor) -> Tensor:
+    return pixels.long().clamp(-REACH, REACH) + REACH
+
+
+class CellHead(nn.Module):
+    """Whether each cell near a sprite changes, and by how much. So a pellet that was eaten is gone from the map."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.changes, self.amounts = nn.Linear(width, NEAR**2), nn.Linear(width, 4 * NEAR**2)
+        nn.init.constant_(self.changes.bias, -3)
+
+    def errors(self, events: Tensor, before: Tensor, after: Tensor) -> Tensor:
+        """Return each sprite's loss, for cells [M, NEAR²] as words."""
+        changed, amounts = (before != after).float(), (unpack(after) - unpack(before)) / 8
+        error = F.smooth_l1_loss(self._amounts(events), amounts, reduction="none", beta=0.2).sum(2) * changed
+        return (
+            error + F.binary_cross_entropy_with_logits(self.changes(events).float(), changed, reduction="none")
+        ).sum(1)
+
+    def changed(self, events: Tensor) -> Tensor:
+        return self.changes(events) > 0
+
+    def apply_to(self, events: Tensor, before: Tensor) -> Tensor:
+        return pack((unpack(before) + 8 * self._amounts(events)).round().clamp(0, BASE - 1))
+
+    def _amounts(self, events: Tensor) -> Tensor:
+        return self.amounts(events).float().unflatten(1, (-1, 4))

@@ -1,0 +1,203 @@
+"""A world model for the whole of a flat-colour screen."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dreamloom.config.typed import Count, Length, Positive, Weight
+from dreamloom.core.batched import LATENT, Metrics, Observation
+from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel
+from dreamloom.core.spec import Spec
+from dreamloom.dynamics.heads import RewardTerminationHead
+from dreamloom.dynamics.screen.player import PlayerFinder
+from dreamloom.dynamics.screen.scenery import Causes, SceneryDynamics, scrolling, summarise
+from dreamloom.dynamics.screen.sprites import BIRTHS, DRAWS, EVENT, Events, Reading, SpriteDynamics
+from dreamloom.dynamics.screen.tracking import advance, match
+from dreamloom.nn.blocks import masked_mean
+from dreamloom.nn.screen import BASE, CHANNELS, LOOK, POSITION, SOURCE, ScreenLatent, ScreenLayout
+from dreamloom.nn.tracks import HIDDEN, HISTORY, OVERVIEW, TRACK, VIEW, Scene, cell_features, cells_around
+
+WHOLE_SEQUENCES = 2  # of each batch, on whose pixels the scenery's dynamics train
+OUTCOME_WEIGHT = 2.0
+
+
+class ScreenWorldModel(nn.Module, WorldModel):
+    """Simulates sprites and the scenery's cells, which is fast. Started from whole latents, it simulates pixels too.
+
+    Moves are sampled at `temperature`. At 1, model error adds noise that hinders policy learning. Near 0, the policy
+    exploits pixel-exact predictions that fail in the real game.
+    """
+
+    reads_screen = True
+
+    def __init__(
+        self,
+        spec: Spec,
+        latent_shape: tuple[int, int],
+        context: Length = 4,
+        width: Count = 128,
+        depth: Length = 3,
+        context_noise: Weight = 0.05,
+        temperature: Positive = 0.6,
+        steps: Length = 4,
+    ) -> None:
+        super().__init__()
+        screen = spec.observations[spec.cameras[0]].shape[:2]
+        self.layout, self.action_width = ScreenLayout.from_shape(screen[0], screen[1], latent_shape), spec.action.width
+        self.temperature, self.steps = temperature, steps
+        self.player = PlayerFinder(screen[0], screen[1], self.action_width)
+        self.sprites = SpriteDynamics(screen[0], screen[1], self.action_width, width, depth, context_noise)
+        self.outcome = RewardTerminationHead(width + EVENT, width)
+        self.scenery = SceneryDynamics(self.layout, EVENT, width + EVENT)
+        self.info = ModelInfo(
+            context=context,
+            sequence_length=context + steps,
+            feature_shape=(1, self.layout.slots * TRACK + sum(Scene.other_sizes(self.action_width))),
+            noise_shape=(self.layout.slots + BIRTHS + 1, DRAWS),
+            burn_in=context - 1,
+            whole_sequences=WHOLE_SEQUENCES,
+            update_seconds=0.03,
+        )
+
+    def initial_state(self, batch: int, scene: State) -> State:
+        assert self.info.feature_shape
+        return {"features": torch.zeros(batch, *self.info.feature_shape), "cells": torch.zeros(batch, *self.layout[1:])}
+
+    def observe(self, state: State, observation: Observation, previous_action: Tensor) -> State:
+        scene, latent = self._scene(state), self.layout.split(observation[LATENT])
+        tracks = advance(scene.tracks, *match(scene.tracks, latent.sprites))
+        observed = self._state(tracks, latent.cells, self._with_action(scene.actions, previous_action))
+        return observed | _planes(latent, state.get("scenery"))
+
+    def start(self, context: Batch) -> State:
+        latents = self.layout.split(context.latents)
+        tracks = self._follow(latents.sprites, context.mask)[0][-1]
+        state = self._state(tracks, latents.cells[:, -1], _recent_actions(context.actions)[:, -1])
+        last = ScreenLatent(*(part if part is None else part[:, -1] for part in latents))
+        return state | _planes(last, None if latents.scenery is None else latents.scenery[:, -2:][:, 0])
+
+    def imagine(
+        self, state: State, action: Tensor, *, noise: Tensor | None = None, sample_reward: bool = False
+    ) -> tuple[Prediction, State]:
+        assert self.info.noise_shape
+        scene, cells, planes = self._scene(state), state["cells"], {}
+        if noise is None:
+            uniform = torch.rand(action.shape[0], *self.info.noise_shape, device=action.device)
+        else:
+            uniform = (1 + (noise / math.sqrt(2)).erf()) / 2
+        reading = self.sprites.read(scene, cells, action)
+        matched, fresh, cells, events = self.sprites.sample(reading, cells, uniform, self.temperature)
+        reward, termination = self.outcome.predict(events.summary, sample_reward)
+        overview: Tensor | None = scene.overview
+        if "scenery" in state:
+            unit = self.outcome.rewards.unit
+            causes = _causes(reading, events, reward * (reward.abs() > unit / 2))
+            scenery = self.scenery(state["scenery"], state["scroll"], causes)
+            planes = {"scenery": scenery, "sheet": state["sheet"], "scroll": scrolling(state["scenery"], scenery)}
+            cells, overview = summarise(scenery), None
+        tracks = advance(scene.tracks, matched, fresh)
+        state = self._state(tracks, cells, self._with_action(scene.actions, action), overview) | planes
+        return Prediction(state["features"], reward, termination), state
+
+    def features(self, state: State) -> Tensor:
+        return state["features"]
+
+    def decode(self, state: State) -> Observation:
+        tracks = self._scene(state).tracks
+        sprites = tracks[..., :CHANNELS] * (tracks[..., HIDDEN, None] == 0)
+        return {
+            LATENT: self.layout.join(ScreenLatent(sprites, state["cells"], state.get("scenery"), state.get("sheet")))
+        }
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        assert batch.counted is not None
+        steps, latents = self.steps, self.layout.split(batch.latents)
+        tracks, matched, fresh = (
+            _stacked(each[-steps - (index == 0) :])
+            for index, each in enumerate(self._follow(latents.sprites, batch.mask))
+        )
+        tracks, cells, actions = (
+            tracks[:, :-1],
+            latents.cells[:, -steps - 1 : -1],
+            _recent_actions(batch.actions)[:, -steps - 1 : -1],
+        )
+        tracks, matched, fresh, cells, actions = (
+            each.flatten(0, 1) for each in (tracks, matched, fresh, cells, actions)
+        )
+        later, action, reward, terminated, counted = (
+            each[:, -steps:].flatten(0, 1)
+            for each in (latents.cells, batch.actions, batch.rewards, batch.terminated, batch.counted)
+        )
+        scene = self._scene(self._state(tracks, cells, actions))
+        reading = self.sprites.read(scene, cells, action)
+        terms, events = self.sprites.loss(reading, matched, fresh, cells, later)
+        outcome = self.outcome.errors(events.summary, reward, terminated)
+        terms |= {"reward": outcome[0], "termination": outcome[1]}
+        terms = {name: masked_mean(term, counted) for name, term in terms.items()}
+        terms |= self.player.loss(tracks, matched, action)
+        if batch.whole_latents is not None:
+            terms |= self._scenery_loss(batch.whole_latents, scene, matched, _causes(reading, events, reward))
+        total = torch.stack(list(terms.values())).sum()
+        return total + (OUTCOME_WEIGHT - 1) * (terms["reward"] + terms["termination"]), terms
+
+    def _scenery_loss(self, whole: Tensor, scene: Scene, matched: Tensor, causes: Causes) -> Metrics:
+        """Pixels behind sprites are guesses, and do not count. Those behind the player do, as it takes what it covers."""
+        _, _, scenery, sheet = self.layout.split(whole)
+        assert scenery is not None and sheet is not None
+        earlier, now, later = (scenery[:, -self.steps - back :][:, : self.steps].flatten(0, 1) for back in (2, 1, 0))
+        count, known = len(now), torch.ones_like(now, dtype=torch.bool)
+        for back, rows in ((1, scene.tracks), (0, matched)):
+            owners = (sheet[:, -self.steps - back :][:, : self.steps].flatten(0, 1) / BASE**3).floor()
+            known &= (owners == 0) | (
+                owners == rows[:count, :, SOURCE].gather(1, scene.player[:count].long())[..., None]
+            )
+        causes = Causes(*(each[:count].detach() for each in causes))
+        return self.scenery.loss(now, scrolling(earlier, now), causes, later, known)
+
+    @torch.no_grad()
+    def _follow(self, sprites: Tensor, mask: Tensor) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """Track sprites [B, T, K, CHANNELS]. Return the tracks at each frame, and the results of its `match`."""
+        tracks, found = sprites.new_zeros(*sprites[:, 0].shape[:2], TRACK), []
+        for frame in (sprites * mask[..., None, None]).unbind(1):
+            matched, fresh = match(tracks, frame) if found else (torch.zeros_like(frame), frame)
+            tracks = advance(tracks, matched, fresh)
+            found.append((tracks, matched, F.pad(fresh, (0, 0, 0, BIRTHS))[:, :BIRTHS]))
+        return [each[0] for each in found], [each[1] for each in found], [each[2] for each in found]
+
+    def _scene(self, state: State) -> Scene:
+        return Scene.split(state["features"], self.action_width)
+
+    def _state(self, tracks: Tensor, cells: Tensor, actions: Tensor, overview: Tensor | None = None) -> State:
+        if overview is None:
+            planes = cell_features(cells.flatten()[None]).view(4, -1, *cells.shape[1:])
+            overview = F.adaptive_avg_pool2d(planes, OVERVIEW).transpose(0, 1).flatten(1)
+        scene = Scene(tracks, self.player(tracks), cells, overview, actions)
+        around = cells_around(scene.player_track[:, POSITION].T, VIEW, *cells.shape[1:])
+        return {"features": scene._replace(view=cells.flatten(1).gather(1, around.T)).join(), "cells": cells}
+
+    def _with_action(self, actions: Tensor, action: Tensor) -> Tensor:
+        return torch.cat([action, actions], 1)[:, : actions.shape[1]]
+
+
+def _stacked(steps: list[Tensor]) -> Tensor:
+    return torch.stack(steps, 1)
+
+
+def _recent_actions(actions: Tensor) -> Tensor:
+    """Return `Scene.actions` at each of the T frames between which the actions [B, T − 1, A] were taken."""
+    padded, frames = F.pad(actions, (0, 0, HISTORY, 0)), actions.shape[1] + 1
+    return torch.cat([padded[:, start : start + frames] for start in reversed(range(HISTORY))], 2)
+
+
+def _planes(latent: ScreenLatent, earlier: Tensor | None) -> State:
+    if latent.scenery is None or latent.sheet is None:
+        return {}
+    scroll = scrolling(latent.scenery if earlier is None else earlier, latent.scenery)
+    return {"scenery": latent.scenery, "sheet": latent.sheet, "scroll": scroll}
+
+
+def _causes(reading: Reading, events: Events, reward: Tensor) -> Causes:
+    packing = reading.packing
+    return Causes(packing.put(reading.tracks[POSITION].T, -1e3), packing.put(events.tracks), events.summary, reward)

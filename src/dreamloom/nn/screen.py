@@ -1,0 +1,81 @@
+"""The layout of the screen latent: a list of sprites, a coarse map of the scenery, and two planes of pixels.
+
+The sprites and the map are the *compact* latent, which is cached and on which the policy trains. The planes follow it,
+and are needed only to draw. A *word* packs four digits of 6 bits into the 24 bits that a float32 holds exactly.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+CHANNELS = 8
+# A sprite's row. Look 0 marks an empty row. The position is the box's centre pixel. `SOURCE` is the owner number of
+# the sprite's own pixels in the sheet, or 0 to draw its look. `SHAPE` is the look's description, as words.
+LOOK, POSITION, SOURCE, SHAPE = 0, slice(1, 3), 3, slice(4, 8)
+LOOKS = 256
+SHAPE_DIGITS = 16  # height, width, mean colour (3), the filled share of 3×3 parts, the colours' spread and their tilt
+CELL = 8  # pixels
+SPOT_REACH = 4  # A *spot* is a pixel that differs from all four at this distance, as those of a pellet do.
+BASE = 64
+MAX_SPRITES = BASE - 1
+
+
+class ScreenLatent(NamedTuple):
+    """Each entry has the latent's leading dimensions in front. A pixel is a word of its colour and its owner."""
+
+    sprites: Tensor  # [slots, CHANNELS]
+    cells: Tensor  # [rows, columns], words of the scenery's mean colour and its number of spots
+    scenery: Tensor | None = None  # [CELL × rows, CELL × columns], without the sprites
+    sheet: Tensor | None = None  # the same size: the sprites' pixels, where they were last observed
+
+
+class ScreenLayout(NamedTuple):
+    slots: int
+    rows: int
+    columns: int
+
+    @classmethod
+    def of(cls, height: int, width: int, slots: int) -> "ScreenLayout":
+        return cls(slots, math.ceil(height / CELL), math.ceil(width / CELL))
+
+    @classmethod
+    def from_shape(cls, height: int, width: int, latent_shape: tuple[int, int]) -> "ScreenLayout":
+        return cls.of(height, width, latent_shape[0] - cls.of(height, width, 0).shape[0])
+
+    @property
+    def plane(self) -> tuple[int, int]:
+        return CELL * self.rows, CELL * self.columns
+
+    @property
+    def compact_shape(self) -> tuple[int, int]:
+        return self.slots + math.ceil(self.rows * self.columns / CHANNELS), CHANNELS
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.compact_shape[0] + 2 * math.prod(self.plane) // CHANNELS, CHANNELS
+
+    def split(self, latents: Tensor) -> ScreenLatent:
+        """Return views of the parts of whole or compact latents [..., N, C]."""
+        compact = self.compact_shape[0]
+        cells = latents[..., self.slots : compact, :].flatten(-2)[..., : self.rows * self.columns]
+        parts = [latents[..., : self.slots, :], cells.unflatten(-1, (self.rows, self.columns))]
+        if latents.shape[-2] > compact:
+            parts += latents[..., compact:, :].flatten(-2).unflatten(-1, (2, *self.plane)).unbind(-3)
+        return ScreenLatent(*parts)
+
+    def join(self, latent: ScreenLatent) -> Tensor:
+        sprites, cells, *planes = (part.flatten(1) for part in latent if part is not None)
+        cells = torch.nn.functional.pad(cells, (0, -cells.shape[1] % CHANNELS))
+        return torch.cat([sprites, cells, *planes], 1).unflatten(1, (-1, CHANNELS))
+
+
+def unpack(words: Tensor, count: int = 4) -> Tensor:
+    """Return the lowest `count` digits of each word, [..., count]."""
+    shifted = (words[..., None] * words.new_tensor([BASE**-place for place in range(count)])).floor()
+    return torch.add(shifted, (shifted / BASE).floor(), alpha=-BASE)
+
+
+def pack(digits: Tensor) -> Tensor:
+    return (digits * digits.new_tensor([BASE**place for place in range(digits.shape[-1])])).sum(-1)

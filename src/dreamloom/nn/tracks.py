@@ -1,0 +1,107 @@
+"""What the screen model knows of a frame, and the input features that networks compute from it.
+
+A *track* is a sprite with its recent past. The *player* is the track that the actions seem to control.
+Features have the batch last, so that CPU kernels vectorise over it.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dreamloom.nn.screen import BASE, CELL, CHANNELS, POSITION, SHAPE
+
+HISTORY = 3  # steps
+# A track's row continues its sprite's: the steps since it was visible, its previous look, and its last steps.
+HIDDEN, LAST_LOOK, STEPS = CHANNELS, CHANNELS + 1, CHANNELS + 2
+STEP = 5  # whether it was visible, its move, and the change of its size
+TRACK = STEPS + STEP * HISTORY
+LAST_MOVE = slice(STEPS + 1, STEPS + 3)
+VIEW = 7  # cells along each side of the scenery around the player
+OVERVIEW = (5, 4)  # the grid on which the whole scenery is averaged
+
+LOOK_FEATURES, OFFSET_FEATURES, POSITION_FEATURES = 22, 13, 14
+TRACK_FEATURES = LOOK_FEATURES + STEP * HISTORY + 1 + POSITION_FEATURES
+_PERIODS = (CELL, 26, 84)  # pixels
+
+
+class Scene(NamedTuple):
+    """The parts of the screen model's features, each with the batch in front."""
+
+    tracks: Tensor  # [slots, TRACK], zero where unused
+    player: Tensor  # [1], its slot
+    view: Tensor  # [VIEW²], cells as words
+    overview: Tensor  # [4 × OVERVIEW], as `cell_features`
+    actions: Tensor  # [HISTORY × A], newest first
+
+    @staticmethod
+    def other_sizes(action_width: int) -> list[int]:
+        return [1, VIEW**2, 4 * math.prod(OVERVIEW), HISTORY * action_width]
+
+    @classmethod
+    def split(cls, features: Tensor, action_width: int) -> "Scene":
+        sizes = cls.other_sizes(action_width)
+        tracks, *others = features.flatten(1).split([features.shape[-1] - sum(sizes), *sizes], 1)
+        return cls(tracks.unflatten(1, (-1, TRACK)), *others)
+
+    def join(self) -> Tensor:
+        return torch.cat([self.tracks.flatten(1), *self[1:]], 1)[:, None]
+
+    @property
+    def player_track(self) -> Tensor:
+        return self.tracks.gather(1, self.player.long()[..., None].expand(-1, -1, TRACK))[:, 0]
+
+
+def digits(words: Tensor) -> Tensor:
+    """Unpack words [W, ...] to [W, 4, ...]."""
+    scales = words.new_tensor([BASE**-place for place in range(4)]).view(4, *[1] * (words.ndim - 1))
+    shifted = (words[:, None] * scales).floor()
+    return torch.add(shifted, (shifted * (1 / BASE)).floor(), alpha=-BASE)
+
+
+def cell_features(words: Tensor) -> Tensor:
+    """Return [4 × W, M] for cells [W, M]."""
+    values = digits(words)
+    return torch.cat([values[:, :3].flatten(0, 1) * (2 / BASE) - 0.6, (values[:, 3] / 4).clamp(max=2)])
+
+
+def look_features(shapes: Tensor) -> Tensor:
+    """Return [LOOK_FEATURES, M] for the words [4, M] of looks' shapes."""
+    values = digits(shapes).flatten(0, 1)
+    size, colour = values[:2], values[2:5]
+    hue = (colour - colour.roll(1, 0) * 0.5) * 0.2
+    return torch.cat([(size + 2).log2() - 3.3, size / 12 - 1, hue.sin(), values[2:] * (2 / BASE) - 1, size[:1].sign()])
+
+
+def position_features(position: Tensor) -> Tensor:
+    """Return [POSITION_FEATURES, M] for pixels [2, M]."""
+    angles = torch.cat([position * (2 * math.pi / period) for period in _PERIODS])
+    return torch.cat([position / 48 - 2, 0.5 * angles.sin(), 0.5 * angles.cos()])
+
+
+def offset_features(offset: Tensor) -> Tensor:
+    """Return [OFFSET_FEATURES, ...] for pixels [2, ...]. They resolve a pixel or two nearby, as collisions need."""
+    near = 1 / (1 + offset.square().sum(0, keepdim=True) / 32**2).square()
+    angles = torch.cat([offset / 4, offset / 11])
+    return torch.cat(
+        [offset / 40, (offset / 8).clamp(-1.5, 1.5), 2 * near * angles.sin(), 2 * near * angles.cos(), 2 * near]
+    )
+
+
+def track_features(tracks: Tensor) -> Tensor:
+    """Return [TRACK_FEATURES, M] for tracks [TRACK, M]: the look, then the steps from the newest, then the rest."""
+    steps = tracks[STEPS:] * tracks.new_tensor([1, 1 / 3, 1 / 3, 1 / 3, 1 / 3] * HISTORY)[:, None]
+    parts = [
+        look_features(tracks[SHAPE]),
+        steps.clamp(-6, 6),
+        tracks[HIDDEN, None],
+        position_features(tracks[POSITION]),
+    ]
+    return torch.cat(parts)
+
+
+def cells_around(position: Tensor, side: int, rows: int, columns: int) -> Tensor:
+    """Return the flat indices [side², M] of the cells around pixels [2, M]. Cells at the edge repeat."""
+    y, x = (position / CELL).floor().long()[:, None] + torch.arange(side, device=position.device)[:, None] - side // 2
+    return (y.clamp(0, rows - 1)[:, None] * columns + x.clamp(0, columns - 1)).flatten(0, 1)
