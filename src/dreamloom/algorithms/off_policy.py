@@ -1,15 +1,14 @@
 """Soft actor-critic on the world model's latents, with critics that learn from replayed transitions."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dreamloom.agents.agent import Agent
-from dreamloom.algorithms.base import Algorithm
 from dreamloom.algorithms.novelty import remaining_share
+from dreamloom.algorithms.pooled import Pooled
 from dreamloom.algorithms.schedule import Stage
 from dreamloom.algorithms.transitions import (
     ALLOWED,
@@ -18,7 +17,6 @@ from dreamloom.algorithms.transitions import (
     choose,
     concatenate,
     features,
-    imagined_segments,
     real_segments,
     state_of,
     with_bonus,
@@ -30,18 +28,12 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import State
 from dreamloom.policy.soft_actor_critic import SoftActorCritic
 from dreamloom.policy.soft_losses import continuous_actor, discrete_actor
-from dreamloom.training.learner import Objective
 
 POOL_UPDATES = 256  # the most updates that one pool serves
 
 
-class OffPolicy(Algorithm):
+class OffPolicy(Pooled):
     """Each round encodes a pool of stored transitions with the world model's EMA, and updates the policy on it."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._pool: Transitions = {}
-        self._batches_left = 0
 
     @classmethod
     def check(cls, config: Config, agent: Agent) -> None:
@@ -49,11 +41,6 @@ class OffPolicy(Algorithm):
             raise UserError("agent.algorithm=off_policy needs a world model. Drop agent.model_free.")
         if not isinstance(agent.policy, SoftActorCritic):
             raise UserError("agent.algorithm=off_policy trains action values. Set policy.target=soft_actor_critic.")
-
-    def objectives(self) -> list[Objective]:
-        updates = self.config.agent.policy_updates
-        policy = Objective("policy", self.agent.policy, self._sample, self._loss, updates, shardable=False)
-        return [*super().objectives(), policy]
 
     def stages(self, round: int, env_steps: int) -> list[Stage]:
         """Return short rounds, which leave checkpoints to the clock. A policy from `policy.ckpt` also plays round 0."""
@@ -64,22 +51,8 @@ class OffPolicy(Algorithm):
                 stages[0] = Stage("collect", stages[0].amount, collect="agent")
         return [stage._replace(saves=round == 0) for stage in stages]
 
-    @torch.no_grad()
-    def round_metrics(self) -> dict[str, float]:
-        starts = state_of(real_segments(self.target, self.replay, 128).transitions(1, 1.0))
-        imagined = imagined_segments(self._behaviour, starts, self.config.agent.horizon)
-        return {"imagined_return": (imagined.rewards * imagined.counted).sum(1).mean().item()}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"pool": self._pool if self._batches_left else {}, "batches_left": self._batches_left}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._pool = {name: value.to(self.agent.device) for name, value in state["pool"].items()}
-        self._batches_left = state["batches_left"]
-
-    @property
-    def _behaviour(self) -> Agent:
-        return self.target.with_modules({"policy": self.agent.policy})
+    def _starts(self, size: int) -> State:
+        return state_of(real_segments(self.target, self.replay, size).transitions(1, 1.0))
 
     def _sample(self, size: int) -> Transitions:
         if not self._batches_left:

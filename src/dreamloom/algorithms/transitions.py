@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.algorithms.novelty import novelty
+from dreamloom.core.batched import LATENT
 from dreamloom.core.interfaces import State
 from dreamloom.data.replay import ReplayBuffer
 from dreamloom.policy.actor import masked, select_action
@@ -26,6 +27,7 @@ class Segments(NamedTuple):
     rewards: Tensor  # [B, T]
     continues: Tensor  # [B, T], the probability that the episode goes on
     counted: Tensor  # [B, T], whether a transition may start here
+    hidden: Tensor | None = None  # [B, T + 1, ...], the policy's output where it has acted
 
     def transitions(self, steps: int, gamma: float) -> Transitions:
         """Return an n-step transition for each counted step. Those near a segment's end are shorter."""
@@ -41,11 +43,11 @@ class Segments(NamedTuple):
         return found | {NEXT + name: value[rows, later] for name, value in self.states.items()}
 
 
-def real_segments(agent: Agent, replay: ReplayBuffer, count: int) -> Segments:
+def real_segments(agent: Agent, replay: ReplayBuffer, count: int, steps: int = SEGMENT_STEPS) -> Segments:
     """Sample and encode about `count` stored transitions."""
-    model, steps, parts = agent.world_model, SEGMENT_STEPS, []
+    model, parts = agent.world_model, []
     length, segments = model.info.context + steps, -(-count // steps)
-    at_once = max(replay.spec.fitting(2**20) // (16 * length), 1)
+    at_once = segments if agent.encoder_info.compact_shape else max(replay.spec.fitting(2**20) // (16 * length), 1)
     for start in range(0, segments, at_once):
         batch = replay.sample(
             min(at_once, segments - start), length, observations=bool(agent.spec.mask_key), burn_in=length - steps - 1
@@ -63,17 +65,24 @@ def real_segments(agent: Agent, replay: ReplayBuffer, count: int) -> Segments:
 def imagined_segments(agent: Agent, state: State, steps: int) -> Segments:
     """Roll the policy out in the world model."""
     states, results, alive = [state], [], torch.ones_like(features(agent, state)[:, 0], dtype=torch.bool)
+    hiddens = [_hidden(agent, state)]
     for _ in range(steps):
-        distribution = agent.policy.distribution(features(agent, state))
+        distribution = agent.policy.distribution(hiddens[-1])
         action = agent.spec.action.features(select_action(masked(distribution, state.get(ALLOWED))))
         prediction, state = agent.world_model.imagine(state, action)
         if ALLOWED in state:
             state = state | {ALLOWED: agent.allowed(state)}
         states.append(state)
+        hiddens.append(_hidden(agent, state))
         results.append((action, prediction.reward, 1 - prediction.termination, alive))
         alive = alive & (torch.rand_like(prediction.termination) >= prediction.termination)
     stacked = {name: torch.stack([each[name] for each in states], 1) for name in state}
-    return Segments(stacked, *(torch.stack(each, 1) for each in zip(*results, strict=True)))
+    return Segments(stacked, *(torch.stack(each, 1) for each in (*zip(*results, strict=True), hiddens)))
+
+
+def _hidden(agent: Agent, state: State) -> Tensor:
+    found = agent.world_model.features(state)
+    return agent.policy({LATENT: found}, agent.policy.initial_state(len(found)))[0]
 
 
 def with_bonus(agent: Agent, segments: Segments, weight: Tensor) -> Segments:
@@ -103,4 +112,6 @@ def choose(rows: dict[str, Tensor], count: int) -> dict[str, Tensor]:
 
 
 def concatenate(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    if len(parts) == 1:
+        return parts[0]
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

@@ -359,6 +359,7 @@ class AgentConfig(Section):
     continuous_gradient: Literal["dynamics", "reinforce"] = "dynamics"
     uncertainty_penalty: Weight = 0.0
     pool_size: Samples = 16384
+    imagined_share: Fraction = 0.5
     return_steps: Length = 3
     expansion_steps: Natural = 0
     pessimism: Weight = 0.25

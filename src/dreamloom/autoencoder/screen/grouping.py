@@ -8,10 +8,16 @@ from dreamloom.autoencoder.screen.motion import MAX_SIDE, bucket, move_rates
 from dreamloom.autoencoder.screen.regions import (
     AREA,
     BOTTOM,
+    CODE,
     COLOUR,
     LEFT,
+    REGION,
     RIGHT,
+    ROW,
+    START,
+    STOP,
     TOP,
+    Regions,
     find_regions,
     native,
     root,
@@ -20,7 +26,9 @@ from dreamloom.autoencoder.screen.regions import (
 
 MIN_RATE = 0.03  # the share of steps in which a sprite's region moves
 GAP = 2  # pixels between regions that are near each other
+TOGETHER = 0.7  # the share of a colour's regions that must be near another colour to be joined to it
 GROUND_AREA = 1000  # pixels of a region whose colour counts as the ground's
+GROUND_REACH = 8  # pixels
 MAX_PARTS = 512  # moving regions in a frame
 
 
@@ -59,32 +67,53 @@ def count_contacts(frame: np.ndarray, statistics: Statistics) -> None:
 @native
 def _belongs_with(colour: int, other: int, contacts: np.ndarray) -> bool:
     """Whether most regions of one colour are near one of the other. That holds for a colour that was never seen."""
-    return 2 * contacts[1, bucket(colour, other)] + 2 >= contacts[0, bucket(colour, 0)]
+    return contacts[1, bucket(colour, other)] + 1 >= TOGETHER * contacts[0, bucket(colour, 0)]
 
 
 @native
-def _without_ground(boxes: np.ndarray, parts: np.ndarray, contacts: np.ndarray) -> np.ndarray:
-    """Drop the pieces of ground that a sprite cuts off: those in a large region's colour that belong with a sprite."""
-    is_ground = np.zeros(len(parts), np.bool_)
-    for region in range(len(boxes)):
-        for index in range(len(parts) * (boxes[region, AREA] >= GROUND_AREA)):
-            is_ground[index] |= boxes[parts[index], COLOUR] == boxes[region, COLOUR]
+def _is_by_ground(regions: Regions, part: int) -> bool:
+    """Whether a large region of the same colour lies close by."""
+    runs, boxes = regions
+    top, left, bottom, right = boxes[part, :AREA]
+    for run in range(np.searchsorted(runs[:, ROW], top - GROUND_REACH), len(runs)):
+        if runs[run, ROW] >= bottom + GROUND_REACH:
+            break
+        is_ground = runs[run, CODE] == boxes[part, COLOUR] and boxes[runs[run, REGION], AREA] >= GROUND_AREA
+        if is_ground and max(runs[run, START] - right, left - runs[run, STOP]) < GROUND_REACH:
+            return True
+    return False
+
+
+@native
+def _without_ground(regions: Regions, parts: np.ndarray, contacts: np.ndarray) -> np.ndarray:
+    """Drop the pieces of ground that a sprite cuts off: those by a large region of their colour, and with a sprite."""
+    boxes, is_ground = regions.boxes, np.zeros(len(parts), np.bool_)
+    for index, part in enumerate(parts):
+        is_ground[index] = _is_by_ground(regions, part)
     kept = np.ones(len(parts), np.bool_)
     for index, part in enumerate(parts):
         for place in range(len(parts) * is_ground[index]):
             if not is_ground[place] and _near(boxes, part, parts[place]):
-                kept[index] &= not _belongs_with(boxes[part, COLOUR], boxes[parts[place], COLOUR], contacts)
+                own, other = boxes[part], boxes[parts[place]]
+                margin = min(
+                    own[TOP] - other[TOP],
+                    own[LEFT] - other[LEFT],
+                    other[BOTTOM] - own[BOTTOM],
+                    other[RIGHT] - own[RIGHT],
+                )
+                kept[index] &= margin < 0 and not _belongs_with(own[COLOUR], other[COLOUR], contacts)
     return parts[kept]
 
 
 @native
-def group_sprites(boxes: np.ndarray, statistics: Statistics, slots: int) -> tuple[np.ndarray, np.ndarray]:
+def group_sprites(regions: Regions, statistics: Statistics, slots: int) -> tuple[np.ndarray, np.ndarray]:
     """Return each region's owner, which is 0 for scenery, and the boxes [sprites, 4] of owners 1, 2 and so on.
 
     Where there are more sprites than `slots`, those with the fewest moving pixels are left in the scenery.
     """
+    boxes = regions.boxes
     rates = move_rates(boxes, statistics.moves)
-    parts = _without_ground(boxes, _parts(rates), statistics.contacts)
+    parts = _without_ground(regions, _parts(rates), statistics.contacts)
     parents, merged = np.arange(len(parts)).astype(np.int32), boxes[parts]
     for index, part in enumerate(parts):
         for later in range(index + 1, len(parts)):

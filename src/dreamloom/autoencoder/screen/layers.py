@@ -127,7 +127,7 @@ def separate(frames: np.ndarray, statistics: Statistics, layers: Layers) -> None
     scenery = np.empty(layers.scenery.shape[1:], np.int32)
     for index in range(len(frames)):
         regions = find_regions(frames[index], statistics.palette)
-        runs, (owners, boxes) = regions.runs, group_sprites(regions.boxes, statistics, layers.shapes.shape[1])
+        runs, (owners, boxes) = regions.runs, group_sprites(regions, statistics, layers.shapes.shape[1])
         for sprite in range(len(boxes)):
             layers.positions[index, sprite, 0] = (boxes[sprite, TOP] + boxes[sprite, BOTTOM]) // 2
             layers.positions[index, sprite, 1] = (boxes[sprite, LEFT] + boxes[sprite, RIGHT]) // 2

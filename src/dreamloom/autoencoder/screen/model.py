@@ -11,14 +11,26 @@ from dreamloom.autoencoder.flat import ADVICE, frame_bytes, only_camera, require
 from dreamloom.autoencoder.screen.grouping import Statistics, count_contacts
 from dreamloom.autoencoder.screen.layers import Layers, separate
 from dreamloom.autoencoder.screen.looks import SIDE, Looks, draw_sprites
-from dreamloom.autoencoder.screen.motion import BUCKETS, LEVELS, count_moves
+from dreamloom.autoencoder.screen.motion import BUCKETS, TABLES, count_moves
 from dreamloom.autoencoder.screen.regions import CODES, extend_palette
 from dreamloom.config.typed import Length
 from dreamloom.core.batched import Observation, without_padding
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Spec
-from dreamloom.nn.screen import BASE, LOOK, LOOKS, MAX_SPRITES, POSITION, SHAPE, SHAPE_DIGITS, SOURCE, ScreenLayout
+from dreamloom.nn.screen import (
+    BASE,
+    CHANNELS,
+    LOOK,
+    LOOKS,
+    MAX_SPRITES,
+    POSITION,
+    SHAPE,
+    SHAPE_DIGITS,
+    SOURCE,
+    ScreenLatent,
+    ScreenLayout,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +42,7 @@ _RGB = np.round(_DIGITS * 255 / (BASE - 1)).astype(np.uint8)
 class ScreenAutoencoder(nn.Module):
     """Separates one flat-colour camera into sprites and scenery. `fit` counts which regions move, without gradients."""
 
-    def __init__(self, spec: Spec, slots: Length = 32) -> None:
+    def __init__(self, spec: Spec, slots: Length = 24) -> None:
         super().__init__()
         if slots > MAX_SPRITES:
             raise UserError(f"stage_1.params.slots is {slots}, and the most is {MAX_SPRITES}.")
@@ -38,7 +50,7 @@ class ScreenAutoencoder(nn.Module):
         self.frame_shape = spec.observations[self.key].shape
         self.screen = ScreenLayout.of(self.frame_shape[0], self.frame_shape[1], slots)
         self.latent_shape, self.compact_shape = self.screen.shape, self.screen.compact_shape
-        counts = np.zeros((LEVELS, BUCKETS, 2), np.float32), np.zeros((2, BUCKETS), np.float32)
+        counts = np.zeros((TABLES, BUCKETS, 2), np.float32), np.zeros((2, BUCKETS), np.float32)
         self.statistics = Arrays(Statistics(np.full(CODES, -1, np.int32), *counts))
         pixels = np.full((LOOKS, SIDE, SIDE), -1, np.int32)
         self.looks = Arrays(Looks(np.zeros((LOOKS, SHAPE_DIGITS), np.uint8), pixels))
@@ -55,16 +67,16 @@ class ScreenAutoencoder(nn.Module):
             count_contacts(frame, statistics)
         sample = np.ascontiguousarray(frames[:: -(-len(frames) // LOOK_FRAMES)])
         looks = self.looks.get()
-        looks.extend(self._separate(sample, torch.zeros(len(sample), *self.latent_shape)))
+        looks.extend(self._separate(sample, whole=True))
         if not looks.count:
             logger.warning("Nothing on the screen was seen to move, so the agent is nearly blind. %s", ADVICE)
 
     def encode(self, observation: Observation) -> Tensor:
-        return self._encode(observation, self.latent_shape)
+        return self._encode(observation, whole=True)
 
     def encode_compact(self, observation: Observation) -> Tensor:
         """Return the latent's first rows, which are all that a policy needs."""
-        return self._encode(observation, self.compact_shape)
+        return self._encode(observation, whole=False)
 
     def decode(self, latents: Tensor) -> Observation:
         sprites, _, scenery, sheet = self.screen.split(latents.detach().float().nan_to_num().int().cpu())
@@ -78,27 +90,28 @@ class ScreenAutoencoder(nn.Module):
         frames = np.pad(frames, ((0, 0), (0, 0), (0, 0), (0, channels - frames.shape[3])), constant_values=255)
         return {self.key: torch.from_numpy(frames).to(latents.device)}
 
-    def _encode(self, observation: Observation, shape: tuple[int, int]) -> Tensor:
+    def _encode(self, observation: Observation, whole: bool) -> Tensor:
         frames, looks = without_padding(observation, self.key), self.looks.get()
-        latents = torch.zeros(len(frames), *shape)
-        layers = self._separate(_as_rgb(frames), latents)
-        rows, found = latents.numpy()[:, : self.screen.slots], looks.nearest(layers.shapes)
+        layers = self._separate(_as_rgb(frames), whole)
+        rows, found = np.zeros((len(frames), self.screen.slots, CHANNELS), np.float32), looks.nearest(layers.shapes)
         rows[..., LOOK], rows[..., POSITION] = found, layers.positions
         rows[..., SOURCE] = (layers.shapes[..., 0] > 0) * np.arange(1, 1 + self.screen.slots)
         rows[..., SHAPE] = (looks.shapes.reshape(LOOKS, -1, 4) @ BASE ** np.arange(4))[found]
-        return to_device(latents, frames.device)
+        parts = (rows, layers.cells, *([layers.scenery, layers.sheet] if whole else []))
+        return to_device(self.screen.join(ScreenLatent(*map(torch.from_numpy, parts))), frames.device)
 
-    def _separate(self, frames: np.ndarray, latents: Tensor) -> Layers:
-        """Separate frames. The cells and the planes are written straight into `latents`."""
-        sprites = (len(frames), self.screen.slots)
-        absent = np.zeros((2, 0, *self.screen.plane), np.float32)
-        _, cells, *planes = (part if part is None else part.numpy() for part in self.screen.split(latents))
-        planes = [empty if plane is None else plane for plane, empty in zip(planes, absent, strict=True)]
-        layers = Layers(np.zeros((*sprites, 2), np.int32), np.zeros((*sprites, SHAPE_DIGITS), np.uint8), cells, *planes)
+    def _separate(self, frames: np.ndarray, whole: bool) -> Layers:
+        sprites, planes = (len(frames), self.screen.slots), (whole * len(frames), *self.screen.plane)
+        layers = Layers(
+            np.zeros((*sprites, 2), np.int32),
+            np.zeros((*sprites, SHAPE_DIGITS), np.uint8),
+            *(np.zeros(shape, np.float32) for shape in ((len(frames), *self.screen[1:]), planes, planes)),
+        )
         separate(frames, self.statistics.get(), layers)
         return layers
 
 
 def _as_rgb(frames: Tensor) -> np.ndarray:
+    """Return contiguous bytes. Numba would compile again for any other layout."""
     pixels = frame_bytes(frames)
-    return np.ascontiguousarray(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1].repeat(3, -1))
+    return np.require(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1].repeat(3, -1), requirements="CW")

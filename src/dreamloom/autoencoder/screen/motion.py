@@ -6,6 +6,8 @@ from dreamloom.autoencoder.screen.regions import AREA, BOTTOM, COLOUR, LEFT, RIG
 
 BUCKETS = 2**15
 LEVELS = 3  # Regions are counted by colour alone, by colour and rough size, and by colour and band of rows.
+TABLES = LEVELS + 2  # They are also counted by their exact place, under two hashes, since one would often collide.
+RESTING_STEPS = 300  # A region that leaves its place less often than this is scenery while it is there.
 MAX_SIDE = 56  # A larger region is scenery.
 MAX_MOVE = 24  # pixels in one step
 CROWD = 8  # More regions of one colour than this, with the same shift, are likely scenery that scrolls.
@@ -27,6 +29,8 @@ def _bucket_at(boxes: np.ndarray, region: int, level: int) -> int:
         detail = int(np.sqrt(height)) * 64 + int(np.sqrt(width))
     elif level == 2:
         detail = (boxes[region, TOP] + boxes[region, BOTTOM]) // 32
+    elif level >= LEVELS:
+        detail = bucket(bucket(boxes[region, TOP] + 512 * level, boxes[region, LEFT]), height * 64 + width)
     return bucket(boxes[region, COLOUR], detail)
 
 
@@ -37,15 +41,18 @@ def _is_small(boxes: np.ndarray, region: int) -> bool:
 
 @native
 def move_rates(boxes: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Estimate in what share of steps each region moves. `counts` [LEVELS, BUCKETS, 2] holds moves and steps.
+    """Estimate in what share of steps each region moves. `counts` [TABLES, BUCKETS, 2] holds moves and steps.
 
     The colour's rate is the prior of the other two, and the higher of those counts. So a player that rests in an
     unusual pose or place is still a sprite, and a score in the player's colour is not.
     """
     rates = np.zeros(len(boxes), np.float32)
     for region in range(len(boxes)):
-        prior = PRIOR_RATE
-        for level in range(LEVELS * _is_small(boxes, region)):
+        prior, rests = PRIOR_RATE, True
+        for level in range(LEVELS, TABLES):
+            index = _bucket_at(boxes, region, level)
+            rests &= counts[level, index, 1] > RESTING_STEPS * (counts[level, index, 0] + 1)
+        for level in range(LEVELS * (_is_small(boxes, region) and not rests)):
             index = _bucket_at(boxes, region, level)
             rate = (counts[level, index, 0] + PRIOR_STEPS * prior) / (counts[level, index, 1] + PRIOR_STEPS)
             if level:
@@ -108,7 +115,7 @@ def count_moves(clip: np.ndarray, palette: np.ndarray, counts: np.ndarray) -> No
         before, after = after, find_regions(clip[t], palette).boxes
         moves = _moves(before, after)
         for region in range(len(before)):
-            for level in range(LEVELS * _is_small(before, region)):
+            for level in range(TABLES * _is_small(before, region)):
                 index = _bucket_at(before, region, level)
                 counts[level, index, 0] += moves[region]
                 counts[level, index, 1] += 1

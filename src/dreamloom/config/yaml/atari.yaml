@@ -4,52 +4,51 @@ recipe: atari
 env:
   id: ALE/Boxing-v5
   steps: 100000
-  num_envs: 10
+  num_envs: 20
   action_repeat: 4
   atari_protocol: true
 
 agent:
+  algorithm: dyna
   warmup_steps: 10000
   longest_hold: 100
   round_steps: 5000
   refit_rounds: [4]
-  world_model_updates: 80
+  world_model_updates: 40
   catch_up: 3
   recency: 1
-  policy_updates: 20
+  policy_updates: 256
+  pool_size: 8192
   horizon: 16
   gamma: 0.98
   return_lambda: 0.85
-  value_weight: 0.5
-  entropy_weight: 0.035
   clip_rewards: true
   life_ends: true
 
-stage_1: {target: objects}
+stage_1: {target: screen}
 
 # An epoch is one round.
 stage_2:
-  target: objects
+  target: screen
   training:
+    batch_size: 128
     ema_decay: 0.94
-    optimizer: {type: gmuon, momentum: 0.9, adamw_lr: 2.0e-3, weight_decay: 0.3}
+    optimizer: {type: gmuon, momentum: 0.9, adamw_lr: 2.0e-3, weight_decay: 0.1}
     scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 23, base_lr: 1.0e-2, final_lr: 1.5e-3}
 
 policy:
-  target: actor_critic
-  params: {frames: 4}
+  target: sprite_q
   training:
-    batch_size: 256
-    ema_decay: 0.95
-    optimizer: {type: gmuon, momentum: 0.7, adamw_lr: 1.5e-3}
-    scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 19, base_lr: 6.0e-3, final_lr: 1.5e-3}
+    batch_size: 512
+    ema_decay: 0.98
+    optimizer: {type: gmuon, momentum: 0.7, adamw_lr: 1.5e-3, weight_decay: 0.05}
+    scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 19, base_lr: 3.0e-3, final_lr: 1.0e-3}
 
 training:
   image_size: 210
   precision: fastest
-  batch_size: 512
   clip_grad: 1.0
-  log_interval: 20
+  log_interval: 50
   optimizer: {betas: [0.9, 0.99]}
 
 eval:
@@ -57,16 +56,7 @@ eval:
   temperature: 0.4
   noop_episodes: 2
   eval_interval: null
-
-# Overrides for agent.model_free=true, which makes many small updates.
-model_free:
-  agent: {horizon: 15, refit_rounds: []}
-  policy:
-    training:
-      ema_decay: 0.98
-      optimizer: {type: adamw, lr: 8.0e-4, momentum: 0.95, adamw_lr: null}
-      scheduler: null
-  training: {image_size: 64, precision: auto}
+  windows: 64
 
 # Overrides when dataset.data_dir is set.
 offline:

@@ -16,10 +16,11 @@ from dreamloom.dynamics.screen.scenery import Causes, SceneryDynamics, scrolling
 from dreamloom.dynamics.screen.sprites import BIRTHS, DRAWS, EVENT, Events, Reading, SpriteDynamics
 from dreamloom.dynamics.screen.tracking import advance, match
 from dreamloom.nn.blocks import masked_mean
-from dreamloom.nn.screen import BASE, CHANNELS, LOOK, POSITION, SOURCE, ScreenLatent, ScreenLayout
+from dreamloom.nn.screen import BASE, CHANNELS, POSITION, SOURCE, ScreenLatent, ScreenLayout
 from dreamloom.nn.tracks import HIDDEN, HISTORY, OVERVIEW, TRACK, VIEW, Scene, cell_features, cells_around
 
 WHOLE_SEQUENCES = 2  # of each batch, on whose pixels the scenery's dynamics train
+CONTROL_FRAMES = 32  # of each batch, on which the player finder trains
 OUTCOME_WEIGHT = 2.0
 
 
@@ -47,7 +48,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
         screen = spec.observations[spec.cameras[0]].shape[:2]
         self.layout, self.action_width = ScreenLayout.from_shape(screen[0], screen[1], latent_shape), spec.action.width
         self.temperature, self.steps = temperature, steps
-        self.player = PlayerFinder(screen[0], screen[1], self.action_width)
+        self.player = PlayerFinder()
         self.sprites = SpriteDynamics(screen[0], screen[1], self.action_width, width, depth, context_noise)
         self.outcome = RewardTerminationHead(width + EVENT, width)
         self.scenery = SceneryDynamics(self.layout, EVENT, width + EVENT)
@@ -77,6 +78,12 @@ class ScreenWorldModel(nn.Module, WorldModel):
         state = self._state(tracks, latents.cells[:, -1], _recent_actions(context.actions)[:, -1])
         last = ScreenLatent(*(part if part is None else part[:, -1] for part in latents))
         return state | _planes(last, None if latents.scenery is None else latents.scenery[:, -2:][:, 0])
+
+    def unroll(self, batch: Batch, count: int) -> State:
+        latents = self.layout.split(batch.latents)
+        tracks = _stacked(self._follow(latents.sprites, batch.mask)[0][-count:])
+        parts = (each[:, -count:].flatten(0, 1) for each in (tracks, latents.cells, _recent_actions(batch.actions)))
+        return {name: value.unflatten(0, (-1, count)) for name, value in self._state(*parts).items()}
 
     def imagine(
         self, state: State, action: Tensor, *, noise: Tensor | None = None, sample_reward: bool = False
@@ -131,12 +138,14 @@ class ScreenWorldModel(nn.Module, WorldModel):
             for each in (latents.cells, batch.actions, batch.rewards, batch.terminated, batch.counted)
         )
         scene = self._scene(self._state(tracks, cells, actions))
-        reading = self.sprites.read(scene, cells, action)
+        reading = self.sprites.read(scene, cells, action, noisy=self.training)
         terms, events = self.sprites.loss(reading, matched, fresh, cells, later)
         outcome = self.outcome.errors(events.summary, reward, terminated)
         terms |= {"reward": outcome[0], "termination": outcome[1]}
         terms = {name: masked_mean(term, counted) for name, term in terms.items()}
-        terms |= self.player.loss(tracks, matched, action)
+        some = slice(0, CONTROL_FRAMES * steps, steps)
+        control = self.sprites.control(Scene(*(each[some] for each in scene)), cells[some], action[some])
+        terms["player"] = self.player.loss(tracks[some], control)
         if batch.whole_latents is not None:
             terms |= self._scenery_loss(batch.whole_latents, scene, matched, _causes(reading, events, reward))
         total = torch.stack(list(terms.values())).sum()

@@ -1,50 +1,37 @@
-"""Finding the player: the sprite whose changes tell the most about the action (Choi et al., 2019)."""
+"""Finding the player: the sprite whose next step depends the most on the actions."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.core.batched import Metrics
-from dreamloom.nn.blocks import masked_mean, mlp
+from dreamloom.nn.blocks import mlp, zeroed
 from dreamloom.nn.packing import Packing, used_slots
 from dreamloom.nn.screen import LOOK, LOOKS, POSITION, SHAPE
-from dreamloom.nn.tracks import HIDDEN, LAST_LOOK, LAST_MOVE, LOOK_FEATURES, look_features
+from dreamloom.nn.tracks import HIDDEN, LAST_LOOK, LOOK_FEATURES, look_features
 
-ZONE = 32  # pixels
-WIDTH, GAIN = 32, 10.0
+WIDTH, GAIN = 24, 4.0
 
 
 class PlayerFinder(nn.Module):
-    """An inverse model guesses the action from each sprite alone. A score by look and zone learns whose guess is best."""
+    """Scores each track by its look and place. The world model's sensitivity to actions is the target."""
 
-    def __init__(self, height: int, width: int, action_width: int) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.columns = width // ZONE + 1
         self.by_look = nn.Parameter(torch.zeros(LOOKS))
-        self.by_zone = nn.Parameter(torch.zeros((height // ZONE + 1) * self.columns))
-        self.inverse = nn.Sequential(mlp(2 * LOOK_FEATURES + 4, WIDTH, 1), nn.Linear(WIDTH, action_width))
+        self.network = nn.Sequential(mlp(LOOK_FEATURES + 3, WIDTH, 1), zeroed(nn.Linear(WIDTH, 1, bias=False)))
 
     @torch.no_grad()
     def forward(self, tracks: Tensor) -> Tensor:
         """Return the player's slot, [B, 1]."""
-        tracks = tracks[:, : used_slots(tracks[..., LOOK] > 0)]
-        return self._scores(tracks).where(tracks[..., LOOK] > 0, -1e4).argmax(1, keepdim=True).float()
+        return self._scores(tracks[:, : used_slots(tracks[..., LOOK] > 0)]).argmax(1, keepdim=True).float()
 
-    def loss(self, tracks: Tensor, matched: Tensor, actions: Tensor) -> Metrics:
-        packing = Packing((matched[..., LOOK] > 0) & (tracks[..., HIDDEN] == 0))
-        rows = packing.take(tracks)
-        before, after = rows.T.contiguous(), packing.take(matched).T.contiguous()
-        look, moves = look_features(before[SHAPE]), torch.cat([before[LAST_MOVE], after[POSITION] - before[POSITION]])
-        inputs = torch.cat([look, 2 * (look_features(after[SHAPE]) - look), (moves / 2).clamp(-3, 3)])
-        errors = (self.inverse(inputs.T).float() - packing.spread(actions)).square().sum(1)
-        total, count = packing.spread(packing.sum(F.pad(errors.detach()[:, None], (0, 1), value=1.0))).unbind(1)
-        advantage = GAIN * (total / count.clamp(min=1) - errors.detach())
-        return {
-            "inverse": masked_mean(errors, packing.valid),
-            "player": masked_mean((self._scores(rows) - advantage).square(), packing.valid & (count > 1)) / GAIN**2,
-        }
+    def loss(self, tracks: Tensor, control: Tensor) -> Tensor:
+        """`control` [B, K] is how much the actions matter to each of the first K tracks."""
+        shares = control / (control.sum(1, keepdim=True) + control.sum(1).mean() + 1e-8)
+        return -(shares * self._scores(tracks[:, : control.shape[1]]).log_softmax(1)).sum(1).mean()
 
-    def _scores(self, tracks: Tensor) -> Tensor:
-        y, x = (tracks[..., POSITION] / ZONE).floor().long().unbind(-1)
-        looks = self.by_look[tracks[..., LOOK].long()] + self.by_look[tracks[..., LAST_LOOK].long()]
-        return looks + self.by_zone[y * self.columns + x]
+    def _scores(self, padded: Tensor) -> Tensor:
+        packing = Packing(padded[..., LOOK] > 0)
+        tracks = packing.take(padded).T.contiguous()
+        inputs = torch.cat([look_features(tracks[SHAPE]), tracks[POSITION] / 32 - 3, tracks[HIDDEN, None]])
+        looks = self.by_look[tracks[LOOK].long()] + self.by_look[tracks[LAST_LOOK].long()]
+        return packing.put(GAIN * (self.network(inputs.T).float() + looks[:, None]), -1e4)[..., 0]

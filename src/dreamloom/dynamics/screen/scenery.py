@@ -45,12 +45,11 @@ def summarise(scenery: Tensor) -> Tensor:
 
 def scrolling(before: Tensor, after: Tensor) -> Tensor:
     """Return how much better than standing still each shift explains each row and column of cells, [B, R + C, 24]."""
-    found = []
-    for old, new in ((before, after), (before.mT, after.mT)):
-        old, new = (_brightness(each).unflatten(1, (-1, CELL)).mean(2) for each in (old, new))
-        length = old.shape[2]
-        index = (torch.arange(length, device=old.device) - old.new_tensor([0, *_STEPS]).long()[:, None]) % length
-        errors = (old[:, :, index] - new[:, :, None]).abs().mean(3)
+    found, both = [], _brightness(torch.stack([before, after]))
+    order = [SCROLL - step for step in (0, *_STEPS)]
+    for old, new in (both.unflatten(2, (-1, CELL)).mean(3), both.mT.unflatten(2, (-1, CELL)).mean(3)):
+        wrapped = old[..., torch.arange(-SCROLL, old.shape[2] + SCROLL, device=old.device) % old.shape[2]]
+        errors = (wrapped.unfold(2, old.shape[2], 1) - new[:, :, None]).abs().mean(3)[..., order]
         found.append(3 * ((errors[..., :1] - errors[..., 1:]) / (errors[..., :1] + errors[..., 1:] + 1e-4)).relu())
     return torch.cat(found, 1)
 
@@ -153,7 +152,7 @@ class SceneryDynamics(nn.Module):
         y = ((cell // self.layout.columns * CELL)[:, None] - shifts[..., 0])[..., None] + steps
         x = ((cell % self.layout.columns * CELL)[:, None] - shifts[..., 1])[..., None] + steps
         index = ((frame[:, None, None] * height + y % height) * width)[..., None] + (x % width)[..., None, :]
-        return planes.flatten()[index.flatten(2)]
+        return planes.flatten().index_select(0, index.flatten()).view(*index.shape[:2], CELL**2)
 
 
 def _brightness(planes: Tensor) -> Tensor:

@@ -88,7 +88,7 @@ class SpriteDynamics(nn.Module):
         self.cells = CellHead(EVENT)
         self.register_buffer("shapes", torch.zeros(LOOKS, 4))  # of the looks that training has seen
 
-    def read(self, scene: Scene, cells: Tensor, action: Tensor) -> Reading:
+    def read(self, scene: Scene, cells: Tensor, action: Tensor, noisy: bool = False) -> Reading:
         """`cells` are [B, rows, columns], and `action` is the one about to be taken."""
         padded = scene.tracks[:, : used_slots(scene.tracks[..., LOOK] > 0, NEIGHBOURS)]
         packing = Packing(padded[..., LOOK] > 0)
@@ -99,7 +99,7 @@ class SpriteDynamics(nn.Module):
         near = cells_around(position, NEAR, *cells.shape[1:]) + packing.frame * (cells.shape[1] * cells.shape[2])
         parts = [own, is_player[None].float(), from_player, cell_features(cells.flatten()[near])]
         inputs = torch.cat([*parts, *self._neighbours(padded, packing, position, own)])
-        if self.training and self.input_noise:
+        if noisy and self.input_noise:
             inputs = inputs + (torch.rand_like(inputs) - 0.5) * (self.input_noise * math.sqrt(12))
         actions = ACTION_GAIN * torch.cat([action, scene.actions], 1)
         looks = self.looks(tracks[LOOK].long()) + self.looks(tracks[LAST_LOOK].long() + LOOKS)
@@ -176,6 +176,17 @@ class SpriteDynamics(nn.Module):
         matched = F.pad(packing.put(following.T), (0, 0, 0, uniform.shape[1] - BIRTHS - 1 - slots))
         return matched, fresh, self._changed_cells(reading, events, cells), events
 
+    @torch.no_grad()
+    def control(self, scene: Scene, cells: Tensor, action: Tensor) -> Tensor:
+        """Return how far each track's next look and move differ under another frame's actions, [B, K] in 0 to 3."""
+        both = Scene(*(torch.cat([each, each]) for each in scene[:-1]), _with_others(scene.actions))
+        packing, tracks, _, hidden, _ = self.read(both, torch.cat([cells, cells]), _with_others(action))
+        own = tracks[LOOK].long()
+        looks, moves = self.look(hidden, *self._keys(), own), self.move(hidden, own, _hints(tracks))
+        roots = torch.cat([looks.softmax(0), moves.softmax(0).flatten(0, 1)]).sqrt()
+        real, other = packing.put(roots.T).chunk(2)
+        return (real - other).square().sum(2) / 2  # Squared Hellinger distances.
+
     def _neighbours(self, padded: Tensor, packing: Packing, position: Tensor, own: Tensor) -> list[Tensor]:
         unseen = 8 * padded[..., HIDDEN] + 1e4 * ~packing.mask
         y, x, penalty = (packing.spread(each) for each in (padded[..., 1], padded[..., 2], unseen))
@@ -235,6 +246,10 @@ class SpriteDynamics(nn.Module):
         near, changed = writers.take(reading.near[None]), writers.take(changed[None])
         words = self.cells.apply_to(writers.take(events.tracks[None]), flat[near])
         return flat.scatter(0, near.where(changed, flat.shape[0] - 1).flatten(), words.flatten())[:-1].view_as(cells)
+
+
+def _with_others(values: Tensor) -> Tensor:
+    return torch.cat([values, values.roll(1, 0)])
 
 
 def _hints(tracks: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import shutil
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -12,7 +13,9 @@ from dreamloom.agents.collector import replaced_keys
 from dreamloom.agents.context import RunContext
 from dreamloom.agents.simulator import check_planner, latent_bytes
 from dreamloom.algorithms.cloning import Cloning
+from dreamloom.algorithms.dyna import Dyna
 from dreamloom.algorithms.off_policy import OffPolicy
+from dreamloom.algorithms.pooled import Pooled
 from dreamloom.config.catalog import RECORDING_RECIPES
 from dreamloom.config.defaults import SUCCESSIONS
 from dreamloom.config.layers import merge
@@ -57,8 +60,13 @@ READ_OFFLINE = (
 READ_WITH_TEXT = ("conditioning.type", "conditioning.cfg_dropout_prob", "conditioning.text_encoder.*")
 READ_IN_NAVIGATION = tuple(f"dataset.params.{key}" for key in ("context_size", "len_traj_pred", "waypoint_spacing"))
 FLOW_KEYS = ("transport.*", "sampler.*", "misc.time_dist_shift_*")
-OFF_POLICY_KEYS = ("pool_size", "return_steps", "expansion_steps", "pessimism", "action_spread", "exploration_bonus")
-OWN_KEYS = {OffPolicy: OFF_POLICY_KEYS, Cloning: ("improvement_start", "improved_share", "candidates")}
+OFF_POLICY_KEYS = ("return_steps", "expansion_steps", "pessimism", "action_spread", "exploration_bonus")
+OWN_KEYS = {
+    Pooled: ("pool_size",),
+    OffPolicy: OFF_POLICY_KEYS,
+    Dyna: ("imagined_share",),
+    Cloning: ("improvement_start", "improved_share", "candidates"),
+}
 IMPORT_FOLDER = "import"
 
 
@@ -138,7 +146,8 @@ def _data_name(config: Config) -> str:
 
 
 def _check_sizes(config: Config, agent: Agent) -> None:
-    latent, horizon = latent_bytes(agent), config.agent.horizon
+    compact, horizon = agent.encoder_info.compact_shape, config.agent.horizon
+    latent = 4 * math.prod(compact) if compact else latent_bytes(agent)
     frame = agent.spec.observation_bytes if agent.autoencoder is None else latent
     frames = 0 if agent.world_model is None else agent.world_model.info.sequence_length
     samples = {

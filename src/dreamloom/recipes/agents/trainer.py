@@ -10,7 +10,7 @@ from dreamloom.agents.agent import Agent
 from dreamloom.agents.collector import Collector
 from dreamloom.agents.context import RunContext
 from dreamloom.agents.latents import LatentCacheWriter
-from dreamloom.algorithms.off_policy import OffPolicy
+from dreamloom.algorithms.pooled import Pooled
 from dreamloom.algorithms.schedule import Schedule, Stage, TrainerState
 from dreamloom.config.schema import SECTIONS
 from dreamloom.config.updates import update_config
@@ -74,7 +74,7 @@ class AgentTrainer:
         self._timer = (0, 0.0)  # the stage's counter and the time, when its pace was last recorded
         loop.track("position", self.position)
         loop.track("latents", self.latents)
-        if isinstance(algorithm, OffPolicy):
+        if isinstance(algorithm, Pooled):
             loop.track("algorithm", algorithm)
         loop.describe = lambda: {"spec": ctx.spec.to_json(), "env_steps": self.steps}
         loop.on_tick = self._show
