@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.core.distributed import Distributed
-from dreamloom.data.latents import LatentCache
+from dreamloom.data.latents import LatentCache, remove_caches
 from dreamloom.data.replay import ENCODE_BATCH, ReplayBuffer, encode_rows
 
 
@@ -35,9 +35,14 @@ class LatentCacheWriter:
         assert self.cache is not None
         return self.cache.read(rows)
 
+    def release(self) -> None:
+        """Forget a cache of compact latents. They take more space than the frames, and are quick to encode again."""
+        if self.info.compact_shape:
+            self.cache = None
+
     def remove_stale(self) -> None:
-        if self.cache and self.dist.is_main:
-            self.cache.remove_others()
+        if self.dist.is_main and (self.cache or self.info.compact_shape):
+            remove_caches(self.replay.store.path, self.cache)
 
     def state_dict(self) -> dict[str, Any]:
         if self.cache is None:

@@ -25,7 +25,7 @@ class Segments(NamedTuple):
     states: State  # [B, T + 1, ...], with the action mask under `ALLOWED` if there is one
     actions: Tensor  # [B, T, A]
     rewards: Tensor  # [B, T]
-    continues: Tensor  # [B, T], the probability that the episode goes on
+    continues: Tensor  # [B, T], 1 where the episode goes on and else 0
     counted: Tensor  # [B, T], whether a transition may start here
     hidden: Tensor | None = None  # [B, T + 1, ...], the policy's output where it has acted
 
@@ -74,8 +74,9 @@ def imagined_segments(agent: Agent, state: State, steps: int) -> Segments:
             state = state | {ALLOWED: agent.allowed(state)}
         states.append(state)
         hiddens.append(_hidden(agent, state))
-        results.append((action, prediction.reward, 1 - prediction.termination, alive))
-        alive = alive & (torch.rand_like(prediction.termination) >= prediction.termination)
+        continues = torch.rand_like(prediction.termination) >= prediction.termination
+        results.append((action, prediction.reward, continues.float(), alive))
+        alive = alive & continues
     stacked = {name: torch.stack([each[name] for each in states], 1) for name in state}
     return Segments(stacked, *(torch.stack(each, 1) for each in (*zip(*results, strict=True), hiddens)))
 

@@ -1,4 +1,4 @@
-"""Which packaged defaults the recipes `control` and `video` start from.
+"""Which packaged defaults the recipes `atari`, `control` and `video` start from.
 
 The first default models of each are now another recipe. A request that sets a key which only those models read gets
 their defaults, so that it keeps its meaning.
@@ -19,6 +19,16 @@ IMAGINATION_KEYS = (
     *(f"agent.{key}" for key in ("return_lambda", "value_weight", "entropy_weight", "normalize_returns")),
     *(f"agent.{key}" for key in ("continuous_gradient", "uncertainty_penalty", "warmup_hold")),
     *("offline.*", "model_free.*", "policy.params.*", "dataset.data_dir", "dataset.mix"),
+)
+
+OBJECT_KEYS = (
+    *(
+        f"{section}.*"
+        for section in ("stage_1.params", "stage_2.params", "policy.params", "transport", "sampler", "misc")
+    ),
+    *(f"{section}.ckpt" for section in ("stage_1", "stage_2", "policy")),
+    *(f"agent.{key}" for key in ("autoencoder_updates", "refit_updates", "normalize_returns")),
+    *("agent.continuous_gradient", "agent.uncertainty_penalty", "model_free.*", "training.cuda_graphs"),
 )
 
 
@@ -47,7 +57,14 @@ class Succession(NamedTuple):
         return None
 
 
+_ATARI = Succession(
+    "atari-objects",
+    {"stage_2.target": "screen", "stage_1.target": "screen", "policy.target": "sprites", "agent.algorithm": "ppo"},
+    {"stage_2": ("steps",), "policy": ("sprite_width",)},
+    OBJECT_KEYS,
+)
 SUCCESSIONS = {
+    **{f"atari{size}": _ATARI._replace(earlier=f"atari-objects{size}") for size in ("", "-full", "-gpu")},
     "control": Succession(
         "control-imagination",
         {"agent.algorithm": "off_policy", "stage_2.target": "joint", "policy.target": "soft_actor_critic"},

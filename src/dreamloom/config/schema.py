@@ -63,7 +63,9 @@ class OptimizerConfig(Section):
     nesterov: bool = True
     adamw_lr: Positive | None = None
     ns_use_kernels: bool = False
-    ns_coefficients_preset: Literal["POLAR_EXPRESS_COEFFICIENTS", "YOU_COEFFICIENTS"] = "POLAR_EXPRESS_COEFFICIENTS"
+    ns_coefficients_preset: Literal["POLAR_EXPRESS_COEFFICIENTS", "YOU_COEFFICIENTS", "THREE_STEPS"] = (
+        "POLAR_EXPRESS_COEFFICIENTS"
+    )
 
 
 @dataclass
@@ -299,6 +301,8 @@ class EvalConfig(Section):
     kind: Literal["all", "dynamic", "static"] = "all"
     actor: Literal["policy", "planner"] = "policy"
     episodes: Count = 32
+    max_seconds: Positive | None = None
+    random_episodes: LargeCount | None = None
     noop_episodes: LargeCount = 8
     max_episode_steps: LargeCount = 27000
     deterministic: bool = False
@@ -359,7 +363,7 @@ class AgentConfig(Section):
     continuous_gradient: Literal["dynamics", "reinforce"] = "dynamics"
     uncertainty_penalty: Weight = 0.0
     pool_size: Samples = 16384
-    imagined_share: Fraction = 0.5
+    replayed_share: Fraction = 0.0
     return_steps: Length = 3
     expansion_steps: Natural = 0
     pessimism: Weight = 0.25

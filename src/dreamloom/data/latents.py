@@ -65,9 +65,9 @@ class LatentCache:
         sync(self.path)
         record_checksum(self.path, appended=True)
 
-    def remove_others(self) -> None:
-        """Delete the latents of earlier encoders."""
-        for path in self.path.parent.glob("*.f32"):
-            if path != self.path:
-                checksum_path(path).unlink(missing_ok=True)
-                path.unlink()
+
+def remove_caches(store: Path, kept: LatentCache | None) -> None:
+    for path in (store / "latents").glob("*.f32"):
+        if kept is None or path != kept.path:
+            checksum_path(path).unlink(missing_ok=True)
+            path.unlink()

@@ -1,6 +1,7 @@
 """The dynamic benchmark: whole episodes with unclipped rewards."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -105,7 +106,7 @@ class EpisodeBenchmark:
         returns, cut = self._play("agent", self.agent, self.config.episodes)
         if cut:
             logger.warning("%d evaluation episode(s) were cut at eval.max_episode_steps.", cut)
-        random = self._play("random policy", random_player, self.config.episodes)[0]
+        random = self._play("random policy", random_player, self.config.random_episodes or len(returns))[0]
         noop = self._play("no-op policy", noop_player, min(self.config.episodes, self.config.noop_episodes))[0]
         whole_games = not cut or self.config.max_episode_steps >= EvalConfig.max_episode_steps
         return {
@@ -130,7 +131,10 @@ class EpisodeBenchmark:
                 self._logged = time.monotonic()
 
         returns, cut = torch.zeros(0, dtype=torch.float64), 0
+        started, limit = time.monotonic(), self.config.max_seconds or math.inf
         while (played := len(returns)) < episodes:
+            if played and (time.monotonic() - started) * min(played + PARALLEL_EPISODES, episodes) / played > limit:
+                break
             with closing(self.make_env(min(PARALLEL_EPISODES, episodes - played), self.seed + played)) as env:
                 wave, unfinished = first_returns(env, player, self.config.max_episode_steps, report)
             returns, cut = torch.cat([returns, wave]), cut + unfinished

@@ -21,7 +21,7 @@ LAST_MOVE = slice(STEPS + 1, STEPS + 3)
 VIEW = 7  # cells along each side of the scenery around the player
 OVERVIEW = (5, 4)  # the grid on which the whole scenery is averaged
 
-LOOK_FEATURES, OFFSET_FEATURES, POSITION_FEATURES = 22, 13, 14
+LOOK_FEATURES, OFFSET_FEATURES, POSITION_FEATURES, EDGE_FEATURES, CONTACT_FEATURES = 22, 13, 14, 24, 6
 TRACK_FEATURES = LOOK_FEATURES + STEP * HISTORY + 1 + POSITION_FEATURES
 _PERIODS = (CELL, 26, 84)  # pixels
 
@@ -87,6 +87,29 @@ def offset_features(offset: Tensor) -> Tensor:
     return torch.cat(
         [offset / 40, (offset / 8).clamp(-1.5, 1.5), 2 * near * angles.sin(), 2 * near * angles.cos(), 2 * near]
     )
+
+
+def half_sizes(rows: Tensor) -> Tensor:
+    """Return half the height and width, [2, M], of sprites or tracks [C, M]."""
+    return digits(rows[SHAPE.start, None])[0, :2] / 2
+
+
+def edge_features(first: Tensor, second: Tensor) -> Tensor:
+    """Return [EDGE_FEATURES, M] for two lists of sprites [C, M]: the offsets from each edge to each parallel one."""
+    offset, own, other = second[POSITION] - first[POSITION], half_sizes(first), half_sizes(second)
+    edges = torch.cat([offset + span * sign for span in (own + other, own - other) for sign in (-1, 1)]) / 4
+    return torch.cat([edges.clamp(-1, 1), (edges / 4).clamp(-1.5, 1.5), 2 / (1 + edges.square())])
+
+
+def motion(tracks: Tensor) -> Tensor:
+    """Return [6, M] for tracks [TRACK, M]: the position, the next one at the same speed, and half the size."""
+    return torch.cat([tracks[POSITION], tracks[POSITION] + tracks[LAST_MOVE], half_sizes(tracks)])
+
+
+def contact_features(first: Tensor, second: Tensor) -> Tensor:
+    """Return [CONTACT_FEATURES, M] for two results of `motion`: how nearly the boxes touch, now and after a step."""
+    gaps = (second[:4] - first[:4]).abs().view(2, 2, -1) - (first[4:] + second[4:])
+    return (1 - torch.cat([gaps.flatten(0, 1), gaps.amax(1)]) / 4).clamp(0, 2)
 
 
 def track_features(tracks: Tensor) -> Tensor:

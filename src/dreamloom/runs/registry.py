@@ -5,10 +5,10 @@ import inspect
 
 from dreamloom.algorithms.base import Algorithm
 from dreamloom.algorithms.cloning import Cloning
-from dreamloom.algorithms.dyna import Dyna
 from dreamloom.algorithms.imagination import Imagination
 from dreamloom.algorithms.model_free import ModelFree
 from dreamloom.algorithms.off_policy import OffPolicy
+from dreamloom.algorithms.ppo import Ppo
 from dreamloom.autoencoder.objects.model import ObjectAutoencoder
 from dreamloom.autoencoder.rae import RepresentationAutoencoder
 from dreamloom.autoencoder.screen.model import ScreenAutoencoder
@@ -28,7 +28,7 @@ from dreamloom.language.modules import KvWeaver, PlainLora, SoftPrompt, Trigger,
 from dreamloom.policy.actor_critic import ActorCritic
 from dreamloom.policy.flow import FlowPolicy
 from dreamloom.policy.soft_actor_critic import SoftActorCritic
-from dreamloom.policy.sprite_q import SpriteQ
+from dreamloom.policy.sprites import SpriteActorCritic
 from dreamloom.tasks.base import DynamicTask, StaticTask
 from dreamloom.tasks.games import TextArena
 from dreamloom.tasks.gym import GymDialogue
@@ -61,7 +61,7 @@ POLICIES = Targets(
     "policy",
     {
         "actor_critic": ActorCritic,
-        "sprite_q": SpriteQ,
+        "sprites": SpriteActorCritic,
         "soft_actor_critic": SoftActorCritic,
         "flow": FlowPolicy,
     },
@@ -71,7 +71,7 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "imagination": Imagination,
     "model_free": ModelFree,
     "off_policy": OffPolicy,
-    "dyna": Dyna,
+    "ppo": Ppo,
     "cloning": Cloning,
 }
 

@@ -26,6 +26,11 @@ COEFFICIENTS = [
 ]
 PRESETS: dict[str, Coefficients] = {
     "POLAR_EXPRESS_COEFFICIENTS": COEFFICIENTS,
+    # The last three, whose input may reach 1.9. They leave singular values below 2% of the norm short of 1.
+    "THREE_STEPS": [
+        (1.9 * COEFFICIENTS[2][0], 1.9**3 * COEFFICIENTS[2][1], 1.9**5 * COEFFICIENTS[2][2]),
+        *COEFFICIENTS[3:],
+    ],
     "YOU_COEFFICIENTS": (  # Jiacheng You's
         (4.0848, -6.8946, 2.9270),
         (3.9505, -6.3029, 2.6377),

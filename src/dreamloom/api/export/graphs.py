@@ -71,15 +71,17 @@ class PolicyStep(Exportable):
         for key, field in agent.spec.observations.items():
             pixels = torch.randint(256, (TRACED_BATCH, *field.shape)).to(field.dtype)
             self.example[observation_name(key)] = pixels if field.kind == "image" else field.random(TRACED_BATCH)
-        if agent.encoder_info.object_slots and agent.policy.reads_latents:  # NumPy code cannot be traced.
-            self.example = {"latent": torch.rand(TRACED_BATCH, *agent.autoencoder.latent_shape).round()}
+        compact = agent.encoder_info.compact_shape
+        if compact or (agent.encoder_info.object_slots and agent.policy.reads_latents):  # NumPy cannot be traced.
+            self.example = {"latent": torch.rand(TRACED_BATCH, *(compact or agent.autoencoder.latent_shape)).round()}
+            method = "encode_compact" if compact else "encode"
             self.purpose = (
-                "From a frame's `latent`, which dreamloom's `run.autoencoder.encode` gives, to the likeliest action. "
+                f"From a frame's `latent`, which dreamloom's `run.autoencoder.{method}` gives, to the likeliest action. "
                 "`state` is zero at an episode's start, and then the last `next_state`."
             )
         state = agent.initial_state(TRACED_BATCH)
         self.packed = {}  # the shape of each tensor that is flattened into `state`
-        if isinstance(agent.world_model, JointWorldModel):  # Its state starts at zero, like a policy's.
+        if compact or isinstance(agent.world_model, JointWorldModel):  # Their state starts at zero, like a policy's.
             self.packed = {name: value.shape[1:] for name, value in state.items() if value.numel()}
             state = {"policy": torch.cat([state[name].flatten(1) for name in self.packed], 1)}
         self.example |= {"state": state.pop("policy")} | state

@@ -94,12 +94,6 @@ class Segmenter(NamedTuple):
         return _measure(runs), runs
 
 
-def is_flat(frames: np.ndarray) -> bool:
-    """Whether over 60% of pixels equal their left neighbour. Shaded frames give about one blob per pixel."""
-    sample = frames[:: max(len(frames) // 32, 1)]
-    return bool((sample[:, :, 1:] == sample[:, :, :-1]).all(-1).mean() > 0.6)
-
-
 def components(count: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Label the connected components of `count` nodes with edges (first, second), in order of appearance."""
     graph = coo_array((np.ones(len(first)), (first, second)), shape=(count, count))

@@ -1,47 +1,25 @@
 """The autoencoder `objects`."""
 
 import logging
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dreamloom.autoencoder.buffers import Arrays
+from dreamloom.autoencoder.flat import ADVICE, frame_bytes, only_camera, require_flat
 from dreamloom.autoencoder.objects import painting
-from dreamloom.autoencoder.objects.blobs import CODES, COLOURS, Blobs, Segmenter, is_flat
+from dreamloom.autoencoder.objects.blobs import CODES, COLOURS, Blobs, Segmenter
 from dreamloom.autoencoder.objects.kinds import EDGES
 from dreamloom.autoencoder.objects.painting import CELLS, LOOKS, SCENERIES, SIDE, SpriteAtlas
 from dreamloom.autoencoder.objects.slots import Slots
 from dreamloom.config.typed import Length
 from dreamloom.core.batched import Observation, without_padding
 from dreamloom.core.devices import to_device
-from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Spec
 from dreamloom.nn.objects import CHANNELS, LEAN, PLACE, PLACE_UNIT, SIZE, SIZE_UNIT
 
 logger = logging.getLogger(__name__)
-
-ADVICE = "Use the recipe 'control', or set stage_1.target=small stage_2.target=mlp training.image_size=64."
-
-
-class _Arrays(nn.Module):
-    """Stores a named tuple of NumPy arrays as buffers, for checkpoints. They stay on the CPU on any device."""
-
-    def __init__(self, template: Any) -> None:
-        super().__init__()
-        self.tuple_type = type(template)
-        for name, array in template._asdict().items():
-            self.register_buffer(name, torch.from_numpy(array))
-
-    def get(self) -> Any:
-        return self.tuple_type(*(buffer.numpy(force=True) for buffer in self.buffers()))
-
-    def set(self, arrays: Any) -> None:
-        for buffer, array in zip(self.buffers(), arrays, strict=True):
-            buffer.copy_(torch.from_numpy(array))
-
-    def _apply(self, *_: Any, **__: Any) -> "_Arrays":
-        return self
 
 
 class ObjectAutoencoder(nn.Module):
@@ -49,29 +27,25 @@ class ObjectAutoencoder(nn.Module):
 
     def __init__(self, spec: Spec, slots: Length = 16) -> None:
         super().__init__()
-        if len(spec.observations) != 1 or not spec.cameras:
-            found = ", ".join(f"{key} ({field.kind})" for key, field in spec.observations.items())
-            raise UserError(f"stage_1.target=objects takes one picture, but the observation has {found}. {ADVICE}")
-        self.key, self.count, self.latent_shape = spec.cameras[0], slots, (slots + 1, CHANNELS)
+        self.key, self.count, self.latent_shape = only_camera(spec, "objects"), slots, (slots + 1, CHANNELS)
         height, width, channels = spec.observations[self.key].shape
         self.screen = (height, width)
         zeros, byte, real = np.zeros, np.uint8, np.float32
-        self.segmenter = _Arrays(
+        self.segmenter = Arrays(
             Segmenter(zeros((height, width, channels), byte), zeros(CODES, byte), np.eye(COLOURS, dtype=bool))
         )
-        self.slots = _Arrays(
+        self.slots = Arrays(
             Slots(zeros((slots + 1, EDGES[-1]), real), zeros(slots + 1, int), zeros(slots, int), zeros(slots, int))
         )
         pictures = (zeros((COLOURS, channels), byte), zeros((SCENERIES, height, width), byte))
         looks = (zeros((slots, LOOKS, SIDE, SIDE), byte), zeros((slots, LOOKS, 4), real))
-        self.album = _Arrays(SpriteAtlas(*pictures, zeros((SCENERIES, CELLS**2), real), *looks))
+        self.album = Arrays(SpriteAtlas(*pictures, zeros((SCENERIES, CELLS**2), real), *looks))
 
     def fit(self, clips: Observation) -> None:
         """Fit the segmenter to clips [B, T, ...]. On a refit, known objects keep their slots."""
         values = without_padding(clips, self.key)
-        frames = _as_bytes(values.flatten(0, 1))
-        if not is_flat(frames):
-            raise UserError(f"stage_1.target=objects needs flat colours, and these pictures are shaded. {ADVICE}")
+        frames = frame_bytes(values.flatten(0, 1))
+        require_flat(frames, "objects")
         segmenter = Segmenter.of(frames)
         blobs, runs = segmenter.cut(frames)
         slots = Slots.of(blobs, segmenter.joins, values.shape[0], values.shape[1], self.screen, self.count)
@@ -88,7 +62,7 @@ class ObjectAutoencoder(nn.Module):
 
     def encode(self, observation: Observation) -> Tensor:
         frames = without_padding(observation, self.key)
-        return to_device(torch.from_numpy(self._encode_frames(_as_bytes(frames))), frames.device)
+        return to_device(torch.from_numpy(self._encode_frames(frame_bytes(frames))), frames.device)
 
     def decode(self, latents: Tensor) -> Observation:
         rows = latents.float().nan_to_num().numpy(force=True)
@@ -110,7 +84,3 @@ class ObjectAutoencoder(nn.Module):
         rows[:-1, 0], rows[:-1, PLACE] = 1, (blobs.centre - np.array(self.screen) / 2) / PLACE_UNIT
         rows[:-1, 3:] = painting.blob_shapes(blobs) / (SIZE_UNIT, SIZE_UNIT, 1, 1)
         return rows[assigned]
-
-
-def _as_bytes(frames: Tensor) -> np.ndarray:
-    return (frames.round().clamp(0, 255).byte() if frames.is_floating_point() else frames).numpy(force=True)

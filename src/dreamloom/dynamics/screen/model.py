@@ -82,8 +82,8 @@ class ScreenWorldModel(nn.Module, WorldModel):
     def unroll(self, batch: Batch, count: int) -> State:
         latents = self.layout.split(batch.latents)
         tracks = _stacked(self._follow(latents.sprites, batch.mask)[0][-count:])
-        parts = (each[:, -count:].flatten(0, 1) for each in (tracks, latents.cells, _recent_actions(batch.actions)))
-        return {name: value.unflatten(0, (-1, count)) for name, value in self._state(*parts).items()}
+        states = self._states(tracks, latents.cells[:, -count:], _recent_actions(batch.actions)[:, -count:])
+        return {name: value.unflatten(0, (-1, count)) for name, value in states.items()}
 
     def imagine(
         self, state: State, action: Tensor, *, noise: Tensor | None = None, sample_reward: bool = False
@@ -121,23 +121,15 @@ class ScreenWorldModel(nn.Module, WorldModel):
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         assert batch.counted is not None
         steps, latents = self.steps, self.layout.split(batch.latents)
-        tracks, matched, fresh = (
-            _stacked(each[-steps - (index == 0) :])
-            for index, each in enumerate(self._follow(latents.sprites, batch.mask))
-        )
-        tracks, cells, actions = (
-            tracks[:, :-1],
-            latents.cells[:, -steps - 1 : -1],
-            _recent_actions(batch.actions)[:, -steps - 1 : -1],
-        )
-        tracks, matched, fresh, cells, actions = (
-            each.flatten(0, 1) for each in (tracks, matched, fresh, cells, actions)
-        )
+        followed = self._follow(latents.sprites, batch.mask)
+        tracks, before = _stacked(followed[0][-steps - 1 : -1]), slice(-steps - 1, -1)
+        matched, fresh = (_stacked(each[-steps:]).flatten(0, 1) for each in followed[1:])
+        state = self._states(tracks, latents.cells[:, before], _recent_actions(batch.actions)[:, before])
         later, action, reward, terminated, counted = (
             each[:, -steps:].flatten(0, 1)
             for each in (latents.cells, batch.actions, batch.rewards, batch.terminated, batch.counted)
         )
-        scene = self._scene(self._state(tracks, cells, actions))
+        scene, cells = self._scene(state), state["cells"]
         reading = self.sprites.read(scene, cells, action, noisy=self.training)
         terms, events = self.sprites.loss(reading, matched, fresh, cells, later)
         outcome = self.outcome.errors(events.summary, reward, terminated)
@@ -145,7 +137,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
         terms = {name: masked_mean(term, counted) for name, term in terms.items()}
         some = slice(0, CONTROL_FRAMES * steps, steps)
         control = self.sprites.control(Scene(*(each[some] for each in scene)), cells[some], action[some])
-        terms["player"] = self.player.loss(tracks[some], control)
+        terms["player"] = self.player.loss(scene.tracks[some], control)
         if batch.whole_latents is not None:
             terms |= self._scenery_loss(batch.whole_latents, scene, matched, _causes(reading, events, reward))
         total = torch.stack(list(terms.values())).sum()
@@ -179,15 +171,23 @@ class ScreenWorldModel(nn.Module, WorldModel):
         return Scene.split(state["features"], self.action_width)
 
     def _state(self, tracks: Tensor, cells: Tensor, actions: Tensor, overview: Tensor | None = None) -> State:
-        if overview is None:
-            planes = cell_features(cells.flatten()[None]).view(4, -1, *cells.shape[1:])
-            overview = F.adaptive_avg_pool2d(planes, OVERVIEW).transpose(0, 1).flatten(1)
+        overview = _overview(cells) if overview is None else overview
         scene = Scene(tracks, self.player(tracks), cells, overview, actions)
         around = cells_around(scene.player_track[:, POSITION].T, VIEW, *cells.shape[1:])
         return {"features": scene._replace(view=cells.flatten(1).gather(1, around.T)).join(), "cells": cells}
 
+    def _states(self, tracks: Tensor, cells: Tensor, actions: Tensor) -> State:
+        """Return [B × T] states. The overview stays that of the first frame, as it does in imagination."""
+        overview = _overview(cells[:, 0]).repeat_interleave(cells.shape[1], 0)
+        return self._state(tracks.flatten(0, 1), cells.flatten(0, 1), actions.flatten(0, 1), overview)
+
     def _with_action(self, actions: Tensor, action: Tensor) -> Tensor:
         return torch.cat([action, actions], 1)[:, : actions.shape[1]]
+
+
+def _overview(cells: Tensor) -> Tensor:
+    planes = cell_features(cells.flatten()[None]).view(4, -1, *cells.shape[1:])
+    return F.adaptive_avg_pool2d(planes, OVERVIEW).transpose(0, 1).flatten(1)
 
 
 def _stacked(steps: list[Tensor]) -> Tensor:

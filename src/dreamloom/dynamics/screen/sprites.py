@@ -13,6 +13,7 @@ from dreamloom.nn.blocks import mlp, zeroed
 from dreamloom.nn.packing import Packing, used_slots
 from dreamloom.nn.screen import CHANNELS, LOOK, LOOKS, POSITION, SHAPE, SOURCE
 from dreamloom.nn.tracks import (
+    CONTACT_FEATURES,
     HIDDEN,
     HISTORY,
     LAST_LOOK,
@@ -25,12 +26,15 @@ from dreamloom.nn.tracks import (
     Scene,
     cell_features,
     cells_around,
+    contact_features,
     look_features,
+    motion,
     offset_features,
     track_features,
 )
 
 NEIGHBOURS = 2
+RELATION_FEATURES = OFFSET_FEATURES + CONTACT_FEATURES
 NEIGHBOUR_FEATURES = LOOK_FEATURES + 3  # with its last step
 BIRTHS = 4  # the most new sprites in a step
 PARENT_REACH = 16  # pixels. A new sprite with no track this near comes from a *zone* of the screen.
@@ -65,8 +69,8 @@ class SpriteDynamics(nn.Module):
     def __init__(self, height: int, width: int, action_width: int, size: int, depth: int, input_noise: float) -> None:
         super().__init__()
         self.screen, self.input_noise = (height, width), input_noise
-        inputs = TRACK_FEATURES + 1 + OFFSET_FEATURES + 4 * NEAR**2
-        self.inputs = nn.Linear(inputs + NEIGHBOURS * (NEIGHBOUR_FEATURES + OFFSET_FEATURES), size)
+        inputs = TRACK_FEATURES + 1 + RELATION_FEATURES + 4 * NEAR**2
+        self.inputs = nn.Linear(inputs + NEIGHBOURS * (NEIGHBOUR_FEATURES + RELATION_FEATURES), size)
         self.looks = zeroed(nn.Embedding(2 * LOOKS, size))  # the present one, and the previous one
         actions = (HISTORY + 1) * action_width
         self.actions = nn.Linear(actions, size, bias=False)
@@ -93,12 +97,12 @@ class SpriteDynamics(nn.Module):
         padded = scene.tracks[:, : used_slots(scene.tracks[..., LOOK] > 0, NEIGHBOURS)]
         packing = Packing(padded[..., LOOK] > 0)
         tracks = packing.take(padded).T.contiguous()
-        own, position = track_features(tracks), tracks[POSITION]
+        own, boxes = track_features(tracks), motion(tracks)
         is_player = packing.slot == packing.spread(scene.player[:, 0])
-        from_player = offset_features(packing.spread(scene.player_track[:, POSITION]).T - position) * ~is_player
-        near = cells_around(position, NEAR, *cells.shape[1:]) + packing.frame * (cells.shape[1] * cells.shape[2])
+        from_player = _relation(boxes, motion(scene.player_track.T).index_select(1, packing.frame)) * ~is_player
+        near = cells_around(boxes[:2], NEAR, *cells.shape[1:]) + packing.frame * (cells.shape[1] * cells.shape[2])
         parts = [own, is_player[None].float(), from_player, cell_features(cells.flatten()[near])]
-        inputs = torch.cat([*parts, *self._neighbours(padded, packing, position, own)])
+        inputs = torch.cat([*parts, *self._neighbours(padded, packing, boxes, own)])
         if noisy and self.input_noise:
             inputs = inputs + (torch.rand_like(inputs) - 0.5) * (self.input_noise * math.sqrt(12))
         actions = ACTION_GAIN * torch.cat([action, scene.actions], 1)
@@ -187,17 +191,17 @@ class SpriteDynamics(nn.Module):
         real, other = packing.put(roots.T).chunk(2)
         return (real - other).square().sum(2) / 2  # Squared Hellinger distances.
 
-    def _neighbours(self, padded: Tensor, packing: Packing, position: Tensor, own: Tensor) -> list[Tensor]:
+    def _neighbours(self, padded: Tensor, packing: Packing, boxes: Tensor, own: Tensor) -> list[Tensor]:
         unseen = 8 * padded[..., HIDDEN] + 1e4 * ~packing.mask
         y, x, penalty = (packing.spread(each) for each in (padded[..., 1], padded[..., 2], unseen))
-        distances = (y - position[0, :, None]).abs() + (x - position[1, :, None]).abs() + penalty
+        distances = (y - boxes[0, :, None]).abs() + (x - boxes[1, :, None]).abs() + penalty
         parts, slot = [], packing.slot[:, None]
         for _ in range(NEIGHBOURS):
             distances = distances.scatter(1, slot, 1e4)
             distance, slot = distances.min(1, keepdim=True)
             place = packing.place(packing.frame, slot[:, 0])
-            offset = offset_features(position[:, place] - position)
-            parts.append(torch.cat([own[:NEIGHBOUR_FEATURES, place], offset]) * (distance.T < 1e4))
+            seen = [own[:NEIGHBOUR_FEATURES].index_select(1, place), _relation(boxes, boxes.index_select(1, place))]
+            parts.append(torch.cat(seen) * (distance.T < 1e4))
         return parts
 
     def _keys(self) -> tuple[Tensor, Tensor]:
@@ -246,6 +250,10 @@ class SpriteDynamics(nn.Module):
         near, changed = writers.take(reading.near[None]), writers.take(changed[None])
         words = self.cells.apply_to(writers.take(events.tracks[None]), flat[near])
         return flat.scatter(0, near.where(changed, flat.shape[0] - 1).flatten(), words.flatten())[:-1].view_as(cells)
+
+
+def _relation(boxes: Tensor, others: Tensor) -> Tensor:
+    return torch.cat([offset_features(others[:2] - boxes[:2]), contact_features(boxes, others)])
 
 
 def _with_others(values: Tensor) -> Tensor:

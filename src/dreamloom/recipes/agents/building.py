@@ -23,6 +23,7 @@ from dreamloom.dynamics.window import WindowModel
 from dreamloom.envs import layout
 from dreamloom.policy.flow import FlowPolicy
 from dreamloom.policy.soft_actor_critic import SoftActorCritic
+from dreamloom.policy.sprites import SpriteActorCritic
 from dreamloom.pretrained.text import TextEncoder
 from dreamloom.pretrained.vision import VisionEncoder
 from dreamloom.runs.building import check_latent_size, make_flow, pin_networks, require_attributes
@@ -124,6 +125,8 @@ def _build_dynamics(config: Config, spec: Spec, shape: tuple[int, ...], encoder:
         raise UserError(f"stage_1.target lacks layout, which {target} needs. docs/config.md describes it.")
     if getattr(cls, "reads_object_slots", False) and not encoder.object_slots:
         raise UserError(f"stage_2.target={target} reads the latents of stage_1.target=objects. Set stage_2.target=mlp.")
+    if getattr(cls, "reads_screen", False) != bool(encoder.compact_shape):
+        raise UserError("stage_1.target=screen and stage_2.target=screen work only together. Set both, or neither.")
     dynamics = WORLD_MODELS.build(
         config,
         spec=spec,
@@ -148,6 +151,10 @@ def _as_world_model(module: nn.Module, latent_shape: tuple[int, ...], action_wid
 def _check_policy(config: Config, policy: Any, dynamics: nn.Module, info: ModelInfo) -> None:
     if info.feature_shape and not policy.reads_latents:
         raise UserError(f"{config.stage_2.target} gives the policy its features. Set policy.params.input=latent.")
+    if isinstance(policy, SpriteActorCritic) and not getattr(dynamics, "reads_screen", False):
+        raise UserError("policy.target=sprites reads the features of stage_2.target=screen. Set that, or actor_critic.")
+    if config.agent.model_free and getattr(dynamics, "reads_screen", False):
+        raise UserError("agent.model_free has no world model to track sprites. Use the recipe 'atari-objects'.")
     # A user's `predict` may return an uncertainty without declaring it.
     declares = config.stage_2.target in WORLD_MODELS.builtin or isinstance(dynamics, WorldModel)
     if config.agent.uncertainty_penalty and declares and not (info.has_uncertainty or config.agent.model_free):

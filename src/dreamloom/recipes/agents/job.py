@@ -13,9 +13,9 @@ from dreamloom.agents.collector import replaced_keys
 from dreamloom.agents.context import RunContext
 from dreamloom.agents.simulator import check_planner, latent_bytes
 from dreamloom.algorithms.cloning import Cloning
-from dreamloom.algorithms.dyna import Dyna
 from dreamloom.algorithms.off_policy import OffPolicy
 from dreamloom.algorithms.pooled import Pooled
+from dreamloom.algorithms.ppo import Ppo
 from dreamloom.config.catalog import RECORDING_RECIPES
 from dreamloom.config.defaults import SUCCESSIONS
 from dreamloom.config.layers import merge
@@ -64,7 +64,7 @@ OFF_POLICY_KEYS = ("return_steps", "expansion_steps", "pessimism", "action_sprea
 OWN_KEYS = {
     Pooled: ("pool_size",),
     OffPolicy: OFF_POLICY_KEYS,
-    Dyna: ("imagined_share",),
+    Ppo: ("replayed_share",),
     Cloning: ("improvement_start", "improved_share", "candidates"),
 }
 IMPORT_FOLDER = "import"

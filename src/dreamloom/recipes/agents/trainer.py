@@ -109,6 +109,7 @@ class AgentTrainer:
             if unsaved:
                 if self.collector:
                     self.store.keep_ahead()
+                self.latents.release()
                 self.loop.save()
         self.latents.remove_stale()
 
