@@ -44,11 +44,11 @@ def test_a_recipe_trains_and_opens_on_a_cpu(train, name, precision):
 
 
 @pytest.mark.parametrize("option", ["compile", "cuda_graphs"])
-@pytest.mark.parametrize("name", ["atari", "control", "video", "generate"])
+@pytest.mark.parametrize("name", ["objects", "control", "video", "generate"])
 def test_a_recipe_trains_compiled(train, name, option):
     """A CUDA graph is recorded at the second call and replayed from the third."""
     updates = {"agent.world_model_updates": 4} if name != "generate" else {}
-    updates |= {"agent.policy_updates": 4} if name in ("atari", "control") else {}
+    updates |= {"agent.policy_updates": 4} if name in ("objects", "control") else {}
     assert_trained(train(name, {f"training.{option}": True, "training.precision": "bf16"} | updates))
 
 

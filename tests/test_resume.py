@@ -215,7 +215,8 @@ def wait_for(condition, process):
 def test_boxing_survives_kill_and_ctrl_c_and_refuses_a_second_process(tmp_path):
     arguments = ["train", "atari", "env.num_envs=2", "env.steps=340", "agent.warmup_steps=40", "agent.round_steps=150"]
     arguments += ["training.batch_size=16", "eval.max_episode_steps=5", "eval.heldout_steps=8", "eval.episodes=1"]
-    arguments += ["stage_2.params.width=32", "policy.params.width=32", "policy.training.batch_size=16"]
+    arguments += ["stage_2.target=screen", "stage_2.params.width=32", "stage_2.training.batch_size=16"]
+    arguments += ["policy.params.width=32", "policy.training.batch_size=16", "agent.pool_size=48"]
     arguments += ["eval.windows=2", "eval.horizon=2", "training.device=cpu", "--smoke", "--out"]
     run, index = tmp_path / "broken", tmp_path / "broken" / "episodes" / "index.jsonl"
 

@@ -29,9 +29,17 @@ AGENT = {
     "eval.heldout_steps": 16,
     "eval.horizon": 2,
 }
+SCREEN = {key: value for key, value in AGENT.items() if key != "agent.autoencoder_updates"} | {
+    "env.id": "toys:Catch-v0",
+    "stage_1.target": "screen",
+    "stage_1.params.slots": 4,
+    "agent.pool_size": 16,
+    "stage_2.training.batch_size": 8,
+    "policy.training.batch_size": 8,
+}
 PLANNER = {"planner": {"samples": 4, "elites": 2, "horizon": 2, "iterations": 1}}
 NAMES = (
-    *("atari", "pixels", "control", "joint", "joint pixels"),
+    *("atari", "objects", "pixels", "control", "joint", "joint pixels"),
     *("warp", "video", "navigation", "rae", "generate", "memory"),
 )
 
@@ -44,7 +52,9 @@ def tiny_run(name, folder, tiny, language_model):
     short["eval"] = {"windows": 2, "horizon": 2, "long_horizon": 2, "goals": 1}
     match name:
         case "atari":
-            return "atari", AGENT | {"env.id": "toys:Catch-v0"}
+            return "atari", SCREEN
+        case "objects":
+            return "atari-objects", AGENT | {"env.id": "toys:Catch-v0"}
         case "pixels":
             return "atari", TINY | AGENT | {"policy.params.input": "pixels", "training.image_size": 16}
         case "control":
@@ -102,7 +112,7 @@ def watch_steps(monkeypatch, events):
 # A step reads the action and the latent, and the object encoder also the frame. transformers checks a text's mask.
 # Generating text reads every token, so the recipe memory has no limit.
 MOST_WAITS = {("atari", "step"): 3, ("pixels", "step"): 2, ("control", "step"): 2, ("generate", "generator"): 2}
-MOST_WAITS |= {("joint", "step"): 1, ("joint pixels", "step"): 1}
+MOST_WAITS |= {("objects", "step"): 3, ("joint", "step"): 1, ("joint pixels", "step"): 1}
 
 
 def too_many_waits(name, waits):

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dreamloom.core.devices import constant
+
 CHANNELS = 8
 # A sprite's row. Look 0 marks an empty row. The position is the box's centre pixel. `SOURCE` is the owner number of
 # the sprite's own pixels in the sheet, or 0 to draw its look. `SHAPE` is the look's description, as words.
@@ -73,9 +75,9 @@ class ScreenLayout(NamedTuple):
 
 def unpack(words: Tensor, count: int = 4) -> Tensor:
     """Return the lowest `count` digits of each word, [..., count]."""
-    shifted = (words[..., None] * words.new_tensor([BASE**-place for place in range(count)])).floor()
+    shifted = (words[..., None] * constant([BASE**-place for place in range(count)], words)).floor()
     return torch.add(shifted, (shifted / BASE).floor(), alpha=-BASE)
 
 
 def pack(digits: Tensor) -> Tensor:
-    return (digits * digits.new_tensor([BASE**place for place in range(digits.shape[-1])])).sum(-1)
+    return (digits * constant([BASE**place for place in range(digits.shape[-1])], digits)).sum(-1)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dreamloom.core.devices import constant
 from dreamloom.nn.screen import BASE, CELL, CHANNELS, POSITION, SHAPE
 
 HISTORY = 3  # steps
@@ -55,7 +56,7 @@ class Scene(NamedTuple):
 
 def digits(words: Tensor) -> Tensor:
     """Unpack words [W, ...] to [W, 4, ...]."""
-    scales = words.new_tensor([BASE**-place for place in range(4)]).view(4, *[1] * (words.ndim - 1))
+    scales = constant([BASE**-place for place in range(4)], words).view(4, *[1] * (words.ndim - 1))
     shifted = (words[:, None] * scales).floor()
     return torch.add(shifted, (shifted * (1 / BASE)).floor(), alpha=-BASE)
 
@@ -114,7 +115,7 @@ def contact_features(first: Tensor, second: Tensor) -> Tensor:
 
 def track_features(tracks: Tensor) -> Tensor:
     """Return [TRACK_FEATURES, M] for tracks [TRACK, M]: the look, then the steps from the newest, then the rest."""
-    steps = tracks[STEPS:] * tracks.new_tensor([1, 1 / 3, 1 / 3, 1 / 3, 1 / 3] * HISTORY)[:, None]
+    steps = tracks[STEPS:] * constant([1, 1 / 3, 1 / 3, 1 / 3, 1 / 3] * HISTORY, tracks)[:, None]
     parts = [
         look_features(tracks[SHAPE]),
         steps.clamp(-6, 6),

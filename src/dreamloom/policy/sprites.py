@@ -61,7 +61,7 @@ class SpriteEncoder(nn.Module):
 
 
 class SpriteActorCritic(nn.Module):
-    """One network gives the value and then the head's input, as `hidden`. Tracks hold the recent past, so it has no state."""
+    """`hidden` is the value and then the head's input. Tracks hold the recent past, so there is no state."""
 
     reads_latents = True
     unit: Tensor

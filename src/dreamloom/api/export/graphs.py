@@ -76,8 +76,8 @@ class PolicyStep(Exportable):
             self.example = {"latent": torch.rand(TRACED_BATCH, *(compact or agent.autoencoder.latent_shape)).round()}
             method = "encode_compact" if compact else "encode"
             self.purpose = (
-                f"From a frame's `latent`, which dreamloom's `run.autoencoder.{method}` gives, to the likeliest action. "
-                "`state` is zero at an episode's start, and then the last `next_state`."
+                f"From a frame's `latent`, which dreamloom's `run.autoencoder.{method}` gives, to the likeliest "
+                "action. `state` is zero at an episode's start, and then the last `next_state`."
             )
         state = agent.initial_state(TRACED_BATCH)
         self.packed = {}  # the shape of each tensor that is flattened into `state`

@@ -135,8 +135,8 @@ def separate(frames: np.ndarray, statistics: Statistics, layers: Layers) -> None
         _fill_scenery(runs, owners, frames.shape[1], frames.shape[2], scenery)
         _summarise(scenery, layers.cells[index])
         if len(layers.scenery):
-            for y in range(scenery.shape[0]):
-                for x in range(scenery.shape[1]):
+            for y in range(len(scenery)):
+                for x in range(len(scenery[y])):
                     layers.scenery[index, y, x] = scenery[y, x]
             for run in range(len(runs)):
                 owner = owners[runs[run, REGION]]

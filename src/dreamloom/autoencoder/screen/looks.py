@@ -23,12 +23,12 @@ class Looks(NamedTuple):
     def nearest(self, shapes: np.ndarray) -> np.ndarray:
         """Return the look of each of the shapes [..., SHAPE_DIGITS], or 0 for an empty one."""
         found, present = np.zeros(shapes.shape[:-1], int), shapes[..., 0] > 0
-        if count := self.count:
+        if count := self.used:
             found[present] = 1 + _distances(shapes[present], self.shapes[1 : 1 + count]).argmin(1)
         return found
 
     @property
-    def count(self) -> int:
+    def used(self) -> int:
         return int(np.count_nonzero(self.shapes[:, 0]))
 
     def extend(self, layers: Layers) -> None:
@@ -38,7 +38,7 @@ class Looks(NamedTuple):
         chosen = np.argsort(-counts, kind="stable")[:CANDIDATES]
         if not len(chosen):
             return
-        weights, count = np.sqrt(counts[chosen]) / np.sqrt(counts[chosen]).sum(), self.count
+        weights, count = np.sqrt(counts[chosen]) / np.sqrt(counts[chosen]).sum(), self.used
         distances = np.sqrt(_distances(shapes[chosen], shapes[chosen]).clip(0)).astype(np.float32)
         errors = np.sqrt(_distances(shapes[chosen], self.shapes[1 : 1 + count]).clip(0)).min(1, initial=1e3)
         for look in range(1 + count, 1 + count + (len(self.shapes) - count) // 2):
@@ -69,7 +69,7 @@ def _distances(shapes: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 @native
 def draw_sprites(canvas: np.ndarray, sprites: np.ndarray, sheet: np.ndarray, pixels: np.ndarray) -> None:
-    """Draw the rows `sprites` on one frame of colour codes: with their own pixels from `sheet`, or else as their look."""
+    """Draw the rows `sprites` on a frame of colour codes: with their own pixels from `sheet`, or else their look."""
     height, width = canvas.shape
     boxes, rows = np.zeros((BASE, 4), np.int64), np.full(BASE, -1)
     boxes[:, :2] = max(height, width)

@@ -68,7 +68,7 @@ class ScreenAutoencoder(nn.Module):
         sample = np.ascontiguousarray(frames[:: -(-len(frames) // LOOK_FRAMES)])
         looks = self.looks.get()
         looks.extend(self._separate(sample, whole=True))
-        if not looks.count:
+        if not looks.used:
             logger.warning("Nothing on the screen was seen to move, so the agent is nearly blind. %s", ADVICE)
 
     def encode(self, observation: Observation) -> Tensor:
@@ -114,4 +114,6 @@ class ScreenAutoencoder(nn.Module):
 def _as_rgb(frames: Tensor) -> np.ndarray:
     """Return contiguous bytes. Numba would compile again for any other layout."""
     pixels = frame_bytes(frames)
-    return np.require(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1].repeat(3, -1), requirements="CW")
+    return np.require(
+        pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1].repeat(3, -1), requirements=["C", "W"]
+    )

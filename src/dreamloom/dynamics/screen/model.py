@@ -76,7 +76,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
         latents = self.layout.split(context.latents)
         tracks = self._follow(latents.sprites, context.mask)[0][-1]
         state = self._state(tracks, latents.cells[:, -1], _recent_actions(context.actions)[:, -1])
-        last = ScreenLatent(*(part if part is None else part[:, -1] for part in latents))
+        last = self.layout.split(context.latents[:, -1])
         return state | _planes(last, None if latents.scenery is None else latents.scenery[:, -2:][:, 0])
 
     def unroll(self, batch: Batch, count: int) -> State:
@@ -144,7 +144,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
         return total + (OUTCOME_WEIGHT - 1) * (terms["reward"] + terms["termination"]), terms
 
     def _scenery_loss(self, whole: Tensor, scene: Scene, matched: Tensor, causes: Causes) -> Metrics:
-        """Pixels behind sprites are guesses, and do not count. Those behind the player do, as it takes what it covers."""
+        """Pixels behind sprites are guesses, and do not count. Those behind the player do: it may take them."""
         _, _, scenery, sheet = self.layout.split(whole)
         assert scenery is not None and sheet is not None
         earlier, now, later = (scenery[:, -self.steps - back :][:, : self.steps].flatten(0, 1) for back in (2, 1, 0))
@@ -160,7 +160,8 @@ class ScreenWorldModel(nn.Module, WorldModel):
     @torch.no_grad()
     def _follow(self, sprites: Tensor, mask: Tensor) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """Track sprites [B, T, K, CHANNELS]. Return the tracks at each frame, and the results of its `match`."""
-        tracks, found = sprites.new_zeros(*sprites[:, 0].shape[:2], TRACK), []
+        tracks = sprites.new_zeros(*sprites[:, 0].shape[:2], TRACK)
+        found: list[tuple[Tensor, Tensor, Tensor]] = []
         for frame in (sprites * mask[..., None, None]).unbind(1):
             matched, fresh = match(tracks, frame) if found else (torch.zeros_like(frame), frame)
             tracks = advance(tracks, matched, fresh)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.core.batched import Metrics
+from dreamloom.core.devices import constant
 from dreamloom.dynamics.screen.heads import KEY, NEAR, REACH, CellHead, LookHead, MoveHead, draw, move_class
 from dreamloom.nn.blocks import mlp, zeroed
 from dreamloom.nn.packing import Packing, used_slots
@@ -121,7 +122,7 @@ class SpriteDynamics(nn.Module):
         self, reading: Reading, matched: Tensor, fresh: Tensor, cells: Tensor, later: Tensor
     ) -> tuple[Metrics, Events]:
         """Return each frame's loss terms [B], given its next sprites from `match`, and its cells now and `later`."""
-        packing, tracks, near, hidden, context = reading
+        packing, tracks, near, hidden, _ = reading
         fresh = F.pad(fresh, (0, 0, 0, BIRTHS))[:, :BIRTHS]
         following = packing.take(matched[:, : packing.mask.shape[1]]).T
         births = Packing(fresh[..., LOOK] > 0)
@@ -158,7 +159,7 @@ class SpriteDynamics(nn.Module):
         self, reading: Reading, cells: Tensor, uniform: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor, Tensor, Events]:
         """Return the next sprites as from `match`, and the next cells. `uniform` is [B, K + BIRTHS + 1, DRAWS]."""
-        packing, tracks, near, hidden, context = reading
+        packing, tracks, _, hidden, _ = reading
         slots, keys, own = packing.mask.shape[1], self._keys(), tracks[LOOK].long()
         draws, fate = packing.take(uniform[:, :slots]).T, self.fate(hidden).float()
         look = draw(self.look(hidden, *keys, own), draws[0]) * (draws[1] < fate[:, 0].sigmoid())
@@ -183,7 +184,7 @@ class SpriteDynamics(nn.Module):
     @torch.no_grad()
     def control(self, scene: Scene, cells: Tensor, action: Tensor) -> Tensor:
         """Return how far each track's next look and move differ under another frame's actions, [B, K] in 0 to 3."""
-        both = Scene(*(torch.cat([each, each]) for each in scene[:-1]), _with_others(scene.actions))
+        both = Scene(*(torch.cat([each, each]) for each in scene))._replace(actions=_with_others(scene.actions))
         packing, tracks, _, hidden, _ = self.read(both, torch.cat([cells, cells]), _with_others(action))
         own = tracks[LOOK].long()
         looks, moves = self.look(hidden, *self._keys(), own), self.move(hidden, own, _hints(tracks))
@@ -232,7 +233,7 @@ class SpriteDynamics(nn.Module):
 
     def _rows(self, look: Tensor, position: Tensor, source: Tensor) -> Tensor:
         """Return sprites [CHANNELS, M]. They stay on the screen."""
-        position = position.clamp(min=0).minimum(position.new_tensor(self.screen)[:, None] - 1)
+        position = position.clamp(min=0).minimum(constant(self.screen, position)[:, None] - 1)
         rows = torch.cat([look[None].float(), position, source[None], self.shapes[look].T])
         assert len(rows) == CHANNELS
         return rows

@@ -3,12 +3,11 @@ env: {steps: 1000}
 agent:
   warmup_steps: 400
   round_steps: 300
-  autoencoder_updates: 40 # for another stage_1.target
-  refit_updates: 10
   refit_rounds: [1]
   world_model_updates: 5
-  policy_updates: 2
-training: {log_interval: 10, batch_size: 128}
+  policy_updates: 4
+  pool_size: 1024
+training: {log_interval: 10}
 eval: {episodes: 2, noop_episodes: 1, heldout_steps: 100, windows: 12}
 offline:
   training: {epochs: 2}
