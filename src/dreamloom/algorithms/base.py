@@ -1,5 +1,6 @@
 """The base class of learning rules, with the objectives and stages of the autoencoder and the world model."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -15,7 +16,7 @@ from dreamloom.core.interfaces import Batch
 from dreamloom.data.replay import ReplayBuffer, spread
 from dreamloom.training.learner import Objective
 
-CALIBRATION_FRAMES = 1024
+CALIBRATION_FRAMES, COST_FRAMES = 1024, 128
 FIT_CLIPS, FIT_CLIP_FRAMES = 200, 12
 
 
@@ -100,12 +101,19 @@ class Algorithm:
     def _sample_sequences(self, size: int) -> Batch:
         info = self.agent.world_model.info
         return self.replay.sample(
-            size,
+            self._affordable(size),
             info.sequence_length,
             every_step=info.trains_every_step,
             burn_in=info.burn_in,
             whole=info.whole_sequences,
         )
+
+    def _affordable(self, size: int) -> int:
+        """Scale a batch size by the model's `batch_share` of the stored latents, if it has one."""
+        share, replay = self.agent.world_model.info.batch_share, self.replay
+        if share is None or replay.read_latents is None or self.agent.device.type != "cpu":
+            return size
+        return math.ceil(size * share(replay.read_latents(spread(replay.transition_rows, COST_FRAMES))))
 
     def _calibrate(self, round: int) -> None:
         autoencoder, info, replay = self.agent.autoencoder, self.agent.encoder_info, self.replay

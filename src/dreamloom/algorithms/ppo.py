@@ -42,11 +42,13 @@ class Ppo(Pooled):
         return model.start(self.replay.sample_contexts(size, model.info.context))
 
     def _sample(self, size: int) -> Transitions:
+        batches = math.ceil(self.config.agent.pool_size / size)
         if not self._batches_left:
-            self._batches_left = PASSES * math.ceil(self.config.agent.pool_size / size)
-            self._pool = self._make_pool(self.config.agent.pool_size)
+            self._pool = self._make_pool(self._affordable(self.config.agent.pool_size))
+            self._batches_left = PASSES * batches
         self._batches_left -= 1
         order = self._pool["order"]
+        size = math.ceil(len(order) / (PASSES * batches))
         rows = order[(torch.arange(size, device=order.device) + size * self._batches_left) % len(order)]
         return {name: value.index_select(0, rows) for name, value in self._pool.items() if name != "order"}
 

@@ -60,7 +60,7 @@ class Succession(NamedTuple):
 _ATARI = Succession(
     "atari-objects",
     {"stage_2.target": "screen", "stage_1.target": "screen", "policy.target": "sprites", "agent.algorithm": "ppo"},
-    {"stage_2": ("steps",), "policy": ("sprite_width",)},
+    {"stage_2": ("steps", "crowd"), "policy": ("sprite_width",)},
     OBJECT_KEYS,
 )
 SUCCESSIONS = {

@@ -99,6 +99,7 @@ class ModelInfo:
     burn_in: int | None = None  # frames at the start of each of `loss`'s sequences that only give context
     autoencoder: Any = None  # with `trains_encoder`, the part of the model that is an `Autoencoder`, if one is
     whole_sequences: int = 0  # how many sequences of a batch `loss` needs as `Batch.whole_latents`
+    batch_share: Callable[[Tensor], float] | None = None  # from stored latents, a factor for batch sizes on a CPU
 
 
 class WorldModel(ABC):

@@ -2,14 +2,15 @@
 
 import itertools
 import math
-import zlib
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
+from zlib_ng import zlib_ng as zlib
 
 Chunk = dict[str, Any]
-LEVEL = 3  # of zlib. On game screens it is as fast as level 1 and a third smaller. Level 4 is three times as slow.
+DamagedChunk = zlib.error
+LEVEL = 6  # At this level zlib-ng packs game screens three times as fast as zlib, in the same format.
 
 
 def pack(arrays: Mapping[str, np.ndarray]) -> tuple[Chunk, list[Any]]:
@@ -39,18 +40,18 @@ def pack(arrays: Mapping[str, np.ndarray]) -> tuple[Chunk, list[Any]]:
 
 
 def read_rows(file: BinaryIO, chunk: Chunk, name: str, rows: list[int]) -> list[np.ndarray]:
-    """Read rows of one array, numbered within the chunk. Damage raises `zlib.error`."""
+    """Read rows of one array, numbered within the chunk. Damage raises `DamagedChunk`."""
     array = chunk["arrays"][name]
     dtype, shape, start = np.dtype(array["dtype"]), array["shape"], chunk["offset"] + array["start"]
     size, ends = math.prod(shape) * dtype.itemsize, array.get("ends")
     if _is_plain(array):
         if "array_crc32" not in chunk and not is_intact(file, chunk, frames=False):
-            raise zlib.error
+            raise DamagedChunk
         file.seek(start)
         content = file.read(chunk["rows"] * size)
         sums = chunk.setdefault("array_crc32", {})  # A chunk of an earlier release has none, and is checked once.
         if name in sums and sums[name] != zlib.crc32(content):
-            raise zlib.error
+            raise DamagedChunk
         return list(np.frombuffer(content, dtype).reshape(chunk["rows"], *shape)[rows])
     frames = []
     for row in rows:
@@ -58,10 +59,10 @@ def read_rows(file: BinaryIO, chunk: Chunk, name: str, rows: list[int]) -> list[
         file.seek(start + begin)
         content = file.read(end - begin)
         if "checks" in array and zlib.crc32(content) != array["checks"][row]:
-            raise zlib.error
+            raise DamagedChunk
         content = zlib.decompress(content) if ends else content
         if len(content) != size:
-            raise zlib.error
+            raise DamagedChunk
         frames.append(np.frombuffer(content, dtype).reshape(shape))
     return frames
 

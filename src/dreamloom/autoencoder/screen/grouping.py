@@ -4,18 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dreamloom.autoencoder.screen.backdrop import is_backdrop
 from dreamloom.autoencoder.screen.motion import MAX_SIDE, bucket, move_rates
 from dreamloom.autoencoder.screen.regions import (
     AREA,
     BOTTOM,
-    CODE,
     COLOUR,
     LEFT,
-    REGION,
     RIGHT,
-    ROW,
-    START,
-    STOP,
     TOP,
     Regions,
     find_regions,
@@ -27,8 +23,7 @@ from dreamloom.autoencoder.screen.regions import (
 MIN_RATE = 0.03  # the share of steps in which a sprite's region moves
 GAP = 2  # pixels between regions that are near each other
 TOGETHER = 0.7  # the share of a colour's regions that must be near another colour to be joined to it
-GROUND_AREA = 1000  # pixels of a region whose colour counts as the ground's
-GROUND_REACH = 8  # pixels
+SLOWER = 2.5  # the ratio of rates from which two regions do not move together
 MAX_PARTS = 512  # moving regions in a frame
 
 
@@ -37,12 +32,16 @@ class Statistics(NamedTuple):
 
     palette: np.ndarray  # as in `extend_palette`
     moves: np.ndarray  # as in `move_rates`
+    covers: np.ndarray  # as in `count_covers`
     contacts: np.ndarray  # [2, BUCKETS]: moving regions by colour, and by their own and a near region's colour
 
 
 @native
-def _parts(rates: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(rates >= MIN_RATE)[:MAX_PARTS]
+def _parts(boxes: np.ndarray, rates: np.ndarray, covers: np.ndarray) -> np.ndarray:
+    moves = rates >= MIN_RATE
+    for region in range(len(boxes)):
+        moves[region] = moves[region] and not is_backdrop(boxes, region, rates[region], covers)
+    return np.flatnonzero(moves)[:MAX_PARTS]
 
 
 @native
@@ -54,7 +53,7 @@ def _near(boxes: np.ndarray, first: int, second: int) -> bool:
 @native
 def count_contacts(frame: np.ndarray, statistics: Statistics) -> None:
     boxes = find_regions(frame, statistics.palette).boxes
-    parts = _parts(move_rates(boxes, statistics.moves))
+    parts = _parts(boxes, move_rates(boxes, statistics.moves), statistics.covers)
     for part in parts:
         statistics.contacts[0, bucket(boxes[part, COLOUR], 0)] += 1
         colours = []
@@ -71,38 +70,9 @@ def _belongs_with(colour: int, other: int, contacts: np.ndarray) -> bool:
 
 
 @native
-def _is_by_ground(regions: Regions, part: int) -> bool:
-    """Whether a large region of the same colour lies close by."""
-    runs, boxes = regions
-    top, left, bottom, right = boxes[part, :AREA]
-    for run in range(np.searchsorted(runs[:, ROW], top - GROUND_REACH), len(runs)):
-        if runs[run, ROW] >= bottom + GROUND_REACH:
-            break
-        is_ground = runs[run, CODE] == boxes[part, COLOUR] and boxes[runs[run, REGION], AREA] >= GROUND_AREA
-        if is_ground and max(runs[run, START] - right, left - runs[run, STOP]) < GROUND_REACH:
-            return True
-    return False
-
-
-@native
-def _without_ground(regions: Regions, parts: np.ndarray, contacts: np.ndarray) -> np.ndarray:
-    """Drop the pieces of ground that a sprite cuts off: those by a large region of their colour, and with a sprite."""
-    boxes, is_ground = regions.boxes, np.zeros(len(parts), np.bool_)
-    for index, part in enumerate(parts):
-        is_ground[index] = _is_by_ground(regions, part)
-    kept = np.ones(len(parts), np.bool_)
-    for index, part in enumerate(parts):
-        for place in range(len(parts) * is_ground[index]):
-            if not is_ground[place] and _near(boxes, part, parts[place]):
-                own, other = boxes[part], boxes[parts[place]]
-                margin = min(
-                    own[TOP] - other[TOP],
-                    own[LEFT] - other[LEFT],
-                    other[BOTTOM] - own[BOTTOM],
-                    other[RIGHT] - own[RIGHT],
-                )
-                kept[index] &= margin < 0 and not _belongs_with(own[COLOUR], other[COLOUR], contacts)
-    return parts[kept]
+def _lies_behind(boxes: np.ndarray, rates: np.ndarray, part: int, other: int) -> bool:
+    """Whether a region is larger than the other and moves far less often, as a tunnel does with the mole in it."""
+    return boxes[part, AREA] > boxes[other, AREA] and SLOWER * rates[part] < rates[other]
 
 
 @native
@@ -113,7 +83,7 @@ def group_sprites(regions: Regions, statistics: Statistics, slots: int) -> tuple
     """
     boxes = regions.boxes
     rates = move_rates(boxes, statistics.moves)
-    parts = _without_ground(regions, _parts(rates), statistics.contacts)
+    parts = _parts(boxes, rates, statistics.covers)
     parents, merged = np.arange(len(parts)).astype(np.int32), boxes[parts]
     for index, part in enumerate(parts):
         for later in range(index + 1, len(parts)):
@@ -121,8 +91,10 @@ def group_sprites(regions: Regions, statistics: Statistics, slots: int) -> tuple
             if boxes[other, TOP] > boxes[part, BOTTOM] + GAP:
                 break
             own, theirs, contacts = boxes[part, COLOUR], boxes[other, COLOUR], statistics.contacts
-            if _near(boxes, part, other) and (
-                _belongs_with(own, theirs, contacts) or _belongs_with(theirs, own, contacts)
+            if (
+                _near(boxes, part, other)
+                and (_belongs_with(own, theirs, contacts) or _belongs_with(theirs, own, contacts))
+                and not (_lies_behind(boxes, rates, part, other) or _lies_behind(boxes, rates, other, part))
             ):
                 first, second = root(parents, index), root(parents, later)
                 top, left = min(merged[first, TOP], merged[second, TOP]), min(merged[first, LEFT], merged[second, LEFT])

@@ -11,14 +11,15 @@ from dreamloom.nn.screen import BASE, LOOK, SOURCE
 
 CANDIDATES = 1024
 MIN_GAIN = 2e-4  # the least fall of the mean distance for which a look is added
-SIDE = MAX_SIDE + 2
+SIDE, COLOURS = MAX_SIDE + 2, 64
 
 
 class Looks(NamedTuple):
     """A look keeps its number for good, so that a refit does not undo what the world model knows of it."""
 
     shapes: np.ndarray  # [LOOKS, SHAPE_DIGITS], zero where unused
-    pixels: np.ndarray  # [LOOKS, SIDE, SIDE], centred: colour codes, or −1
+    pixels: np.ndarray  # [LOOKS, SIDE, SIDE], centred: places in `colours`, or 0 where the look has no pixel
+    colours: np.ndarray  # [LOOKS, COLOURS], as codes
 
     def nearest(self, shapes: np.ndarray) -> np.ndarray:
         """Return the look of each of the shapes [..., SHAPE_DIGITS], or 0 for an empty one."""
@@ -46,16 +47,15 @@ class Looks(NamedTuple):
             if gains.max() < MIN_GAIN:
                 break
             best = gains.argmax()
-            errors, frame, slot = (
-                np.minimum(errors, distances[best]),
-                *(x[first[chosen[best]]] for x in (frames, slots)),
-            )
-            y, x = (layers.sheet[frame] // CODES == slot + 1).nonzero()
-            top, left = layers.positions[frame, slot].astype(int) - SIDE // 2
-            self.shapes[look], self.pixels[look, y - top, x - left] = (
-                shapes[chosen[best]],
-                layers.sheet[frame, y, x] % CODES,
-            )
+            errors, self.shapes[look] = np.minimum(errors, distances[best]), shapes[chosen[best]]
+            self._copy_pixels(look, layers, frames[first[chosen[best]]], slots[first[chosen[best]]])
+
+    def _copy_pixels(self, look: int, layers: Layers, frame: int, slot: int) -> None:
+        y, x = (layers.sheet[frame] // CODES == slot + 1).nonzero()
+        top, left = layers.positions[frame, slot].astype(int) - SIDE // 2
+        colours, places = np.unique(layers.sheet[frame, y, x] % CODES, return_inverse=True)
+        self.pixels[look, y - top, x - left] = np.minimum(places + 1, COLOURS - 1)
+        self.colours[look, 1 : 1 + len(colours)] = colours[: COLOURS - 1]
 
 
 def _distances(shapes: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -68,7 +68,7 @@ def _distances(shapes: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 @native
-def draw_sprites(canvas: np.ndarray, sprites: np.ndarray, sheet: np.ndarray, pixels: np.ndarray) -> None:
+def draw_sprites(canvas: np.ndarray, sprites: np.ndarray, sheet: np.ndarray, looks: Looks) -> None:
     """Draw the rows `sprites` on a frame of colour codes: with their own pixels from `sheet`, or else their look."""
     height, width = canvas.shape
     boxes, rows = np.zeros((BASE, 4), np.int64), np.full(BASE, -1)
@@ -77,12 +77,12 @@ def draw_sprites(canvas: np.ndarray, sprites: np.ndarray, sheet: np.ndarray, pix
         look, source = sprites[row, LOOK], sprites[row, SOURCE]
         if 0 < source < BASE:
             rows[source] = row
-        elif 0 < look < len(pixels):
+        elif 0 < look < len(looks.pixels):
             top, left = sprites[row, 1] - SIDE // 2, sprites[row, 2] - SIDE // 2
             for y in range(max(top, 0), min(top + SIDE, height)):
                 for x in range(max(left, 0), min(left + SIDE, width)):
-                    if pixels[look, y - top, x - left] >= 0:
-                        canvas[y, x] = pixels[look, y - top, x - left]
+                    if looks.pixels[look, y - top, x - left]:
+                        canvas[y, x] = looks.colours[look, looks.pixels[look, y - top, x - left]]
     owned = np.flatnonzero(sheet >= CODES)
     for pixel in owned:
         y, x = divmod(pixel, width)

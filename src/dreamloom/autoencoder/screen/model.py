@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from dreamloom.autoencoder.buffers import Arrays
 from dreamloom.autoencoder.flat import ADVICE, frame_bytes, only_camera, require_flat
+from dreamloom.autoencoder.screen.backdrop import COVER_LEVELS, count_covers
 from dreamloom.autoencoder.screen.grouping import Statistics, count_contacts
 from dreamloom.autoencoder.screen.layers import Layers, separate
-from dreamloom.autoencoder.screen.looks import SIDE, Looks, draw_sprites
+from dreamloom.autoencoder.screen.looks import COLOURS, SIDE, Looks, draw_sprites
 from dreamloom.autoencoder.screen.motion import BUCKETS, TABLES, count_moves
-from dreamloom.autoencoder.screen.regions import CODES, extend_palette
+from dreamloom.autoencoder.screen.regions import CODES, extend_palette, find_regions
 from dreamloom.config.typed import Length
 from dreamloom.core.batched import Observation, without_padding
 from dreamloom.core.devices import to_device
@@ -50,10 +51,11 @@ class ScreenAutoencoder(nn.Module):
         self.frame_shape = spec.observations[self.key].shape
         self.screen = ScreenLayout.of(self.frame_shape[0], self.frame_shape[1], slots)
         self.latent_shape, self.compact_shape = self.screen.shape, self.screen.compact_shape
-        counts = np.zeros((TABLES, BUCKETS, 2), np.float32), np.zeros((2, BUCKETS), np.float32)
+        shapes = (TABLES, BUCKETS, 2), (COVER_LEVELS, BUCKETS, 2), (2, BUCKETS)
+        counts = (np.zeros(shape, np.float32) for shape in shapes)
         self.statistics = Arrays(Statistics(np.full(CODES, -1, np.int32), *counts))
-        pixels = np.full((LOOKS, SIDE, SIDE), -1, np.int32)
-        self.looks = Arrays(Looks(np.zeros((LOOKS, SHAPE_DIGITS), np.uint8), pixels))
+        drawings = np.zeros((LOOKS, SIDE, SIDE), np.uint8), np.zeros((LOOKS, COLOURS), np.int32)
+        self.looks = Arrays(Looks(np.zeros((LOOKS, SHAPE_DIGITS), np.uint8), *drawings))
 
     def fit(self, clips: Observation) -> None:
         """Add the evidence of clips [B, T, ...] to that of earlier fits."""
@@ -63,6 +65,8 @@ class ScreenAutoencoder(nn.Module):
         extend_palette(statistics.palette, np.ascontiguousarray(videos[:, 0]))
         for clip in videos:
             count_moves(clip, statistics.palette, statistics.moves)
+            for frame in clip[::4]:
+                count_covers(find_regions(frame, statistics.palette), statistics.covers)
         for frame in frames:
             count_contacts(frame, statistics)
         sample = np.ascontiguousarray(frames[:: -(-len(frames) // LOOK_FRAMES)])
@@ -82,9 +86,9 @@ class ScreenAutoencoder(nn.Module):
         sprites, _, scenery, sheet = self.screen.split(latents.detach().float().nan_to_num().int().cpu())
         if scenery is None or sheet is None:
             raise UserError("These latents are compact, and have no pixels to draw. Use those of `encode`.")
-        canvas, pixels = scenery.numpy() % CODES, self.looks.get().pixels
+        canvas, looks = scenery.numpy() % CODES, self.looks.get()
         for frame, rows, own in zip(canvas, sprites.contiguous().numpy(), sheet.contiguous().numpy(), strict=True):
-            draw_sprites(frame, rows, own, pixels)
+            draw_sprites(frame, rows, own, looks)
         height, width, channels = self.frame_shape
         frames = _RGB.take(canvas[:, :height, :width], 0)[..., : 3 if channels >= 3 else 1]
         frames = np.pad(frames, ((0, 0), (0, 0), (0, 0), (0, channels - frames.shape[3])), constant_values=255)

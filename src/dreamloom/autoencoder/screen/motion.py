@@ -10,7 +10,7 @@ TABLES = LEVELS + 2  # They are also counted by their exact place, under two has
 RESTING_STEPS = 300  # A region that leaves its place less often than this is scenery while it is there.
 MAX_SIDE = 56  # A larger region is scenery.
 MAX_MOVE = 24  # pixels in one step
-CROWD = 8  # More regions of one colour than this, with the same shift, are likely scenery that scrolls.
+CROWD = 8  # More regions of one colour or size than this, with the same shift, are likely scenery that scrolls.
 PRIOR_RATE, PRIOR_STEPS = 0.25, 6.0
 RESHAPING = 0.25  # the evidence of a region that changes in place
 MAX_COMPARED = 1024  # changed regions in a pair of frames
@@ -22,7 +22,7 @@ def bucket(first: int, second: int) -> int:
 
 
 @native
-def _bucket_at(boxes: np.ndarray, region: int, level: int) -> int:
+def bucket_at(boxes: np.ndarray, region: int, level: int) -> int:
     height, width = boxes[region, BOTTOM] - boxes[region, TOP], boxes[region, RIGHT] - boxes[region, LEFT]
     detail = 0
     if level == 1:
@@ -35,7 +35,7 @@ def _bucket_at(boxes: np.ndarray, region: int, level: int) -> int:
 
 
 @native
-def _is_small(boxes: np.ndarray, region: int) -> bool:
+def is_small(boxes: np.ndarray, region: int) -> bool:
     return max(boxes[region, BOTTOM] - boxes[region, TOP], boxes[region, RIGHT] - boxes[region, LEFT]) <= MAX_SIDE
 
 
@@ -50,10 +50,10 @@ def move_rates(boxes: np.ndarray, counts: np.ndarray) -> np.ndarray:
     for region in range(len(boxes)):
         prior, rests = PRIOR_RATE, True
         for level in range(LEVELS, TABLES):
-            index = _bucket_at(boxes, region, level)
+            index = bucket_at(boxes, region, level)
             rests &= counts[level, index, 1] > RESTING_STEPS * (counts[level, index, 0] + 1)
-        for level in range(LEVELS * (_is_small(boxes, region) and not rests)):
-            index = _bucket_at(boxes, region, level)
+        for level in range(LEVELS * (is_small(boxes, region) and not rests)):
+            index = bucket_at(boxes, region, level)
             rate = (counts[level, index, 0] + PRIOR_STEPS * prior) / (counts[level, index, 1] + PRIOR_STEPS)
             if level:
                 rates[region] = max(rates[region], rate)
@@ -69,7 +69,7 @@ def _changed(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     for region in range(len(boxes)):
         while start < len(others) and others[start, TOP] < boxes[region, TOP]:
             start += 1
-        changed[region], other = _is_small(boxes, region), start
+        changed[region], other = is_small(boxes, region), start
         while changed[region] and other < len(others) and others[other, TOP] == boxes[region, TOP]:
             differences = 0
             for column in (LEFT, BOTTOM, RIGHT, COLOUR):
@@ -102,7 +102,8 @@ def _moves(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     for index, region in enumerate(gone):
         alike = 0
         for place, other in enumerate(gone):
-            alike += shifts[place] == shifts[index] and before[other, COLOUR] == before[region, COLOUR]
+            similar = before[other, COLOUR] == before[region, COLOUR] or before[other, AREA] == before[region, AREA]
+            alike += similar and shifts[place] == shifts[index]
         moves[region] *= min(1.0, CROWD / alike) ** 4
     return moves
 
@@ -115,7 +116,7 @@ def count_moves(clip: np.ndarray, palette: np.ndarray, counts: np.ndarray) -> No
         before, after = after, find_regions(clip[t], palette).boxes
         moves = _moves(before, after)
         for region in range(len(before)):
-            for level in range(TABLES * _is_small(before, region)):
-                index = _bucket_at(before, region, level)
+            for level in range(TABLES * is_small(before, region)):
+                index = bucket_at(before, region, level)
                 counts[level, index, 0] += moves[region]
                 counts[level, index, 1] += 1

@@ -10,6 +10,7 @@ from dreamloom.nn.screen import BASE, LOOKS, pack, unpack
 REACH = 24  # the largest move, in pixels
 MOVES = 2 * REACH + 1
 KEY = 32
+GROUP = 16  # classes
 HINTS = 3  # moves that get a learned bonus: the last one, its opposite and the one before
 NEAR = 3  # cells along each side of the scenery that a sprite reads and changes
 
@@ -17,8 +18,17 @@ NEAR = 3  # cells along each side of the scenery that a sprite reads and changes
 def draw(logits: Tensor, uniform: Tensor) -> Tensor:
     """Sample from logits [classes, ...] by the inverse CDF, in float32, since bfloat16 rounds rare classes away."""
     logits = logits.float()
-    cdf = (logits - logits.amax(0)).clamp(min=-40).exp().cumsum(0)  # Denormals are slow.
-    return (cdf[:-1] < uniform * cdf[-1]).sum(0)
+    weights = (logits - logits.amax(0)).clamp_(min=-40).exp_()  # Denormals are slow.
+    if len(weights) % GROUP:
+        cdf = weights.cumsum(0)
+        return (cdf[:-1] < uniform * cdf[-1]).sum(0)
+    groups = weights.unflatten(0, (-1, GROUP))  # Finding the group first spares most of the running sums.
+    cdf = groups.sum(1).cumsum(0)
+    target = uniform * cdf[-1]
+    group = (cdf[:-1] < target).sum(0, keepdim=True)
+    within = groups.gather(0, group[None].expand(1, *groups.shape[1:]))[0].cumsum(0)
+    below = target - cdf.gather(0, group)[0] + within[-1]
+    return GROUP * group[0] + (within[:-1] < below.minimum(within[-1])).sum(0)
 
 
 def _scores(layer: nn.Linear, hidden: Tensor) -> Tensor:

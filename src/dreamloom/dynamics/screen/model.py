@@ -1,5 +1,6 @@
 """A world model for the whole of a flat-colour screen."""
 
+import functools
 import math
 
 import torch
@@ -16,12 +17,13 @@ from dreamloom.dynamics.screen.scenery import Causes, SceneryDynamics, scrolling
 from dreamloom.dynamics.screen.sprites import BIRTHS, DRAWS, EVENT, Events, Reading, SpriteDynamics
 from dreamloom.dynamics.screen.tracking import advance, match
 from dreamloom.nn.blocks import masked_mean
-from dreamloom.nn.screen import BASE, CHANNELS, POSITION, SOURCE, ScreenLatent, ScreenLayout
+from dreamloom.nn.screen import BASE, CHANNELS, LOOK, POSITION, SOURCE, ScreenLatent, ScreenLayout
 from dreamloom.nn.tracks import HIDDEN, HISTORY, OVERVIEW, TRACK, VIEW, Scene, cell_features, cells_around
 
 WHOLE_SEQUENCES = 2  # of each batch, on whose pixels the scenery's dynamics train
 CONTROL_FRAMES = 32  # of each batch, on which the player finder trains
 OUTCOME_WEIGHT = 2.0
+FRAME_COST = 5  # of a frame without sprites, in sprites
 
 
 class ScreenWorldModel(nn.Module, WorldModel):
@@ -43,6 +45,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
         context_noise: Weight = 0.05,
         temperature: Positive = 0.6,
         steps: Length = 4,
+        crowd: Positive = 8,
     ) -> None:
         super().__init__()
         screen = spec.observations[spec.cameras[0]].shape[:2]
@@ -59,7 +62,8 @@ class ScreenWorldModel(nn.Module, WorldModel):
             noise_shape=(self.layout.slots + BIRTHS + 1, DRAWS),
             burn_in=context - 1,
             whole_sequences=WHOLE_SEQUENCES,
-            update_seconds=0.03,
+            update_seconds=0.15,
+            batch_share=functools.partial(_batch_share, self.layout, crowd),
         )
 
     def initial_state(self, batch: int, scene: State) -> State:
@@ -184,6 +188,12 @@ class ScreenWorldModel(nn.Module, WorldModel):
 
     def _with_action(self, actions: Tensor, action: Tensor) -> Tensor:
         return torch.cat([action, actions], 1)[:, : actions.shape[1]]
+
+
+def _batch_share(layout: ScreenLayout, crowd: float, latents: Tensor) -> float:
+    """The cost grows with the sprites, so batches shrink where the mean frame has more than `crowd` of them."""
+    sprites = (layout.split(latents).sprites[..., LOOK] > 0).sum().item() / len(latents)
+    return min((FRAME_COST + crowd) / (FRAME_COST + sprites), 1.0)
 
 
 def _overview(cells: Tensor) -> Tensor:

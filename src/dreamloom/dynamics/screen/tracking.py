@@ -34,7 +34,7 @@ def match(tracks: Tensor, sprites: Tensor) -> tuple[Tensor, Tensor]:
     found = torch.zeros_like(left)
     for attempt in range(2):
         costs = costs + 1e4 * (found[..., None] | ~left[:, None]) if attempt else costs
-        (cost, best), suitor = costs.min(2), costs.argmin(1)
+        (cost, best), suitor = costs.min(2), costs.min(1).indices
         mutual = (suitor.gather(1, best) == numbers) & (cost < MAX_COST)
         partner, found = best.where(mutual, partner), found | mutual
         left = left & ~(mutual.gather(1, suitor) & (best.gather(1, suitor) == numbers))
