@@ -1,7 +1,6 @@
 """Proximal policy optimisation (Schulman et al., 2017) on imagined steps, with replayed ones beside them."""
 
 import math
-import os
 
 import torch
 from torch import Tensor
@@ -18,7 +17,6 @@ from dreamloom.policy.sprites import SpriteActorCritic
 
 CLIP = 0.3  # of the probability ratio
 PASSES = 2  # over each pool
-SIL = float(os.environ.get("SIL", 1))
 
 
 class Ppo(Pooled):
@@ -63,7 +61,7 @@ class Ppo(Pooled):
         imagined = parts[0]["advantage"][parts[0]["counted"]]
         parts[0]["advantage"] -= imagined.mean()
         for part in parts[1:]:
-            part["advantage"] = SIL * part["advantage"].relu()
+            part["advantage"] = part["advantage"].relu()
         pool = concatenate(parts)
         rows = pool.pop("counted").nonzero()[:, 0]
         scale = agent.policy.adapt(pool["features"], pool.pop("outcome")[rows])
@@ -79,6 +77,7 @@ class Ppo(Pooled):
         if hidden is None:
             hidden = self._hidden(features).unflatten(0, (len(segments.rewards), -1))
         value, rewards, ended = policy.value(hidden), segments.rewards.T, segments.continues.T == 0
+        rewards = rewards - settings.termination_penalty * ended.float()
         later, never = value.T[1:] * segments.continues.T, torch.zeros_like(ended)
         returns = lambda_returns(rewards, later, ended, never, settings.gamma, settings.return_lambda).T
         field = self.agent.spec.action

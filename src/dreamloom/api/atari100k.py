@@ -45,7 +45,7 @@ def run_suite(
             }
             threads = max(torch.get_num_threads() // max(min(jobs, len(commands)), 1), 1)
             suite.run_processes(commands, jobs, {"OMP_NUM_THREADS": str(threads)}, lambda each: _record(each, threads))
-            return _conclude(entries, out, off_protocol)
+            return _conclude(entries, out, off_protocol, config.eval.episodes)
 
 
 def _games(text: str | None) -> list[str]:
@@ -63,20 +63,28 @@ def _record(entry: Entry, threads: int) -> None:
     saved = max(path.stat().st_mtime for path in Checkpoints(entry.path / "checkpoints").paths())
     minutes = (scores["train_seconds"] + time.time() - saved) / 60
     result = {"game": entry.task, "seed": entry.seed, "score": scores["return_mean"], "minutes": minutes}
-    entry.write_result(result | {"env_steps": scores["env_steps"], "threads": threads})
+    counts = {"env_steps": scores["env_steps"], "episodes": scores["episodes"], "threads": threads}
+    entry.write_result(result | counts)
 
 
 def _mark(off_protocol: Sequence[str]) -> str:
     return f"Off the Atari 100k protocol: {'; '.join(off_protocol)}."
 
 
-def _conclude(entries: Sequence[Entry], out: Path, off_protocol: list[str]) -> str:
+def _conclude(entries: Sequence[Entry], out: Path, off_protocol: list[str], episodes: int) -> str:
     suite.require_finished(entries)
     scores: dict[str, dict[int, float]] = defaultdict(dict)
     minutes, results = defaultdict(list), [entry.read_result("minutes") for entry in entries]
     for entry, result in zip(entries, results, strict=True):
         scores[entry.task][entry.seed] = result["score"]
         minutes[entry.task].append(result["minutes"])
+    cut = {
+        entry.task
+        for entry, result in zip(entries, results, strict=True)
+        if result.get("episodes", episodes) < episodes
+    }
+    if cut:
+        off_protocol = [*off_protocol, f"eval.max_seconds cut the evaluation short in {', '.join(sorted(cut))}"]
     summary = summarise({game: list(by_seed.values()) for game, by_seed in scores.items()})
     found = {"runs": results, "off_protocol": off_protocol} | {name: each._asdict() for name, each in summary.items()}
     text = table(scores, minutes) + (f"\n\n{_mark(off_protocol)}" if off_protocol else "")

@@ -364,6 +364,7 @@ class AgentConfig(Section):
     uncertainty_penalty: Weight = 0.0
     pool_size: Samples = 16384
     replayed_share: Fraction = 0.0
+    termination_penalty: Weight = 0.0
     return_steps: Length = 3
     expansion_steps: Natural = 0
     pessimism: Weight = 0.25

@@ -34,7 +34,7 @@ SHAPE_WEIGHT = 0.3
 
 
 class ObjectWorldModel(nn.Module):
-    """Predicts whether each object vanishes, moves or is placed placement. The scenery is copied unchanged.
+    """Predicts whether each object vanishes, moves or is placed anew. The scenery is copied unchanged.
 
     A move is categorical over whole pixels, since regression averages a bounce with a miss and its errors add up.
     Moves are sampled at `temperature`. At 1, model error adds noise that hinders policy learning. Near 0, the policy

@@ -125,7 +125,12 @@ def track_features(tracks: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
-def cells_around(position: Tensor, side: int, rows: int, columns: int) -> Tensor:
-    """Return the flat indices [side², M] of the cells around pixels [2, M]. Cells at the edge repeat."""
-    y, x = (position / CELL).floor().long()[:, None] + torch.arange(side, device=position.device)[:, None] - side // 2
+def cells_around(sprites: Tensor, side: int, rows: int, columns: int) -> Tensor:
+    """Return the flat indices [side², M] of each sprite's centre cell and of the rings around its box, for [C, M].
+
+    Cells at the screen's edge repeat.
+    """
+    rings = torch.arange(side, device=sprites.device)[:, None] - side // 2
+    offsets = CELL * rings + (half_sizes(sprites)[:, None] - CELL * 0.75).relu() * rings.sign()
+    y, x = ((sprites[POSITION, None] + offsets) / CELL).floor().long()
     return (y.clamp(0, rows - 1)[:, None] * columns + x.clamp(0, columns - 1)).flatten(0, 1)

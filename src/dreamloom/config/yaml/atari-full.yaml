@@ -1,18 +1,18 @@
-# The recipe atari with about four times the training.
+# The recipe atari with more training and the benchmark's evaluation, in half an hour of one core.
 recipe: atari
 
 agent:
   round_steps: 3000
-  refit_rounds: [6, 15]
-  world_model_updates: 150
-  policy_updates: 70
+  refit_rounds: [6, 16]
+  world_model_updates: 68
+  policy_updates: 192
 
 stage_2:
   training:
-    scheduler: {decay_end_epoch: 35}
+    scheduler: {decay_end_epoch: 37}
 
 policy:
   training:
     scheduler: {decay_end_epoch: 31}
 
-eval: {episodes: 32}
+eval: {episodes: 100, max_seconds: 300, random_episodes: 8}

@@ -1,22 +1,20 @@
-# The recipe atari-full with larger networks and batches, compiled into CUDA graphs on one GPU.
+# The recipe atari-full with larger networks and batches, on one GPU.
 recipe: atari-full
 
-agent: {world_model_updates: 500, policy_updates: 120}
-
-stage_1:
-  params: {slots: 24}
+agent: {world_model_updates: 250, policy_updates: 256, pool_size: 65536}
 
 stage_2:
-  params: {width: 1024, depth: 4}
+  params: {width: 256, depth: 4}
   training:
-    batch_size: 1024
+    batch_size: 512
     ema_decay: 0.98
-    scheduler: {base_lr: 4.0e-3, final_lr: 6.0e-4}
+    scheduler: {base_lr: 6.0e-3, final_lr: 9.0e-4}
 
 policy:
-  params: {width: 512}
+  params: {width: 384, sprite_width: 128}
   training:
-    batch_size: 4096
-    scheduler: {base_lr: 4.0e-3, final_lr: 1.0e-3}
+    batch_size: 8192
 
-training: {device: cuda, precision: bf16, cuda_graphs: true}
+training: {device: cuda, precision: bf16}
+
+eval: {max_seconds: null}

@@ -21,7 +21,8 @@ agent:
   pool_size: 8192
   replayed_share: 0.2
   value_weight: 0.5
-  entropy_weight: 0.035
+  entropy_weight: 0.015
+  termination_penalty: 1
   horizon: 16
   gamma: 0.98
   return_lambda: 0.85
@@ -45,7 +46,7 @@ policy:
     batch_size: 1024
     ema_decay: 0.98
     optimizer: {type: gmuon, momentum: 0.7, adamw_lr: 1.5e-3, weight_decay: 0.05}
-    scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 19, base_lr: 7.0e-3, final_lr: 1.5e-3}
+    scheduler: {type: linear, warmup_epochs: 0, decay_end_epoch: 19, base_lr: 5.0e-3, final_lr: 1.0e-3}
 
 training:
   image_size: 210

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.nn.blocks import zeroed
+from dreamloom.nn.packing import Packing
 from dreamloom.nn.screen import BASE, LOOKS, pack, unpack
 
 REACH = 24  # the largest move, in pixels
@@ -68,26 +69,30 @@ def move_class(pixels: Tensor) -> Tensor:
 
 
 class CellHead(nn.Module):
-    """Whether each cell near a sprite changes, and by how much. So a pellet that was eaten is gone from the map."""
+    """Whether each cell near a sprite changes, and by how much. So a pellet that was eaten is gone from the map.
 
-    def __init__(self, width: int) -> None:
+    `near` [M, side²] holds flat indices into the batch's cells, and `events` [M, width] what happened there.
+    """
+
+    def __init__(self, width: int, side: int) -> None:
         super().__init__()
-        self.changes, self.amounts = nn.Linear(width, NEAR**2), nn.Linear(width, 4 * NEAR**2)
+        self.changes, self.amounts = nn.Linear(width, side**2), nn.Linear(width, 4 * side**2)
         nn.init.constant_(self.changes.bias, -3)
 
-    def errors(self, events: Tensor, before: Tensor, after: Tensor) -> Tensor:
-        """Return each sprite's loss, for cells [M, NEAR²] as words."""
+    def forward(self, events: Tensor, near: Tensor, valid: Tensor, before: Tensor, cells: Tensor) -> Tensor:
+        """Return `cells` with the likely changes to those of `before`."""
+        changed = (self.changes(events) > 0) & valid[:, None]
+        writers, flat = Packing(changed.any(1)[None]), F.pad(cells.flatten(), (0, 1))
+        events, near, changed = (writers.take(each[None]) for each in (events, near, changed))
+        words = pack((unpack(before.flatten()[near]) + 8 * self._amounts(events)).round().clamp(0, BASE - 1))
+        return flat.scatter(0, near.where(changed, flat.shape[0] - 1).flatten(), words.flatten())[:-1].view_as(cells)
+
+    def errors(self, events: Tensor, near: Tensor, before: Tensor, after: Tensor) -> Tensor:
+        before, after = before.flatten()[near], after.flatten()[near]
         changed, amounts = (before != after).float(), (unpack(after) - unpack(before)) / 8
         error = F.smooth_l1_loss(self._amounts(events), amounts, reduction="none", beta=0.2).sum(2) * changed
-        return (
-            error + F.binary_cross_entropy_with_logits(self.changes(events).float(), changed, reduction="none")
-        ).sum(1)
-
-    def changed(self, events: Tensor) -> Tensor:
-        return self.changes(events) > 0
-
-    def apply_to(self, events: Tensor, before: Tensor) -> Tensor:
-        return pack((unpack(before) + 8 * self._amounts(events)).round().clamp(0, BASE - 1))
+        error = error + F.binary_cross_entropy_with_logits(self.changes(events).float(), changed, reduction="none")
+        return error.mean(1)
 
     def _amounts(self, events: Tensor) -> Tensor:
         return self.amounts(events).float().unflatten(1, (-1, 4))

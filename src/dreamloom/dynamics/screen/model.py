@@ -178,7 +178,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
     def _state(self, tracks: Tensor, cells: Tensor, actions: Tensor, overview: Tensor | None = None) -> State:
         overview = _overview(cells) if overview is None else overview
         scene = Scene(tracks, self.player(tracks), cells, overview, actions)
-        around = cells_around(scene.player_track[:, POSITION].T, VIEW, *cells.shape[1:])
+        around = cells_around(scene.player_track.T, VIEW, *cells.shape[1:])
         return {"features": scene._replace(view=cells.flatten(1).gather(1, around.T)).join(), "cells": cells}
 
     def _states(self, tracks: Tensor, cells: Tensor, actions: Tensor) -> State:

@@ -24,6 +24,7 @@ from dreamloom.nn.tracks import (
     OVERVIEW,
     STEP,
     TRACK_FEATURES,
+    VIEW,
     Scene,
     cell_features,
     cells_around,
@@ -42,6 +43,7 @@ PARENT_REACH = 16  # pixels. A new sprite with no track this near comes from a *
 EVENT = 64  # features of what happened to a sprite
 DRAWS = 4  # uniform numbers for each track or birth
 ACTION_GAIN = 2.0
+ATTENDED = 4  # A crowd weighs as much as this many sprites, so that the player and the reward are still learned.
 
 
 class Reading(NamedTuple):
@@ -49,9 +51,11 @@ class Reading(NamedTuple):
 
     packing: Packing
     tracks: Tensor  # [TRACK, M]
-    near: Tensor  # [M, NEAR²], flat indices into the batch's cells
     hidden: Tensor  # [M, width]
     context: Tensor  # [B, width]
+    is_player: Tensor  # [M]
+    near: Tensor  # [M, NEAR²], flat indices into the batch's cells
+    view: Tensor  # [B, VIEW²], the same around the player
 
 
 class Events(NamedTuple):
@@ -75,7 +79,7 @@ class SpriteDynamics(nn.Module):
         self.looks = zeroed(nn.Embedding(2 * LOOKS, size))  # the present one, and the previous one
         actions = (HISTORY + 1) * action_width
         self.actions = nn.Linear(actions, size, bias=False)
-        self.context = mlp(2 * size + actions + 4 * math.prod(OVERVIEW), size, 1)
+        self.context = mlp(2 * size + actions + 4 * (VIEW**2 + math.prod(OVERVIEW)), size, 1)
         self.broadcast = nn.Linear(size, size, bias=False)
         self.layers = nn.ModuleList(nn.Linear(size, size) for _ in range(max(depth - 1, 1)))
         self.keys, self.shape_keys = zeroed(nn.Embedding(LOOKS, KEY + 1)), nn.Linear(LOOK_FEATURES, KEY + 1)
@@ -90,7 +94,7 @@ class SpriteDynamics(nn.Module):
         self.child_look, self.child_move = LookHead(size), MoveHead(size)
 
         self.event, self.event_looks = nn.Linear(size + 4, EVENT), zeroed(nn.Embedding(2 * LOOKS, EVENT))
-        self.cells = CellHead(EVENT)
+        self.cells, self.view_cells = CellHead(EVENT, NEAR), CellHead(size + EVENT, VIEW)
         self.register_buffer("shapes", torch.zeros(LOOKS, 4))  # of the looks that training has seen
 
     def read(self, scene: Scene, cells: Tensor, action: Tensor, noisy: bool = False) -> Reading:
@@ -101,7 +105,7 @@ class SpriteDynamics(nn.Module):
         own, boxes = track_features(tracks), motion(tracks)
         is_player = packing.slot == packing.spread(scene.player[:, 0])
         from_player = _relation(boxes, motion(scene.player_track.T).index_select(1, packing.frame)) * ~is_player
-        near = cells_around(boxes[:2], NEAR, *cells.shape[1:]) + packing.frame * (cells.shape[1] * cells.shape[2])
+        near = cells_around(tracks, NEAR, *cells.shape[1:]) + packing.frame * (cells.shape[1] * cells.shape[2])
         parts = [own, is_player[None].float(), from_player, cell_features(cells.flatten()[near])]
         inputs = torch.cat([*parts, *self._neighbours(padded, packing, boxes, own)])
         if noisy and self.input_noise:
@@ -110,19 +114,20 @@ class SpriteDynamics(nn.Module):
         looks = self.looks(tracks[LOOK].long()) + self.looks(tracks[LAST_LOOK].long() + LOOKS)
         hidden = F.silu(self.inputs(inputs.T) + looks + packing.spread(self.actions(actions)))
         pooled = F.layer_norm(packing.sum(hidden), hidden.shape[1:])
-        context = self.context(
-            torch.cat([pooled, packing.sum(hidden * is_player[:, None]), actions, scene.overview], 1)
-        )
+        player, scenery = packing.sum(hidden * is_player[:, None]), cell_features(scene.view.T.contiguous()).T
+        context = self.context(torch.cat([pooled, player, actions, scenery, scene.overview], 1))
         shared = packing.spread(self.broadcast(context))
         for index, layer in enumerate(self.layers):
             hidden = hidden + F.silu(layer(hidden) if index else layer(hidden) + shared)
-        return Reading(packing, tracks, near.T, hidden, context)
+        frames = torch.arange(cells.shape[0], device=cells.device)
+        view = cells_around(scene.player_track.T, VIEW, *cells.shape[1:]) + frames * (cells.shape[1] * cells.shape[2])
+        return Reading(packing, tracks, hidden, context, is_player, near.T, view.T)
 
     def loss(
         self, reading: Reading, matched: Tensor, fresh: Tensor, cells: Tensor, later: Tensor
     ) -> tuple[Metrics, Events]:
         """Return each frame's loss terms [B], given its next sprites from `match`, and its cells now and `later`."""
-        packing, tracks, near, hidden, _ = reading
+        packing, tracks, hidden = reading[:3]
         fresh = F.pad(fresh, (0, 0, 0, BIRTHS))[:, :BIRTHS]
         following = packing.take(matched[:, : packing.mask.shape[1]]).T
         births = Packing(fresh[..., LOOK] > 0)
@@ -137,9 +142,12 @@ class SpriteDynamics(nn.Module):
             "fate": F.binary_cross_entropy_with_logits(fate[:, 0], visible.float(), reduction="none"),
             "look": _surprise(self.look(hidden, *keys, tracks[LOOK].long()), look) * visible,
             "move": _surprise(self.move(hidden, look, _hints(tracks)), move_class(move)).sum(0) * visible,
-            "cells": 0.1 * self.cells.errors(events.tracks, cells.flatten()[near], later.flatten()[near]),
+            "cells": self.cells.errors(events.tracks, reading.near, cells, later),
         }
-        terms = dict(zip(terms, packing.sum(torch.stack(list(terms.values()), 1)).unbind(1), strict=True))
+        share = (ATTENDED / packing.mask.sum(1)).clamp(max=1)
+        weighted = torch.stack(list(terms.values()), 1) * packing.spread(share).where(~reading.is_player, 1)[:, None]
+        terms = dict(zip(terms, packing.sum(weighted).unbind(1), strict=True))
+        terms["cells"] = terms["cells"] + 2 * self.view_cells.errors(events.summary, reading.view, cells, later)
 
         counts, origins, places = self._birth_logits(reading, fate)
         distances = (births.spread(places) - born[POSITION].T[:, None]).abs().amax(2)
@@ -152,14 +160,14 @@ class SpriteDynamics(nn.Module):
             self.child_look(child, *keys, parent_look), child_look
         )
         error = error + _surprise(self.child_move(child, child_look), move_class(born[POSITION] - place)).sum(0)
-        terms["births"] = _surprise(counts.T, births.mask.sum(1)) + 0.5 * births.sum(error[:, None])[:, 0]
+        terms["births"] = share * (_surprise(counts.T, births.mask.sum(1)) + 0.5 * births.sum(error[:, None])[:, 0])
         return terms, events
 
     def sample(
         self, reading: Reading, cells: Tensor, uniform: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor, Tensor, Events]:
         """Return the next sprites as from `match`, and the next cells. `uniform` is [B, K + BIRTHS + 1, DRAWS]."""
-        packing, tracks, _, hidden, _ = reading
+        packing, tracks, hidden = reading[:3]
         slots, keys, own = packing.mask.shape[1], self._keys(), tracks[LOOK].long()
         draws, fate = packing.take(uniform[:, :slots]).T, self.fate(hidden).float()
         look = draw(self.look(hidden, *keys, own), draws[0]) * (draws[1] < fate[:, 0].sigmoid())
@@ -179,13 +187,14 @@ class SpriteDynamics(nn.Module):
 
         events = self._events(reading, look, move, births, child_look)
         matched = F.pad(packing.put(following.T), (0, 0, 0, uniform.shape[1] - BIRTHS - 1 - slots))
-        return matched, fresh, self._changed_cells(reading, events, cells), events
+        later = self.view_cells(events.summary, reading.view, packing.mask.any(1), cells, cells)
+        return matched, fresh, self.cells(events.tracks, reading.near, packing.valid, cells, later), events
 
     @torch.no_grad()
     def control(self, scene: Scene, cells: Tensor, action: Tensor) -> Tensor:
         """Return how far each track's next look and move differ under another frame's actions, [B, K] in 0 to 3."""
         both = Scene(*(torch.cat([each, each]) for each in scene))._replace(actions=_with_others(scene.actions))
-        packing, tracks, _, hidden, _ = self.read(both, torch.cat([cells, cells]), _with_others(action))
+        packing, tracks, hidden = self.read(both, torch.cat([cells, cells]), _with_others(action))[:3]
         own = tracks[LOOK].long()
         looks, moves = self.look(hidden, *self._keys(), own), self.move(hidden, own, _hints(tracks))
         roots = torch.cat([looks.softmax(0), moves.softmax(0).flatten(0, 1)]).sqrt()
@@ -244,13 +253,6 @@ class SpriteDynamics(nn.Module):
         each = F.silu(self.event(torch.cat([reading.hidden, changes.T], 1)) + 4 * self.event_looks(look))
         total = reading.packing.sum(each) + births.sum(4 * self.event_looks(child_look + LOOKS))
         return Events(each, torch.cat([reading.context, total], 1))
-
-    def _changed_cells(self, reading: Reading, events: Events, cells: Tensor) -> Tensor:
-        changed = self.cells.changed(events.tracks) & reading.packing.valid[:, None]
-        writers, flat = Packing(changed.any(1)[None]), F.pad(cells.flatten(), (0, 1))
-        near, changed = writers.take(reading.near[None]), writers.take(changed[None])
-        words = self.cells.apply_to(writers.take(events.tracks[None]), flat[near])
-        return flat.scatter(0, near.where(changed, flat.shape[0] - 1).flatten(), words.flatten())[:-1].view_as(cells)
 
 
 def _relation(boxes: Tensor, others: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ OFF_POLICY_KEYS = ("return_steps", "expansion_steps", "pessimism", "action_sprea
 OWN_KEYS = {
     Pooled: ("pool_size",),
     OffPolicy: OFF_POLICY_KEYS,
-    Ppo: ("replayed_share",),
+    Ppo: ("replayed_share", "termination_penalty"),
     Cloning: ("improvement_start", "improved_share", "candidates"),
 }
 IMPORT_FOLDER = "import"
