@@ -54,7 +54,7 @@ def config_of(*overrides, recipe="atari", smoke=False):
         ("sampler.method=huen", "Did you mean 'heun'?"),
         ("stage_1.training.scheduler={warmup_steps: 9, decay_end_steps: 3}", "before its warm-up ends"),
         ("stage_2.params.width=0", "stage_2.params.width must be at least 1"),
-        ("stage_2.target=mpl", "stage_2.target must be joint or objects or mlp"),
+        ("stage_2.target=mpl", "stage_2.target must be joint or screen or objects or mlp"),
         ("stage_2.target=toys.Dot", "no torch.nn.Module subclass 'Dot'"),
         ("stage_2.target=torch.nn.SiLU", "lacks context, loss, predict"),
         ("stage_2.ckpt=nowhere.safetensors", "does not exist"),

@@ -45,7 +45,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
         context_noise: Weight = 0.05,
         temperature: Positive = 0.6,
         steps: Length = 4,
-        crowd: Positive = 8,
+        crowd: Length = 8,
     ) -> None:
         super().__init__()
         screen = spec.observations[spec.cameras[0]].shape[:2]
@@ -190,7 +190,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
         return torch.cat([action, actions], 1)[:, : actions.shape[1]]
 
 
-def _batch_share(layout: ScreenLayout, crowd: float, latents: Tensor) -> float:
+def _batch_share(layout: ScreenLayout, crowd: int, latents: Tensor) -> float:
     """The cost grows with the sprites, so batches shrink where the mean frame has more than `crowd` of them."""
     sprites = (layout.split(latents).sprites[..., LOOK] > 0).sum().item() / len(latents)
     return min((FRAME_COST + crowd) / (FRAME_COST + sprites), 1.0)
