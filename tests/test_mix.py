@@ -1,15 +1,20 @@
 """Weighted mixes of recordings, and fine-tuning on new ones."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
-from clips import train_warp, warp_settings, write_lerobot, write_robots
+from clips import numbered, train_warp, warp_settings, write_lerobot, write_robots, write_trajectory
 from helpers import cli
 
 import dreamloom
 from dreamloom import UserError
 from dreamloom.api.export.folder import export
+from dreamloom.config.schema import DatasetConfig
 from dreamloom.data.store import EpisodeStore
+from dreamloom.recordings.importer import import_episodes
+from dreamloom.recordings.survey import Survey
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +48,20 @@ def test_a_store_or_a_missing_folder_in_a_mix_is_named(robots, tmp_path):
         mix = [{"data_dir": str(robots)}, {"data_dir": str(tmp_path / name)}]
         with pytest.raises(UserError, match=message):
             dreamloom.train("video", {"dataset.mix": mix}, tmp_path / "run")
+
+
+@pytest.mark.parametrize("strict", [(True, False), (False, True)])
+def test_each_set_of_a_mix_is_imported_as_strictly_as_it_asks(tmp_path, strict):
+    for folder in ("first/a", "first/b", "second/a"):
+        write_trajectory(tmp_path / folder, np.eye(3)[:2], [numbered(0), numbered(1)])
+    (tmp_path / "first/b/1.jpg").write_bytes(b"cut")  # Only the import reads this frame.
+    mix = [
+        DatasetConfig(data_dir=str(tmp_path / name), strict=each)
+        for name, each in zip(("first", "second"), strict, strict=True)
+    ]
+    survey = Survey(DatasetConfig(mix=mix), 32, lambda *_: None)
+    with pytest.raises(UserError, match=r"1\.jpg cannot be used") if strict[0] else contextlib.nullcontext():
+        assert len(import_episodes(survey, tmp_path / "store", lambda *_: None)) == 2
 
 
 @pytest.mark.slow

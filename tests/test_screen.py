@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from skimage.measure import label, regionprops
 from tiny_runs import SCREEN
+from toys import Catch
 
 import dreamloom
 from dreamloom import UserError
@@ -17,6 +18,8 @@ from dreamloom.autoencoder.screen.model import ScreenAutoencoder
 from dreamloom.autoencoder.screen.regions import CODES, COLOUR, find_regions
 from dreamloom.config.resolve import read_request, resolve
 from dreamloom.core.spec import Field, Spec
+from dreamloom.dynamics.screen.heads import draw
+from dreamloom.dynamics.screen.model import ScreenWorldModel
 from dreamloom.dynamics.screen.scenery import SHIFTS, Causes, SceneryDynamics, scrolling, summarise
 from dreamloom.dynamics.screen.tracking import MAX_HIDDEN, advance, match
 from dreamloom.evaluation.changes import TOLERANCE
@@ -111,6 +114,29 @@ def test_a_track_follows_its_sprite_through_a_flicker_and_then_ends(fitted):
     assert not tracks.any()
 
 
+def test_many_classes_are_sampled_by_their_inverse_cdf():
+    logits, uniform = 3 * torch.randn(48, 1), (torch.arange(2000) + 0.5) / 2000
+    expected = torch.searchsorted(logits[:, 0].softmax(0).cumsum(0), uniform)
+    assert (draw(logits.expand(-1, 2000), uniform) != expected).sum() <= 1  # A draw may lie on a boundary.
+
+
+def test_ground_that_a_sprite_cuts_off_is_no_part_of_it():
+    def tunnel(place):
+        frame = np.full((44, 52, 3), 40, np.uint8)
+        frame[20:30], frame[20:30, place : place + 6] = (220, 180, 80), (72, 44, 0)
+        return frame
+
+    model, clips = ScreenAutoencoder(SPEC), [[tunnel(2 + clip + 2 * t) for t in range(12)] for clip in range(16)]
+    model.fit({"screen": torch.from_numpy(np.array(clips))})
+    assert places(model, encode(model, tunnel(10))[0]) == [[25, 13]]
+
+
+def test_batches_shrink_only_on_a_crowded_screen(fitted):
+    latents = encode(fitted, picture((20, 30), 10))
+    roomy, crowded = (ScreenWorldModel(SPEC, fitted.latent_shape, width=8, crowd=crowd) for crowd in (3, 1))
+    assert roomy.info.batch_share(latents) == 1 and crowded.info.batch_share(latents) == pytest.approx(6 / 7)
+
+
 def test_scenery_learns_to_go_on_scrolling():
     model = SceneryDynamics(ScreenLayout.of(16, 32, 1), 2, 2)
     planes = (torch.rand(8, 16, 32) < 0.3).float() * 30
@@ -169,6 +195,20 @@ def test_an_agent_learns_to_catch_and_its_export_agrees(tmp_path, caplog, monkey
     assert scores["changed_pixels_reproduced"] == 1 and min(scores["changed_pixels_predicted_by_horizon"]) > 0.7
     files = export(run.path, tmp_path / "export", True, False)
     assert {"policy.onnx", "world_model.onnx"} <= {file.name for file in files} and "differs" not in caplog.text
+
+    # The members of `Run` work together through latents, as those of the object models do.
+    env, act, memory, latents = Catch(), run.make_policy(deterministic=True), run.policy.initial_state(1), []
+    frame = env.reset(seed=0)[0]
+    for _ in range(run.world_model.context):
+        latents.append(run.autoencoder.encode({"observation": torch.from_numpy(frame)[None]}))
+        hidden, memory = run.policy({"@latent": latents[-1]}, memory)
+        choice = act(frame)
+        assert choice == run.policy.distribution(hidden).mode.item()
+        before, frame = frame, env.step(choice)[0]
+    actions = torch.eye(3)[choice].expand(1, len(latents), 3)
+    drawn = run.autoencoder.decode(run.world_model.predict(torch.stack(latents, 1), actions).latent)
+    errors = [np.abs(drawn["observation"][0, :40].numpy().astype(int) - each[:40]).max() for each in (frame, before)]
+    assert errors[0] <= TOLERANCE < errors[1]
 
     # A GPU computes on all slots, and a CPU on the used ones.
     model, state = run.world_model, run.simulator.sample_initial(6)

@@ -9,7 +9,7 @@ import numpy as np
 from zlib_ng import zlib_ng as zlib
 
 Chunk = dict[str, Any]
-DamagedChunk = zlib.error
+DamagedChunk: type[Exception] = zlib.error
 LEVEL = 6  # At this level zlib-ng packs game screens three times as fast as zlib, in the same format.
 
 

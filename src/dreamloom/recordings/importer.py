@@ -58,7 +58,7 @@ def import_episodes(survey: Survey, out: Path, tick: Callable[[int, int], None])
             except Unreadable as error:
                 if len(store) > before:
                     store.drop_last()
-                survey.skip(found.entry, found.metadata["name"], error)
+                survey.skip(found.entry, found.metadata["name"], error, found.strict)
     if not len(store):
         raise survey.nothing_readable(survey.path)
     store.sync()

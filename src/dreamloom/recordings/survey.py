@@ -39,6 +39,7 @@ class Found(NamedTuple):
     frames: int
     shapes: dict[str, tuple[int, ...]]  # of each field as it will be stored
     metadata: dict[str, Any]
+    strict: bool  # its set's `dataset.strict`
 
 
 class NoRecordings(UserError):
@@ -63,9 +64,10 @@ class Survey:
         self._digest, self._account, sources = hashlib.sha256(), Account(), []
         self._used, self._unreadable = set[Path](), set[Path]()
         for number, (leaf, _, share) in enumerate(leaves(config, "dataset")):
-            self._strict, mix = leaf.strict, {"set": number, "share": share, "heldout": leaf.heldout}
+            mix = {"set": number, "share": share, "heldout": leaf.heldout}
             params = _with_defaults(leaf.params, config.params)
-            sources += self._read_set(Path(leaf.data_dir or "").expanduser(), params, mix if config.mix else None, tick)
+            path = Path(leaf.data_dir or "").expanduser()
+            sources += self._read_set(path, params, leaf.strict, mix if config.mix else None, tick)
         self.format = " + ".join(dict.fromkeys(source.format for source in sources))
         declared = [source.spaces and source.spaces.spec.to_json() for source in sources]
         shared = sources[0].spaces if declared.count(declared[0]) == len(declared) else None
@@ -103,8 +105,8 @@ class Survey:
             elif self._log_limit and len(self.warnings) == self._log_limit + 1:
                 logger.warning("There is more. 'dreamloom data inspect --json' lists it all.")
 
-    def skip(self, entry: Entry, name: str, error: Unreadable) -> None:
-        self._damaged(error, "the episode of")
+    def skip(self, entry: Entry, name: str, error: Unreadable, strict: bool) -> None:
+        self._damaged(error, strict, "the episode of")
         self.skipped[name] = f"{error.path}: {error.reason}"
         self._unreadable.update(entry.files)
 
@@ -121,12 +123,17 @@ class Survey:
         return np.hstack([np.zeros((steps, 0)), *parts])
 
     def _read_set(
-        self, path: Path, params: DatasetParams, mix: dict[str, Any] | None, tick: Callable[[int, int], None]
+        self,
+        path: Path,
+        params: DatasetParams,
+        strict: bool,
+        mix: dict[str, Any] | None,
+        tick: Callable[[int, int], None],
     ) -> list[Source]:
         """Examine the episodes of one `data_dir`. `mix` describes its part in a mix."""
         self._root = path.parent if path.is_file() else path
         self._calibrations, first, skipped = Calibrations(self._root), len(self.episodes), len(self.skipped)
-        reading = Reading(params, self.warn, self._damaged, self._action_words)
+        reading = Reading(params, self.warn, lambda error: self._damaged(error, strict), self._action_words)
         sources = [each for each in find_sources(path, reading) if each.entries]
         for source in sources:
             self._account.merge(source.account)
@@ -143,9 +150,9 @@ class Survey:
             name = ", ".join(filter(None, ["/".join(entry.path.relative_to(self._root).parts), entry.part])) or "."
             metadata = {"name": f"set {mix['set']}: {name}", "mix": mix} if mix else {"name": name}
             try:
-                self.episodes.append(self._examine(entry, entry.open(), metadata))
+                self.episodes.append(self._examine(entry, entry.open(), metadata, strict))
             except Unreadable as error:
-                self.skip(entry, str(metadata["name"]), error)
+                self.skip(entry, str(metadata["name"]), error, strict)
             tick(done, len(entries))
         if not (episodes := self.episodes[first:]):
             raise self.nothing_readable(path, skipped)
@@ -159,14 +166,14 @@ class Survey:
             self.warn("The recordings have no times, so dataset.params.fps does nothing.")
         return sources
 
-    def _damaged(self, error: Unreadable, what: str = "what cannot be read of") -> None:
-        if self._strict:
+    def _damaged(self, error: Unreadable, strict: bool, what: str = "what cannot be read of") -> None:
+        if strict:
             advice = "Fix or remove it, or drop dataset.strict to skip it"
             raise UserError(f"{error.path} cannot be used: {error.reason}. {advice}.") from None
         self._unreadable.add(Path(error.path))
         self.warn(f"Skipping {what} {error.path}: {error.reason}.")
 
-    def _examine(self, entry: Entry, recording: Recording, metadata: dict[str, Any]) -> Found:
+    def _examine(self, entry: Entry, recording: Recording, metadata: dict[str, Any], strict: bool) -> Found:
         steps, sizes = recording.steps, {name: self._stored_shape(each) for name, each in recording.cameras.items()}
         parts = entry.path.relative_to(self._root).parts
         heldout = recording.heldout or any(SPLITS.get(part.lower(), "train") != "train" for part in parts)
@@ -196,7 +203,7 @@ class Survey:
             self._digest.update(b"" if column is None else column.tobytes())
         self._account.merge(recording.account)
         self._used.update(recording.files, [file] if file else [])
-        return Found(entry, recording.frames, shapes, metadata)
+        return Found(entry, recording.frames, shapes, metadata, strict)
 
     def _stored_shape(self, camera: Camera) -> tuple[int, int, int]:
         """Return the shape with its longer side shrunk to `image_size`, at the same aspect ratio."""

@@ -50,7 +50,8 @@ class ScreenWorldModel(nn.Module, WorldModel):
         super().__init__()
         screen = spec.observations[spec.cameras[0]].shape[:2]
         self.layout, self.action_width = ScreenLayout.from_shape(screen[0], screen[1], latent_shape), spec.action.width
-        self.temperature, self.steps = temperature, steps
+        self.context, self.temperature, self.steps = context, temperature, steps
+        self.noise_shape = (self.layout.slots + BIRTHS + 1, DRAWS)
         self.player = PlayerFinder()
         self.sprites = SpriteDynamics(screen[0], screen[1], self.action_width, width, depth, context_noise)
         self.outcome = RewardTerminationHead(width + EVENT, width)
@@ -59,7 +60,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
             context=context,
             sequence_length=context + steps,
             feature_shape=(1, self.layout.slots * TRACK + sum(Scene.other_sizes(self.action_width))),
-            noise_shape=(self.layout.slots + BIRTHS + 1, DRAWS),
+            noise_shape=self.noise_shape,
             burn_in=context - 1,
             whole_sequences=WHOLE_SEQUENCES,
             update_seconds=0.15,
@@ -92,10 +93,9 @@ class ScreenWorldModel(nn.Module, WorldModel):
     def imagine(
         self, state: State, action: Tensor, *, noise: Tensor | None = None, sample_reward: bool = False
     ) -> tuple[Prediction, State]:
-        assert self.info.noise_shape
         scene, cells, planes = self._scene(state), state["cells"], {}
         if noise is None:
-            uniform = torch.rand(action.shape[0], *self.info.noise_shape, device=action.device)
+            uniform = torch.rand(action.shape[0], *self.noise_shape, device=action.device)
         else:
             uniform = (1 + (noise / math.sqrt(2)).erf()) / 2
         reading = self.sprites.read(scene, cells, action)
@@ -111,6 +111,14 @@ class ScreenWorldModel(nn.Module, WorldModel):
         tracks = advance(scene.tracks, matched, fresh)
         state = self._state(tracks, cells, self._with_action(scene.actions, action), overview) | planes
         return Prediction(state["features"], reward, termination), state
+
+    def predict(
+        self, latents: Tensor, actions: Tensor, sample_reward: bool = False, noise: Tensor | None = None
+    ) -> Prediction:
+        """Sample the next latent from latents [B, T, N, C] and the action taken at each, as window models do."""
+        context = Batch.context(latents, actions[:, :-1], torch.ones_like(latents[:, :, 0, 0], dtype=torch.bool), {})
+        prediction, state = self.imagine(self.start(context), actions[:, -1], noise=noise, sample_reward=sample_reward)
+        return prediction._replace(latent=self.decode(state)[LATENT])
 
     def features(self, state: State) -> Tensor:
         return state["features"]

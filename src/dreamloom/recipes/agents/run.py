@@ -27,6 +27,7 @@ from dreamloom.core.spec import Spec
 from dreamloom.envs.single import Factory
 from dreamloom.evaluation.speed import bench
 from dreamloom.imagination.gym_env import LearnedEnv
+from dreamloom.policy.observing import ObservingPolicy
 from dreamloom.recipes.agents.building import build_agent
 from dreamloom.recipes.agents.evaluator import Evaluator
 from dreamloom.report.charts import agent_charts, loss_charts, read_metrics
@@ -58,6 +59,8 @@ class AgentRun(StoredRun):
         self.world_model = self.agent.modules.get("world_model")
         if self.autoencoder is None and self.world_model is not None:
             self.autoencoder = self.agent.world_model.info.autoencoder
+        if self.policy is not None and self.agent.encoder_info.compact_shape:
+            self.policy = ObservingPolicy(self.policy, self.agent.world_model, self.ctx.spec.action)
 
     def evaluate(self) -> dict[str, Any]:
         scores = self._evaluate(Evaluator(self.ctx, self.agent))
