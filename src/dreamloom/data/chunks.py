@@ -2,15 +2,15 @@
 
 import itertools
 import math
+import zlib
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
-from zlib_ng import zlib_ng as zlib
+from zlib_ng import zlib_ng
 
 Chunk = dict[str, Any]
-DamagedChunk: type[Exception] = zlib.error
-LEVEL = 6  # At this level zlib-ng packs game screens three times as fast as zlib, in the same format.
+LEVEL = 6  # At this level zlib-ng packs game screens about three times as fast as zlib, in the same format.
 
 
 def pack(arrays: Mapping[str, np.ndarray]) -> tuple[Chunk, list[Any]]:
@@ -25,7 +25,7 @@ def pack(arrays: Mapping[str, np.ndarray]) -> tuple[Chunk, list[Any]]:
         if array.ndim <= 2 or (array.dtype != np.uint8 and array.ndim != 4):
             payload.append(array.tobytes())
         elif _compresses_well(array[0]):  # Each frame is compressed alone, for random access.
-            payload += [zlib.compress(frame.tobytes(), LEVEL) for frame in array]
+            payload += [zlib_ng.compress(frame.tobytes(), LEVEL) for frame in array]
             entries[name]["ends"] = list(itertools.accumulate(map(len, payload[-len(array) :])))
         else:
             payload.append(np.ascontiguousarray(array).ravel().view(np.uint8))
@@ -40,18 +40,18 @@ def pack(arrays: Mapping[str, np.ndarray]) -> tuple[Chunk, list[Any]]:
 
 
 def read_rows(file: BinaryIO, chunk: Chunk, name: str, rows: list[int]) -> list[np.ndarray]:
-    """Read rows of one array, numbered within the chunk. Damage raises `DamagedChunk`."""
+    """Read rows of one array, numbered within the chunk. Damage raises `zlib.error`."""
     array = chunk["arrays"][name]
     dtype, shape, start = np.dtype(array["dtype"]), array["shape"], chunk["offset"] + array["start"]
     size, ends = math.prod(shape) * dtype.itemsize, array.get("ends")
     if _is_plain(array):
         if "array_crc32" not in chunk and not is_intact(file, chunk, frames=False):
-            raise DamagedChunk
+            raise zlib.error
         file.seek(start)
         content = file.read(chunk["rows"] * size)
         sums = chunk.setdefault("array_crc32", {})  # A chunk of an earlier release has none, and is checked once.
         if name in sums and sums[name] != zlib.crc32(content):
-            raise DamagedChunk
+            raise zlib.error
         return list(np.frombuffer(content, dtype).reshape(chunk["rows"], *shape)[rows])
     frames = []
     for row in rows:
@@ -59,10 +59,10 @@ def read_rows(file: BinaryIO, chunk: Chunk, name: str, rows: list[int]) -> list[
         file.seek(start + begin)
         content = file.read(end - begin)
         if "checks" in array and zlib.crc32(content) != array["checks"][row]:
-            raise DamagedChunk
+            raise zlib.error
         content = zlib.decompress(content) if ends else content
         if len(content) != size:
-            raise DamagedChunk
+            raise zlib.error
         frames.append(np.frombuffer(content, dtype).reshape(shape))
     return frames
 

@@ -17,7 +17,7 @@ from dreamloom.core.checksums import checksum_path, find_damage, record_checksum
 from dreamloom.core.errors import UserError, check_version
 from dreamloom.core.files import atomic, sync
 from dreamloom.core.spec import Spec
-from dreamloom.data.chunks import Chunk, DamagedChunk, is_intact, pack, read_rows
+from dreamloom.data.chunks import Chunk, is_intact, pack, read_rows
 from dreamloom.data.index import Index
 from dreamloom.data.poses import POSE
 
@@ -272,7 +272,7 @@ class EpisodeStore:
         chunk = self._written[index]
         try:
             return read_rows(file, chunk, name, rows)
-        except DamagedChunk:
+        except zlib.error:
             raise UserError(
                 f"{self._data} is damaged in episode {chunk['episode']}. Restore it from a copy, or train into a new "
                 f"--out, where dataset.data_dir={self.path} reads the whole episodes."
