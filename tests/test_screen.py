@@ -210,6 +210,8 @@ def test_an_agent_learns_to_catch_and_its_export_agrees(tmp_path, caplog, monkey
     errors = [np.abs(drawn["observation"][0, :40].numpy().astype(int) - each[:40]).max() for each in (frame, before)]
     assert errors[0] <= TOLERANCE < errors[1]
 
+    assert set(run.simulator.sample_starts(2)) == {"features", "cells"}  # `bench` simulates no pixels.
+
     # A GPU computes on all slots, and a CPU on the used ones.
     model, state = run.world_model, run.simulator.sample_initial(6)
     action, noise = torch.eye(3).repeat(2, 1), torch.randn(6, *model.info.noise_shape)

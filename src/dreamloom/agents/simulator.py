@@ -1,5 +1,6 @@
 """The learned simulator: a run's world model, started from its stored episodes."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -16,7 +17,7 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.estimate import device_memory
 from dreamloom.core.interfaces import Imagine, State, WorldModel
 from dreamloom.core.memory import require_memory
-from dreamloom.data.replay import ReplayBuffer
+from dreamloom.data.replay import ReplayBuffer, encode_rows
 from dreamloom.imagination.env import ImaginedEnv
 from dreamloom.imagination.gym_env import LearnedVectorEnv
 from dreamloom.imagination.rollouts import penalised
@@ -67,10 +68,13 @@ class Simulator:
         return self.model.start(self.initial_states.batch(chosen, self.model.info.context, self.ctx.spec.action.width))
 
     def sample_starts(self, count: int) -> State:
-        """Sample model states from anywhere in the stored episodes, as training does."""
+        """Sample model states from anywhere in the stored episodes, as training does. Compact ones cannot be drawn."""
         if self.replay is None:
             return self.sample_initial(count)
-        return self.model.start(self.replay.sample_contexts(count, self.model.info.context))
+        replay = copy.copy(self.replay)
+        if self.agent.encoder_info.compact_shape:
+            replay.read_latents = functools.partial(encode_rows, self.agent.autoencoder.encode_compact, replay)
+        return self.model.start(replay.sample_contexts(count, self.model.info.context))
 
     def vector_env(self, copies: int, render_mode: str | None, limit: int | None) -> LearnedVectorEnv:
         ctx, longest = self.ctx, self.initial_states.longest
