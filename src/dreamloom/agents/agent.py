@@ -103,10 +103,12 @@ class Agent:
         """Add the autoencoder's latent to a real observation that has none yet. Only a `whole` one can be decoded."""
         if self.autoencoder is None or LATENT in observation:
             return observation
-        compact = self.encoder_info.compact_shape and not whole
-        return observation | {
-            LATENT: (self.autoencoder.encode_compact if compact else self.autoencoder.encode)(observation)
-        }
+        return observation | {LATENT: (self.autoencoder.encode if whole else self.policy_latent)(observation)}
+
+    def policy_latent(self, observation: Observation) -> Tensor:
+        """Return the latent that training caches, which is the compact one if the autoencoder has that."""
+        encoder = self.autoencoder
+        return encoder.encode_compact(observation) if self.encoder_info.compact_shape else encoder.encode(observation)
 
     def decode(self, output: Observation) -> Observation:
         """Turn the output of `WorldModel.decode`, with any leading dimensions, into the environment's fields."""

@@ -19,6 +19,7 @@ class LatentCacheWriter:
 
     def __init__(self, agent: Agent, replay: ReplayBuffer, dist: Distributed) -> None:
         self.autoencoder, self.info, self.replay, self.dist = agent.autoencoder, agent.encoder_info, replay, dist
+        self._latent_of = agent.policy_latent
         self.cache: LatentCache | None = None
 
     def update(self, tick: Callable[[int, int], None] = lambda done, total: None) -> None:
@@ -61,10 +62,9 @@ class LatentCacheWriter:
         if self.cache is None or self.cache.key != key:
             self.load_state_dict({"key": key, "rows": 0})
         assert self.cache is not None
-        encode = self.autoencoder.encode_compact if self.info.compact_shape else self.autoencoder.encode
         for start in range(self.cache.rows, self.replay.store.rows, ENCODE_BATCH):
             rows = np.arange(start, min(start + ENCODE_BATCH, self.replay.store.rows))
-            self.cache.extend(encode_rows(encode, self.replay, rows).numpy(force=True))
+            self.cache.extend(encode_rows(self._latent_of, self.replay, rows).numpy(force=True))
             tick(self.cache.rows, self.replay.store.rows)
 
     def _weights_digest(self) -> str:

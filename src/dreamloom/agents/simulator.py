@@ -72,8 +72,8 @@ class Simulator:
         if self.replay is None:
             return self.sample_initial(count)
         replay = copy.copy(self.replay)
-        if self.agent.encoder_info.compact_shape:
-            replay.read_latents = functools.partial(encode_rows, self.agent.autoencoder.encode_compact, replay)
+        if self.agent.autoencoder is not None:
+            replay.read_latents = functools.partial(encode_rows, self.agent.policy_latent, replay)
         return self.model.start(replay.sample_contexts(count, self.model.info.context))
 
     def vector_env(self, copies: int, render_mode: str | None, limit: int | None) -> LearnedVectorEnv:

@@ -7,9 +7,16 @@ from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.algorithms.pooled import Pooled
-from dreamloom.algorithms.transitions import Segments, Transitions, concatenate, imagined_segments, real_segments
+from dreamloom.algorithms.transitions import (
+    Segments,
+    Transitions,
+    concatenate,
+    hidden_of,
+    imagined_segments,
+    real_segments,
+)
 from dreamloom.config.schema import Config
-from dreamloom.core.batched import LATENT, Metrics
+from dreamloom.core.batched import Metrics
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import State
 from dreamloom.policy.losses import lambda_returns
@@ -75,7 +82,7 @@ class Ppo(Pooled):
         )
         hidden = segments.hidden
         if hidden is None:
-            hidden = self._hidden(features).unflatten(0, (len(segments.rewards), -1))
+            hidden = hidden_of(policy, features).unflatten(0, (len(segments.rewards), -1))
         value, rewards, ended = policy.value(hidden), segments.rewards.T, segments.continues.T == 0
         rewards = rewards - settings.termination_penalty * ended.float()
         later, never = value.T[1:] * segments.continues.T, torch.zeros_like(ended)
@@ -94,11 +101,9 @@ class Ppo(Pooled):
         rows = {name: torch.cat([each, torch.zeros_like(each[:, :1])], 1).flatten(0, 1) for name, each in rows.items()}
         return rows | {"features": features}
 
-    def _hidden(self, features: Tensor) -> Tensor:
-        return self.agent.policy({LATENT: features}, self.agent.policy.initial_state(len(features)))[0]
-
     def _loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
-        settings, policy, hidden = self.config.agent, self.agent.policy, self._hidden(batch["features"])
+        settings, policy = self.config.agent, self.agent.policy
+        hidden = hidden_of(policy, batch["features"])
         distribution, advantage = policy.distribution(hidden), batch["advantage"]
         ratio = (distribution.log_prob(batch["action"]) - batch["log_prob"]).clamp(max=2).exp()
         actor = -torch.minimum(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage).mean()

@@ -1,6 +1,6 @@
 """A pool of encoded n-step transitions, from which a round's policy updates sample."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,7 +65,7 @@ def real_segments(agent: Agent, replay: ReplayBuffer, count: int, steps: int = S
 def imagined_segments(agent: Agent, state: State, steps: int) -> Segments:
     """Roll the policy out in the world model."""
     states, results, alive = [state], [], torch.ones_like(features(agent, state)[:, 0], dtype=torch.bool)
-    hiddens = [_hidden(agent, state)]
+    hiddens = [hidden_of(agent.policy, agent.world_model.features(state))]
     for _ in range(steps):
         distribution = agent.policy.distribution(hiddens[-1])
         action = agent.spec.action.features(select_action(masked(distribution, state.get(ALLOWED))))
@@ -73,7 +73,7 @@ def imagined_segments(agent: Agent, state: State, steps: int) -> Segments:
         if ALLOWED in state:
             state = state | {ALLOWED: agent.allowed(state)}
         states.append(state)
-        hiddens.append(_hidden(agent, state))
+        hiddens.append(hidden_of(agent.policy, agent.world_model.features(state)))
         continues = torch.rand_like(prediction.termination) >= prediction.termination
         results.append((action, prediction.reward, continues.float(), alive))
         alive = alive & continues
@@ -81,9 +81,9 @@ def imagined_segments(agent: Agent, state: State, steps: int) -> Segments:
     return Segments(stacked, *(torch.stack(each, 1) for each in (*zip(*results, strict=True), hiddens)))
 
 
-def _hidden(agent: Agent, state: State) -> Tensor:
-    found = agent.world_model.features(state)
-    return agent.policy({LATENT: found}, agent.policy.initial_state(len(found)))[0]
+def hidden_of(policy: Any, features: Tensor) -> Tensor:
+    """Run a policy that has no state of its own on a world model's features."""
+    return policy({LATENT: features}, policy.initial_state(len(features)))[0]
 
 
 def with_bonus(agent: Agent, segments: Segments, weight: Tensor) -> Segments:

@@ -73,10 +73,12 @@ class ScreenLayout(NamedTuple):
         return torch.cat([sprites, cells, *planes], 1).unflatten(1, (-1, CHANNELS))
 
 
-def unpack(words: Tensor, count: int = 4) -> Tensor:
-    """Return the lowest `count` digits of each word, [..., count]."""
-    shifted = (words[..., None] * constant([BASE**-place for place in range(count)], words)).floor()
-    return torch.add(shifted, (shifted / BASE).floor(), alpha=-BASE)
+def unpack(words: Tensor, count: int = 4, dim: int = -1) -> Tensor:
+    """Return the lowest `count` digits of each word, along a new dimension `dim`."""
+    words = words.unsqueeze(dim)
+    shape = [count if axis == dim % words.ndim else 1 for axis in range(words.ndim)]
+    shifted = (words * constant([BASE**-place for place in range(count)], words).view(shape)).floor()
+    return torch.add(shifted, (shifted * (1 / BASE)).floor(), alpha=-BASE)
 
 
 def pack(digits: Tensor) -> Tensor:

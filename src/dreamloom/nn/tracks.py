@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dreamloom.core.devices import constant
-from dreamloom.nn.screen import BASE, CELL, CHANNELS, POSITION, SHAPE
+from dreamloom.nn.screen import BASE, CELL, CHANNELS, POSITION, SHAPE, unpack
 
 HISTORY = 3  # steps
 # A track's row continues its sprite's: the steps since it was visible, its previous look, and its last steps.
@@ -56,9 +56,7 @@ class Scene(NamedTuple):
 
 def digits(words: Tensor) -> Tensor:
     """Unpack words [W, ...] to [W, 4, ...]."""
-    scales = constant([BASE**-place for place in range(4)], words).view(4, *[1] * (words.ndim - 1))
-    shifted = (words[:, None] * scales).floor()
-    return torch.add(shifted, (shifted * (1 / BASE)).floor(), alpha=-BASE)
+    return unpack(words, dim=1)
 
 
 def cell_features(words: Tensor) -> Tensor:

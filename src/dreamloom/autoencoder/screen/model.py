@@ -1,5 +1,6 @@
 """The autoencoder `screen`."""
 
+import functools
 import logging
 
 import numpy as np
@@ -36,8 +37,6 @@ from dreamloom.nn.screen import (
 logger = logging.getLogger(__name__)
 
 LOOK_FRAMES = 800  # the most frames in which one fit looks for new looks
-_DIGITS = np.stack([np.arange(CODES) // BASE**place % BASE for place in range(3)], 1)
-_RGB = np.round(_DIGITS * 255 / (BASE - 1)).astype(np.uint8)
 
 
 class ScreenAutoencoder(nn.Module):
@@ -90,7 +89,7 @@ class ScreenAutoencoder(nn.Module):
         for frame, rows, own in zip(canvas, sprites.contiguous().numpy(), sheet.contiguous().numpy(), strict=True):
             draw_sprites(frame, rows, own, looks)
         height, width, channels = self.frame_shape
-        frames = _RGB.take(canvas[:, :height, :width], 0)[..., : 3 if channels >= 3 else 1]
+        frames = _rgb_of_codes().take(canvas[:, :height, :width], 0)[..., : 3 if channels >= 3 else 1]
         frames = np.pad(frames, ((0, 0), (0, 0), (0, 0), (0, channels - frames.shape[3])), constant_values=255)
         return {self.key: torch.from_numpy(frames).to(latents.device)}
 
@@ -113,6 +112,12 @@ class ScreenAutoencoder(nn.Module):
         )
         separate(frames, self.statistics.get(), layers)
         return layers
+
+
+@functools.cache
+def _rgb_of_codes() -> np.ndarray:
+    digits = np.stack([np.arange(CODES) // BASE**place % BASE for place in range(3)], 1)
+    return np.round(digits * 255 / (BASE - 1)).astype(np.uint8)
 
 
 def _as_rgb(frames: Tensor) -> np.ndarray:

@@ -128,7 +128,6 @@ class SpriteDynamics(nn.Module):
     ) -> tuple[Metrics, Events]:
         """Return each frame's loss terms [B], given its next sprites from `match`, and its cells now and `later`."""
         packing, tracks, hidden = reading[:3]
-        fresh = F.pad(fresh, (0, 0, 0, BIRTHS))[:, :BIRTHS]
         following = packing.take(matched[:, : packing.mask.shape[1]]).T
         births = Packing(fresh[..., LOOK] > 0)
         born = births.take(fresh).T
