@@ -20,11 +20,11 @@ from dreamloom.config.resolve import read_request, resolve
 from dreamloom.core.spec import Field, Spec
 from dreamloom.dynamics.screen.heads import draw
 from dreamloom.dynamics.screen.model import ScreenWorldModel
-from dreamloom.dynamics.screen.scenery import SHIFTS, Causes, SceneryDynamics, scrolling, summarise
+from dreamloom.dynamics.screen.scenery import summarise
 from dreamloom.dynamics.screen.tracking import MAX_HIDDEN, advance, match
 from dreamloom.evaluation.changes import TOLERANCE
 from dreamloom.nn import packing
-from dreamloom.nn.screen import CHANNELS, LOOK, POSITION, SOURCE, ScreenLayout
+from dreamloom.nn.screen import CHANNELS, LOOK, POSITION, SOURCE
 from dreamloom.nn.tracks import HIDDEN, LAST_MOVE, TRACK
 
 SPEC = Spec({"screen": Field("image", (44, 52, 3))}, Field("discrete", (1,), (3,)))
@@ -135,23 +135,6 @@ def test_batches_shrink_only_on_a_crowded_screen(fitted):
     latents = encode(fitted, picture((20, 30), 10))
     roomy, crowded = (ScreenWorldModel(SPEC, fitted.latent_shape, width=8, crowd=crowd) for crowd in (3, 1))
     assert roomy.info.batch_share(latents) == 1 and crowded.info.batch_share(latents) == pytest.approx(6 / 7)
-
-
-def test_scenery_learns_to_go_on_scrolling():
-    model = SceneryDynamics(ScreenLayout.of(16, 32, 1), 2, 2)
-    planes = (torch.rand(8, 16, 32) < 0.3).float() * 30
-    earlier, later = (
-        torch.stack([each.roll(sign * (3, -2)[index % 2], 1) for index, each in enumerate(planes)]) for sign in (-1, 1)
-    )
-    scroll, known = scrolling(earlier, planes), torch.ones_like(planes, dtype=torch.bool)
-    assert SHIFTS[1 + scroll[0, 0].argmax()] == (0, 3)
-    causes = Causes(torch.full((8, 1, 2), -1e3), torch.zeros(8, 1, 2), torch.zeros(8, 2), torch.zeros(8))
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    for _ in range(30):
-        optimizer.zero_grad()
-        sum(model.loss(planes, scroll, causes, later, known).values()).backward()
-        optimizer.step()
-    assert torch.equal(model(planes, scroll, causes), later)
 
 
 @pytest.mark.parametrize(

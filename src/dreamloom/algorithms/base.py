@@ -105,7 +105,7 @@ class Algorithm:
             info.sequence_length,
             every_step=info.trains_every_step,
             burn_in=info.burn_in,
-            whole=info.whole_sequences,
+            choose_whole=info.choose_whole,
         )
 
     def _affordable(self, size: int) -> int:

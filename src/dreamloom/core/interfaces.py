@@ -39,7 +39,7 @@ class Batch(NamedTuple):
     scene: State  # the `EpisodeConditions` of each row, for a model that reads them
     observations: Observation | None = None  # [B, T, ...], on request
     counted: Tensor | None = None  # [B, T − 1], the transitions that a loss covers, for a model with `burn_in`
-    whole_latents: Tensor | None = None  # where `latents` are compact: the first `whole_sequences` of them in full
+    whole: tuple[Tensor, Tensor] | None = None  # the places from `ModelInfo.choose_whole`, and their whole latents
 
     @classmethod
     def context(cls, latents: Tensor, actions: Tensor, mask: Tensor, scene: State) -> "Batch":
@@ -98,7 +98,7 @@ class ModelInfo:
     update_seconds: float = 0.007  # a rough guess on a laptop, for the time left before the first update
     burn_in: int | None = None  # frames at the start of each of `loss`'s sequences that only give context
     autoencoder: Any = None  # with `trains_encoder`, the part of the model that is an `Autoencoder`, if one is
-    whole_sequences: int = 0  # how many sequences of a batch `loss` needs as `Batch.whole_latents`
+    choose_whole: Callable[[Batch], Tensor] | None = None  # the sequences whose compact latents `loss` needs whole
     batch_share: Callable[[Tensor], float] | None = None  # from stored latents, a factor for batch sizes on a CPU
 
 

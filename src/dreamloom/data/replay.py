@@ -83,13 +83,13 @@ class ReplayBuffer:
         observations: bool = False,
         every_step: bool = True,
         burn_in: int | None = None,
-        whole: int = 0,
+        choose_whole: Callable[[Batch], Tensor] | None = None,
     ) -> Batch:
         """Sample `size` sequences of `length` frames.
 
         `every_step` says that the loss covers all of a sequence's transitions, and not only the last. With `burn_in`,
-        it covers those that `Batch.counted` marks, which all come after that many frames of context. The first `whole`
-        of those sequences come with whole latents. Since they are few, the first one has a reward if any has.
+        it covers those that `Batch.counted` marks, which all come after that many frames of context. The sequences
+        that `choose_whole` names then come with whole latents too, from the last two frames of their context on.
         """
         rows, mask = self._sample_rows(size, length)
         if burn_in is not None:
@@ -98,12 +98,12 @@ class ReplayBuffer:
             first = np.full((size, 1), burn_in)
             first[chosen] += overhang
             counted = mask[:, :-1] & (np.arange(length - 1) >= first)
-            if not (whole and self.read_whole_latents):
-                return self._batch(rows, mask, latents, observations)._replace(counted=self._tensor(counted))
-            order = np.roll(np.arange(size), -((self._rewards[rows[:, 1:]] != 0) & counted).any(1).argmax())
-            batch = self._batch(rows[order], mask[order], latents, observations)
-            whole_latents = self.read_whole_latents(rows[order[:whole], max(burn_in - 1, 0) :])
-            return batch._replace(counted=self._tensor(counted[order]), whole_latents=whole_latents)
+            batch = self._batch(rows, mask, latents, observations)._replace(counted=self._tensor(counted))
+            if choose_whole is None or self.read_whole_latents is None:
+                return batch
+            places = choose_whole(batch)
+            whole = self.read_whole_latents(rows[places.numpy(force=True), max(burn_in - 1, 0) :])
+            return batch._replace(whole=(places, whole))
         if every_step and length > 2 and self._terminal.any():
             self._include_episode_ends(rows, mask)
         return self._batch(rows, mask, latents, observations)

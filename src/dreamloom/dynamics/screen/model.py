@@ -13,14 +13,13 @@ from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, World
 from dreamloom.core.spec import Spec
 from dreamloom.dynamics.heads import RewardTerminationHead
 from dreamloom.dynamics.screen.player import PlayerFinder
-from dreamloom.dynamics.screen.scenery import Causes, SceneryDynamics, scrolling, summarise
+from dreamloom.dynamics.screen.scenery import Causes, SceneryDynamics, summarise
 from dreamloom.dynamics.screen.sprites import BIRTHS, DRAWS, EVENT, Events, Reading, SpriteDynamics
 from dreamloom.dynamics.screen.tracking import advance, match
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.nn.screen import BASE, CHANNELS, LOOK, POSITION, SOURCE, ScreenLatent, ScreenLayout
 from dreamloom.nn.tracks import HIDDEN, HISTORY, OVERVIEW, TRACK, VIEW, Scene, cell_features, cells_around
 
-WHOLE_SEQUENCES = 2  # of each batch, on whose pixels the scenery's dynamics train
 CONTROL_FRAMES = 32  # of each batch, on which the player finder trains
 OUTCOME_WEIGHT = 2.0
 FRAME_COST = 5  # of a frame without sprites, in sprites
@@ -62,7 +61,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
             feature_shape=(1, self.layout.slots * TRACK + sum(Scene.other_sizes(self.action_width))),
             noise_shape=self.noise_shape,
             burn_in=context - 1,
-            whole_sequences=WHOLE_SEQUENCES,
+            choose_whole=self._choose_whole,
             update_seconds=0.15,
             batch_share=functools.partial(_batch_share, self.layout, crowd),
         )
@@ -104,9 +103,10 @@ class ScreenWorldModel(nn.Module, WorldModel):
         overview: Tensor | None = scene.overview
         if "scenery" in state:
             unit = self.outcome.rewards.unit
-            causes = _causes(reading, events, reward * (reward.abs() > unit / 2))
-            scenery = self.scenery(state["scenery"], state["scroll"], causes)
-            planes = {"scenery": scenery, "sheet": state["sheet"], "scroll": scrolling(state["scenery"], scenery)}
+            rewards = torch.cat([(reward * (reward.abs() > unit / 2))[:, None], state["reward"]], 1)
+            scenery = self.scenery(state["earlier"], state["scenery"], _causes(reading, events, rewards))
+            planes = {"scenery": scenery, "sheet": state["sheet"], "earlier": state["scenery"]}
+            planes["reward"] = rewards[:, :1]
             cells, overview = summarise(scenery), None
         tracks = advance(scene.tracks, matched, fresh)
         state = self._state(tracks, cells, self._with_action(scene.actions, action), overview) | planes
@@ -150,24 +150,36 @@ class ScreenWorldModel(nn.Module, WorldModel):
         some = slice(0, CONTROL_FRAMES * steps, steps)
         control = self.sprites.control(Scene(*(each[some] for each in scene)), cells[some], action[some])
         terms["player"] = self.player.loss(scene.tracks[some], control)
-        if batch.whole_latents is not None:
-            terms |= self._scenery_loss(batch.whole_latents, scene, matched, _causes(reading, events, reward))
+        rewards = torch.stack([reward, F.pad(batch.rewards, (1, 0))[:, before].flatten()], 1)
+        causes = Causes(*(each.detach() for each in _causes(reading, events, rewards)))
+        terms["cut"] = self.scenery.cuts.loss(cells, causes.overall, later, counted)
+        if batch.whole is not None:
+            terms |= self._scenery_loss(*batch.whole, scene, matched, causes)
         total = torch.stack(list(terms.values())).sum()
         return total + (OUTCOME_WEIGHT - 1) * (terms["reward"] + terms["termination"]), terms
 
-    def _scenery_loss(self, whole: Tensor, scene: Scene, matched: Tensor, causes: Causes) -> Metrics:
+    def _choose_whole(self, batch: Batch) -> Tensor:
+        """Choose the sequence with the most interesting cut. The tiles train on one with a reward and on any one."""
+        cells = self.layout.split(batch.latents[:, -self.steps - 1 :]).cells
+        interest = self.scenery.cuts.interest(cells[:, :-1].flatten(0, 1), cells[:, 1:].flatten(0, 1))
+        rewarded = (batch.rewards[:, -self.steps :] != 0).any(1).float().argmax()
+        return torch.stack([interest.argmax() // self.steps, rewarded, torch.full_like(rewarded, len(cells) - 1)])
+
+    def _scenery_loss(self, chosen: Tensor, whole: Tensor, scene: Scene, matched: Tensor, causes: Causes) -> Metrics:
         """Pixels behind sprites are guesses, and do not count. Those behind the player do: it may take them."""
-        _, _, scenery, sheet = self.layout.split(whole)
+        _, cells, scenery, sheet = self.layout.split(whole)
         assert scenery is not None and sheet is not None
-        earlier, now, later = (scenery[:, -self.steps - back :][:, : self.steps].flatten(0, 1) for back in (2, 1, 0))
-        count, known = len(now), torch.ones_like(now, dtype=torch.bool)
-        for back, rows in ((1, scene.tracks), (0, matched)):
-            owners = (sheet[:, -self.steps - back :][:, : self.steps].flatten(0, 1) / BASE**3).floor()
-            known &= (owners == 0) | (
-                owners == rows[:count, :, SOURCE].gather(1, scene.player[:count].long())[..., None]
-            )
-        causes = Causes(*(each[:count].detach() for each in causes))
-        return self.scenery.loss(now, scrolling(earlier, now), causes, later, known)
+        steps, before, after = self.steps, slice(-self.steps - 1, -1), slice(-self.steps, None)
+        if self.training:
+            self.scenery.cuts.remember(scenery[0, before], cells[0, before], scenery[0, after], cells[0, after])
+        frames = (steps * chosen[1:, None] + torch.arange(steps, device=chosen.device)).flatten()
+        earlier, now, later = (scenery[1:, -steps - back :][:, :steps].flatten(0, 1) for back in (2, 1, 0))
+        known, player = torch.ones_like(now, dtype=torch.bool), scene.player[frames].long()
+        for span, rows in ((before, scene.tracks), (after, matched)):
+            owners = (sheet[1:, span].flatten(0, 1) / BASE**3).floor()
+            known &= (owners == 0) | (owners == rows[frames, :, SOURCE].gather(1, player)[..., None])
+        causes = Causes(*(each[frames] for each in causes))
+        return self.scenery.loss(earlier, now, causes, later, known)
 
     @torch.no_grad()
     def _follow(self, sprites: Tensor, mask: Tensor) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
@@ -222,10 +234,10 @@ def _recent_actions(actions: Tensor) -> Tensor:
 def _planes(latent: ScreenLatent, earlier: Tensor | None) -> State:
     if latent.scenery is None or latent.sheet is None:
         return {}
-    scroll = scrolling(latent.scenery if earlier is None else earlier, latent.scenery)
-    return {"scenery": latent.scenery, "sheet": latent.sheet, "scroll": scroll}
+    earlier, reward = latent.scenery if earlier is None else earlier, torch.zeros_like(latent.cells[:, 0, :1])
+    return {"scenery": latent.scenery, "sheet": latent.sheet, "earlier": earlier, "reward": reward}
 
 
-def _causes(reading: Reading, events: Events, reward: Tensor) -> Causes:
+def _causes(reading: Reading, events: Events, rewards: Tensor) -> Causes:
     packing = reading.packing
-    return Causes(packing.put(reading.tracks[POSITION].T, -1e3), packing.put(events.tracks), events.summary, reward)
+    return Causes(packing.put(reading.tracks[POSITION].T, -1e3), packing.put(events.tracks), events.summary, rewards)
