@@ -87,5 +87,6 @@ def behaviour(path):
     found |= run.autoencoder.decode(prediction.latent)
     if run.policy:
         hidden = run.policy({"@latent": prediction.latent}, run.policy.initial_state(1))[0]
-        found |= {"value": run.policy.value(hidden), "actor": run.policy.actor(hidden)}
+        actor = run.policy.actor(hidden) if hasattr(run.policy, "actor") else hidden
+        found |= {"value": run.policy.value(hidden), "actor": actor}
     return {name: summary(values) for name, values in found.items()}

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -18,9 +19,11 @@ from dreamloom.report.summary import Summary
 
 STORED = Path(__file__).parent / "stored"
 EXPECTED = json.loads((STORED / "v1" / "expected.json").read_text())
+EXPECTED["screen"] = json.loads(zipfile.Path(STORED / "v1-screen.zip", "screen/expected.json").read_text())
 MORE = {
     "control": {"env.steps": 140},
     "atari": {"env.steps": 140},
+    "screen": {"env.steps": 140},
     "video": {"training.epochs": 2},
     "generate": {"training.epochs": 3},
     "memory": {"memory.trigger_updates": 3},
@@ -30,6 +33,7 @@ MORE = {
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / "v1", tmp_path / "v1"))
+    shutil.unpack_archive(STORED / "v1-screen.zip")  # Its tables are large, and nearly empty.
     for config in Path().glob("*/config.yaml"):  # As they were written, with absolute paths.
         config.write_text(
             re.sub(r": (encoder|llama)$", lambda name: f": {Path.cwd() / name[1]}", config.read_text(), flags=re.M)
@@ -46,15 +50,15 @@ def test_version_1_opens_and_does_what_it_did(stored, name):
     assert found == {key: pytest.approx(values, rel=2e-3, abs=1e-5) for key, values in EXPECTED[name].items()}
 
 
-@pytest.mark.parametrize("recipe", MORE)
-def test_a_run_of_version_1_is_reported_and_trains_on(stored, recipe):
+@pytest.mark.parametrize("name", MORE)
+def test_a_run_of_version_1_is_reported_and_trains_on(stored, name):
     def updates():
         return sum(part["updates"] for part in last_state(run).values() if isinstance(part, dict) and "updates" in part)
 
-    run = Path(recipe)
+    run, recipe = Path(name), {"screen": "atari"}.get(name, name)
     before, logged = updates(), (run / "metrics.jsonl").read_bytes()
     assert "<svg" in write_report([Summary.read(run)], Path("report.html")).read_text(encoding="utf-8")
-    dreamloom.train(recipe, MORE[recipe], run, trust_code=True, progress=False)
+    dreamloom.train(recipe, MORE[name], run, trust_code=True, progress=False)
     assert updates() > before and (run / "metrics.jsonl").read_bytes().startswith(logged)
 
 

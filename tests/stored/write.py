@@ -26,6 +26,11 @@ AGENT = {
     "training": {"batch_size": 8, "device": "cpu", "precision": "fp32"},
     "eval": {"episodes": 2, "heldout_steps": 20, "horizon": 2, "max_episode_steps": 30},
 }
+SCREEN = {
+    "env.id": "toys:Catch-v0",
+    "stage_1": {"target": "screen", "params": {"slots": 4}},
+    "agent": {"world_model_updates": 12, "pool_size": 16},
+}
 VIDEO = {
     "dataset.data_dir": "imported",
     "stage_1.params": {"encoder_name": "encoder", "decoder_width": 8, "decoder_depth": 1, "decoder_mlp_width": 8},
@@ -49,6 +54,7 @@ def write():
     shutil.rmtree("robots")
     train("control", AGENT, {"env.id": "Pendulum-v1", "stage_2.params.head_width": 8})
     train("atari", AGENT, {"env.id": "toys:Dot-v0", "stage_1.params.slots": 1})
+    train("atari", AGENT, SCREEN, out="screen")
     pictures = tiny_overrides(Path())
     write_encoder("encoder", hidden_size=8, intermediate_size=8)
     train("video", VIDEO)
