@@ -112,7 +112,7 @@ def watch_steps(monkeypatch, events):
 # A step reads the action and the latent, and the object encoder also the frame. transformers checks a text's mask.
 # Generating text reads every token, so the recipe memory has no limit.
 MOST_WAITS = {("atari", "step"): 3, ("pixels", "step"): 2, ("control", "step"): 2, ("generate", "generator"): 2}
-MOST_WAITS |= {("atari", "world_model"): 1}  # The scenery trains on frames that are encoded for the update.
+MOST_WAITS |= {("atari", "world_model"): 2}  # The scenery model chooses frames, which are then encoded on the CPU.
 MOST_WAITS |= {("objects", "step"): 3, ("joint", "step"): 1, ("joint pixels", "step"): 1}
 
 
