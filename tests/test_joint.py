@@ -15,6 +15,7 @@ import dreamloom
 from dreamloom.config.defaults import SUCCESSIONS
 from dreamloom.core.interfaces import WorldModel
 from dreamloom.data import cache
+from dreamloom.dynamics.joint.camera import shifted
 from dreamloom.dynamics.joint.model import JointWorldModel
 from dreamloom.dynamics.joint.plain import KNEE
 from dreamloom.policy.soft_actor_critic import SoftActorCritic
@@ -89,6 +90,27 @@ def test_sprites_draw_a_camera_only_if_they_explain_nearly_as_much_as_its_code(m
     latents[2, encoder.sizes[0] + camera.size * own :][: camera.size] *= -1
     frame, moved, recoded = encoder.decode(latents)["camera"]
     assert (not moved.equal(frame), recoded.equal(frame)) == (follows_sprites, follows_sprites)
+
+
+def test_a_shift_moves_all_of_a_frames_channels_together_and_takes_every_offset():
+    torch.manual_seed(0)
+    frames = torch.zeros(200, 2, 8, 12)
+    frames[:, :, 3, 4] = torch.tensor([1.0, 2.0])
+    moved = shifted(F.pixel_unshuffle(frames, 4).movedim(1, -1), 1)
+    moved = F.pixel_shuffle(moved.movedim(-1, 1), 4)
+    assert moved[:, 1].equal(2 * moved[:, 0]) and (moved[:, 0].sum((1, 2)) == 1).all()
+    assert moved[:, 0].sum(0).nonzero().tolist() == [[y, x] for y in (2, 3, 4) for x in (3, 4, 5)]
+
+
+def test_frames_are_shifted_only_while_the_encoder_learns(mixed):
+    torch.manual_seed(0)
+    camera = copy.deepcopy(mixed.world_model.encoder.learned[0])
+    camera.norm.forward = lambda code, update: code  # Its statistics would change between the calls.
+    inputs = torch.randn(8, *camera.background.shape)
+    plain = camera.eval().encode(inputs)
+    assert camera.encode(inputs).equal(plain) and not camera.train().encode(inputs).allclose(plain)
+    with torch.no_grad():
+        assert camera.encode(inputs).allclose(plain)
 
 
 def test_the_runs_autoencoder_keeps_vectors_and_discrete_values(mixed):

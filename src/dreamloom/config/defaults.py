@@ -70,8 +70,8 @@ SUCCESSIONS = {
         {"agent.algorithm": "off_policy", "stage_2.target": "joint", "policy.target": "soft_actor_critic"},
         {
             "stage_2": (
-                *("width", "blocks", "code", "channels", "memory", "memory_size", "steps"),
-                *("reconstruction_weight", "reward_weight", "temperature", "code_noise", "target_gradient", "sprites"),
+                *("width", "blocks", "code", "channels", "memory", "memory_size", "steps", "reconstruction_weight"),
+                *("reward_weight", "temperature", "code_noise", "target_gradient", "sprites", "shift"),
             ),
             "policy": ("width", "depth", "actor_width", "actor_decay"),
         },

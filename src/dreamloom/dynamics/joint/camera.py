@@ -4,6 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
 from dreamloom.core.batched import Observation, without_padding
@@ -79,9 +80,11 @@ class Camera(nn.Module):
     code_error: Tensor
     drawing_error: Tensor
 
-    def __init__(self, fields: dict[str, Field], image_size: int, size: int, channels: int, sprites: int) -> None:
+    def __init__(
+        self, fields: dict[str, Field], image_size: int, size: int, channels: int, sprites: int, shift: int
+    ) -> None:
         super().__init__()
-        self.fields, self.size = fields, size
+        self.fields, self.size, self.shift = fields, size, shift
         self.full = next(iter(fields.values())).shape[:2]
         shrink = min(image_size / max(self.full), 1)
         self.sides = tuple(max(round(side * shrink / STRIDE), 1) * STRIDE for side in self.full)
@@ -139,10 +142,12 @@ class Camera(nn.Module):
         values = torch.cat([frames.flatten(-2), change], -1)
         if update:
             self._update(values)
-        return (values - self.background) / self._scale()
+        return values.sub_(self.background).mul_(self._scale().reciprocal())
 
     def encode(self, inputs: Tensor) -> Tensor:
-        code = self.norm(self.encoder(inputs).float(), update=self.training and torch.is_grad_enabled())
+        learns = self.training and torch.is_grad_enabled()
+        inputs = shifted(inputs, self.shift) if learns and self.shift else inputs
+        code = self.norm(self.encoder(inputs).float(), update=learns)
         return F.layer_norm(code, (self.size,))
 
     @torch.no_grad()
@@ -207,6 +212,16 @@ class Camera(nn.Module):
         self.background.lerp_(values.sort(0).values[len(values) // 2], weight)
         squares = (values - self.background).square().mean((0, 1, 2))
         self.variance.lerp_(torch.stack([squares[: -(PATCH**2)].mean(), squares[-(PATCH**2) :].mean()]), weight)
+
+
+def shifted(patches: Tensor, most: int) -> Tensor:
+    """Move each frame by a random offset of up to `most` pixels, as in DrQ (Kostrikov et al., 2021). Zeros fill in."""
+    frames = rearrange(patches, "b h w (c y x) -> b c (h y) (w x)", y=PATCH, x=PATCH)
+    count, _, height, width = frames.shape
+    views = F.pad(frames, (most,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+    down, right = torch.randint(2 * most + 1, (2, count), device=frames.device)
+    moved = views[torch.arange(count, device=frames.device), :, down, right]
+    return rearrange(moved, "b c (h y) (w x) -> b h w (c y x)", y=PATCH, x=PATCH)
 
 
 def _resize(frames: Tensor, sides: tuple[int, ...]) -> Tensor:

@@ -38,6 +38,7 @@ class Encoder(nn.Module):
         memory: int,
         memory_size: int,
         sprites: int,
+        shift: int,
     ) -> None:
         super().__init__()
         kinds: dict[str, dict[str, Field]] = {"vector": {}, "discrete": {}, "codes": {}, "image": {}}
@@ -51,7 +52,7 @@ class Encoder(nn.Module):
         self.vectors = Vectors(kinds["vector"], tracks) if kinds["vector"] or tracks else None
         self.categories = Categories(kinds["discrete"]) if kinds["discrete"] else None
         learned: list[Camera | Grid] = [
-            Camera(fields, image_size, code, channels, sprites) for fields in cameras.values()
+            Camera(fields, image_size, code, channels, sprites, shift) for fields in cameras.values()
         ]
         learned += [Grid(key, field, code, width) for key, field in kinds["codes"].items()]
         self.learned: Any = nn.ModuleList(learned)

@@ -1,10 +1,12 @@
 """The joint model's dynamics and its loss."""
 
+from typing import Annotated
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Count, Fraction, Length, Natural, Weight
+from dreamloom.config.typed import Bounds, Count, Fraction, Length, Natural, Weight
 from dreamloom.core.batched import Metrics, Observation
 from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel
 from dreamloom.core.spec import Spec
@@ -42,9 +44,10 @@ class JointWorldModel(WorldModel, nn.Module):
         code_noise: Weight = 0.15,
         target_gradient: Fraction = 0.4,
         sprites: Natural = 6,
+        shift: Annotated[int, Bounds("from 0 to 16", 0, 16)] = 0,
     ) -> None:
         super().__init__()
-        self.encoder = Encoder(spec, image_size, code, channels, width, memory, memory_size, sprites)
+        self.encoder = Encoder(spec, image_size, code, channels, width, memory, memory_size, sprites, shift)
         self.steps, self.temperature = steps, temperature
         self.code_noise, self.target_gradient = code_noise, target_gradient
         self.weights = {"reconstruction": reconstruction_weight, "reward": reward_weight}
