@@ -50,11 +50,32 @@ eval:
 # Overrides when the observation has an image.
 with_cameras:
   env: {steps: 25000}
-  agent: {pool_size: 3072, world_model_updates: 48, catch_up: 10}
+  agent:
+    world_model_updates: 48
+    policy_updates: 256
+    catch_up: 10
+    pool_size: 6144
+    pessimism: 0.5
+    expansion_steps: 0 # The actor would exploit the errors of imagined codes.
   stage_2:
-    params: {width: 256, memory: 0, code: 48, steps: 6, temperature: 0.5, code_noise: 0.07, target_gradient: 1.0}
+    params:
+      width: 256
+      memory: 0
+      code: 48
+      steps: 6
+      shift: 2
+      reconstruction_weight: 0.5
+      temperature: 0.5
+      code_noise: 0.07
+      target_gradient: 1.0
     training:
       batch_size: 12
+      ema_decay: 0.99 # The critics read this average's codes, which must not drift much in a round.
       optimizer: {lr: 4.0e-3}
       lr_halving_steps: 8000
+  policy:
+    params: {width: 256, actor_width: 256}
+    training:
+      batch_size: 256
+      optimizer: {lr: 1.0e-3}
   eval: {episodes: 10, noop_episodes: 5, heldout_steps: 1000}
