@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Bounds, Count, Fraction, Length, Natural, Weight
+from dreamloom.config.typed import Count, Fraction, Length, Limit, Natural, Weight
 from dreamloom.core.batched import Metrics, Observation
 from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel
 from dreamloom.core.spec import Spec
@@ -44,7 +44,7 @@ class JointWorldModel(WorldModel, nn.Module):
         code_noise: Weight = 0.15,
         target_gradient: Fraction = 0.4,
         sprites: Natural = 6,
-        shift: Annotated[int, Bounds("from 0 to 16", 0, 16)] = 0,
+        shift: Annotated[Natural, Limit(16)] = 0,
     ) -> None:
         super().__init__()
         self.encoder = Encoder(spec, image_size, code, channels, width, memory, memory_size, sprites, shift)
