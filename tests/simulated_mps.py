@@ -65,7 +65,9 @@ class Record(TorchDispatchMode):
                 self.operators[func] = caller()
             name = func.overloadpacket.__name__
             masked = name.startswith("index") and any(each.dtype == torch.bool for each in tensors_in(args[1:2]))
-            if name in WAITING or masked or (name == "copy_" and not on_device(args[0])):
+            # A list or an array of indices is copied from pageable memory.
+            uploads = name.startswith("index") and not all(on_device(i) or not i.dim() for i in tensors_in(args[1:2]))
+            if name in WAITING or masked or uploads or (name == "copy_" and not on_device(args[0])):
                 self.waits.append(caller())
             if not name.endswith("_"):
                 put_on_device(result)

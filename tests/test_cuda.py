@@ -119,4 +119,5 @@ def test_updates_and_steps_seldom_wait_for_the_device(train, name, monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     places = {key: [f"{each.filename}:{each.lineno}" for each in found] for key, found in waits.items()}
-    assert caught and too_many_waits(name, places) == {}
+    assert caught
+    assert not (excess := too_many_waits(name, places)), str(excess)

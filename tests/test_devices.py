@@ -23,7 +23,7 @@ def test_a_recipe_uses_only_what_mps_has_and_seldom_waits(name, tmp_path, tiny, 
     assert record.float64 == set()
     if name == "rae":  # Only on MPS, a resize that needs gradients goes through the CPU.
         waits["autoencoder"] = [each for each in waits["autoencoder"] if not each.endswith("vision.resize")]
-    assert too_many_waits(name, waits) == {}
+    assert not (excess := too_many_waits(name, waits)), str(excess)
 
 
 def test_the_simulated_device_notices_each_kind_of_fault():
@@ -32,7 +32,8 @@ def test_the_simulated_device_notices_each_kind_of_fault():
         torch.ones(2).double().sum().item()
         assert not record.waits and not record.float64
         x.sum().item(), x.tolist(), x.cpu(), x[x > 0], x.new_tensor([1]), torch.ones(2).to(x.device), x.double()
-        assert len(record.waits) == 6 and record.float64
+        x[[1, 0]]
+        assert len(record.waits) == 7 and record.float64
         with pytest.raises(RuntimeError, match="foreach"):
             torch.nn.utils.get_total_norm([x], foreach=True)
     assert runs_on_mps("add.Tensor") and not runs_on_mps("cudnn_convolution")

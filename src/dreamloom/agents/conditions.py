@@ -64,7 +64,7 @@ class EpisodeConditions:
                 shapes = replay.store.field_shapes(number)
                 seen = {"real": torch.tensor([key in shapes for key in replay.spec.observations])}
             else:
-                real = self.layout.real(replay.observations(replay.first_rows[[number]]))[0].cpu()
+                real = self.layout.real(replay.observations(replay.first_rows[[number]]))[0]
                 seen = {"real": real, "rays": token_rays(self.layout, metadata.get("calibration", {}))}
             self._scenes[number] = seen | {
                 "acted": torch.from_numpy(replay.known_actions(number)),

@@ -290,7 +290,8 @@ def encode_rows(encode: Callable[[Observation], Tensor], replay: ReplayBuffer, r
     """Encode stored rows, each distinct one once. The result has the shape of `rows` in front."""
     distinct, places = np.unique(rows, return_inverse=True)
     parts = np.array_split(distinct, -(-len(distinct) // replay.spec.fitting(ENCODE_BATCH)))
-    return torch.cat([encode(replay.observations(part)) for part in parts])[places.reshape(rows.shape)]
+    latents = torch.cat([encode(replay.observations(part)) for part in parts])
+    return latents[to_device(torch.from_numpy(places.reshape(rows.shape)), latents.device)]
 
 
 def spread(values: np.ndarray, count: int) -> np.ndarray:

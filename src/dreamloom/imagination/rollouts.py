@@ -24,8 +24,9 @@ def penalised(imagine: Imagine, weight: float) -> Imagine:
 
     def step(state: State, action: Tensor) -> tuple[Prediction, State]:
         prediction, state = imagine(state, action)
-        if prediction.uncertainty is not None:
-            prediction = prediction._replace(reward=prediction.reward - weight * prediction.uncertainty)
+        latent, reward, termination, uncertainty, memory = prediction  # torch 2.11 cannot compile `_replace` here.
+        if uncertainty is not None:
+            prediction = Prediction(latent, reward - weight * uncertainty, termination, uncertainty, memory)
         return prediction, state
 
     return step if weight else imagine

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from dreamloom.core.devices import constant
 from dreamloom.nn.screen import BASE, CELL
 
 SCROLL = 12  # the most pixels in a step
@@ -14,7 +15,7 @@ LEADING_TILES = 2  # the surest ones, which decide whether a frame scrolls
 def scrolling(before: Tensor, after: Tensor) -> Tensor:
     """Return how much better than standing still each shift explains each row and column of cells, [B, R + C, 24]."""
     found, both = [], brightness(torch.stack([before, after]))
-    order = [SCROLL - step for step in (0, *STEPS)]
+    order = constant([SCROLL - step for step in (0, *STEPS)], both).long()
     for old, new in (both.unflatten(2, (-1, CELL)).mean(3), both.mT.unflatten(2, (-1, CELL)).mean(3)):
         wrapped = old[..., torch.arange(-SCROLL, old.shape[2] + SCROLL, device=old.device) % old.shape[2]]
         errors = (wrapped.unfold(2, old.shape[2], 1) - new[:, :, None]).abs().mean(3)[..., order]

@@ -75,7 +75,8 @@ class TileMemory(nn.Module):
         code = (self.fingerprint(after) % (CODES - 1) + 1) * ((weights > 0) & ~stayed)
         self.votes.index_add_(0, code, 2.0 * (self.tiles[code] == after).all(1) - 1)
         vacant = code * (self.votes[code] <= 0)
-        self.tiles[vacant], self.votes[vacant] = after, 1.0
+        self.tiles[vacant] = after
+        self.votes.index_fill_(0, vacant, 1)  # Assigning a number would wait for a GPU.
         self.votes.clamp_(max=MAX_VOTES)
         stored = (self.tiles[code] == after).all(1) & (code > 0)
         row, entry = _row(contexts[:, :LISTS]) * stored[:, None], contexts[:, :LISTS] * CODES + code[:, None]
