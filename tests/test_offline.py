@@ -122,6 +122,16 @@ def test_a_store_cannot_name_a_model(data, tmp_path):
     assert run.config.stage_2.target == "mlp"
 
 
+@pytest.mark.parametrize("hold", ["agent.warmup_hold=50", "agent.longest_hold=50"])
+@pytest.mark.parametrize(("pay", "ends", "held"), [(1, False, True), (0, True, True), (1, True, False)])
+def test_a_changing_reward_ends_a_held_action(tmp_path, hold, pay, ends, held):
+    settings = [hold, f"env.kwargs.pay={pay}", f"agent.reward_ends_hold={ends}"]
+    record("toys:Slider-v0", tmp_path, settings, 4, None, False)
+    store = EpisodeStore(tmp_path)
+    repeats = np.mean([np.diff(store.episode(number)["action"][:, 0]) == 0 for number in range(4)])
+    assert repeats > 0.5 if held else repeats < 0.05
+
+
 def test_recording_again_adds_new_episodes_and_refuses_another_environment(tmp_path):
     for _ in range(2):
         record("toys:Slider-v0", tmp_path / "episodes", [], 3, None, False)

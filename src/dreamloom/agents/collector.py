@@ -43,6 +43,7 @@ class Collector:
         self._state = agent.initial_state(env.num_envs)
         self._held = torch.zeros(env.num_envs, *store.spec.action.shape, dtype=store.spec.action.dtype)
         self._held_for = torch.zeros(env.num_envs, dtype=torch.long)
+        self._explored_reward = torch.zeros(env.num_envs)
         self._totals = torch.zeros(2, env.num_envs, dtype=torch.float64)  # return and length of each running episode
         self._live = False
 
@@ -86,15 +87,20 @@ class Collector:
         """Take one step with random actions, each repeated for a random duration to reach further states.
 
         With `longest_hold`, P(duration ≥ k) = 1/k, as in εz-greedy. That covers all time scales without tuning.
+        With `reward_ends_hold`, only a constant reward lets an action last. A dense reward guides the agent anyway,
+        and held torques would throw a body over, so that its first lessons would be in moving on its back.
         """
         hold = config.warmup_hold if config.longest_hold is None else 1 + self._held_for % config.longest_hold
-        change = (torch.rand(self.num_envs) * hold < 1) | (self._totals[1] == 0)
+        change = (torch.rand(self.num_envs) * hold < 1) | (self._totals[1] == 0) | (self._held_for == 0)
         spec = self.recorder.store.spec
         if (allowed := spec.allowed(self._env.observation)) is not None:
             change |= (spec.action.features(self._held) > allowed).any(1)
         self._held_for = self._held_for * ~change + 1
         self._held = rows_where(change, spec.action.random(self.num_envs, allowed), self._held)
-        self.step(self._held)
+        reward = self.step(self._held).reward
+        if config.reward_ends_hold:
+            self._held_for *= (reward := reward.cpu()) == self._explored_reward
+            self._explored_reward = reward
 
     def act(self) -> None:
         """Take one step with the agent."""
@@ -118,6 +124,7 @@ class Collector:
             "policy_state": self._state["policy"],
             "held": self._held,
             "held_for": self._held_for,
+            "explored_reward": self._explored_reward,
             "totals": self._totals,
             "recent_scores": self.recent_scores,
         } | ({"agent_state": others} if others else {})
@@ -128,6 +135,7 @@ class Collector:
         stored = {"policy": state["policy_state"]} | state.get("agent_state", {})
         self._state = {name: value.to(self.agent.device) for name, value in stored.items()}
         self._held, self._held_for = state["held"], state["held_for"]
+        self._explored_reward = state.get("explored_reward", self._explored_reward)
         self._totals, self.recent_scores = state["totals"], state["recent_scores"]
         if not self._env.started or self.steps + self.num_envs > self.budget:
             return

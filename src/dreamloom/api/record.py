@@ -38,11 +38,8 @@ def record(
     run = load(policy, trust_code=trust_code) if policy else None
     if run is not None and not (isinstance(run, AgentRun) and run.policy):
         raise UserError(f"The run in {policy} is of the recipe '{run.config.recipe}', which has no policy.")
-    base = (
-        run.config
-        if run
-        else resolve({"recipe": "atari" if find_rom(env_id) else "control"}, {"env": {"id": env_id}}, False)
-    )
+    recipe = "atari" if find_rom(env_id) else "control-imagination"  # the one that learns from the store
+    base = run.config if run else resolve({"recipe": recipe}, {"env": {"id": env_id}}, False)
     layer: Layer = apply_layer({"env": {"id": env_id, "num_envs": 1}}, interpolate(parse_overrides(overrides)))
     config: Config = checked(apply_layer(dataclasses.asdict(base), layer))
     check_settable(base, config, SETTABLE, "Recording does not use")

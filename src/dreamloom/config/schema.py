@@ -373,6 +373,7 @@ class AgentConfig(Section):
     improvement_start: Natural | None = None
     improved_share: Fraction = 0.5
     candidates: Count = 8
+    reward_ends_hold: bool = False
 
 
 @dataclass

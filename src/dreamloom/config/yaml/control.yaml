@@ -10,6 +10,7 @@ agent:
   algorithm: off_policy
   warmup_steps: 2000
   longest_hold: 16
+  reward_ends_hold: true
   round_steps: 256
   world_model_updates: 32
   policy_updates: 128
