@@ -48,11 +48,17 @@ def test_novelty_is_centred_and_highest_far_from_what_was_seen():
 
 @pytest.mark.parametrize(
     ("usual", "rare", "count", "ends", "share"),
-    [(0, 0, 0, False, 1), (0, 1, 4, True, 0.5), (-1, -1, 8, True, 0.25), (0, 0, 8, True, 1), (0, 1, 40, False, 0)],
+    [(0, 0, 0, False, 1), (0, 1, 4, True, 0.5), (-1, -1, 8, True, 0.25), (0, 0, 8, True, 1), (0, 1, 40, True, 0)],
 )
 def test_the_bonus_fades_with_successes_but_not_with_deaths(usual, rare, count, ends, share):
     special = np.arange(200) < count
     assert remaining_share(np.where(special, rare, usual), special & ends) == pytest.approx(share, abs=0.01)
+
+
+def test_a_streak_of_rewards_is_one_success():
+    steps, never = np.arange(1000), np.zeros(1000, bool)
+    assert remaining_share(1.0 * (steps < 50), never) == pytest.approx(0.5 ** (1 / 4 + 50 / 1000))
+    assert remaining_share(1.0 * (steps % 20 == 0), never) == 0
 
 
 @pytest.fixture(scope="module")

@@ -28,9 +28,11 @@ def novelty(features: Tensor, seen: Tensor) -> Tensor:
 def remaining_share(rewards: np.ndarray, terminated: np.ndarray) -> float:
     """Return the share of the bonus that is left after these transitions, from 1 to 0.
 
-    A success is a positive reward above the median, or an ending in a task whose steps cost reward.
+    A success is a streak of positive rewards above the median, or an ending in a task whose steps cost reward.
     """
     usual = np.median(rewards)
-    successes = (rewards > max(usual, 0)) | (terminated & (usual < 0))
+    rewarded = rewards > max(usual, 0)
+    continued = np.pad(rewarded & ~terminated, (1, 0))[:-1]
+    successes = (rewarded & ~continued) | (terminated & (usual < 0))
     halvings = float(successes.sum() / SUCCESSES + (rewards != usual).sum() / VARIED_REWARDS)
     return 0.5**halvings if halvings < MAX_HALVINGS else 0.0

@@ -60,10 +60,9 @@ READ_OFFLINE = (
 READ_WITH_TEXT = ("conditioning.type", "conditioning.cfg_dropout_prob", "conditioning.text_encoder.*")
 READ_IN_NAVIGATION = tuple(f"dataset.params.{key}" for key in ("context_size", "len_traj_pred", "waypoint_spacing"))
 FLOW_KEYS = ("transport.*", "sampler.*", "misc.time_dist_shift_*")
-OFF_POLICY_KEYS = ("return_steps", "expansion_steps", "pessimism", "action_spread", "exploration_bonus")
 OWN_KEYS = {
     Pooled: ("pool_size",),
-    OffPolicy: OFF_POLICY_KEYS,
+    OffPolicy: ("return_steps", "expansion_steps", "pessimism", "action_spread", "choice_spread", "exploration_bonus"),
     Ppo: ("replayed_share", "termination_penalty"),
     Cloning: ("improvement_start", "improved_share", "candidates"),
 }
