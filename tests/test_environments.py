@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import re
+import warnings
 from pathlib import Path
 
 import gymnasium as gym
@@ -21,6 +22,7 @@ import dreamloom
 from dreamloom import UserError
 from dreamloom.core.spec import Spec
 from dreamloom.envs.layout import pick
+from dreamloom.envs.old_gym import import_without_notice
 from dreamloom.envs.spaces import Spaces
 
 
@@ -219,6 +221,15 @@ def test_deepmind_control_renders_without_a_screen(tmp_path):
     assert result.returncode == 0, result.stderr
     frames = stored_episodes(tmp_path)[0][0]["observation/observation"]
     assert frames.shape[1:] == (64, 64, 3) and frames.std() > 10
+
+
+def test_a_package_cannot_turn_on_warnings_as_it_is_imported(tmp_path, monkeypatch):
+    (tmp_path / "noisy.py").write_text("import warnings; warnings.simplefilter('always', DeprecationWarning)")
+    monkeypatch.syspath_prepend(tmp_path)
+    with warnings.catch_warnings(record=True, action="ignore") as caught:
+        import_without_notice("noisy", "dmc", "The test")
+        warnings.warn("at every step", DeprecationWarning, stacklevel=1)
+    assert not caught
 
 
 def test_the_guide_runs_as_written(tmp_path, monkeypatch):

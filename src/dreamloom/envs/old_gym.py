@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import inspect
 import io
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,11 @@ DEFAULT_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")  # what 
 
 
 def import_without_notice(name: str, extra: str, purpose: str) -> Any:
-    """Call `import_extra` for a package that may import gym, and hide gym's notice that it is unmaintained."""
-    with contextlib.redirect_stderr(io.StringIO()):
+    """Call `import_extra` for a package that may import gym, and hide gym's notice that it is unmaintained.
+
+    The warning filters are kept too: through shimmy, dm_control would make every deprecation print at every step.
+    """
+    with contextlib.redirect_stderr(io.StringIO()), warnings.catch_warnings():
         return import_extra(name, extra, purpose)
 
 
