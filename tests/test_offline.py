@@ -132,6 +132,13 @@ def test_a_changing_reward_ends_a_held_action(tmp_path, hold, pay, ends, held):
     assert repeats > 0.5 if held else repeats < 0.05
 
 
+def test_actions_are_held_again_once_an_episode_has_terminated(tmp_path):
+    settings = ["agent.warmup_hold=50", "agent.reward_ends_hold=true", "env.kwargs.length=30"]
+    record("toys:Counting-v0", tmp_path, settings, 2, None, False)
+    first, second = (len(np.unique(EpisodeStore(tmp_path).episode(number)["action"])) for number in range(2))
+    assert first > 20 and second < 8
+
+
 def test_recording_again_adds_new_episodes_and_refuses_another_environment(tmp_path):
     for _ in range(2):
         record("toys:Slider-v0", tmp_path / "episodes", [], 3, None, False)

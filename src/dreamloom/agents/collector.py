@@ -43,7 +43,7 @@ class Collector:
         self._state = agent.initial_state(env.num_envs)
         self._held = torch.zeros(env.num_envs, *store.spec.action.shape, dtype=store.spec.action.dtype)
         self._held_for = torch.zeros(env.num_envs, dtype=torch.long)
-        self._explored_reward = torch.zeros(env.num_envs)
+        self._explored_reward, self._terminates = torch.zeros(env.num_envs), False
         self._totals = torch.zeros(2, env.num_envs, dtype=torch.float64)  # return and length of each running episode
         self._live = False
 
@@ -87,8 +87,8 @@ class Collector:
         """Take one step with random actions, each repeated for a random duration to reach further states.
 
         With `longest_hold`, P(duration ≥ k) = 1/k, as in εz-greedy. That covers all time scales without tuning.
-        With `reward_ends_hold`, only a constant reward lets an action last. A dense reward guides the agent anyway,
-        and held torques would throw a body over, so that its first lessons would be in moving on its back.
+        With `reward_ends_hold`, only a constant reward lets an action last, until an episode has terminated. A dense
+        reward guides the agent anyway, and held torques would throw over a body that then stays down.
         """
         hold = config.warmup_hold if config.longest_hold is None else 1 + self._held_for % config.longest_hold
         change = (torch.rand(self.num_envs) * hold < 1) | (self._totals[1] == 0) | (self._held_for == 0)
@@ -97,10 +97,10 @@ class Collector:
             change |= (spec.action.features(self._held) > allowed).any(1)
         self._held_for = self._held_for * ~change + 1
         self._held = rows_where(change, spec.action.random(self.num_envs, allowed), self._held)
-        reward = self.step(self._held).reward
-        if config.reward_ends_hold:
-            self._held_for *= (reward := reward.cpu()) == self._explored_reward
-            self._explored_reward = reward
+        step = self.step(self._held)
+        if config.reward_ends_hold and not self._terminates:
+            self._held_for *= (reward := step.reward.cpu()) == self._explored_reward
+            self._explored_reward, self._terminates = reward, bool(step.terminated.any())
 
     def act(self) -> None:
         """Take one step with the agent."""
@@ -125,6 +125,7 @@ class Collector:
             "held": self._held,
             "held_for": self._held_for,
             "explored_reward": self._explored_reward,
+            "terminates": self._terminates,
             "totals": self._totals,
             "recent_scores": self.recent_scores,
         } | ({"agent_state": others} if others else {})
@@ -136,6 +137,7 @@ class Collector:
         self._state = {name: value.to(self.agent.device) for name, value in stored.items()}
         self._held, self._held_for = state["held"], state["held_for"]
         self._explored_reward = state.get("explored_reward", self._explored_reward)
+        self._terminates = state.get("terminates", False)
         self._totals, self.recent_scores = state["totals"], state["recent_scores"]
         if not self._env.started or self.steps + self.num_envs > self.budget:
             return

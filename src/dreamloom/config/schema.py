@@ -374,7 +374,6 @@ class AgentConfig(Section):
     improved_share: Fraction = 0.5
     candidates: Count = 8
     reward_ends_hold: bool = False
-    choice_spread: Annotated[float, Bounds("above 0 and at most 1", 1e-9, 1)] = 0.3
 
 
 @dataclass

@@ -52,7 +52,7 @@ def discrete_actor(
 ) -> Improvement:
     """Fit the actor to softmax(Q / α) by cross-entropy, whose gradient does not vanish for an unlikely action.
 
-    The target entropy is that of a uniform choice between the best action and `choice_spread` of the others.
+    The target entropy is that of a uniform choice between the best action and `action_spread` of the others.
     """
     classes = policy.action.classes
     with torch.no_grad():
@@ -61,7 +61,7 @@ def discrete_actor(
         probabilities = torch.cat(best.log_probs, 1).exp()
         value = _lower_bound(baseline + (advantages * probabilities).sum(2), config.pessimism)
         counts = torch.ones_like(probabilities) if allowed is None else allowed.float()
-        wanted = sum((config.choice_spread * (part.sum(1) - 1)).log1p() for part in counts.split(list(classes), 1))
+        wanted = sum((config.action_spread * (part.sum(1) - 1)).log1p() for part in counts.split(list(classes), 1))
     log_probs = torch.cat(policy.distribution(hidden).masked(allowed).log_probs, 1)
     return Improvement(value, (probabilities * log_probs).sum(1), best.entropy(), wanted)
 

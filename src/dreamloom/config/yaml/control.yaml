@@ -18,7 +18,6 @@ agent:
   horizon: 5
   gamma: 0.99
   expansion_steps: 2
-  action_spread: 0.15
   exploration_bonus: 0.1
 
 stage_2:
@@ -58,7 +57,6 @@ with_cameras:
     catch_up: 10
     pool_size: 6144
     pessimism: 0.5
-    action_spread: 0.3
     expansion_steps: 0 # The actor would exploit the errors of imagined codes.
   stage_2:
     params:

@@ -62,7 +62,7 @@ READ_IN_NAVIGATION = tuple(f"dataset.params.{key}" for key in ("context_size", "
 FLOW_KEYS = ("transport.*", "sampler.*", "misc.time_dist_shift_*")
 OWN_KEYS = {
     Pooled: ("pool_size",),
-    OffPolicy: ("return_steps", "expansion_steps", "pessimism", "action_spread", "choice_spread", "exploration_bonus"),
+    OffPolicy: ("return_steps", "expansion_steps", "pessimism", "action_spread", "exploration_bonus"),
     Ppo: ("replayed_share", "termination_penalty"),
     Cloning: ("improvement_start", "improved_share", "candidates"),
 }
