@@ -134,9 +134,10 @@ def test_a_changing_reward_ends_a_held_action(tmp_path, hold, pay, ends, held):
 
 def test_actions_are_held_again_once_an_episode_has_terminated(tmp_path):
     settings = ["agent.warmup_hold=50", "agent.reward_ends_hold=true", "env.kwargs.length=30"]
-    record("toys:Counting-v0", tmp_path, settings, 2, None, False)
-    first, second = (len(np.unique(EpisodeStore(tmp_path).episode(number)["action"])) for number in range(2))
-    assert first > 20 and second < 8
+    record("toys:Counting-v0", tmp_path, settings, 4, None, False)
+    store = EpisodeStore(tmp_path)
+    first, last = (len(np.unique(store.episode(number)["action"])) for number in (0, 3))
+    assert first > 20 and last < 8
 
 
 def test_recording_again_adds_new_episodes_and_refuses_another_environment(tmp_path):
