@@ -48,9 +48,16 @@ def test_novelty_is_centred_and_highest_far_from_what_was_seen():
 
 @pytest.mark.parametrize(
     ("usual", "rare", "count", "ends", "share"),
-    [(0, 0, 0, False, 1), (0, 1, 4, True, 0.5), (-1, -1, 8, True, 0.25), (0, 0, 8, True, 1), (0, 1, 40, True, 0)],
+    [
+        (0, 0, 0, False, 1),
+        (0, 1, 4, True, 0.5),
+        (-1, -1, 8, True, 0.25),
+        (0, 0, 8, True, 1),
+        (0, 1, 40, True, 0),
+        (1, 1, 8, True, 0.25),
+    ],
 )
-def test_the_bonus_fades_with_successes_but_not_with_deaths(usual, rare, count, ends, share):
+def test_the_bonus_fades_with_successes_and_with_endings_that_change_the_return(usual, rare, count, ends, share):
     special = np.arange(200) < count
     assert remaining_share(np.where(special, rare, usual), special & ends) == pytest.approx(share, abs=0.01)
 

@@ -28,11 +28,12 @@ def novelty(features: Tensor, seen: Tensor) -> Tensor:
 def remaining_share(rewards: np.ndarray, terminated: np.ndarray) -> float:
     """Return the share of the bonus that is left after these transitions, from 1 to 0.
 
-    A success is a streak of positive rewards above the median, or an ending in a task whose steps cost reward.
+    A success is a streak of positive rewards above the median. Where the usual step costs or pays reward, an ending
+    counts too: it changes the return, so the agent has something to learn from.
     """
     usual = np.median(rewards)
     rewarded = rewards > max(usual, 0)
     continued = np.pad(rewarded & ~terminated, (1, 0))[:-1]
-    successes = (rewarded & ~continued) | (terminated & (usual < 0))
+    successes = (rewarded & ~continued) | (terminated & (usual != 0))
     halvings = float(successes.sum() / SUCCESSES + (rewards != usual).sum() / VARIED_REWARDS)
     return 0.5**halvings if halvings < MAX_HALVINGS else 0.0
