@@ -111,8 +111,7 @@ class Checkpoints:
                 self._damaged.add(path)
         if paths:
             raise UserError(
-                f"Every checkpoint in {self.folder} is damaged. Restore one from a copy, or delete that folder to "
-                "train again from the start; the stored episodes are kept."
+                f"Every checkpoint in {self.folder} is damaged. Restore one from a copy, or train into a new --out."
             )
         return None
 

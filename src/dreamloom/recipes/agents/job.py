@@ -24,6 +24,7 @@ from dreamloom.config.schema import MODEL_SECTIONS, Config, freeze, navigates
 from dreamloom.core.devices import choose_device
 from dreamloom.core.distributed import launched_rank
 from dreamloom.core.errors import UserError
+from dreamloom.core.files import PARTIAL_PREFIX
 from dreamloom.core.seeds import derive_seed, set_seed
 from dreamloom.data.split import copy_split
 from dreamloom.data.store import EpisodeStore
@@ -66,7 +67,7 @@ OWN_KEYS = {
     Ppo: ("replayed_share", "termination_penalty"),
     Cloning: ("improvement_start", "improved_share", "candidates"),
 }
-IMPORT_FOLDER = "import"
+IMPORT_FOLDER = PARTIAL_PREFIX + "import"
 
 
 class AgentJob:
@@ -170,7 +171,7 @@ def _own_episodes(run: Path) -> EpisodeStore:
     """Open an offline run's copy of its training episodes."""
     store = _verified(run / "episodes")
     if store.damage:
-        raise UserError(f"{' '.join(store.damage)} Delete {store.path} to copy it from dataset.data_dir again.")
+        raise UserError(f"{' '.join(store.damage)} Restore {store.path} from a copy, or train into a new --out.")
     return store
 
 
