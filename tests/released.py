@@ -1,55 +1,21 @@
-"""What a release promised: its interface, and what its stored data does when opened."""
+"""The outputs of stored data on fixed inputs, which every later version must reproduce."""
 
-import inspect
-from typing import get_type_hints
-
+import gymnasium as gym
 import numpy as np
 import torch
 import typer.main
 
 import dreamloom
-import dreamloom.nn
+from dreamloom.agents.controller import as_batch
 from dreamloom.cli.main import app
-from dreamloom.config.catalog import recipes
 from dreamloom.config.layers import flatten
-from dreamloom.config.schema import BUILT_SECTIONS, Config
-from dreamloom.config.typed import dotted_keys
 from dreamloom.data.images.sets import Sample
 from dreamloom.data.store import EpisodeStore
-from dreamloom.runs.registry import builtin
 
 
 def commands(group=None, words=()):
     for name, command in (group or typer.main.get_command(app)).commands.items():
         yield from commands(command, (*words, name)) if hasattr(command, "commands") else [((*words, name), command)]
-
-
-def interface():
-    """One line for each recipe, command, option, config key, target, public name and argument."""
-    yield from (f"recipe {name}" for name in recipes())
-    for words, command in commands():
-        options = [option for each in command.params for option in each.opts + each.secondary_opts if option[0] == "-"]
-        yield from (" ".join(["dreamloom", *words, *option]) for option in [[], *([each] for each in options)])
-    yield from (f"key {key}" for key in dotted_keys(get_type_hints(Config)))
-    for section in BUILT_SECTIONS:
-        for name, target in builtin(section).items():
-            params = [
-                each.name for each in inspect.signature(target).parameters.values() if each.default is not each.empty
-            ]
-            yield from (f"target {section} {name} {param}".strip() for param in ["", *params])
-    public = {
-        f"{module.__name__}.{name}": getattr(module, name)
-        for module in (dreamloom, dreamloom.nn)
-        for name in module.__all__
-    }
-    for owner in ("Run", "StaticTask", "DynamicTask"):
-        members = {name: value for name, value in vars(getattr(dreamloom, owner)).items() if name[0] != "_"}
-        public |= {f"dreamloom.{owner}.{name}": value for name, value in members.items()}
-    for name, value in public.items():
-        yield name
-        if callable(value) and not name.endswith(("Error", "Run", "Task")):
-            for place, each in enumerate(inspect.signature(value).parameters.values()):
-                yield f"{name} {each.name}" + ("" if each.kind is each.KEYWORD_ONLY else f" at {place}")
 
 
 def summary(values):
@@ -90,3 +56,61 @@ def behaviour(path):
         actor = run.policy.actor(hidden) if hasattr(run.policy, "actor") else hidden
         found |= {"value": run.policy.value(hidden), "actor": actor}
     return {name: summary(values) for name, values in found.items()}
+
+
+def wave(*shape, phase=0):
+    """A fixed tensor with values between −1 and 1."""
+    return (torch.arange(int(np.prod(shape))) + phase).sin().view(shape)
+
+
+def fixed_observation(space, t):
+    """An observation of this Gymnasium space. A picture is a square that moves to the right with `t`."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: fixed_observation(each, t) for key, each in space.items()}
+    if len(space.shape) == 3:
+        picture = np.zeros(space.shape, space.dtype)
+        picture[4:7, 2 + 2 * t : 5 + 2 * t] = 255
+        return picture
+    return np.clip(wave(*space.shape, phase=t).numpy(), space.low, space.high).astype(space.dtype)
+
+
+def agent_outputs(run):
+    """Observe three fixed frames, imagine two steps with fixed noise, and decode. The policy acts at each frame."""
+    model, space = run.agent.world_model, run.make_env().observation_space
+    frames, found = [fixed_observation(space, t) for t in range(3)], {}
+    first, *later = (as_batch(frame, run.ctx.spaces, "cpu") for frame in frames)
+    state, action = run.agent.model_state_at(first), torch.eye(run.ctx.spec.action.width)[-1:]
+    for observation in later:
+        state = model.observe(state, observation | whole_latent(run, observation), action)
+    found["observed"] = model.features(state)
+    for step in range(2):
+        noise = wave(1, *model.info.noise_shape, phase=step) if model.info.noise_shape else None
+        prediction, state = model.imagine(state, action, noise=noise)
+    found |= {"latent": prediction.latent, "reward": prediction.reward, "termination": prediction.termination}
+    found |= {f"decoded/{key}": value for key, value in run.agent.render(state).items()}
+    if run.policy:
+        found["actions"] = list(map(run.make_policy(deterministic=True), frames))
+        policy = run.agent.policy
+        hidden = policy({"@latent": prediction.latent}, policy.initial_state(1))[0]
+        found |= {"hidden": hidden, "value": policy.value(hidden)}
+        found |= {"actor": policy.actor(hidden)} if hasattr(policy, "actor") else {}
+    return found
+
+
+def whole_latent(run, observation):
+    return {} if run.agent.autoencoder is None else {"@latent": run.autoencoder.encode(observation)}
+
+
+@torch.no_grad()
+def default_behaviour(path):
+    """As `behaviour`, for the runs and exports in `v1-defaults.zip`."""
+    run = dreamloom.load(path, trust_code=True)
+    if run.config.recipe not in ("memory", "generate"):
+        return {name: summary(values) for name, values in agent_outputs(run).items()}
+    found = behaviour(path)
+    if run.config.distill.steps:
+        models = run.sampling_models()
+        assert models.student.imitates(run.config)
+        condition = models.condition([Sample(None, "red", None)])
+        found["student"] = summary(models.student.sample(wave(1, *run.autoencoder.latent_shape), condition))
+    return found

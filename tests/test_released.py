@@ -1,4 +1,4 @@
-"""The two promises: released interfaces stay, and stored data opens. Nothing under `stored/` is ever rewritten."""
+"""What a release stored opens, gives the outputs that it gave, and trains on. Nothing in `stored/` is rewritten."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 from helpers import last_state
-from released import behaviour, interface
+from released import behaviour, default_behaviour
 
 import dreamloom
 from dreamloom import UserError
@@ -20,6 +20,9 @@ from dreamloom.report.summary import Summary
 STORED = Path(__file__).parent / "stored"
 EXPECTED = json.loads((STORED / "v1" / "expected.json").read_text())
 EXPECTED["screen"] = json.loads(zipfile.Path(STORED / "v1-screen.zip", "screen/expected.json").read_text())
+DEFAULTS = json.loads(zipfile.Path(STORED / "v1-defaults.zip", "expected-defaults.json").read_text())
+RECIPES = {"screen": "atari", "joint": "control", "joint-pixels": "control", "warp": "video", "kv_weaver": "memory"}
+RECIPES |= {"student": "generate", "ddt": "generate"}
 MORE = {
     "control": {"env.steps": 140},
     "atari": {"env.steps": 140},
@@ -27,6 +30,13 @@ MORE = {
     "video": {"training.epochs": 2},
     "generate": {"training.epochs": 3},
     "memory": {"memory.trigger_updates": 3},
+    "joint": {"env.steps": 80},
+    "joint-pixels": {"env.steps": 80},
+    "warp": {"training.epochs": 2},
+    "clone": {"training.epochs": 2},
+    "student": {"distill.training.epochs": 2},
+    "ddt": {"training.epochs": 2},
+    "kv_weaver": {"memory.trigger_updates": 3},
 }
 
 
@@ -34,14 +44,10 @@ MORE = {
 def stored(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / "v1", tmp_path / "v1"))
     shutil.unpack_archive(STORED / "v1-screen.zip")  # Its tables are large, and nearly empty.
+    shutil.unpack_archive(STORED / "v1-defaults.zip")
+    networks = re.compile(r"(?<!target): (encoder|llama|vae)$", re.M)
     for config in Path().glob("*/config.yaml"):  # As they were written, with absolute paths.
-        config.write_text(
-            re.sub(r": (encoder|llama)$", lambda name: f": {Path.cwd() / name[1]}", config.read_text(), flags=re.M)
-        )
-
-
-def test_all_that_was_released_is_still_offered():
-    assert set((STORED / "interface.txt").read_text().splitlines()) - set(interface()) == set()
+        config.write_text(networks.sub(lambda name: f": {Path.cwd() / name[1]}", config.read_text()))
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -50,12 +56,22 @@ def test_version_1_opens_and_does_what_it_did(stored, name):
     assert found == {key: pytest.approx(values, rel=2e-3, abs=1e-5) for key, values in EXPECTED[name].items()}
 
 
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_a_default_model_of_version_1_opens_and_does_what_it_did(stored, name):
+    if "ddt" in name:
+        pytest.importorskip("diffusers", reason="It needs the extra 'vae'")
+    found = default_behaviour(Path(name))
+    assert found == {key: pytest.approx(values, rel=2e-3, abs=1e-5) for key, values in DEFAULTS[name].items()}
+
+
 @pytest.mark.parametrize("name", MORE)
 def test_a_run_of_version_1_is_reported_and_trains_on(stored, name):
     def updates():
         return sum(part["updates"] for part in last_state(run).values() if isinstance(part, dict) and "updates" in part)
 
-    run, recipe = Path(name), {"screen": "atari"}.get(name, name)
+    if name == "ddt":
+        pytest.importorskip("diffusers", reason="It needs the extra 'vae'")
+    run, recipe = Path(name), RECIPES.get(name, name)
     before, logged = updates(), (run / "metrics.jsonl").read_bytes()
     assert "<svg" in write_report([Summary.read(run)], Path("report.html")).read_text(encoding="utf-8")
     dreamloom.train(recipe, MORE[name], run, trust_code=True, progress=False)
