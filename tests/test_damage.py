@@ -200,34 +200,34 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_kept(tmp_path):
     assert [path.name for path in (tmp_path / "set-aside").iterdir()] == ["0-000001.safetensors"]
 
 
-@pytest.mark.parametrize("checksums", [True, False])
 @pytest.mark.parametrize("name", ["metrics.jsonl", EVENTS])
-def test_a_damaged_log_goes_on_from_its_whole_entries(tmp_path, caplog, name, checksums):
+def test_a_cut_log_goes_on_from_its_whole_entries(tmp_path, caplog, name):
     log = MetricsLog(tmp_path)
     for step in range(6):
         log.write("policy", step, {"loss": 0.5})
     state = log.state_dict()
-    whole = {path: content for path, content in contents(tmp_path).items() if checksums or path.suffix != ".crc32"}
-    for kind in damages(tmp_path / name, 16):
-        if kind == "flip" and not checksums:
-            continue
-        damaged = (tmp_path / name).read_bytes()
-        for path in contents(tmp_path).keys() - {tmp_path / name}:
-            path.write_bytes(whole[path]) if path in whole else path.unlink()
-        caplog.clear()
-        log = MetricsLog(tmp_path)
-        log.load_state_dict(state)
-        log.write("policy", 6, {"loss": 0.5})
-        assert Path(name).name in caplog.text and (not damaged or damaged in contents(tmp_path / "set-aside").values())
-        steps = [json.loads(line)["step"] for line in (tmp_path / "metrics.jsonl").read_bytes().splitlines()]
-        least = damaged.count(b"\n") - (kind == "flip") + 1 if name == "metrics.jsonl" else 7
-        assert steps[-1] == 6 and len(steps) >= least
-        assert [event.step for event in LegacyEventFileLoader(str(tmp_path / EVENTS)).Load()] == list(range(7))
+    os.truncate(tmp_path / name, (tmp_path / name).stat().st_size - 3)
+    log.load_state_dict(state)
+    log.write("policy", 6, {"loss": 0.5})
+    lines = [json.loads(line)["step"] for line in (tmp_path / "metrics.jsonl").read_bytes().splitlines()]
+    events = [event.step for event in LegacyEventFileLoader(str(tmp_path / EVENTS)).Load()]
+    assert Path(name).name in caplog.text and (events if name == EVENTS else lines) == [0, 1, 2, 3, 4, 6]
+
+
+def test_a_deleted_newest_checkpoint_is_noticed_and_a_users_files_stay(tmp_path, caplog):
+    checkpoints = Checkpoints(tmp_path / "checkpoints")
+    checkpoints.save({"number": 0})
+    own = [Path(shutil.copy(checkpoints.paths()[0], checkpoints.folder / f"{n}.safetensors")) for n in (0, 2024)]
+    for number in (1, 2, 3):
+        checkpoints.save({"number": number})
+    assert all(path.exists() for path in own) and checkpoints.newest()["number"] == 3 and not caplog.text
+    checkpoints.paths()[-1].unlink()
+    assert checkpoints.newest()["number"] == 2 and "is lost, so the older 000002" in caplog.text
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """A released run that has trained on, so that it has today's checksums."""
+    """A released run that has trained on."""
     path = shutil.copytree(STORED / "control", tmp_path_factory.mktemp("damage") / "run")
     return dreamloom.train("control", {"env.steps": 140}, path, trust_code=True, progress=False).path
 
@@ -237,10 +237,11 @@ def run(trained, tmp_path):
     return shutil.copytree(trained, tmp_path / "run")
 
 
-@pytest.mark.parametrize("name", ["config.yaml", "eval/scores.json", "metrics.jsonl", "eval/.scores.crc32"])
+@pytest.mark.parametrize("name", ["config.yaml", "eval/scores.json", "metrics.jsonl"])
 def test_the_report_names_a_damaged_file(run, caplog, name):
     assert Summary.read(run).problems == [] and not caplog.text
-    for _ in damages(run / name, 6):
+    for _ in range(2):
+        (run / name).write_bytes((run / name).read_bytes()[: (run / name).stat().st_size // 2 - 3] + b"\n")
         caplog.clear()
         try:
             page = text_of(write_report([Summary.read(run)], run / "report.html"))
@@ -255,9 +256,9 @@ def test_a_run_resumes_past_cut_logs_and_a_lost_checkpoint(run, caplog):
         os.truncate(path, path.stat().st_size // 2)
     Checkpoints(run / "checkpoints").paths()[-1].unlink()
     dreamloom.load(run, trust_code=True)
-    assert "its newest checkpoint is lost" in caplog.text
+    assert "is lost, so the older" in caplog.text
     dreamloom.train("control", None, run, trust_code=True, progress=False)
-    assert "metrics.jsonl was cut" in caplog.text and Summary.read(run).problems == []
+    assert "metrics.jsonl no longer holds" in caplog.text and Summary.read(run).problems == []
 
 
 @pytest.mark.parametrize("harm", ["cut", "flip", "swap", "delete"])
@@ -278,10 +279,10 @@ def test_a_run_whose_store_is_damaged_is_refused_and_left_as_it_is(run, harm):
 
 def test_an_export_carries_no_damage_on_and_names_its_own(run, tmp_path, caplog):
     scores = run / "eval" / "scores.json"
-    scores.write_text(scores.read_text().replace('"episodes": 2', '"episodes": 3'))
+    scores.write_text(scores.read_text()[:50])
     with caplog.at_level(logging.WARNING):
         export(run, out := tmp_path / "out", onnx=False, trust_code=True)
-    assert "scores.json has changed" in caplog.text and not (out / "eval").exists()
+    assert "scores.json is damaged" in caplog.text and not (out / "eval").exists()
     for _ in damages(out / "model.safetensors", 4):
         with pytest.raises(UserError, match=r"model\.safetensors is damaged"):
             dreamloom.load(out, trust_code=True)

@@ -10,7 +10,6 @@ from typing import get_type_hints
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import dreamloom
 from dreamloom import UserError
@@ -20,7 +19,7 @@ from dreamloom.config.layers import flatten, interpolate, parse_overrides, read_
 from dreamloom.config.resolve import read_request, resolve
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import check_fields, structure
-from dreamloom.core import estimate, memory
+from dreamloom.core import memory
 from dreamloom.runs.registry import builtin
 
 ROOT = Path(__file__).parents[1]
@@ -123,13 +122,8 @@ SQUARES = "generate dataset.data_dir=squares stage_1.params.encoder_name=encoder
 @pytest.mark.parametrize(
     ("settings", "key"),
     [
-        (POLE + "stage_2.params.width=1000000", "stage_2.params.width"),
-        (POLE + "policy.params.width=2048 policy.params.depth=2048", "policy.params.depth"),
-        (POLE + "policy.training.batch_size=4096 agent.horizon=4096", "policy.training.batch_size"),
-        (POLE + "agent.model_free=true env.num_envs=500 agent.horizon=100000", "env.num_envs"),
         (POLE + "env.parallel=true env.num_envs=500", "env.num_envs"),
         (POLE + "eval.actor=planner planner.samples=100000 planner.horizon=100000", "planner.horizon"),
-        (SQUARES + "training.batch_size=100000", "training.batch_size"),
     ],
 )
 def test_sizes_that_do_not_fit_together_are_refused_before_anything_is_written(capped, settings, key):
@@ -150,18 +144,14 @@ def test_counts_of_samples_and_of_tokens_are_refused(capped):
         dreamloom.train("generate", [*SQUARES.split()[1:], "training.image_size=16000"], "out", progress=False)
 
 
-def test_sizing_a_model_on_the_meta_device_does_not_change_its_weights(monkeypatch):
-    def build():
-        return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-
-    torch.manual_seed(0)
-    expected = build().state_dict()
-    torch.manual_seed(0)
-    monkeypatch.setattr(estimate, "SMALL_BYTES", 100)
-    torch.testing.assert_close(estimate.build_within_memory(build, "", {}, True).state_dict(), expected, rtol=0, atol=0)
-    monkeypatch.setattr(estimate, "MAX_TENSORS", 3)
-    with pytest.raises(UserError, match=r"limit of 3 weight tensors\. Lower depth \(now 2\)"):
-        estimate.build_within_memory(build, "policy", {"depth": 2}, False)
+@linux
+@pytest.mark.parametrize("setting", ["stage_2.params.width=1000000", "stage_2.training.batch_size=1000000"])
+def test_a_huge_model_or_batch_fails_with_a_message(tmp_path, monkeypatch, setting):
+    used = memory._proc_bytes("self/status", "VmData")
+    monkeypatch.setattr(memory, "_own_cap", lambda: used + 5 * 10**8)
+    monkeypatch.setattr(memory, "GPU_FILES", ())
+    with pytest.raises(UserError, match=r"Out of memory .* Lower training.batch_size, .* a model's width"):
+        dreamloom.train("control", [setting, "training.device=cpu"], tmp_path, smoke=True, progress=False)
 
 
 @linux
@@ -206,6 +196,6 @@ def test_a_command_fails_with_one_line(monkeypatch, capsys, failure, status, wor
 def test_an_allocation_past_a_cgroups_limit_fails_instead_of_being_granted(capped, monkeypatch):
     monkeypatch.setattr(memory, "GPU_FILES", ())
     monkeypatch.setattr(memory, "UNTOUCHED_BYTES_PER_CORE", 0)
-    with pytest.raises(MemoryError), memory.failing_allocations():
+    with pytest.raises(MemoryError), memory.limiting_memory():
         np.empty(10**9, np.uint8)
     assert np.empty(10**9, np.uint8).size  # The pages are never touched.

@@ -89,7 +89,7 @@ def test_a_crash_resumes_to_the_same_run_and_an_import_trains_as_its_source(robo
         train_recordings(tmp_path / "broken", data, encoder, small | {"dataset.params.fps": 5})
     train_recordings(tmp_path / "broken", data, encoder, small)
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
-    assert not (tmp_path / "broken/.partial-import").exists()
+    assert not (tmp_path / "broken/.partial-dreamloom-import").exists()
 
 
 def test_one_video_without_actions_trains_and_its_end_is_held_out(encoder, tmp_path):

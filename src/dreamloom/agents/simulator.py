@@ -13,8 +13,8 @@ from dreamloom.agents.initial_states import InitialStates
 from dreamloom.config.schema import Config, navigates
 from dreamloom.config.typed import check_counts
 from dreamloom.core.batched import LATENT, Observation
+from dreamloom.core.devices import device_memory
 from dreamloom.core.errors import UserError
-from dreamloom.core.estimate import device_memory
 from dreamloom.core.interfaces import Imagine, State, WorldModel
 from dreamloom.core.memory import require_memory
 from dreamloom.data.replay import ReplayBuffer, encode_rows

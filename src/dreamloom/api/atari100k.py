@@ -15,7 +15,7 @@ from dreamloom.config.resolve import read_request, resolve
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.envs.atari import game_name
 from dreamloom.evaluation.atari100k import REFERENCE, departures, summarise, table
-from dreamloom.runs.folders import explaining_failures, locked, require_empty
+from dreamloom.runs.folders import writing
 from dreamloom.training.checkpoints import Checkpoints
 
 logger = logging.getLogger(__name__)
@@ -32,20 +32,17 @@ def run_suite(
         raise UserError("The benchmark needs a recipe that plays under env.atari_protocol, such as atari-full.")
     if off_protocol := departures(config):
         logger.warning("%s", _mark(off_protocol))
-    with explaining_failures(out):
-        if not (out / suite.SETTINGS).exists():
-            require_empty(out, "benchmark")
-        with locked(out):
-            suite.fix_configs({out: config})
-            command = [sys.executable, "-m", "dreamloom", "train", recipe, *overrides, *["--smoke"] * smoke]
-            commands = {
-                entry: [*command, f"env.id={entry.task}", f"training.global_seed={entry.seed}", f"--out={entry.path}"]
-                for entry in entries
-                if not entry.finished
-            }
-            threads = max(torch.get_num_threads() // max(min(jobs, len(commands)), 1), 1)
-            suite.run_processes(commands, jobs, {"OMP_NUM_THREADS": str(threads)}, lambda each: _record(each, threads))
-            return _conclude(entries, out, off_protocol, config.eval.episodes)
+    with writing(out, suite.benchmark_output("settings.yaml")):
+        suite.fix_configs({out: config})
+        command = [sys.executable, "-m", "dreamloom", "train", recipe, *overrides, *["--smoke"] * smoke]
+        commands = {
+            entry: [*command, f"env.id={entry.task}", f"training.global_seed={entry.seed}", f"--out={entry.path}"]
+            for entry in entries
+            if not entry.finished
+        }
+        threads = max(torch.get_num_threads() // max(min(jobs, len(commands)), 1), 1)
+        suite.run_processes(commands, jobs, {"OMP_NUM_THREADS": str(threads)}, lambda each: _record(each, threads))
+        return _conclude(entries, out, off_protocol, config.eval.episodes)
 
 
 def _games(text: str | None) -> list[str]:

@@ -18,7 +18,7 @@ from dreamloom.evaluation.sb3 import import_sb3, sb3_player, train_sb3
 from dreamloom.recipes.agents.evaluator import Evaluator
 from dreamloom.recipes.agents.run import AgentRun
 from dreamloom.report.control100k import table
-from dreamloom.runs.folders import explaining_failures, locked, require_empty
+from dreamloom.runs.folders import writing
 
 RECIPE, BASELINE = "control", "baseline"
 WORKER = [sys.executable, "-m", "dreamloom.cli.worker"]
@@ -36,17 +36,14 @@ def run_suite(
     configs = {out / name: _resolve(each, smoke) for name, each in settings.items()}
     if baseline:
         import_sb3()
-    with explaining_failures(out):
-        if not any((out / name / suite.SETTINGS).exists() for name in TASKS):
-            require_empty(out, "benchmark")
-        with locked(out):
-            suite.fix_configs(configs)
-            _train([entry for entry in entries if not entry.finished], settings, smoke, jobs)
-            if baseline:
-                _train_baselines([entry for entry in entries if entry.finished], jobs)
-            text = _conclude(entries, out)
-            suite.require_finished([*entries, *map(_baseline_of, entries)] if baseline else entries)
-            return text
+    with writing(out, suite.benchmark_output("*/settings.yaml")):
+        suite.fix_configs(configs)
+        _train([entry for entry in entries if not entry.finished], settings, smoke, jobs)
+        if baseline:
+            _train_baselines([entry for entry in entries if entry.finished], jobs)
+        text = _conclude(entries, out)
+        suite.require_finished([*entries, *map(_baseline_of, entries)] if baseline else entries)
+        return text
 
 
 def run_baseline(task: str, seed: int, out: Path) -> None:

@@ -18,7 +18,7 @@ from dreamloom.recordings.importer import REPORT, import_episodes, read_report
 from dreamloom.recordings.survey import NoRecordings, Survey
 from dreamloom.report.progress import Pace, Progress, showing
 from dreamloom.runs.datasets import READER_KEYS, Dataset, open_dataset
-from dreamloom.runs.folders import explaining_failures, locked, require_empty
+from dreamloom.runs.folders import IMPORT, writing
 from dreamloom.runs.registry import TASKS
 
 READER_DEFAULTS: Layer = {"recipe": "video-transformer"}  # Programs rely on its `training.image_size`.
@@ -56,14 +56,11 @@ def import_dataset(path: Path, out: Path, overrides: Overrides) -> str:
     """Import recordings into an episode store, and return a summary."""
     config = reader_config(path, overrides)
     check_apart(path, out)
-    if not (out / REPORT).exists():
-        require_empty(out, "import")
-    with showing() as progress:
+    with showing() as progress, writing(out, IMPORT):
         survey = open_dataset(config, progress)
         if not isinstance(survey, Survey):
             raise UserError(f"{path} is an episode store already. Give it as dataset.data_dir.")
-        with explaining_failures(out), locked(out):
-            store = import_episodes(survey, out, Pace(progress, "importing frames"))
+        store = import_episodes(survey, out, Pace(progress, "importing frames"))
     skipped = f" {len(survey.skipped):,} were skipped, and {out / REPORT} says why." if survey.skipped else ""
     return f"{out} holds {len(store):,} episode(s) of {store.rows:,} frames in all.{skipped}"
 

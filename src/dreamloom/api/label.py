@@ -16,7 +16,6 @@ from dreamloom.config.updates import update_config
 from dreamloom.core.batched import without_padding
 from dreamloom.core.devices import choose_device
 from dreamloom.core.errors import UserError
-from dreamloom.core.files import PARTIAL_PREFIX
 from dreamloom.core.seeds import seeded
 from dreamloom.core.spec import Field, Spec
 from dreamloom.data.images.decode import CorruptError, decode_picture
@@ -31,7 +30,7 @@ from dreamloom.recordings.survey import Survey
 from dreamloom.report.formatting import percent
 from dreamloom.report.progress import Pace, Progress, showing
 from dreamloom.runs.datasets import open_dataset
-from dreamloom.runs.folders import explaining_failures, require_empty
+from dreamloom.runs.folders import NEW, writing
 from dreamloom.training.optim import make_optimizer, make_schedule
 
 BATCH = 32
@@ -43,8 +42,7 @@ def label_dataset(path: Path, out: Path, overrides: Overrides, actions: int, goa
     defaults = {"recipe": "video", "agent": {"world_model_updates": 60}}
     config = reader_config(path, overrides, defaults, (*SETTABLE, *TRAINING_KEYS, "features.*"))
     check_apart(path, out)
-    require_empty(out, "episode store")
-    with showing() as progress, explaining_failures(out), seeded(config.training.global_seed):
+    with showing() as progress, writing(out, NEW) as folder, seeded(config.training.global_seed):
         source = open_dataset(config, progress)
         unlabelled = sum(not each.get("actions", True) for each in source.all_metadata())
         if not source.spec.cameras:
@@ -52,8 +50,7 @@ def label_dataset(path: Path, out: Path, overrides: Overrides, actions: int, goa
         if not (unlabelled or goal):
             raise UserError(f"Every episode of {path} has actions already. To add rewards, give --goal.")
         pictures = {key: _read_goal(goal, source.spec.observations[key]) for key in source.spec.cameras if goal}
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=out.parent) as name:
+        with tempfile.TemporaryDirectory(dir=folder) as name:
             if isinstance(source, Survey):
                 source = import_episodes(source, Path(name) / "import", Pace(progress, "importing frames"))
             replay = ReplayBuffer(source, choose_device(config.training.device), cached=False)
@@ -66,10 +63,7 @@ def label_dataset(path: Path, out: Path, overrides: Overrides, actions: int, goa
             if goal:
                 columns["reward"] = _goal_rewards(replay, camera, pictures[camera], config, progress)
                 notes.append(f"Each reward is minus the frame's perceptual distance to {goal}.")
-            _write(replay, spec, columns, Path(name) / "labelled")
-            if out.exists():
-                out.rmdir()
-            (Path(name) / "labelled").rename(out)
+            _write(replay, spec, columns, folder)
     return " ".join([f"{out} holds {len(source):,} episode(s), model-labelled from the camera '{camera}'.", *notes])
 
 

@@ -62,7 +62,7 @@ def _find(name: str) -> Path:
         return path
     hub = import_extra("huggingface_hub", "export", f"{name} is no folder, and fetching it from Hugging Face")
     try:
-        wanted = ["config.yaml", EXPORTED_WEIGHTS, "eval/scores.json", "*.crc32"]
+        wanted = ["config.yaml", EXPORTED_WEIGHTS, "eval/scores.json"]
         path = Path(hub.snapshot_download(repository[2], revision=repository[3], allow_patterns=wanted))
     except Exception as error:  # Network and file errors share no base class.
         raise UserError(

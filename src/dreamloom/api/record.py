@@ -17,13 +17,13 @@ from dreamloom.core.devices import choose_device
 from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import derive_seed, seeded
 from dreamloom.core.spec import Spec
-from dreamloom.data.store import EpisodeStore, is_store
+from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.atari import find_rom
 from dreamloom.envs.make import make_real_env
 from dreamloom.recipes.agents.run import AgentRun
 from dreamloom.report.formatting import number
 from dreamloom.report.progress import Pace, showing
-from dreamloom.runs.folders import explaining_failures, locked, require_empty
+from dreamloom.runs.folders import STORE, writing
 from dreamloom.runs.trust import mark_trusted
 
 logger = logging.getLogger(__name__)
@@ -45,44 +45,41 @@ def record(
     check_settable(base, config, SETTABLE, "Recording does not use")
     if replaced := set(replaced_keys(config)) & set(changed_keys(base, config)):
         raise UserError(f"agent.longest_hold takes the place of {replaced.pop()}. Add agent.longest_hold=null.")
-    if not is_store(out):
-        require_empty(out, "episode store", besides=("data.bin", "index.jsonl"))
     device = run.ctx.device if run else choose_device("cpu")
     with (
         showing() as progress,
-        explaining_failures(out),
+        writing(out, STORE),
         closing(make_real_env(config, config.env.num_envs, 0, device)) as env,
     ):
         if run or (out / "store.json").exists():
             env.spaces.read_as(run.ctx.spec if run else EpisodeStore(out).spec)
         if run and not _fits(env.spaces.spec, run.ctx.spec):
             raise UserError(f"'{env_id}' has other observations or actions than the policy in {policy} was trained on.")
-        with locked(out):
-            store = EpisodeStore.create(out, env.spaces.spec, origin_of(config))
-            store.require_undamaged()
-            if store.spec != env.spaces.spec or store.origin != origin_of(config):
-                raise UserError(f"{out} holds episodes of another environment or other settings. Use another --out.")
-            mark_trusted(config)
-            env.spaces.announce()
-            env.seed = derive_seed(config.training.global_seed, "recording", store.chunks)
-            agent = run.agent if run else Agent(store.spec, device, {})
-            collector, before = Collector(env, store, agent, config.env.steps), store.transitions
-            scores: list[float] = []
-            collector.on_episode = lambda score, length: scores.append(score)
-            pace = Pace(progress, "recording episodes" if episodes else "recording steps")
-            goal = episodes or config.env.steps
-            try:
-                with seeded(env.seed):
-                    collector.prepare()
-                    while (done := len(scores) if episodes else collector.steps - before) < goal:
-                        if run:
-                            collector.act()
-                        else:
-                            collector.explore(config.agent)
-                        pace(done, goal)
-            finally:
-                collector.recorder.flush(beginnings=False)
-                store.sync()
+        store = EpisodeStore.create(out, env.spaces.spec, origin_of(config))
+        store.require_undamaged()
+        if store.spec != env.spaces.spec or store.origin != origin_of(config):
+            raise UserError(f"{out} holds episodes of another environment or other settings. Use another --out.")
+        mark_trusted(config)
+        env.spaces.announce()
+        env.seed = derive_seed(config.training.global_seed, "recording", store.chunks)
+        agent = run.agent if run else Agent(store.spec, device, {})
+        collector, before = Collector(env, store, agent, config.env.steps), store.transitions
+        scores: list[float] = []
+        collector.on_episode = lambda score, length: scores.append(score)
+        pace = Pace(progress, "recording episodes" if episodes else "recording steps")
+        goal = episodes or config.env.steps
+        try:
+            with seeded(env.seed):
+                collector.prepare()
+                while (done := len(scores) if episodes else collector.steps - before) < goal:
+                    if run:
+                        collector.act()
+                    else:
+                        collector.explore(config.agent)
+                    pace(done, goal)
+        finally:
+            collector.recorder.flush(beginnings=False)
+            store.sync()
     score = f", with a mean score of {number(statistics.fmean(scores))}" if scores else ""
     return (
         f"Recorded {store.transitions - before:,} steps and {len(scores)} whole episode(s){score}. "

@@ -19,6 +19,7 @@ from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
 from dreamloom.report.formatting import number
+from dreamloom.runs.folders import Output, has_signature
 from dreamloom.training.loop import stop_signals
 
 logger = logging.getLogger(__name__)
@@ -68,7 +69,12 @@ class Entry:
                 return result
         except (ValueError, KeyError, TypeError):
             pass
-        raise UserError(f"{self.result} is damaged. Delete it to score that run again.")
+        raise UserError(f"{self.result} is damaged. Move it away to score that run again.")
+
+
+def benchmark_output(settings: str) -> Output:
+    entries = (settings, "results.json", "table.md", "*/*.log")
+    return Output("benchmark", entries, lambda folder: any(map(has_signature, folder.glob(settings))))
 
 
 def read_overrides(overrides: Sequence[str], option: str, example: str) -> Layer:

@@ -13,10 +13,11 @@ from dreamloom.config.checks import check_resumable, warn_of_unused_keys
 from dreamloom.config.layers import Overrides, merge, parse_overrides, to_yaml
 from dreamloom.config.resolve import read_request
 from dreamloom.config.schema import Config
-from dreamloom.core.checksums import write_checked
 from dreamloom.core.devices import choose_device, tf32
 from dreamloom.core.distributed import Distributed, launched_processes, launched_rank
 from dreamloom.core.errors import NonFiniteError, UserError
+from dreamloom.core.files import write_text
+from dreamloom.core.memory import limiting_memory
 from dreamloom.core.seeds import seeded
 from dreamloom.envs.single import FROM_PYTHON, Factory
 from dreamloom.recipes.agents.job import AgentJob
@@ -27,7 +28,7 @@ from dreamloom.report.progress import showing
 from dreamloom.report.scores import describe_scores
 from dreamloom.report.summary import Summary
 from dreamloom.runs.building import load_initial_weights
-from dreamloom.runs.folders import explaining_failures, locked, require_empty
+from dreamloom.runs.folders import RUN, SCORES, check_output, explaining_failures, is_run, writing
 from dreamloom.runs.job import Job, Request
 from dreamloom.runs.registry import with_newer_params
 from dreamloom.runs.run import Run
@@ -65,12 +66,12 @@ def train(
     if env is not None and not callable(env):
         raise UserError("env must be a function that makes an environment, such as env=lambda: MyEnv().")
     progress = progress and launched_rank() == 0
-    with showing(progress) as display:
+    with showing(progress) as display, limiting_memory():
         file, layer = read_request(recipe), parse_overrides(overrides)
         if env is not None:
             layer = merge(layer, {"env": {"id": FROM_PYTHON}})
         path = Path(out).expanduser() if out else _new_folder(file["recipe"])
-        with explaining_failures(path):
+        with writing(path, RUN) if launched_rank() == 0 else explaining_failures(path):
             stored = _stored_config(path, trust_code)
             inherited = {} if stored else models_of_runs(merge(file, layer), trust_code)
             open_run = functools.partial(load, trust_code=trust_code)
@@ -92,6 +93,8 @@ def _run(request: Request) -> tuple[Run, str]:
     config, path = request.resolve(), request.path
     if request.stored and request.stored.recipe != config.recipe:
         raise UserError(f"The run in {path} cannot change recipe from {request.stored.recipe}. Train into a new --out.")
+    if config.eval.eval_dir:
+        check_output(Path(config.eval.eval_dir).expanduser(), SCORES, "eval.eval_dir")
     with seeded(config.training.global_seed), ExitStack() as held:
         job = JOBS.get(config.recipe, AgentJob)(request)
         dist, tracker = _train(job, request, held)
@@ -107,7 +110,7 @@ def _run(request: Request) -> tuple[Run, str]:
 
 
 def _train(job: Job, request: Request, held: ExitStack) -> tuple[Distributed, Tracker | None]:
-    """Run all checks, then write the folder and train. `held` keeps the folder's lock afterwards."""
+    """Run all checks, then write the folder and train. `held` keeps the tracker afterwards."""
     config, path = job.config, request.path
     changes = (
         check_resumable(with_newer_params(request.stored, config), config, path, job.fixed) if request.stored else {}
@@ -119,16 +122,13 @@ def _train(job: Job, request: Request, held: ExitStack) -> tuple[Distributed, Tr
     if not checkpoints.paths():
         load_initial_weights(config, job.modules)
     dist = init_distributed(config.training)
-    if dist.is_main:
-        held.enter_context(locked(path))
-    dist.wait()
     state = request.state
     if state:
         job.check_resume(state, changes)
     if dist.is_main:
         mark_trusted(config)
         checkpoints.folder.mkdir(exist_ok=True)
-        write_checked(path / "config.yaml", to_yaml(config))
+        write_text(path / "config.yaml", to_yaml(config))
         device = choose_device(config.training.device).type + (f" in {dist.size} processes" if dist.size > 1 else "")
         logger.info("Training on %s, with device %s, into %s", job.description, device, path)
         warn_of_unused_keys(config, job.unused_keys)
@@ -153,10 +153,8 @@ def _new_folder(recipe: str) -> Path:
 
 
 def _stored_config(path: Path, trust_code: bool) -> Config | None:
-    # A user's own config.yaml does not make its folder a run.
-    if (path / "config.yaml").is_file() and ((path / "checkpoints").is_dir() or (path / "episodes").is_dir()):
-        return read_config(path, trust_code)
-    if Checkpoints(path / "checkpoints").paths():
+    if not is_run(path):
+        return None
+    if not (path / "config.yaml").is_file():
         raise UserError(f"The run in {path} has lost its config.yaml. Restore it from a copy.")
-    require_empty(path, "run")
-    return None
+    return read_config(path, trust_code)

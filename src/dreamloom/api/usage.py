@@ -25,7 +25,7 @@ def read_usage(path: Path) -> dict[str, float]:
         stored = json.loads(path.read_bytes()) if path.exists() else dict.fromkeys(KEYS, 0)
         return {key: float(stored[key]) for key in KEYS}
     except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is damaged. Delete it, and the run's CPU time counts from 0 again.") from None
+        raise UserError(f"{path} is damaged. Move it away, and the run's CPU time counts from 0 again.") from None
 
 
 @contextmanager

@@ -15,7 +15,7 @@ import dreamloom
 from dreamloom.cli.failures import TRACEBACK_VARIABLE, explain
 from dreamloom.config import catalog
 from dreamloom.core.errors import UserError
-from dreamloom.core.memory import MAX_COUNT, failing_allocations
+from dreamloom.core.memory import MAX_COUNT, limiting_memory
 
 app = typer.Typer(
     help="Turn an environment or recordings into a fast, learned simulator and train agents in it.",
@@ -130,10 +130,10 @@ def sample(
     """Make pictures with a generator or clips with a world model, or have a language agent answer a prompt."""
     from dreamloom.api.load import load
     from dreamloom.report.progress import showing
-    from dreamloom.runs.folders import explaining_failures
+    from dreamloom.runs.folders import FILE, writing
 
-    opened = load(run, overrides, trust_code=trust_code)
-    with explaining_failures(out.parent if out else Path()), showing():
+    with writing(out, FILE) if out else contextlib.nullcontext(), showing():
+        opened = load(run, overrides, trust_code=trust_code)
         print(*opened.write_samples(out, count, label=label, text=text, seed=seed), sep="\n")
 
 
@@ -168,7 +168,7 @@ def report(
     from dreamloom.report.page import write_report
     from dreamloom.report.progress import showing
     from dreamloom.report.summary import Summary
-    from dreamloom.runs.folders import explaining_failures
+    from dreamloom.runs.folders import FILE, writing
 
     with showing():
         summaries = [Summary.read(path) for path in dict.fromkeys(run.expanduser().resolve() for run in runs)]
@@ -176,7 +176,7 @@ def report(
     out = out / "report.html" if out.is_dir() else out
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out must be a folder or a file that ends in .html, but is {out}.")
-    with explaining_failures(out.parent), showing():
+    with writing(out, FILE), showing():
         print(write_report(summaries, out))
 
 
@@ -316,7 +316,7 @@ def _print(measure: Callable[[], dict[str, Any]], describe: Callable[[dict[str, 
 
 def main(commands: typer.Typer = app) -> None:
     try:
-        with failing_allocations():
+        with limiting_memory():
             commands(prog_name="dreamloom")
     except Exception as error:
         if os.environ.get(TRACEBACK_VARIABLE, "0") not in ("", "0"):

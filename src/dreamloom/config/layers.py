@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import functools
 import io
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,10 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from dreamloom.config.nesting import MAX_BYTES, check_key, check_values, check_yaml
 from dreamloom.config.schema import BUILT_SECTIONS, FORMAT_VERSION, TRAINED_SECTIONS, Config
-from dreamloom.core.checksums import find_damage
 from dreamloom.core.errors import UserError, check_version
-
-logger = logging.getLogger(__name__)
 
 Layer = dict[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any] | None
@@ -56,8 +52,6 @@ def read_stored_layer(path: Path) -> Layer:
     last_section = layer.get("wandb")
     if not (isinstance(last_section, dict) and "mode" in last_section):
         raise UserError(f"{path} was cut short or damaged: it lacks its last key, wandb.mode. Restore it from a copy.")
-    if damage := find_damage(path):
-        logger.warning("%s", damage.message)
     return layer
 
 

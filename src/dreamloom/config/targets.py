@@ -9,7 +9,6 @@ from torch import nn
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import check_fields
 from dreamloom.core.errors import UserError, suggest
-from dreamloom.core.estimate import build_within_memory
 from dreamloom.core.imports import import_user_module
 
 
@@ -36,13 +35,7 @@ class Targets:
     def build(self, config: Config, **offered: Any) -> Any:
         """Call the target with its `params`, and with each offered argument that its signature names."""
         taken = {name: value for name, value in offered.items() if self.takes(config, name)}
-        cls, params = self.find(config), self._params(config, set(offered))
-        if not issubclass(cls, nn.Module):
-            return cls(**taken, **params)
-        settings = {f"{self.section}.params.{name}": value for name, value in params.items()}
-        settings |= {"training.image_size": taken["image_size"]} if "image_size" in taken else {}
-        repeatable = cls in self.builtin.values() and "reasoner" not in taken  # An adapter changes its reasoner.
-        return build_within_memory(lambda: cls(**taken, **params), self.section, _sizes(settings), repeatable)
+        return self.find(config)(**taken, **self._params(config, set(offered)))
 
     def _params(self, config: Config, offered: set[str]) -> dict[str, Any]:
         cls, section = self.find(config), getattr(config, self.section)
@@ -62,18 +55,6 @@ class Targets:
             if section.target in self.builtin:
                 params[name] = named[name].default
         return params
-
-
-def _sizes(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings with whole numbers above 1, largest first, as the likely causes of a model's size."""
-
-    def largest(value: Any) -> int:
-        if isinstance(value, list | tuple):
-            return max(map(largest, value), default=0)
-        return value if isinstance(value, int) else 0
-
-    ordered = sorted(settings.items(), key=lambda item: -largest(item[1]))
-    return {name: value for name, value in ordered if largest(value) > 1}
 
 
 def find_class(target: str, key: str, builtin: dict[str, Any], bases: tuple[type, ...]) -> Any:

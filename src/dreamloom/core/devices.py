@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dreamloom.core.errors import UserError
+from dreamloom.core.memory import Memory, process_memory
 
 
 def choose_device(name: str) -> torch.device:
@@ -21,6 +22,12 @@ def choose_device(name: str) -> torch.device:
     if name == "cuda" and "LOCAL_RANK" in os.environ:  # Models are built before the process group exists.
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     return torch.device(name)
+
+
+def device_memory(device: torch.device) -> Memory:
+    if device.type == "cuda":
+        return Memory(torch.cuda.get_device_properties(device).total_memory, "the GPU's memory")
+    return process_memory()
 
 
 def choose_precision(name: str, device: torch.device, large: bool = False) -> str:

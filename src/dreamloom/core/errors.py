@@ -5,6 +5,7 @@ import errno
 from collections.abc import Iterable
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+MAX_CHARACTERS = 300
 
 
 class UserError(Exception):
@@ -13,6 +14,11 @@ class UserError(Exception):
 
 class NonFiniteError(UserError):
     """A NaN or an infinity. The message names its source."""
+
+
+def one_line(error: BaseException) -> str:
+    """Return the error's type and message on one short line."""
+    return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".:")[:MAX_CHARACTERS]
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -6,11 +6,11 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dreamloom.core.errors import UserError
+from dreamloom.core.errors import UserError, one_line
 
 if sys.platform != "win32":
     import resource
@@ -25,6 +25,10 @@ ALLOCATION_FAILURES = re.compile(
     r"array is too big|invalid buffer size|failed to map segment|can't start new thread",
     re.IGNORECASE,
 )
+
+
+class OutOfMemoryError(UserError, MemoryError):
+    """An allocation failed."""
 
 
 class Memory(NamedTuple):
@@ -66,13 +70,8 @@ def require_memory(size: float, what: str, keys: Mapping[str, object], memory: M
     """Refuse `what`, which needs at least `size` bytes, if there is less. `keys` are the settings behind its size."""
     memory = memory or process_memory()
     if size > memory.size:
-        raise UserError(f"{what} needs at least {gigabytes(size)}, and the limit is {memory}. {lower(keys)}")
-
-
-def lower(keys: Mapping[str, object]) -> str:
-    """Return the advice to lower one of these settings."""
-    named = " or ".join(f"{key} (now {value})" for key, value in keys.items())
-    return f"Lower {named or 'its size'}."
+        named = " or ".join(f"{key} (now {value})" for key, value in keys.items())
+        raise UserError(f"{what} needs at least {gigabytes(size)}, and the limit is {memory}. Lower {named}.")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -82,21 +81,26 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def failing_allocations() -> Iterator[None]:
-    """Make an allocation beyond the machine's memory raise an error. Linux would grant it, and then kill the process.
+def limiting_memory() -> Iterator[None]:
+    """Make an allocation beyond the machine's memory raise `UserError`. Linux would grant it, then kill the process.
 
-    A user's own `ulimit -d` stays. A machine with a GPU is left alone, since drivers map memory that they never use.
+    A user's own `ulimit -d` stays. A machine with a GPU gets no limit, since drivers map memory that they never use.
     """
-    if sys.platform != "linux" or any(map(os.path.exists, GPU_FILES)):
-        yield
-        return
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    if before[0] == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_DATA, (_own_cap(), before[1]))
     try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
+        with ExitStack() as stack:
+            if sys.platform == "linux" and not any(map(os.path.exists, GPU_FILES)):
+                soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+                if soft == resource.RLIM_INFINITY:
+                    resource.setrlimit(resource.RLIMIT_DATA, (_own_cap(), hard))
+                    stack.callback(resource.setrlimit, resource.RLIMIT_DATA, (soft, hard))
+            yield
+    except Exception as error:
+        if isinstance(error, UserError) or not is_out_of_memory(error):
+            raise
+        detail = one_line(error)
+        limit = "" if "CUDA" in detail else f" This process can use {process_memory()}."
+        advice = "Lower training.batch_size, training.image_size, a model's width or depth, a horizon or a count"
+        raise OutOfMemoryError(f"Out of memory ({detail}).{limit} {advice}. What was saved is kept.") from error
 
 
 def gigabytes(size: float) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dreamloom.core.checksums import record_checksum
+from dreamloom.data.checksums import record_checksum
 from dreamloom.data.chunks import Chunk
 
 CHECKSUM_KEY = b',"line_crc32":'

@@ -3,15 +3,16 @@
 import logging
 import math
 import os
+import re
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dreamloom.core.checksums import checksum_path, find_damage, record_checksum
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import sync
+from dreamloom.data.checksums import checksum_path, find_damage, record_checksum
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,9 @@ class LatentCache:
 
 
 def remove_caches(store: Path, kept: LatentCache | None) -> None:
+    """Delete the store's latent caches other than `kept`. Other files in that folder stay."""
     for path in (store / "latents").glob("*.f32"):
-        if kept is None or path != kept.path:
+        is_cache = re.fullmatch("[0-9a-f]{16}", path.stem) or checksum_path(path).exists()
+        if is_cache and (kept is None or path != kept.path):
             checksum_path(path).unlink(missing_ok=True)
             path.unlink()

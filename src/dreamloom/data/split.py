@@ -4,8 +4,7 @@ import shutil
 from collections import defaultdict
 from pathlib import Path
 
-from dreamloom.core.checksums import set_aside_path
-from dreamloom.core.files import PARTIAL_PREFIX
+from dreamloom.core.files import PARTIAL_PREFIX, set_aside_path
 from dreamloom.data.store import EpisodeStore
 
 MIN_HELDOUT_ROWS = 17

@@ -13,10 +13,10 @@ from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
-from dreamloom.core.checksums import checksum_path, find_damage, record_checksum, set_aside_path, write_checked
 from dreamloom.core.errors import UserError, check_version
-from dreamloom.core.files import atomic, sync
+from dreamloom.core.files import atomic, set_aside_path, sync, write_text
 from dreamloom.core.spec import Spec
+from dreamloom.data.checksums import checksum_path, find_damage, record_checksum
 from dreamloom.data.chunks import Chunk, is_intact, pack, read_rows
 from dreamloom.data.index import Index
 from dreamloom.data.poses import POSE
@@ -84,7 +84,9 @@ class EpisodeStore:
             for file in files:
                 file.touch()
             meta = {"format_version": FORMAT_VERSION, "spec": spec.to_json(), "origin": origin or {}}
-            write_checked(path / "store.json", json.dumps(meta))
+            checksum_path(path / "store.json").unlink(missing_ok=True)
+            write_text(path / "store.json", json.dumps(meta))
+            record_checksum(path / "store.json")
             record_checksum(path / "index.jsonl")
         return cls(path, verify_from)
 

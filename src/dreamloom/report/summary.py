@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from dreamloom.config.layers import flatten, read_stored_layer
-from dreamloom.core.checksums import find_damage
 from dreamloom.core.errors import UserError
 from dreamloom.core.metrics import METRICS
 from dreamloom.report.charts import DAMAGED, Rows, horizon_charts, logged, read_metrics
@@ -63,7 +62,6 @@ class Summary:
 def read_scores(run: Path) -> tuple[dict[str, Any], str]:
     """Return a run's scores, which are empty if they are missing or unreadable, and a message if they are damaged."""
     file = run / "eval" / "scores.json"
-    damage = find_damage(file)
     try:
         scores = dict(json.loads(file.read_bytes())) if file.exists() else {}
         describe_scores(scores)  # These two read every key that the report shows.
@@ -71,15 +69,13 @@ def read_scores(run: Path) -> tuple[dict[str, Any], str]:
         float(scores["train_seconds"] if scores else 0)
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
         return {}, f"{file} is damaged. To score the run again, repeat its train command."
-    return scores, damage.message if damage else ""
+    return scores, ""
 
 
 def _log_problem(run: Path, rows: Rows, scores: dict[str, Any]) -> str:
     """Return a message if metrics.jsonl is damaged, or out of step with the scores."""
     if damaged := rows.get(DAMAGED):
         return f"{run / METRICS} has {len(damaged):,} damaged line(s), from line {damaged[0]['step']} on."
-    if damage := find_damage(run / METRICS, may_grow=True):
-        return damage.message
     newest = max((seconds for task in rows for seconds in logged(rows, task, "seconds")[1]), default=0)
     if scores and newest > scores["train_seconds"] + 1e-6:
         return f"The run in {run} has trained on since it was scored, so its scores are those of earlier weights."

@@ -5,8 +5,6 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from dreamloom.core.checksums import find_damage
-
 TRANSCRIPTS = "transcripts.jsonl"
 SHOWN = 8
 EPISODE_KEYS, TURN_KEYS = {"success", "return"}, {"user", "cut_off", "invalid"}
@@ -18,7 +16,7 @@ def read_examples(file: Path) -> tuple[list[dict[str, Any]], str]:
     They are not sorted, so that they are a fair sample.
     """
     by_seed: dict[int, dict[str, Any]] = defaultdict(dict)
-    problem = damage.message if (damage := find_damage(file)) else ""
+    problem = ""
     with file.open("rb") as lines:
         for line in lines:
             try:

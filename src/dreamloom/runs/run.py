@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -12,15 +11,12 @@ from torch import nn
 
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import structure
-from dreamloom.core.checksums import write_checked
 from dreamloom.core.distributed import Distributed
 from dreamloom.core.errors import UserError
+from dreamloom.core.files import write_text
 from dreamloom.core.weights import load_weights
-from dreamloom.report.summary import read_scores
-from dreamloom.runs.folders import explaining_failures
+from dreamloom.runs.folders import SCORES, check_output, writing
 from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, is_export, newest_state
-
-logger = logging.getLogger(__name__)
 
 
 class Run:
@@ -104,6 +100,8 @@ class StoredRun(Run):
     def __init__(self, path: Path, config: Config) -> None:
         self.path, self.is_export = path, is_export(path)
         self.config = structure(Config, dataclasses.asdict(config))  # an unfrozen copy, which users may edit
+        if config.eval.eval_dir:
+            check_output(Path(config.eval.eval_dir).expanduser(), SCORES, "eval.eval_dir")
 
     def conclude(self, dist: Distributed) -> tuple[dict[str, Any], list[Path]]:
         """Evaluate after training, and write the scores and the pictures. Every rank calls this."""
@@ -126,8 +124,6 @@ class StoredRun(Run):
             if not (self.path / "checkpoints").is_dir():
                 raise UserError(f"{self.path} has no checkpoint: it lacks checkpoints/ and {EXPORTED_WEIGHTS}.")
             raise UserError(f"The run in {self.path} has no checkpoint yet. Train it first.")
-        if read_scores(self.path)[0].get("train_seconds", 0) > state["seconds"] + 1e-6:
-            logger.warning("%s has scores of later weights than it loads: its newest checkpoint is lost.", self.path)
         return state
 
     def _restore(self, modules: dict[str, nn.Module], state: dict[str, Any], weights: str, device: Any) -> None:
@@ -137,6 +133,6 @@ class StoredRun(Run):
 
     def _write_scores(self, scores: dict[str, Any]) -> Path:
         path = Path(self.config.eval.eval_dir or self.path / "eval").expanduser() / "scores.json"
-        with explaining_failures(path.parent, "eval.eval_dir"):
-            write_checked(path, json.dumps(scores, indent=2) + "\n")
+        with writing(path.parent, SCORES, "eval.eval_dir"):
+            write_text(path, json.dumps(scores, indent=2) + "\n")
         return path

@@ -4,12 +4,12 @@ import hashlib
 import itertools
 import json
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
 from dreamloom.config.schema import MODEL_SECTIONS, Config, EnvConfig
 from dreamloom.core.errors import UserError
+from dreamloom.core.files import state_folder
 from dreamloom.runs.registry import ALGORITHMS, builtin
 from dreamloom.tasks.static import SCORERS
 
@@ -67,6 +67,5 @@ def _require(named: dict[str, Any], source: Path, trust_code: bool) -> None:
 
 def _marker(name: str, arguments: Any) -> Path:
     """Return the file that marks this code as trusted. It is outside the run, so a download cannot include it."""
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     digest = hashlib.sha256(json.dumps([name, arguments], sort_keys=True, default=str).encode()).hexdigest()
-    return state / "dreamloom" / "trusted" / digest
+    return state_folder() / "trusted" / digest

@@ -13,7 +13,7 @@ from dreamloom.core.batched import Step
 from dreamloom.core.errors import UserError
 from dreamloom.data.recorder import Recorder
 from dreamloom.data.store import EpisodeStore
-from dreamloom.runs.folders import explaining_failures, locked, require_empty
+from dreamloom.runs.folders import STORE, check_output, writing
 from dreamloom.studio.real_env import RealStep
 
 OPTION = "--demonstrations"
@@ -46,7 +46,7 @@ class Demonstrations:
             self._recorders.clear()
         if steps[-1] in self._saved:
             raise UserError(f"These steps are already saved in {self.folder}.")
-        with explaining_failures(self.folder, OPTION), locked(self.folder):
+        with writing(self.folder, STORE, OPTION):
             self._check(self.folder)
             store = EpisodeStore.create(self.folder, self.spec, self.origin)
             first = max((index for index, step in enumerate(steps) if step in self._recorders), default=0)
@@ -64,18 +64,14 @@ class Demonstrations:
         return store
 
     def _check(self, folder: Path) -> None:
-        if not _writable(folder):
-            raise UserError(f"Cannot write to {folder}. Give {OPTION} a folder that you can write to.")
+        check_output(folder, STORE, OPTION)
         if not (folder / "store.json").exists():
-            require_empty(folder, "episode store", besides=("data.bin", "index.jsonl"), option=OPTION)
             return
         store = EpisodeStore(folder)
         # Stored actions are scaled by the action space's bounds, so those must match too.
         same_actions = json.dumps(store.spec.spaces["action"]) == json.dumps(self.spec.spaces["action"])
         if store.spec != self.spec or store.origin != self.origin or not same_actions:
             raise UserError(f"{folder} holds episodes of another environment or other settings. Use another {OPTION}.")
-        if (folder.parent / "config.yaml").exists() and folder.name in ("episodes", "heldout"):
-            raise UserError(f"{folder} belongs to a run, which could then not be resumed. Use another {OPTION}.")
 
     def _as_batch(self, step: RealStep) -> Step:
         return Step(

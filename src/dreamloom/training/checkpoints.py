@@ -2,9 +2,11 @@
 
 import json
 import logging
+import re
 import shutil
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +16,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from dreamloom.core.checksums import set_aside_path
 from dreamloom.core.errors import UserError, check_version
-from dreamloom.core.files import PARTIAL_PREFIX, atomic
+from dreamloom.core.files import PARTIAL_PREFIX, atomic, set_aside_path, write_text
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 EXPORTED_WEIGHTS = "model.safetensors"
+NEWEST = ".newest"  # holds the name of the last checkpoint that was saved
+NUMBERED = "[0-9]{6}|[1-9][0-9]{6,}"
 
 
 class DamagedError(Exception):
@@ -81,7 +84,7 @@ class Checkpoints:
 
     def paths(self) -> list[Path]:
         """Return the checkpoint files, oldest first."""
-        numbered = (path for path in self.folder.glob("*.safetensors") if path.stem.isdecimal())
+        numbered = (path for path in self.folder.glob("*.safetensors") if re.fullmatch(NUMBERED, path.stem))
         return sorted(numbered, key=lambda path: int(path.stem))
 
     def save(self, state: Mapping[str, Any], keep_as: str | None = None) -> None:
@@ -89,31 +92,47 @@ class Checkpoints:
         paths = self.paths()
         newest = self.folder / f"{int(paths[-1].stem) + 1 if paths else 0:06d}.safetensors"
         write_checkpoint(newest, state)
+        write_text(self.folder / NEWEST, newest.name)
         if keep_as:
             with atomic(self.folder / f"{keep_as}.safetensors") as partial:
                 shutil.copyfile(newest, partial)
-        kept = [path for path in self.paths() if path not in self._damaged][-self.keep :]
-        for path in [*paths, *self.folder.glob(f"{PARTIAL_PREFIX}*")]:
-            if path in self._damaged:
-                path.rename(set_aside_path(self.folder.parent, path.name))
-                self._damaged.remove(path)
-            elif path not in kept:
-                path.unlink()
+        for partial in self.folder.glob(f"{PARTIAL_PREFIX}*"):
+            partial.unlink()
+        whole = [path for path in paths if path not in self._damaged and is_checkpoint(path)]
+        for path in self._damaged:
+            path.rename(set_aside_path(self.folder.parent, path.name))
+        self._damaged.clear()
+        for path in [*whole, newest][: -self.keep]:
+            path.unlink()
 
     def newest(self) -> dict[str, Any] | None:
         """Return the state in the newest undamaged checkpoint, or None if the folder has no checkpoint."""
         paths = self.paths()
         for path in reversed(paths):
             try:
-                return read_checkpoint(path)
+                state = read_checkpoint(path)
             except DamagedError:
                 logger.warning("Skipping the damaged checkpoint %s", path)
                 self._damaged.add(path)
+                continue
+            if not self._damaged and self._has_lost_newer(state):
+                logger.warning("The newest checkpoint in %s is lost, so the older %s is used.", self.folder, path.name)
+            return state
         if paths:
             raise UserError(
                 f"Every checkpoint in {self.folder} is damaged. Restore one from a copy, or train into a new --out."
             )
         return None
+
+    def _has_lost_newer(self, state: Mapping[str, Any]) -> bool:
+        """Return whether the last checkpoint saved is missing, or the run's scores are of later weights."""
+        with suppress(OSError, ValueError):
+            if not (self.folder / (self.folder / NEWEST).read_text()).exists():
+                return True
+        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+            scores = json.loads((self.folder.parent / "eval" / "scores.json").read_bytes())
+            return bool(scores["train_seconds"] > state["seconds"] + 1e-6)
+        return False
 
 
 def is_export(folder: Path) -> bool:

@@ -5,8 +5,6 @@ import dataclasses
 import json
 import logging
 import re
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +13,13 @@ from dreamloom.api.load import load
 from dreamloom.config.catalog import IMAGE_RECIPES, LANGUAGE_RECIPES
 from dreamloom.config.layers import to_yaml
 from dreamloom.config.schema import MODEL_SECTIONS, SECTIONS, Config, DatasetConfig, WandbConfig
-from dreamloom.core.checksums import write_checked
-from dreamloom.core.files import PARTIAL_PREFIX, write_text
+from dreamloom.core.files import write_text
 from dreamloom.core.imports import import_extra
 from dreamloom.core.seeds import seeded
 from dreamloom.recipes.agents.run import AgentRun
 from dreamloom.report.page import render
 from dreamloom.report.summary import Summary, read_scores
-from dreamloom.runs.folders import explaining_failures, require_empty
+from dreamloom.runs.folders import NEW, writing
 from dreamloom.runs.run import StoredRun
 from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, write_checkpoint
 
@@ -34,17 +31,14 @@ KEPT = ("spec", "env_steps", "seconds", "subject", "step", "listing", "practice"
 
 def export(path: str | Path, out: Path, onnx: bool = True, trust_code: bool = False) -> list[Path]:
     """Write an export and return its files. None appears in `out` until all are written."""
-    require_empty(out)
-    run = load(path, ["training.device=cpu"], trust_code=trust_code)
-    if onnx and isinstance(run, AgentRun):
-        import_extra("onnxscript", "export", "Writing ONNX (--no-onnx does without)")
-    with explaining_failures(out), seeded(0):
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=out) as name:
-            _write(run, Path(name), onnx)
-            for file in sorted(Path(name).iterdir(), key=lambda file: file.name == "config.yaml"):
-                shutil.move(file, out / file.name)
-    return sorted(file for file in out.rglob("*") if file.is_file() and file.suffix != ".crc32")
+    with writing(out, NEW) as folder:
+        run = load(path, ["training.device=cpu"], trust_code=trust_code)
+        if onnx and isinstance(run, AgentRun):
+            import_extra("onnxscript", "export", "Writing ONNX (--no-onnx does without)")
+        with seeded(0):
+            _write(run, folder, onnx)
+        files = [out / file.relative_to(folder) for file in folder.rglob("*") if file.is_file()]
+    return sorted(files)
 
 
 def _write(run: StoredRun, folder: Path, onnx: bool) -> None:
@@ -67,9 +61,9 @@ def _write(run: StoredRun, folder: Path, onnx: bool) -> None:
         logger.warning("The run has trained on since it was scored, so the export has no scores.")
         scores = {}
     write_checkpoint(folder / EXPORTED_WEIGHTS, kept)
-    write_checked(folder / "config.yaml", to_yaml(config))
+    write_text(folder / "config.yaml", to_yaml(config))
     if scores:
-        write_checked(folder / "eval" / "scores.json", json.dumps(scores, indent=2) + "\n")
+        write_text(folder / "eval" / "scores.json", json.dumps(scores, indent=2) + "\n")
     has_text = "text" in (config.conditioning.type, state.get("subject", {}).get("condition"))
     names = [config.stage_1.params.get("encoder_name", ""), config.conditioning.text_encoder.model_name * has_text]
     names += [config.reasoner.model_name, config.weaver.params.get("model_name"), config.stage_1.params.get("vae_type")]

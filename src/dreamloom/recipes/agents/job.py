@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import shutil
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.collector import replaced_keys
 from dreamloom.agents.context import RunContext
-from dreamloom.agents.simulator import check_planner, latent_bytes
+from dreamloom.agents.simulator import check_planner
 from dreamloom.algorithms.cloning import Cloning
 from dreamloom.algorithms.off_policy import OffPolicy
 from dreamloom.algorithms.pooled import Pooled
@@ -40,7 +39,6 @@ from dreamloom.report.progress import Pace, Progress
 from dreamloom.runs.datasets import READER_KEYS, Dataset, open_dataset
 from dreamloom.runs.job import Request
 from dreamloom.runs.registry import WORLD_MODELS, find_algorithm
-from dreamloom.runs.sizes import Sample, check_batches
 from dreamloom.runs.trust import require_trusted_env
 from dreamloom.training.loop import Loop
 
@@ -146,16 +144,6 @@ def _data_name(config: Config) -> str:
 
 
 def _check_sizes(config: Config, agent: Agent) -> None:
-    compact, horizon = agent.encoder_info.compact_shape, config.agent.horizon
-    latent = 4 * math.prod(compact) if compact else latent_bytes(agent)
-    frame = agent.spec.observation_bytes if agent.autoencoder is None else latent
-    frames = 0 if agent.world_model is None else agent.world_model.info.sequence_length
-    samples = {
-        "autoencoder": Sample(2 * agent.spec.observation_bytes),
-        "world_model": Sample(frames * frame, keys={"the context in stage_2.params": frames - 1}),
-        "policy": Sample(latent, horizon, {"agent.horizon": horizon}),
-    }
-    check_batches(config, agent.modules, samples)
     if not config.dataset.is_set:
         check_copies(config.env, config.env.num_envs)
     if config.eval.actor == "planner" or navigates(config):

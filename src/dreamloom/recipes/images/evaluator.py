@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from dreamloom.config.schema import Config, EvalDatasetConfig
+from dreamloom.core.devices import device_memory
 from dreamloom.core.distributed import Distributed
 from dreamloom.core.errors import UserError
-from dreamloom.core.estimate import device_memory
 from dreamloom.core.memory import require_memory
 from dreamloom.data.images.find import cache_folder
 from dreamloom.data.images.navigation import NavigationSource
@@ -25,7 +25,7 @@ from dreamloom.images.models import ImageModels
 from dreamloom.pretrained.features import Features
 from dreamloom.report.sheets import write_sheet
 from dreamloom.report.table import add_rows
-from dreamloom.runs.folders import explaining_failures
+from dreamloom.runs.folders import SCORES, writing
 
 logger = logging.getLogger(__name__)
 
@@ -133,7 +133,7 @@ class ImageEvaluator:
         path = self.path / "eval" / f"{weights}.csv"
         if shared:
             path = Path(shared).expanduser() / f"{self.path.resolve().name}_{weights}.csv"
-        with explaining_failures(path.parent, "eval.eval_dir" if shared else "--out"):
+        with writing(path.parent, SCORES, "eval.eval_dir" if shared else "--out"):
             add_rows(path, [{"step": step, "dataset": name} | values for name, values in scores.items()])
         return path
 

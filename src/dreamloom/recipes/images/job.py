@@ -1,7 +1,6 @@
 """Setting up training on an image data set: the data, the models, the feature networks and the discriminator."""
 
 import logging
-import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
@@ -24,7 +23,6 @@ from dreamloom.recipes.images.trainer import ImageTrainer, trains_decoder
 from dreamloom.report.progress import Progress
 from dreamloom.runs.building import pin_networks, pinned
 from dreamloom.runs.job import Request
-from dreamloom.runs.sizes import Sample, check_batches
 from dreamloom.training.loop import Loop
 
 logger = logging.getLogger(__name__)
@@ -130,14 +128,7 @@ def _training_set(config: Config, datasets: Datasets) -> ImageSet:
 
 
 def _check_sizes(config: Config, models: ImageModels) -> None:
-    (tokens, channels), size = models.autoencoder.latent_shape, models.info.size
-    keys = {"training.image_size or stage_1.params.resolution": "×".join(map(str, size))}
-    samples = {
-        "autoencoder": Sample(12 * math.prod(size) // tokens, tokens, keys),  # The decoder runs on every token.
-        "generator": Sample(4 * tokens * channels, 1, keys),
-    }
-    trained = {name: each for name, each in models.named().items() if name != "autoencoder" or trains_decoder(models)}
-    check_batches(config, trained, samples | {"student": samples["generator"]})
+    tokens, channels = models.autoencoder.latent_shape
     if models.student is not None and (steps := config.distill.steps):
         if steps > config.sampler.num_steps:
             raise UserError(

@@ -15,7 +15,6 @@ from dreamloom.recipes.language.trainer import STAGES, LanguageTrainer
 from dreamloom.report.progress import Progress
 from dreamloom.runs.building import pinned, read_ckpt
 from dreamloom.runs.job import Request
-from dreamloom.runs.sizes import check_batches
 from dreamloom.training.loop import Loop
 
 logger = logging.getLogger(__name__)
@@ -65,7 +64,6 @@ class LanguageJob:
         task = build_task(config, request.factory, request.load)
         self.runner = DialogueRunner(task, build_agent(config), config.task)
         self.modules = trained_parts(self.runner.agent)
-        check_batches(config, self.modules, {})
         self.description = f"the task {config.task.params.get('name', config.task.target)}"
         if self.runner.questions:
             counts = [len(problems) for problems in self.runner.questions.problems.values()]

@@ -4,13 +4,12 @@ import json
 import logging
 import os
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import check_counts
-from dreamloom.core.checksums import write_checked
 from dreamloom.core.distributed import Distributed
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
@@ -25,7 +24,7 @@ from dreamloom.recipes.language.building import trained_parts
 from dreamloom.report.charts import language_charts, read_metrics
 from dreamloom.report.curve import draw_charts
 from dreamloom.report.transcripts import TRANSCRIPTS
-from dreamloom.runs.folders import explaining_failures
+from dreamloom.runs.folders import SCORES, writing
 from dreamloom.runs.run import StoredRun
 
 logger = logging.getLogger(__name__)
@@ -96,16 +95,14 @@ class LanguageRun(StoredRun):
     def _evaluate(self, dist: Distributed, folder: Path | None) -> tuple[dict[str, Any], list[Path]]:
         settings, files = self.config.eval, [folder / TRANSCRIPTS, folder / "scores.json"] if folder else []
         runner = self._open_runner(self._agent)
-        with closing(runner), explaining_failures(folder or self.path, "eval.eval_dir"):
+        with closing(runner), writing(folder, SCORES, "eval.eval_dir") if folder else nullcontext():
             kind = QuestionBenchmark if runner.questions else DialogueBenchmark
             if settings.kind not in ("all", kind.kind):
                 raise UserError(f"eval.kind is {settings.kind}, but the task is {kind.kind}. Drop eval.kind.")
-            if folder:
-                folder.mkdir(parents=True, exist_ok=True)
             benchmark = kind(runner, self._decoding, in_training(self.config), settings, dist)
             scores = evaluate([benchmark], settings.kind, settings.seed) | self._progress
             scores |= {} if runner.questions else {"env_steps": self._turns}
             if files and dist.is_main:
-                write_checked(files[0], "".join(json.dumps(line) + "\n" for line in benchmark.transcripts))
-                write_checked(files[1], json.dumps(scores, indent=2) + "\n")
+                write_text(files[0], "".join(json.dumps(line) + "\n" for line in benchmark.transcripts))
+                write_text(files[1], json.dumps(scores, indent=2) + "\n")
         return scores, files

@@ -1,16 +1,15 @@
-"""Checksum files, which reveal that a file was cut, changed or deleted after dreamloom wrote it."""
+"""The checksum files of a store's description, index and latents, which reveal that one was cut or changed."""
 
 import logging
 import zlib
 from pathlib import Path
 from typing import NamedTuple
 
-from dreamloom.core.files import atomic, write_text
+from dreamloom.core.files import write_text
 
 logger = logging.getLogger(__name__)
 
 BLOCK_BYTES = 2**22
-SET_ASIDE = "set-aside"
 
 
 class Damage(NamedTuple):
@@ -19,7 +18,7 @@ class Damage(NamedTuple):
 
 
 def checksum_path(path: Path) -> Path:
-    """Return `.config.crc32` for `config.yaml`. TensorBoard would read a name that still had "tfevents" in it."""
+    """Return `.index.crc32` for `index.jsonl`."""
     return path.with_name(f".{path.name.partition('.')[0]}.crc32")
 
 
@@ -37,14 +36,6 @@ def record_checksum(path: Path, size: int | None = None, *, appended: bool = Fal
     write_text(checksum_path(path), f"{text} {zlib.crc32(text.encode())}\n")
 
 
-def write_checked(path: Path, text: str) -> None:
-    """Replace a file and its checksum. A crash in between leaves no checksum, and never a wrong one."""
-    with atomic(path) as partial:
-        partial.write_text(text, encoding="utf-8")
-        checksum_path(path).unlink(missing_ok=True)
-    record_checksum(path)
-
-
 def find_damage(path: Path, *, may_grow: bool = False) -> Damage | None:
     """Compare a file with its recorded checksum. Without one, as in files of earlier releases, nothing is found."""
     recorded = _recorded(path)
@@ -59,15 +50,6 @@ def find_damage(path: Path, *, may_grow: bool = False) -> Damage | None:
         return None
     advice = "" if may_grow else f" If you edited it, delete {checksum_path(path).name} beside it."
     return Damage(f"{path} has changed since dreamloom wrote it.{advice}", False)
-
-
-def set_aside_path(folder: Path, name: str) -> Path:
-    """Return an unused path under `folder` for keeping bytes that would otherwise be overwritten or deleted."""
-    (folder / SET_ASIDE).mkdir(exist_ok=True)
-    number = 0
-    while (path := folder / SET_ASIDE / f"{number}-{name}").exists():
-        number += 1
-    return path
 
 
 def _recorded(path: Path) -> tuple[int, int] | None:
