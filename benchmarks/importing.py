@@ -19,7 +19,7 @@ from peak import peak_megabytes_of
 
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.recordings.importer import import_episodes
-from dreamloom.recordings.survey import Survey
+from dreamloom.recordings.survey import DatasetScan
 
 
 def bare(folder: Path, size: int, out: Path) -> None:
@@ -33,7 +33,7 @@ def bare(folder: Path, size: int, out: Path) -> None:
 
 
 def whole_import(folder: Path, size: int, out: Path) -> None:
-    import_episodes(Survey(DatasetConfig(data_dir=str(folder)), size, lambda *_: None), out, lambda *_: None)
+    import_episodes(DatasetScan(DatasetConfig(data_dir=str(folder)), size, lambda *_: None), out, lambda *_: None)
 
 
 def peak_megabytes(folder: Path, copies: int, size: int) -> float:

@@ -12,7 +12,7 @@ from dreamloom import UserError
 from dreamloom.api.datasets import inspect
 from dreamloom.config.schema import DatasetParams
 from dreamloom.data.files import Unreadable
-from dreamloom.recordings.recording import LAST_ACTIONS, Reading
+from dreamloom.recordings.recording import LAST_ACTIONS, ReaderContext
 from dreamloom.recordings.tables import read_actions
 
 CLEAN = [[0.5, -1.25], [1500.0, 2.0], [0.0, 3.0]]
@@ -21,7 +21,7 @@ CLEAN = [[0.5, -1.25], [1500.0, 2.0], [0.0, 3.0]]
 def table_of(tmp_path, content, name="a.csv", keys=None, warnings=None):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     warn = ([] if warnings is None else warnings).append
-    return read_actions(tmp_path / name, Reading(DatasetParams(action_keys=keys), warn, warn, {}))
+    return read_actions(tmp_path / name, ReaderContext(DatasetParams(action_keys=keys), warn, warn, {}))
 
 
 def actions_of(*arguments, **options):

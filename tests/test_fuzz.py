@@ -14,8 +14,8 @@ from clips import write_lerobot, write_video, write_workbook
 from dreamloom import UserError
 from dreamloom.config.schema import DatasetConfig, DatasetParams
 from dreamloom.recordings.pickles import read_arrays
-from dreamloom.recordings.recording import Reading
-from dreamloom.recordings.survey import Survey
+from dreamloom.recordings.recording import ReaderContext
+from dreamloom.recordings.survey import DatasetScan
 from dreamloom.recordings.tables import read_actions
 from dreamloom.tasks.static import Table
 
@@ -69,11 +69,11 @@ def fuzz(path, read, rounds=ROUNDS):
 
 
 def survey(root):
-    return lambda path: Survey(DatasetConfig(data_dir=str(root)), 32, lambda *_: None, quiet=True)
+    return lambda path: DatasetScan(DatasetConfig(data_dir=str(root)), 32, lambda *_: None, quiet=True)
 
 
 def actions(path):
-    return read_actions(path, Reading(DatasetParams(), str, str, {}))
+    return read_actions(path, ReaderContext(DatasetParams(), str, str, {}))
 
 
 def questions(path):

@@ -14,7 +14,7 @@ from dreamloom.api.export.folder import export
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.data.store import EpisodeStore
 from dreamloom.recordings.importer import import_episodes
-from dreamloom.recordings.survey import Survey
+from dreamloom.recordings.survey import DatasetScan
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,7 @@ def test_each_set_of_a_mix_is_imported_as_strictly_as_it_asks(tmp_path, strict):
         DatasetConfig(data_dir=str(tmp_path / name), strict=each)
         for name, each in zip(("first", "second"), strict, strict=True)
     ]
-    survey = Survey(DatasetConfig(mix=mix), 32, lambda *_: None)
+    survey = DatasetScan(DatasetConfig(mix=mix), 32, lambda *_: None)
     with pytest.raises(UserError, match=r"1\.jpg cannot be used") if strict[0] else contextlib.nullcontext():
         assert len(import_episodes(survey, tmp_path / "store", lambda *_: None)) == 2
 

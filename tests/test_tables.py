@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from clips import LFS_POINTER, write_workbook
 
-from dreamloom.data.account import Account
+from dreamloom.data.account import Inventory
 from dreamloom.data.files import Unreadable
 from dreamloom.data.tables import SUFFIXES, read_table
 
@@ -58,7 +58,7 @@ def test_a_git_lfs_pointer_is_named(tmp_path, suffix):
 
 
 def test_an_account_counts_files_by_kind_and_columns_by_name(tmp_path):
-    account, other = Account(), Account()
+    account, other = Inventory(), Inventory()
     (tmp_path / "b.heic").write_bytes(LFS_POINTER)
     for name in ("1.HEIC", "2.heic", "3.heic", "4.heic", "b.heic"):
         other.skip_file(tmp_path / name)

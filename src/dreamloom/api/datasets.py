@@ -15,7 +15,7 @@ from dreamloom.data.images.summary import summarise
 from dreamloom.data.images.tables import is_metadata_table
 from dreamloom.data.tables import SUFFIXES as TABLE_SUFFIXES
 from dreamloom.recordings.importer import REPORT, import_episodes, read_report
-from dreamloom.recordings.survey import NoRecordings, Survey
+from dreamloom.recordings.survey import DatasetScan, NoRecordings
 from dreamloom.report.progress import Pace, Progress, showing
 from dreamloom.runs.datasets import READER_KEYS, Dataset, open_dataset
 from dreamloom.runs.folders import IMPORT, writing
@@ -43,7 +43,7 @@ def inspect(path: Path, overrides: Overrides) -> dict[str, Any]:
             return _inspect_pictures(path, overrides)
         except NoPictures:
             raise error from None
-    if isinstance(dataset, Survey):
+    if isinstance(dataset, DatasetScan):
         report = {"warnings": list(dataset.warnings), "account": dataset.account.to_json()}
         return _summary(dataset, dataset.format, [each.frames for each in dataset.episodes], report)
     frames = [dataset.length(number) + 1 for number in range(len(dataset))]
@@ -58,7 +58,7 @@ def import_dataset(path: Path, out: Path, overrides: Overrides) -> str:
     check_apart(path, out)
     with showing() as progress, writing(out, IMPORT):
         survey = open_dataset(config, progress)
-        if not isinstance(survey, Survey):
+        if not isinstance(survey, DatasetScan):
             raise UserError(f"{path} is an episode store already. Give it as dataset.data_dir.")
         store = import_episodes(survey, out, Pace(progress, "importing frames"))
     skipped = f" {len(survey.skipped):,} were skipped, and {out / REPORT} says why." if survey.skipped else ""
@@ -113,7 +113,7 @@ def _resolve(request: Layer, overrides: Overrides, settable: tuple[str, ...], re
 
 def _summary(dataset: Dataset, form: str, frames: list[int], report: dict[str, Any]) -> dict[str, Any]:
     metadata, spec = dataset.all_metadata(), dataset.spec
-    if isinstance(dataset, Survey):
+    if isinstance(dataset, DatasetScan):
         keys = [found.shapes for found in dataset.episodes]
     else:
         keys = [dataset.field_shapes(number) for number in range(len(dataset))]

@@ -26,7 +26,7 @@ from dreamloom.envs import layout
 from dreamloom.pretrained.features import Features
 from dreamloom.pretrained.vision import as_floats
 from dreamloom.recordings.importer import import_episodes
-from dreamloom.recordings.survey import Survey
+from dreamloom.recordings.survey import DatasetScan
 from dreamloom.report.formatting import percent
 from dreamloom.report.progress import Pace, Progress, showing
 from dreamloom.runs.datasets import open_dataset
@@ -51,7 +51,7 @@ def label_dataset(path: Path, out: Path, overrides: Overrides, actions: int, goa
             raise UserError(f"Every episode of {path} has actions already. To add rewards, give --goal.")
         pictures = {key: _read_goal(goal, source.spec.observations[key]) for key in source.spec.cameras if goal}
         with tempfile.TemporaryDirectory(dir=folder) as name:
-            if isinstance(source, Survey):
+            if isinstance(source, DatasetScan):
                 source = import_episodes(source, Path(name) / "import", Pace(progress, "importing frames"))
             replay = ReplayBuffer(source, choose_device(config.training.device), cached=False)
             camera, spec, columns, notes = _shared_camera(source), source.spec, {}, []

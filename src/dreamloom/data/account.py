@@ -17,7 +17,7 @@ class _Group:
     examples: dict[str, None] = field(default_factory=dict)
 
 
-class Account:
+class Inventory:
     """Counts, grouped by unit and reason, with the first few examples of each group.
 
     A reason is a short phrase that its items share, such as "empty" or "actions"; what differs goes in the example.
@@ -28,7 +28,7 @@ class Account:
         self._groups: dict[tuple[Unit, str, str], _Group] = {}
 
     @classmethod
-    def from_json(cls, units: dict[Any, dict[str, list[dict[str, Any]]]]) -> "Account":
+    def from_json(cls, units: dict[Any, dict[str, list[dict[str, Any]]]]) -> "Inventory":
         account = cls()
         for unit, statuses in units.items():
             for status, groups in statuses.items():
@@ -46,7 +46,7 @@ class Account:
         """Count a file that was passed over under its kind, such as ".heic, not read"."""
         self.skip("files", LFS_POINTER if is_lfs_pointer(path) else f"{kind_of(path)}, {reason}", path)
 
-    def merge(self, other: "Account") -> None:
+    def merge(self, other: "Inventory") -> None:
         for key, group in other._groups.items():
             self._add(key, list(group.examples), group.count)
 

@@ -30,7 +30,7 @@ class Unreadable(UserError):
 
 
 @contextmanager
-def blaming(path: Path | str, *errors: type[Exception]) -> Iterator[None]:
+def as_unreadable(path: Path | str, *errors: type[Exception]) -> Iterator[None]:
     """Turn `OSError` and the given errors into an `Unreadable` that names the file."""
     caught: tuple[type[Exception], ...] = (OSError, *errors)
     try:
@@ -76,7 +76,7 @@ def inside(root: Path, name: object, source: Path) -> Path:
 
 
 def read_bytes(path: Path) -> bytes:
-    with blaming(path):
+    with as_unreadable(path):
         check_bytes(path, path.stat().st_size)
         if not path.is_file():
             raise Unreadable(path, "it is not a file")

@@ -10,7 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from dreamloom.data.files import Unreadable, blaming, check_bytes, read_text
+from dreamloom.data.files import Unreadable, as_unreadable, check_bytes, read_text
 
 DELIMITERS = ",;\t|"
 MAX_TITLE_LINES = 50
@@ -44,7 +44,7 @@ def read_workbook(path: Path) -> dict[str, list[Line]]:
     import openpyxl
 
     sheets, cells = {}, 0
-    with blaming(path, Exception), warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+    with as_unreadable(path, Exception), warnings.catch_warnings(action="ignore"), path.open("rb") as file:
         check_bytes(path, sum(member.file_size for member in zipfile.ZipFile(file).infolist()))
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         for sheet in sorted(book.worksheets, key=lambda each: each.sheet_state != "visible"):
@@ -75,7 +75,7 @@ def _find_delimiter(text: str, names: Collection[str], numeric: bool, path: Path
         return "".join(candidates)
     import clevercsv
 
-    with blaming(path, clevercsv.Error):
+    with as_unreadable(path, clevercsv.Error):
         dialect = clevercsv.Detector().detect(sample, delimiters=candidates)
     if dialect is None:
         either = " or ".join(map(repr, candidates))

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from dreamloom.core.imports import import_extra
-from dreamloom.data.account import Account
-from dreamloom.data.files import Unreadable, blaming, numbered_json_lines, read_json, read_text
+from dreamloom.data.account import Inventory
+from dreamloom.data.files import Unreadable, as_unreadable, numbered_json_lines, read_json, read_text
 from dreamloom.data.sheets import MAX_TITLE_LINES, Line, read_csv, read_workbook
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".json", ".jsonl", ".ndjson")
@@ -28,7 +28,7 @@ class Table:
     columns: list[str] = field(default_factory=list)
     rows: list[dict[str, Any]] = field(default_factory=list)  # A JSON row may lack some columns.
     locations: list[str] = field(default_factory=list)  # of each row, such as "line 3"
-    account: Account = field(default_factory=Account)  # only what is no row; the caller accounts for the rest
+    account: Inventory = field(default_factory=Inventory)  # only what is no row; the caller accounts for the rest
     has_header: bool = True  # Without one, the columns are named "1", "2", ….
     delimiter: str = ""
     gaps: list[str] = field(default_factory=list)  # the locations of empty lines between rows
@@ -56,7 +56,7 @@ def read_table(path: Path, names: Iterable[str] = (), numeric: bool = False) -> 
         return _from_workbook(path, wanted, numeric)
     if suffix == ".parquet":
         parquet = import_extra("pyarrow.parquet", "images", "Reading Parquet")
-        with blaming(path, Exception), parquet.ParquetFile(path) as file:
+        with as_unreadable(path, Exception), parquet.ParquetFile(path) as file:
             _check_distinct(file.schema_arrow.names, path)
             return _from_objects(path, enumerate(file.read().to_pylist(), 1), "row")
     return _from_json(path)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from dreamloom.data.files import Unreadable
-from dreamloom.recordings.recording import LAST_ACTIONS, Reading, Recording, Steps
+from dreamloom.recordings.recording import LAST_ACTIONS, ReaderContext, Recording, Steps
 from dreamloom.recordings.tables import ActionTable
 from dreamloom.recordings.video import Timeline, Videos
 
@@ -14,7 +14,7 @@ MISMATCH = 0.1  # the largest relative difference between two durations that sti
 
 
 def from_videos(
-    timelines: Mapping[str, Timeline], table: ActionTable | None, videos: Videos, reading: Reading
+    timelines: Mapping[str, Timeline], table: ActionTable | None, videos: Videos, reading: ReaderContext
 ) -> Recording:
     """Return an episode resampled to a constant rate: `dataset.params.fps`, or else that of the slowest camera."""
     shortest, longest = (pick(timelines.values(), key=lambda each: each.times[-1]) for pick in (min, max))
@@ -81,7 +81,7 @@ def _fitting_unit(times: np.ndarray, duration: float) -> float:
     return next((unit for unit in (1e-3, 1e-6, 1e-9, 86400) if 0.5 < np.ptp(times) * unit / duration < 2), 1.0)
 
 
-def _row_times(table: ActionTable, rows: int, video: Timeline, reading: Reading) -> np.ndarray:
+def _row_times(table: ActionTable, rows: int, video: Timeline, reading: ReaderContext) -> np.ndarray:
     """Return the time of each of the first `rows` rows, in seconds from the video's first frame."""
     duration, rate = video.times[-1], reading.params.action_rate or table.rate
     frames, ticks = len(video.times), np.append(video.times, duration + 1 / video.fps)

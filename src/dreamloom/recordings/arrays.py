@@ -13,7 +13,7 @@ from dreamloom.data.tables import Table
 from dreamloom.envs.codecs import MIN_IMAGE_SIDE
 from dreamloom.recordings.align import even_times, steps_at
 from dreamloom.recordings.pictures import picture_camera
-from dreamloom.recordings.recording import Camera, Reading, Recording, Size, check_size
+from dreamloom.recordings.recording import Camera, ReaderContext, Recording, Size, check_size
 from dreamloom.recordings.roles import role_of
 from dreamloom.recordings.tables import END_ROLES, from_columns
 
@@ -45,14 +45,14 @@ class Rows(NamedTuple):
         return self._replace(shape=(length + other.shape[0], *self.shape[1:]), read=read)
 
 
-def is_step_column(name: str, reading: Reading) -> bool:
+def is_step_column(name: str, reading: ReaderContext) -> bool:
     """Return whether an array is an action, a reward or an end, and so no observation."""
     keys = [key.casefold() for key in reading.params.action_keys or ()]
     return role_of(name) in ("action", "reward", *END_ROLES) or name.casefold() in keys
 
 
 def from_arrays(
-    path: Path, observations: Mapping[str, Rows], others: Mapping[str, Rows], rate: float | None, reading: Reading
+    path: Path, observations: Mapping[str, Rows], others: Mapping[str, Rows], rate: float | None, reading: ReaderContext
 ) -> Recording:
     """Return the episode. Observations have as many rows as the actions among `others`, or one more."""
     source = Table(path)
@@ -96,7 +96,7 @@ def from_arrays(
     return recording
 
 
-def _why_unused(name: str, rows: Rows, reading: Reading) -> str | None:
+def _why_unused(name: str, rows: Rows, reading: ReaderContext) -> str | None:
     if not rows.shape or not math.prod(rows.shape) or rows.dtype.kind not in "biuf":
         return "empty or not numbers"
     if "depth" in name.lower():

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dreamloom.data.files import Unreadable, as_rows, blaming, read_json
+from dreamloom.data.files import Unreadable, as_rows, as_unreadable, read_json
 from dreamloom.recordings.recording import Size
 
 FILE = "calibration.json"
@@ -23,7 +23,7 @@ class Calibrations:
 
     def for_camera(self, path: Path, camera: str, original: Size, stored: Size) -> dict[str, Any] | None:
         """Return the camera's calibration, with its intrinsics rescaled from the `original` to the `stored` size."""
-        with blaming(path, KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError):
+        with as_unreadable(path, KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError):
             stated = self._read(path).get(camera)
             if stated is None:
                 return None

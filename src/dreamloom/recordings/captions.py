@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from dreamloom.data.account import Account
+from dreamloom.data.account import Inventory
 from dreamloom.data.files import Unreadable, read_text
 from dreamloom.data.pairing import NameIndex
 from dreamloom.data.tables import SUFFIXES, read_table
@@ -26,7 +26,7 @@ def is_caption_list(path: Path) -> bool:
 class Captions:
     """The listed texts of the given videos and episode folders."""
 
-    def __init__(self, targets: Iterable[Path], account: Account) -> None:
+    def __init__(self, targets: Iterable[Path], account: Inventory) -> None:
         self.texts: dict[Path, str] = {}
         self.files: list[Path] = []  # the lists that named a target
         self.unmatched: list[str] = []
@@ -38,7 +38,7 @@ class Captions:
 
     def read(self, path: Path, base: Path) -> None:
         """Take the texts of a list, which names targets below `base`. A file that names none is ignored."""
-        account, files = Account(), [path]
+        account, files = Inventory(), [path]
         rows = _read_parallel(files) if path.suffix.lower() == ".txt" else _read_rows(path, account)
         by_name = {target.relative_to(base).as_posix(): target for target in self._below.get(base, ())}
         index = NameIndex(by_name)
@@ -59,7 +59,7 @@ class Captions:
                 self._account.use("rows", "captions")
 
 
-def _read_rows(path: Path, account: Account) -> list[Listed]:
+def _read_rows(path: Path, account: Inventory) -> list[Listed]:
     table = read_table(path, (*NAME_COLUMNS, *TEXT_COLUMNS))
     account.merge(table.account)
     name = table.find(NAME_COLUMNS)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from dreamloom.data.files import Unreadable, as_rows, blaming, check_fetched
+from dreamloom.data.files import Unreadable, as_rows, as_unreadable, check_fetched
 from dreamloom.recordings.recording import (
     LAST_ACTIONS,
     Entry,
@@ -43,7 +43,7 @@ def read_diamond(paths: list[Path]) -> Source:
 
 def _open(path: Path) -> Recording:
     """Read an episode. Without `info["final_observation"]`, the last action is dropped and its reward moves back."""
-    with blaming(path, RuntimeError, EOFError, KeyError, IndexError, TypeError, ValueError, AttributeError):
+    with as_unreadable(path, RuntimeError, EOFError, KeyError, IndexError, TypeError, ValueError, AttributeError):
         try:
             with warnings.catch_warnings(action="ignore"):
                 episode = torch.load(path, map_location="cpu", weights_only=True, mmap=True)

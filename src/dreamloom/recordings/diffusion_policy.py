@@ -10,24 +10,24 @@ from typing import Any
 import numpy as np
 
 from dreamloom.core.imports import import_extra
-from dreamloom.data.files import Unreadable, blaming, check_bytes
+from dreamloom.data.files import Unreadable, as_unreadable, check_bytes
 from dreamloom.data.folders import walk
 from dreamloom.recordings.arrays import Rows, from_arrays, is_step_column
-from dreamloom.recordings.recording import Entry, Reading, Recording, Source
+from dreamloom.recordings.recording import Entry, ReaderContext, Recording, Source
 
 ENDS = "meta/episode_ends"
 
 
 def is_replay_buffer(path: Path) -> bool:
     if path.suffix.lower() == ".zip" and zipfile.is_zipfile(path):
-        with blaming(path, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        with as_unreadable(path, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
             return any(name.startswith(f"{ENDS}/") for name in archive.namelist())
     return (path / ENDS).is_dir()
 
 
-def read_replay_buffer(path: Path, reading: Reading) -> Source:
+def read_replay_buffer(path: Path, reading: ReaderContext) -> Source:
     library = import_extra("zarr", "video", "A zarr data set")
-    with blaming(path, Exception):
+    with as_unreadable(path, Exception):
         store = library.storage.ZipStore(path, mode="r") if path.is_file() else library.storage.LocalStore(path)
         root = library.open_group(store, mode="r", use_consolidated=False)
         found = {name: each for name, each in root["data"].members(max_depth=4) if isinstance(each, library.Array)}
@@ -46,7 +46,7 @@ def read_replay_buffer(path: Path, reading: Reading) -> Source:
     return source
 
 
-def _open(path: Path, arrays: dict[str, Rows], start: int, stop: int, reading: Reading) -> Recording:
+def _open(path: Path, arrays: dict[str, Rows], start: int, stop: int, reading: ReaderContext) -> Recording:
     for name, rows in arrays.items():
         if rows.shape[0] < stop:
             raise Unreadable(path, f"'{name}' has {rows.shape[0]} rows, and an episode ends at row {stop}")
@@ -60,7 +60,7 @@ def _open(path: Path, arrays: dict[str, Rows], start: int, stop: int, reading: R
     return from_arrays(path, parts, others, None, reading)
 
 
-def _rows(path: Path, array: Any, reading: Reading) -> Rows:
+def _rows(path: Path, array: Any, reading: ReaderContext) -> Rows:
     if "pickle" in repr((array.filters, array.serializer, array.compressors)).lower():
         raise Unreadable(path, f"'{array.path}' is pickled, which could run any code. Save it as numbers")
     check_bytes(path, math.prod(array.chunks) * array.dtype.itemsize)
@@ -68,7 +68,7 @@ def _rows(path: Path, array: Any, reading: Reading) -> Rows:
         reading.warn(f"{path} has {stored} of the {array.nchunks} chunks of '{array.path}'. The rest read as blank.")
 
     def read(start: int, stop: int) -> np.ndarray:
-        with blaming(f"{path}, {array.path}", Exception):  # Each codec has its own errors.
+        with as_unreadable(f"{path}, {array.path}", Exception):  # Each codec has its own errors.
             return array[start:stop]
 
     return Rows(array.shape, array.dtype, read)

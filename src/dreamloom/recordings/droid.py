@@ -3,11 +3,11 @@
 import functools
 from pathlib import Path
 
-from dreamloom.data.files import Unreadable, blaming, inside, is_lfs_pointer, read_bytes, read_json
+from dreamloom.data.files import Unreadable, as_unreadable, inside, is_lfs_pointer, read_bytes, read_json
 from dreamloom.data.folders import natural_order
 from dreamloom.data.tables import Table
 from dreamloom.recordings.align import from_videos
-from dreamloom.recordings.recording import Entry, Reading, Recording, Source
+from dreamloom.recordings.recording import Entry, ReaderContext, Recording, Source
 from dreamloom.recordings.roles import role_of
 from dreamloom.recordings.tables import from_columns
 from dreamloom.recordings.video import Videos
@@ -19,15 +19,15 @@ def is_droid(folder: Path) -> bool:
     return (folder / "annotation").is_dir() and any(map(_names_videos, _annotations(folder)[:8]))
 
 
-def read_droid(root: Path, reading: Reading) -> Source:
+def read_droid(root: Path, reading: ReaderContext) -> Source:
     videos = Videos()
     entries = [Entry(path, functools.partial(_open, root, path, videos, reading)) for path in _annotations(root)]
     return Source("droid", entries)
 
 
-def _open(root: Path, path: Path, videos: Videos, reading: Reading) -> Recording:
+def _open(root: Path, path: Path, videos: Videos, reading: ReaderContext) -> Recording:
     annotation, timelines = read_json(path), {}
-    with blaming(path, KeyError, TypeError):
+    with as_unreadable(path, KeyError, TypeError):
         files = [inside(root, each["video_path"], path) for each in annotation["videos"]]
     for file in files:
         if reading.wants(file.stem) and not file.exists():

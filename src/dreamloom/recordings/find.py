@@ -12,7 +12,7 @@ from dreamloom.recordings.droid import is_droid, read_droid
 from dreamloom.recordings.lerobot import is_lerobot, read_lerobot
 from dreamloom.recordings.minari import is_minari, read_minari
 from dreamloom.recordings.plain import read_videos
-from dreamloom.recordings.recording import Reading, Source
+from dreamloom.recordings.recording import ReaderContext, Source
 
 _FOLDER_FORMATS = (
     (is_lerobot, read_lerobot),
@@ -22,7 +22,7 @@ _FOLDER_FORMATS = (
 )
 
 
-def find_sources(path: Path, reading: Reading) -> list[Source]:
+def find_sources(path: Path, reading: ReaderContext) -> list[Source]:
     """Return the data sets under `path`, in any mix of formats. A single video with its table is a data set too."""
     if path.is_file():
         if in_arrays := _array_sources([path], reading):
@@ -65,7 +65,7 @@ def find_sources(path: Path, reading: Reading) -> list[Source]:
     return [*sources, read_diamond([file for file in numbered if alone or holds_episode(file)])]
 
 
-def _array_sources(files: list[Path], reading: Reading) -> list[Source]:
+def _array_sources(files: list[Path], reading: ReaderContext) -> list[Source]:
     sources = hdf5.read_hdf5([file for file in files if file.suffix.lower() in hdf5.SUFFIXES], reading)
     zips = (file for file in files if file.suffix.lower() == ".zip")
     sources += [read_replay_buffer(file, reading) for file in zips if is_replay_buffer(file)]

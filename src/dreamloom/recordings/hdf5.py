@@ -11,16 +11,16 @@ import numpy as np
 
 from dreamloom.core.errors import UserError
 from dreamloom.core.imports import import_extra
-from dreamloom.data.files import Unreadable, blaming, parse_json
+from dreamloom.data.files import Unreadable, as_unreadable, parse_json
 from dreamloom.data.folders import natural_order
 from dreamloom.recordings.arrays import Rows, from_arrays
-from dreamloom.recordings.recording import Entry, Reading, Recording, Source, as_text
+from dreamloom.recordings.recording import Entry, ReaderContext, Recording, Source, as_text
 
 SUFFIXES = (".hdf5", ".h5")
 ALOHA_FPS = 50.0
 
 
-def read_hdf5(paths: list[Path], reading: Reading) -> list[Source]:
+def read_hdf5(paths: list[Path], reading: ReaderContext) -> list[Source]:
     """Return the episodes of the files that have a known layout."""
     aloha, robomimic = Source("aloha", []), Source("robomimic", [])
     seen: dict[tuple[Path, int, int], Path] = {}
@@ -47,14 +47,14 @@ def previews(sources: list[Source]) -> set[Path]:
     return {path.with_name(f"{path.stem}_video.mp4") for path in paths}
 
 
-def _demos(path: Path, data: Any, file: Any, reading: Reading) -> list[Entry]:
+def _demos(path: Path, data: Any, file: Any, reading: ReaderContext) -> list[Entry]:
     names = [name for name in sorted(data, key=natural_order) if "actions" in (_group(data, name) or ())]
     masks = _arrays(path, _group(file, "mask")) if names else {}
     heldout = {each.decode() for each in masks["valid"].read(0, len(names))} if "valid" in masks else set()
     return [Entry(path, partial(_open_demo, path, name, name in heldout, reading), name, [path]) for name in names]
 
 
-def _open_demo(path: Path, name: str, heldout: bool, reading: Reading) -> Recording:
+def _open_demo(path: Path, name: str, heldout: bool, reading: ReaderContext) -> Recording:
     with _opened(path) as file:
         data, demo = file["data"], file["data"][name]
         arrays = _arrays(path, demo)
@@ -77,7 +77,7 @@ def _open_demo(path: Path, name: str, heldout: bool, reading: Reading) -> Record
     return recording
 
 
-def _open_aloha(path: Path, reading: Reading) -> Recording:
+def _open_aloha(path: Path, reading: ReaderContext) -> Recording:
     with _opened(path) as file:
         arrays = _arrays(path, file)
     cameras = {
@@ -92,7 +92,7 @@ def _open_aloha(path: Path, reading: Reading) -> Recording:
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     library = import_extra("h5py", "video", "An HDF5 file")
-    with blaming(path, Exception), library.File(path, "r", locking=False) as file:
+    with as_unreadable(path, Exception), library.File(path, "r", locking=False) as file:
         yield file
 
 

@@ -16,7 +16,7 @@ from dreamloom.data.files import Unreadable
 from dreamloom.data.poses import POSE
 from dreamloom.data.recorder import CHUNK_ROWS
 from dreamloom.data.store import End, EpisodeStore, observation_name
-from dreamloom.recordings.survey import Found, Survey
+from dreamloom.recordings.survey import DatasetScan, Found
 
 REPORT = "import.json"
 CHUNK_BYTES = 2**23
@@ -32,7 +32,7 @@ def read_report(store: Path) -> dict[str, Any] | None:
         raise UserError(f"{store / REPORT} is damaged. Restore it from a copy, or import again.") from None
 
 
-def import_episodes(survey: Survey, out: Path, tick: Callable[[int, int], None]) -> EpisodeStore:
+def import_episodes(survey: DatasetScan, out: Path, tick: Callable[[int, int], None]) -> EpisodeStore:
     """Write the episodes, resuming after the last complete one. Calls `tick(frames done, total)` after each chunk."""
     report = read_report(out)
     if (report and report.get("listing") != survey.fingerprint) or (not report and (out / "store.json").exists()):
@@ -66,7 +66,7 @@ def import_episodes(survey: Survey, out: Path, tick: Callable[[int, int], None])
     return store
 
 
-def _write_episode(survey: Survey, found: Found, store: EpisodeStore, tick: Callable[[], None]) -> None:
+def _write_episode(survey: DatasetScan, found: Found, store: EpisodeStore, tick: Callable[[], None]) -> None:
     recording, fields, codec = found.entry.open(), survey.spec.observations, survey.spaces.action
     steps, frames = recording.steps, recording.frames
     if frames != found.frames:

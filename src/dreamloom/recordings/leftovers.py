@@ -3,7 +3,7 @@
 import mimetypes
 from pathlib import Path
 
-from dreamloom.data.account import Account, kind_of
+from dreamloom.data.account import Inventory, kind_of
 from dreamloom.data.files import LFS_ADVICE, is_lfs_pointer
 from dreamloom.data.folders import walk
 from dreamloom.recordings import hdf5, tables, video
@@ -13,7 +13,7 @@ _OTHER_VIDEOS = (".h264", ".264", ".h265", ".hevc", ".m2v", ".mjpeg", ".mjpg", "
 _OTHER_DATA = (".mat", ".pkl", ".pickle", ".feather", ".bag", ".mcap", ".tfrecord", ".zip", ".tar")
 
 
-def account_for_files(root: Path, used: set[Path], unreadable: set[Path], pairs: bool, account: Account) -> list[str]:
+def account_for_files(root: Path, used: set[Path], unreadable: set[Path], pairs: bool, account: Inventory) -> list[str]:
     """Count every file below `root`. Returns warnings of those that were passed over and look like data.
 
     `pairs` says whether there are plain videos, which a table or a text might have been meant for.

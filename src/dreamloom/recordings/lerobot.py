@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dreamloom.data.files import Unreadable, as_rows, blaming, inside
+from dreamloom.data.files import Unreadable, as_rows, as_unreadable, inside
 from dreamloom.data.tables import Table
 from dreamloom.recordings.align import MISMATCH, even_times, steps_at
 from dreamloom.recordings.lerobot_meta import MALFORMED, Episode, Metadata
 from dreamloom.recordings.pictures import picture_camera
-from dreamloom.recordings.recording import Camera, Entry, Reading, Recording, Source, as_text
+from dreamloom.recordings.recording import Camera, Entry, ReaderContext, Recording, Source, as_text
 from dreamloom.recordings.roles import role_of
 from dreamloom.recordings.tables import END_ROLES, ActionTable, from_columns
 from dreamloom.recordings.video import Videos
@@ -24,7 +24,7 @@ def is_lerobot(folder: Path) -> bool:
     return (folder / "meta" / "info.json").is_file()
 
 
-def read_lerobot(root: Path, reading: Reading) -> Source:
+def read_lerobot(root: Path, reading: ReaderContext) -> Source:
     source = Source("lerobot", [])
     meta = Metadata(root, reading, source)
     reader = _Reader(meta, reading)
@@ -38,7 +38,7 @@ def read_lerobot(root: Path, reading: Reading) -> Source:
 class _Reader:
     """Opens episodes. Where `info.json` disagrees with the files, as it often does, it warns and uses the files."""
 
-    def __init__(self, meta: Metadata, reading: Reading) -> None:
+    def __init__(self, meta: Metadata, reading: ReaderContext) -> None:
         self.meta, self.reading, self.videos = meta, reading, Videos()
         self._table: tuple[Path, Any] | None = None
         self._first_rows: dict[tuple[str, Path], int] = {}
@@ -47,7 +47,7 @@ class _Reader:
         meta, number = self.meta, episode["episode_index"]
         path, rows = self._find_rows(episode)
         table = self._read_columns(rows, path)
-        with blaming(path, *meta.errors):
+        with as_unreadable(path, *meta.errors):
             indices = {name: rows[name].to_pylist() for name in _INDICES if name in rows.column_names}
         stamps = as_rows(indices.get("timestamp", np.arange(len(rows)) / meta.fps), path, "timestamp")[:, 0]
         if (np.diff(stamps) < 0).any():
@@ -63,7 +63,7 @@ class _Reader:
         steps = steps_at(table, np.arange(len(rows)) / meta.fps, times)
         steps.vectors = {name: values[chosen] for name, values in table.vectors.items()}
         steps.terminated = self._terminated(table, len(rows))
-        with blaming(path, *MALFORMED):
+        with as_unreadable(path, *MALFORMED):
             text = as_text(episode.get("tasks")) or as_text(meta.tasks.get(indices.get("task_index", [None])[0]))
         recording = Recording(len(times), {}, steps, fps, text, number in meta.heldout or None)
         recording.account, recording.files = table.account, [path]
@@ -88,7 +88,7 @@ class _Reader:
         path = meta.file("data_path", episode, "data")
         if meta.shares_files and number in meta.stored:  # The list may be wrong: LeRobot itself reads all files.
             path = meta.stored[number][0]
-        with blaming(path, *meta.errors):
+        with as_unreadable(path, *meta.errors):
             rows = self._rows(path, episode)
         if len(rows) != episode.get("length", len(rows)) or len(rows) < 2:
             reason = f"it has {len(rows)} row(s) of episode {number}"
@@ -101,7 +101,7 @@ class _Reader:
         keys = [key.casefold() for key in self.reading.params.action_keys or ()]
         for name in [name for name in rows.column_names if name not in (*meta.cameras, *meta.depth)]:
             if role_of(name) in ("action", "state", "reward", *END_ROLES) or name.casefold() in keys:
-                with blaming(path, *meta.errors):
+                with as_unreadable(path, *meta.errors):
                     columns[name] = rows[name].to_pylist()
                     stated = math.prod(meta.features.get(name, {}).get("shape") or ())
                     if meta.features.get(name, {}).get("shape") and (width := np.size(columns[name][0])) != stated:
@@ -151,7 +151,7 @@ class _Reader:
             self.reading.warn(f"The camera {name} is missing: {self.meta.path} declares it, and there is no {folder}.")
             return None
         timeline, stated = self.videos.timeline(path), self.meta.video_info(name)
-        with blaming(self.meta.path, *MALFORMED):
+        with as_unreadable(self.meta.path, *MALFORMED):
             for key, found in (("codec", timeline.codec), ("height", timeline.shape[0]), ("width", timeline.shape[1])):
                 if (value := stated.get(f"video.{key}", found)) != found:
                     self.reading.warn(f"{self.meta.path} says that the {key} of {name} is {value}, and it is {found}.")
@@ -185,7 +185,7 @@ class _Reader:
                 return cell if isinstance(cell, bytes) else b""
             return cell.get("bytes") or inside(self.meta.root, cell.get("path"), path).read_bytes()
 
-        with blaming(path, *self.meta.errors):
+        with as_unreadable(path, *self.meta.errors):
             if {"bytes", "path"} <= set(getattr(column.type, "names", ())):
                 fields = dict(zip(column.type.names, column.flatten(), strict=True))
                 content, names = fields["bytes"], fields["path"]

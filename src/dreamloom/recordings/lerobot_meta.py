@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from dreamloom.core.imports import import_extra
-from dreamloom.data.files import Unreadable, blaming, inside, parse_json, read_json, read_text
+from dreamloom.data.files import Unreadable, as_unreadable, inside, parse_json, read_json, read_text
 from dreamloom.data.folders import SPLITS
-from dreamloom.recordings.recording import Reading, Source
+from dreamloom.recordings.recording import ReaderContext, Source
 
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError, OverflowError)
 
@@ -23,13 +23,13 @@ Episode = dict[str, Any]
 class Metadata:
     """Reads the metadata and compares it with the files. What it uses and skips is recorded in `source`."""
 
-    def __init__(self, root: Path, reading: Reading, source: Source) -> None:
+    def __init__(self, root: Path, reading: ReaderContext, source: Source) -> None:
         self.root, self.reading, self.source, self.path = root, reading, source, root / "meta" / "info.json"
         self.errors = (import_extra("pyarrow", "video", "A LeRobot data set").ArrowException, *MALFORMED)
         self.parquet = import_extra("pyarrow.parquet", "video", "A LeRobot data set")
         self.info = read_json(self.path)
         source.files.append(self.path)
-        with blaming(self.path, *MALFORMED):
+        with as_unreadable(self.path, *MALFORMED):
             self.fps = float(self.info["fps"])
             self.features: dict[str, dict[str, Any]] = {
                 name: dict(each) for name, each in self.info["features"].items()
@@ -55,7 +55,7 @@ class Metadata:
 
     def file(self, template: str, episode: dict[str, Any], prefix: str, camera: str = "") -> Path:
         """Fill in a path template of `info.json`. `str.format` would follow attributes and pad to any width."""
-        with blaming(self.path, *MALFORMED):
+        with as_unreadable(self.path, *MALFORMED):
             number = episode["episode_index"]
             chunk = 0 if self.shares_files else number // self.info.get("chunks_size", 1000)
             chunk, file = episode.get(f"{prefix}/chunk_index", chunk), episode.get(f"{prefix}/file_index", 0)
@@ -95,7 +95,7 @@ class Metadata:
         errors = [] if paths else [Unreadable(meta / "episodes", "there is no list of episodes")]
         for path in paths:
             for row in self._read_rows(path, errors):
-                with blaming(path, *MALFORMED):
+                with as_unreadable(path, *MALFORMED):
                     numbers = {key: int(row[key]) for key in ("episode_index", "length") if key in row}
                     if episodes.setdefault(numbers["episode_index"], row | numbers) != row | numbers:
                         raise Unreadable(path, f"it lists two episodes with the index {numbers['episode_index']}")
@@ -112,7 +112,7 @@ class Metadata:
         """Return the rows of a list that can be read, and append to `errors` for the others."""
         rows = []
         try:
-            with blaming(path, *self.errors):
+            with as_unreadable(path, *self.errors):
                 if path.suffix == ".parquet":
                     names = [name for name in self.parquet.read_schema(path).names if not name.startswith("stats")]
                     rows = self.parquet.read_table(path, columns=names).to_pylist()
@@ -177,5 +177,5 @@ class Metadata:
         rows = self._read_rows(path, errors) if path.exists() else []
         for error in errors:
             self.reading.damaged(error)
-        with blaming(path, *MALFORMED):
+        with as_unreadable(path, *MALFORMED):
             return {row["task_index"]: row.get("task", row.get("__index_level_0__")) for row in rows}

@@ -7,12 +7,12 @@ from typing import Any
 
 from dreamloom.core.errors import UserError
 from dreamloom.core.imports import import_extra
-from dreamloom.data.files import Unreadable, as_rows, blaming, check_fetched, read_json
+from dreamloom.data.files import Unreadable, as_rows, as_unreadable, check_fetched, read_json
 from dreamloom.envs.actions import CompositeActionCodec
 from dreamloom.envs.spaces import Spaces
 from dreamloom.recordings.recording import (
     Entry,
-    Reading,
+    ReaderContext,
     Recording,
     Source,
     Steps,
@@ -31,7 +31,7 @@ def is_minari(folder: Path) -> bool:
     return (folder / "metadata.json").is_file() and any(any(folder.glob(pattern)) for pattern in _DATA_FILES)
 
 
-def read_minari(folder: Path, reading: Reading) -> Source:
+def read_minari(folder: Path, reading: ReaderContext) -> Source:
     path = folder / "metadata.json"
     metadata = read_json(path)
     if not (isinstance(metadata, dict) and {"observation_space", "action_space"} <= metadata.keys()):
@@ -39,7 +39,7 @@ def read_minari(folder: Path, reading: Reading) -> Source:
         raise Unreadable(path, "it does not state its spaces. Save the data set again with a newer Minari")
     check_fetched(folder / "main_data.hdf5")
     library = import_extra("minari.dataset.minari_storage", "minari", "A Minari data set")
-    with blaming(path, Exception):
+    with as_unreadable(path, Exception):
         storage = library.MinariStorage.read(folder)
         count = int(storage.total_episodes)
     if count > MAX_EPISODES:
@@ -63,7 +63,7 @@ def read_minari(folder: Path, reading: Reading) -> Source:
     return source
 
 
-def _compare_totals(storage: Any, metadata: dict[str, Any], source: Source, reading: Reading) -> None:
+def _compare_totals(storage: Any, metadata: dict[str, Any], source: Source, reading: ReaderContext) -> None:
     """Warn of episodes beyond the stated count, as an interrupted recording leaves, and of a wrong `total_steps`."""
     path, count = source.files[0], len(source.entries)
     with contextlib.suppress(Exception):  # Each damaged episode is reported when it is opened.
@@ -81,7 +81,7 @@ def _open(folder: Path, storage: Any, number: int, spaces: Spaces) -> Recording:
     for file in files:
         check_fetched(file)
     name = f"{storage.data_path}, episode {number}"
-    with blaming(name, Exception):  # Minari passes on the errors of h5py, pyarrow and Pillow.
+    with as_unreadable(name, Exception):  # Minari passes on the errors of h5py, pyarrow and Pillow.
         episode = next(iter(storage.get_episodes([number])))
         stated = next(iter(storage.get_episode_metadata([number]))).get("total_steps")
         try:

@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 
 from dreamloom.core.imports import import_extra
-from dreamloom.data.account import Account
-from dreamloom.data.files import Unreadable, as_rows, blaming, check_fetched, inside, read_bytes, read_text
+from dreamloom.data.account import Inventory
+from dreamloom.data.files import Unreadable, as_rows, as_unreadable, check_fetched, inside, read_bytes, read_text
 from dreamloom.data.folders import natural_order, split_in
 from dreamloom.data.images.decode import SUFFIXES
 from dreamloom.data.images.tables import TableSource, without_by_products
 from dreamloom.data.poses import POSE_COLUMNS, displacement
 from dreamloom.recordings.pickles import read_arrays
 from dreamloom.recordings.pictures import picture_camera
-from dreamloom.recordings.recording import Camera, Entry, Reading, Recording, Source, Steps, account_for_columns
+from dreamloom.recordings.recording import Camera, Entry, ReaderContext, Recording, Source, Steps, account_for_columns
 
 CAMERA, POSES, NAMES = "image", "traj_data.pkl", "traj_names.txt"
 _TABLE_COLUMNS = ("traj_id", "frame_idx", *POSE_COLUMNS)
 TABLE_SUFFIXES = (".arrow", ".parquet")
 
 
-def read_trajectories(root: Path, folders: list[Path], lists: list[Path], reading: Reading) -> Source:
+def read_trajectories(root: Path, folders: list[Path], lists: list[Path], reading: ReaderContext) -> Source:
     """`lists` are the files `SPLIT/traj_names.txt` below `root`. NWM's `data_splits/NAME` is also found beside it."""
     source, absolute = Source("nwm", []), root.absolute()
     if not folders:
@@ -37,7 +37,7 @@ def read_trajectories(root: Path, folders: list[Path], lists: list[Path], readin
     return source
 
 
-def _read_splits(folders: list[Path], lists: list[Path], reading: Reading) -> dict[Path, set[str]]:
+def _read_splits(folders: list[Path], lists: list[Path], reading: ReaderContext) -> dict[Path, set[str]]:
     """Return the splits that list each folder. A list in `NAME/SPLIT` applies to the data set `NAME`, if present."""
     splits: dict[Path, set[str]] = {}
     for path in lists:
@@ -58,12 +58,12 @@ def _read_splits(folders: list[Path], lists: list[Path], reading: Reading) -> di
 
 def is_nwm_table(path: Path) -> bool:
     """Return whether the schema has `traj_id`. It is at the start of an Arrow file, and the end of a Parquet one."""
-    with blaming(path), path.open("rb") as file:
+    with as_unreadable(path), path.open("rb") as file:
         file.seek(max(path.stat().st_size - 2**16, 0) if path.suffix.lower() == ".parquet" else 0)
         return b"traj_id" in file.read(2**16)
 
 
-def read_tables(folder: Path, paths: list[Path], reading: Reading) -> list[Source]:
+def read_tables(folder: Path, paths: list[Path], reading: ReaderContext) -> list[Source]:
     """Return one source for each split in the files' names."""
     import_extra("pyarrow", "video", "An Arrow data set")
     splits: dict[str, list[str]] = {}
@@ -72,12 +72,12 @@ def read_tables(folder: Path, paths: list[Path], reading: Reading) -> list[Sourc
     return [_read_table(folder, names, reading, split) for split, names in splits.items()]
 
 
-def _read_table(folder: Path, files: list[str], reading: Reading, split: str) -> Source:
+def _read_table(folder: Path, files: list[str], reading: ReaderContext, split: str) -> Source:
     table = _Table(folder, files, reading.params, buffer=0)
     for path, reason in table.damaged.items():  # Any trajectory may have had rows in it.
         check_fetched(Path(path))
         raise Unreadable(path, f"it is cut or damaged ({reason})")
-    with blaming(folder / files[0], KeyError):
+    with as_unreadable(folder / files[0], KeyError):
         columns = {name: table.column(name) for name in _TABLE_COLUMNS}
     rows: dict[str, list[int]] = {}
     for row, name in enumerate(columns["traj_id"]):
@@ -102,7 +102,7 @@ def _read_table(folder: Path, files: list[str], reading: Reading, split: str) ->
 
 
 class _Table(TableSource):
-    def account_for_columns(self, account: Account) -> None:
+    def account_for_columns(self, account: Inventory) -> None:
         path, _, schema = self._shards[0]
         names = (self._parquet.read_schema(path) if schema is None else schema).names
         account_for_columns(account, names, (*_TABLE_COLUMNS, self._columns["image"]))

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from dreamloom.data.files import Unreadable, blaming, read_bytes
+from dreamloom.data.files import Unreadable, as_unreadable, read_bytes
 
 MAX_VALUES = 10_000_000
 MAX_DEPTH = 8
@@ -57,7 +57,7 @@ def read_arrays(path: Path, names: tuple[str, ...]) -> tuple[list[Any], list[str
             raise Unreadable(path, "it holds too many values")
         return [build(each, depth + 1) for each in value] if sequence else value
 
-    with blaming(path, EOFError, LookupError, TypeError, ValueError, AttributeError, MemoryError, OverflowError):
+    with as_unreadable(path, EOFError, LookupError, TypeError, ValueError, AttributeError, MemoryError, OverflowError):
         content = read_bytes(path)
         # The unpickler allocates whatever a length or a memo index states. `genops` raises for a false length.
         scanned = content if content[:1] == b"\x80" else content.replace(b"\\x", b"xx")  # for Python 2's strings

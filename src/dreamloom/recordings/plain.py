@@ -14,7 +14,7 @@ from dreamloom.recordings import tables
 from dreamloom.recordings.align import from_videos
 from dreamloom.recordings.calibration import FILE as CALIBRATION
 from dreamloom.recordings.captions import Captions, is_caption_list, text_in
-from dreamloom.recordings.recording import Entry, Reading, Recording, Source, as_text
+from dreamloom.recordings.recording import Entry, ReaderContext, Recording, Source, as_text
 from dreamloom.recordings.roles import role_of
 from dreamloom.recordings.video import SUFFIXES, Videos, is_video
 
@@ -35,7 +35,7 @@ class _Episode(NamedTuple):
     sidecars: list[Path]  # its tables and texts
 
 
-def read_videos(root: Path, folders: Folders, reading: Reading) -> Source:
+def read_videos(root: Path, folders: Folders, reading: ReaderContext) -> Source:
     """Pair the videos with their tables and texts. `folders` maps each folder of no other format to its files."""
     clips = {folder: found for folder, files in folders.items() if (found := list(filter(is_video, files)))}
     source = Source("videos", [])
@@ -80,7 +80,7 @@ def read_videos(root: Path, folders: Folders, reading: Reading) -> Source:
     return source
 
 
-def _read_captions(captions: Captions, path: Path, base: Path, reading: Reading) -> None:
+def _read_captions(captions: Captions, path: Path, base: Path, reading: ReaderContext) -> None:
     try:
         captions.read(path, base)
     except Unreadable as error:
@@ -88,7 +88,7 @@ def _read_captions(captions: Captions, path: Path, base: Path, reading: Reading)
             reading.damaged(error)
 
 
-def _open(episode: _Episode, captions: Captions, videos: Videos, reading: Reading) -> Recording:
+def _open(episode: _Episode, captions: Captions, videos: Videos, reading: ReaderContext) -> Recording:
     cameras = {name: file for name, file in episode.cameras.items() if reading.wants(name)}
     if not cameras:
         raise Unreadable(episode.path, f"it has none of dataset.params.cameras. It has: {', '.join(episode.cameras)}")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dreamloom.config.schema import DatasetParams
-from dreamloom.data.account import Account
+from dreamloom.data.account import Inventory
 from dreamloom.data.files import Unreadable
 from dreamloom.envs.spaces import Spaces
 
@@ -23,6 +23,7 @@ class Camera(NamedTuple):
     shape: tuple[int, int, int]  # [H, W, C], upright
     frames: Callable[[Size], Iterator[np.ndarray]]  # at the given height and width
     resizable: bool = True  # false for an environment's own observations, which must keep their shape
+    digest: bytes = b""  # of its encoded frames, where the reader knows it without decoding them
 
 
 @dataclass
@@ -30,11 +31,14 @@ class Steps:
     """An episode without its frames, in the data's own units. Action t leads from frame t to frame t + 1."""
 
     actions: dict[str, np.ndarray] = field(default_factory=dict)  # [T − 1, A] by name
-    vectors: dict[str, np.ndarray] = field(default_factory=dict)  # [T, D] by name
+    vectors: dict[str, np.ndarray] = field(default_factory=dict)  # [T, D] by field, where the format declares fields
     rewards: np.ndarray | None = None  # [T − 1]
-    terminated: bool = False
+    terminated: bool | None = False  # None if the data says only `done`, which a time limit sets too
     poses: np.ndarray | None = None  # [T, 3]: x, y and yaw
     actions_per_step: int = 1  # consecutive recorded actions that each row of `actions` joins
+    state: dict[str, np.ndarray] = field(default_factory=dict)  # [T, D] by part; joined by name as the field `state`
+    action_names: dict[str, list[str]] = field(default_factory=dict)  # of an action's components, if they have any
+    digest: bytes = b""  # of the rows before resampling, if they were resampled
 
 
 @dataclass
@@ -47,7 +51,7 @@ class Recording:
     heldout: bool | None = None  # None: decided by the folder's name
     actions_are_classes: bool = False
     files: list[Path] = field(default_factory=list)  # all that it is read from
-    account: Account = field(default_factory=Account)  # of their rows and columns
+    account: Inventory = field(default_factory=Inventory)  # of their rows and columns
 
 
 class Entry(NamedTuple):
@@ -67,10 +71,10 @@ class Source:
     entries: list[Entry]
     spaces: Spaces | None = None  # where the format declares them
     files: list[Path] = field(default_factory=list)  # those that describe the whole set
-    account: Account = field(default_factory=Account)  # of what belongs to no episode
+    account: Inventory = field(default_factory=Inventory)  # of what belongs to no episode
 
 
-class Reading(NamedTuple):
+class ReaderContext(NamedTuple):
     """The user's settings for the readers, the callbacks for their problems, and what all episodes share."""
 
     params: DatasetParams
@@ -82,7 +86,7 @@ class Reading(NamedTuple):
         return self.params.cameras is None or camera in self.params.cameras
 
 
-def account_for_columns(account: Account, names: Iterable[object], used: Container[object]) -> None:
+def account_for_columns(account: Inventory, names: Iterable[object], used: Container[object]) -> None:
     for name in names:
         if name in used:
             account.use("columns", "episode data", name)

@@ -14,7 +14,7 @@ from gymnasium import spaces
 from dreamloom.config.mix import leaves
 from dreamloom.config.schema import DatasetConfig, DatasetParams
 from dreamloom.core.errors import UserError
-from dreamloom.data.account import Account
+from dreamloom.data.account import Inventory
 from dreamloom.data.files import Unreadable
 from dreamloom.data.folders import SPLITS
 from dreamloom.data.poses import step_length_p90
@@ -25,7 +25,7 @@ from dreamloom.recordings.cells import MAX_CLASSES
 from dreamloom.recordings.diamond import CAMERA as LONE_CAMERA
 from dreamloom.recordings.find import find_sources
 from dreamloom.recordings.leftovers import account_for_files
-from dreamloom.recordings.recording import Camera, Entry, Reading, Recording, Source
+from dreamloom.recordings.recording import Camera, Entry, ReaderContext, Recording, Source
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class NoRecordings(UserError):
     pass
 
 
-class Survey:
+class DatasetScan:
     """A data set's episodes, and one spec for all: the union of their fields, each at its largest shape. Actions of
     different names or widths are concatenated, and scaled to [-1, 1] by their range over the whole set.
     """
@@ -61,7 +61,7 @@ class Survey:
         self.episodes: list[Found] = []
         self.slots: dict[Slot, np.ndarray] = {}  # [2, width]: minimum and maximum
         self._discrete, self._actions_per_step, self._action_words = True, set[int](), dict[str, list[str]]()
-        self._digest, self._account, sources = hashlib.sha256(), Account(), []
+        self._digest, self._account, sources = hashlib.sha256(), Inventory(), []
         self._used, self._unreadable = set[Path](), set[Path]()
         for number, (leaf, _, share) in enumerate(leaves(config, "dataset")):
             mix = {"set": number, "share": share, "heldout": leaf.heldout}
@@ -83,9 +83,9 @@ class Survey:
         return self._digest.hexdigest()
 
     @property
-    def account(self) -> Account:
+    def account(self) -> Inventory:
         """What was used and skipped, including the episodes that an import has skipped since."""
-        account = Account()
+        account = Inventory()
         account.use(
             "episodes", "read", count=sum(found.metadata["name"] not in self.skipped for found in self.episodes)
         )
@@ -133,13 +133,13 @@ class Survey:
         """Examine the episodes of one `data_dir`. `mix` describes its part in a mix."""
         self._root = path.parent if path.is_file() else path
         self._calibrations, first, skipped = Calibrations(self._root), len(self.episodes), len(self.skipped)
-        reading = Reading(params, self.warn, lambda error: self._damaged(error, strict), self._action_words)
+        reading = ReaderContext(params, self.warn, lambda error: self._damaged(error, strict), self._action_words)
         sources = [each for each in find_sources(path, reading) if each.entries]
         for source in sources:
             self._account.merge(source.account)
             self._used.update(source.files)
         if not sources:
-            account = Account()
+            account = Inventory()
             warnings = account_for_files(path, set(), set(), False, account)
             found = warnings[0] if warnings else f"It has {account.describe_skipped()[:500] or 'no files'}."
             formats = "videos, LeRobot, DROID, robomimic, ALOHA, Diffusion Policy, Minari, DIAMOND and NWM data"

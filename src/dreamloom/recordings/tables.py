@@ -11,10 +11,10 @@ import numpy as np
 
 from dreamloom.core.errors import suggest
 from dreamloom.data import tables
-from dreamloom.data.account import Account
-from dreamloom.data.files import Unreadable, blaming, check_bytes, read_json, read_json_lines
+from dreamloom.data.account import Inventory
+from dreamloom.data.files import Unreadable, as_unreadable, check_bytes, read_json, read_json_lines
 from dreamloom.recordings.cells import Cells
-from dreamloom.recordings.recording import Reading, as_text
+from dreamloom.recordings.recording import ReaderContext, as_text
 from dreamloom.recordings.roles import names_keys, names_notes, role_of, time_unit
 
 SUFFIXES = (*tables.SUFFIXES, *tables.OTHER_WORKBOOKS, ".npz", ".npy")
@@ -28,7 +28,7 @@ class ActionTable:
     """Rows at any rate. An action applies from its row's time on, and the row's reward results from that action."""
 
     path: Path
-    account: Account
+    account: Inventory
     gaps: list[str]  # the empty lines between its rows
     actions: dict[str, np.ndarray] = field(default_factory=dict)  # [R, A] by name
     vectors: dict[str, np.ndarray] = field(default_factory=dict)  # [R, D] by name
@@ -52,7 +52,7 @@ class ActionTable:
         return last.get("terminated", last.get("done", False) and not last.get("truncated"))
 
 
-def read_actions(path: Path, reading: Reading) -> ActionTable:
+def read_actions(path: Path, reading: ReaderContext) -> ActionTable:
     """Arrays and JSON may hold columns of different lengths and single values, so they are not read as rows."""
     suffix = path.suffix.lower()
     if suffix in (".npz", ".npy"):
@@ -69,13 +69,13 @@ def read_actions(path: Path, reading: Reading) -> ActionTable:
     return from_columns(columns, source, reading)
 
 
-def from_columns(columns: Mapping[str, Any], source: tables.Table, reading: Reading) -> ActionTable:
+def from_columns(columns: Mapping[str, Any], source: tables.Table, reading: ReaderContext) -> ActionTable:
     """Assign the columns to roles by name, and account for each."""
     return _Columns(columns, source, reading).table
 
 
 class _Columns:
-    def __init__(self, columns: Mapping[str, Any], source: tables.Table, reading: Reading) -> None:
+    def __init__(self, columns: Mapping[str, Any], source: tables.Table, reading: ReaderContext) -> None:
         self.columns, self.cells, self.reading = columns, Cells(columns, source), reading
         self.table = table = ActionTable(source.path, source.account, source.gaps)
         self.kinds = {name: self.cells.kind(name) for name in columns}
@@ -235,7 +235,7 @@ def _flatten(value: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read_arrays(path: Path) -> dict[str, Any]:
-    with blaming(path, Exception):  # NumPy passes on the errors of zipfile, zlib and Python's own parser.
+    with as_unreadable(path, Exception):  # NumPy passes on the errors of zipfile, zlib and Python's own parser.
         check_bytes(path, path.stat().st_size)
         if path.suffix.lower() == ".npy":
             arrays = {UNNAMED: np.load(path, allow_pickle=False)}

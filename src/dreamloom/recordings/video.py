@@ -10,7 +10,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from dreamloom.data.files import Unreadable, blaming, check_fetched, is_lfs_pointer
+from dreamloom.data.files import Unreadable, as_unreadable, check_fetched, is_lfs_pointer
 from dreamloom.recordings.recording import LONGEST_SIDE, Camera, Size, check_size
 
 SUFFIXES = (
@@ -71,7 +71,7 @@ class Videos:
 
     def timeline(self, path: Path) -> Timeline:
         if path not in self._timelines:
-            with blaming(path, av.FFmpegError), _open(path) as container:
+            with as_unreadable(path, av.FFmpegError), _open(path) as container:
                 self._timelines[path] = _probe(path, container)
         return self._timelines[path]
 
@@ -80,7 +80,7 @@ class Videos:
 
         def frames(size: Size) -> Iterator[np.ndarray]:
             decoder = self._decoders.pop(name, None)
-            with blaming(timeline.path, av.FFmpegError):
+            with as_unreadable(timeline.path, av.FFmpegError):
                 if decoder is None or decoder.timeline is not timeline or decoder.number > numbers[0]:
                     decoder = _Decoder(timeline)
                 for count, number in enumerate(numbers.tolist(), 1):
@@ -128,7 +128,7 @@ def is_video(path: Path) -> bool:
     """Return whether a file has a video's suffix. A .ts file may also be TypeScript, which has no zero bytes."""
     if path.suffix.lower() != ".ts" or not path.is_file():
         return path.suffix.lower() in SUFFIXES
-    with blaming(path), path.open("rb") as file:
+    with as_unreadable(path), path.open("rb") as file:
         return b"\0" in file.read(1024) or is_lfs_pointer(path)
 
 

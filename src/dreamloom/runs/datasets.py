@@ -7,12 +7,12 @@ from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError
 from dreamloom.data.store import EpisodeStore, is_store
 from dreamloom.recordings.importer import read_report
-from dreamloom.recordings.survey import Survey
+from dreamloom.recordings.survey import DatasetScan
 from dreamloom.report.progress import Pace, Progress
 
 READER_KEYS = tuple(f"dataset.params.{key}" for key in ("episodes", "cameras", "action_keys", "action_rate", "fps"))
 
-Dataset = EpisodeStore | Survey
+Dataset = EpisodeStore | DatasetScan
 
 
 def open_dataset(config: Config, progress: Progress, quiet: bool = False) -> Dataset:
@@ -25,7 +25,7 @@ def open_dataset(config: Config, progress: Progress, quiet: bool = False) -> Dat
         if folder and config.dataset.mix:
             raise UserError(f"{key} is an episode store, which cannot be mixed. Give the recordings that it came from.")
     if folder is None:
-        return Survey(config.dataset, config.training.image_size, Pace(progress, "looking at episodes"), quiet)
+        return DatasetScan(config.dataset, config.training.image_size, Pace(progress, "looking at episodes"), quiet)
     store, report = EpisodeStore(folder, verify_from=0), read_report(folder)
     if report and not report.get("finished"):
         raise UserError(f"The import into {folder} is not finished. Run the same 'dreamloom data import' again.")

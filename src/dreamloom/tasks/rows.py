@@ -10,7 +10,7 @@ from typing import Any
 
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.imports import import_extra
-from dreamloom.data.account import Account, kind_of
+from dreamloom.data.account import Inventory, kind_of
 from dreamloom.data.folders import walk
 from dreamloom.data.tables import SUFFIXES, read_table
 
@@ -45,7 +45,7 @@ class Row:
 class RowReader:
     """Finds and reads splits, and accounts for them. `names` are the columns that identify a header."""
 
-    def __init__(self, names: Iterable[str | None], account: Account) -> None:
+    def __init__(self, names: Iterable[str | None], account: Inventory) -> None:
         self.names, self.account = [name for name in names if name], account
         self._unread: dict[Path, None] = {}
 
@@ -92,7 +92,7 @@ class RowReader:
         return rows
 
     def finish(self, rows: Sequence[Row], purpose: str) -> None:
-        """Account for the rows, after they were parsed, and for the files that were not read."""
+        """Inventory for the rows, after they were parsed, and for the files that were not read."""
         self.account.use("rows", purpose, count=len(rows))
         used = set().union(*(row.used for row in rows))
         for column in dict.fromkeys(column for row in rows for column in row.cells):

@@ -9,7 +9,7 @@ from typing import Any, Self
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.config.typed import Count
 from dreamloom.core.errors import UserError
-from dreamloom.data.account import Account
+from dreamloom.data.account import Inventory
 from dreamloom.data.files import read_text
 from dreamloom.data.tables import SUFFIXES
 from dreamloom.tasks.base import DynamicTask, Split, Step
@@ -88,7 +88,7 @@ class Search(DynamicTask):
 def _read_documents(path: Path, column: str) -> Iterator[str]:
     if not path.exists():
         raise UserError(f"task.params.documents: there is no file or folder {path}.")
-    reader, rows = RowReader([column], Account()), []
+    reader, rows = RowReader([column], Inventory()), []
     for file in reader.list_files(path):
         if file.suffix.lower() in SUFFIXES:
             rows += (new := reader.read([file]))

@@ -13,7 +13,7 @@ from dreamloom.config.typed import Count
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.imports import import_extra, import_function
 from dreamloom.core.seeds import derive_seed, seeded
-from dreamloom.data.account import Account
+from dreamloom.data.account import Inventory
 from dreamloom.tasks import scorers
 from dreamloom.tasks.base import Problem, Split, StaticTask
 from dreamloom.tasks.rows import Row, RowReader
@@ -71,7 +71,7 @@ class Table(_ScoredTask):
             prompt = "\n\n".join(filter(None, (instruction, "\n".join([prompt, *options]))))
             return Problem(prompt, answer, solution, tuple(map(str, choices)), row.source)
 
-        self.account = Account()
+        self.account = Inventory()
         reader = RowReader([*([prompt_column] if prompt_column else PROMPT_COLUMNS), answer_column], self.account)
         super().__init__(read_problems(dataset, heldout, parse, reader), scorer)
 
@@ -89,7 +89,7 @@ class Gsm8k(_ScoredTask):
 
         if not dataset.data_dir:
             dataset = dataclasses.replace(dataset, data_dir="openai/gsm8k", subsets=dataset.subsets or ["main"])
-        super().__init__(read_problems(dataset, None, parse, RowReader(["question", "answer"], Account())), "numeric")
+        super().__init__(read_problems(dataset, None, parse, RowReader(["question", "answer"], Inventory())), "numeric")
 
 
 class ReasoningGym(_ScoredTask):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from dreamloom.config.schema import DatasetParams
-from dreamloom.data.account import Account
+from dreamloom.data.account import Inventory
 from dreamloom.data.files import Unreadable, parse_json
 from dreamloom.data.images.decode import CorruptError, decode_text
 from dreamloom.data.pairing import folded
@@ -77,7 +77,7 @@ def choose_column(names: Iterable[str], role: str, params: DatasetParams) -> str
     return next((by_folded[each] for each in USUAL_COLUMNS[role] if each in by_folded), None)
 
 
-def account_for_columns(account: Account, names: Iterable[str], roles: dict[str, str | None]) -> None:
+def account_for_columns(account: Inventory, names: Iterable[str], roles: dict[str, str | None]) -> None:
     used = {name: role for role, name in roles.items()}
     for name in names:
         if name in used:
@@ -86,7 +86,7 @@ def account_for_columns(account: Account, names: Iterable[str], roles: dict[str,
             account.skip("columns", UNUSED_COLUMN, name)
 
 
-def read_json_sidecar(content: bytes, params: DatasetParams, account: Account) -> Annotation:
+def read_json_sidecar(content: bytes, params: DatasetParams, account: Inventory) -> Annotation:
     """Read an object with a caption or a label, or a bare caption. Raises `CorruptError`."""
     try:
         value = parse_json(decode_text(content, one_line=False), "")
@@ -117,7 +117,7 @@ def as_label(value: object) -> str | None:
     return text and re.sub(r"\A(-?\d+)[.,]0+\Z", r"\1", text)
 
 
-def account_for_samples(account: Account, labelled: Iterable[bool], captioned: Iterable[bool]) -> None:
+def account_for_samples(account: Inventory, labelled: Iterable[bool], captioned: Iterable[bool]) -> None:
     kinds = {(1, 1): "a caption and a label", (1, 0): "a label", (0, 1): "a caption", (0, 0): "no caption or label"}
     for kind, count in Counter(zip(labelled, captioned, strict=True)).items():
         account.use("samples", f"with {kinds[kind]}", count=count)

@@ -8,7 +8,7 @@ from pathlib import Path
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.imports import import_extra
-from dreamloom.data.account import Account
+from dreamloom.data.account import Inventory
 from dreamloom.data.folders import SPLITS, natural_order, split_in, walk
 from dreamloom.data.images.decode import SUFFIXES
 from dreamloom.data.images.folder import FolderSource
@@ -61,7 +61,7 @@ def open_source(config: DatasetConfig, key: str, cache: Path) -> Source:
     if kind not in present:
         packed = " Unpack compressed shards with gunzip first." if _with_suffix(names, (".tar.gz", ".tgz")) else ""
         sought = ", ".join(TYPE_SUFFIXES[kind]) if kind else "pictures, tar shards, Arrow or Parquet"
-        account = Account()
+        account = Inventory()
         for name in names:
             account.skip_file(root / name, passed_over(name))
         found = f" It has {account.describe_skipped()}." if names else ""

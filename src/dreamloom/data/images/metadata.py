@@ -10,7 +10,7 @@ from typing import Any
 from dreamloom.config.schema import DatasetParams
 from dreamloom.core.errors import UserError
 from dreamloom.data import tables
-from dreamloom.data.account import Account, kind_of
+from dreamloom.data.account import Inventory, kind_of
 from dreamloom.data.files import Unreadable, read_json
 from dreamloom.data.folders import SPLITS, split_in
 from dreamloom.data.images.captions import (
@@ -37,7 +37,7 @@ class MetadataTables:
 
     def __init__(self, root: Path, pictures: list[str], chosen: list[str], params: DatasetParams) -> None:
         self.annotations: dict[str, Annotation] = {}
-        self.account, self.unselected = Account(), Account()
+        self.account, self.unselected = Inventory(), Inventory()
         self.damaged: dict[str, str] = {}
         self._root, self._pictures, self._chosen, self._params = root, pictures, chosen, params
 
@@ -81,7 +81,7 @@ class MetadataTables:
         others = [each for each in table.columns if each != column]
         label, text = (choose_column(others, role, self._params) for role in ("label", "text"))
         names = [_name_in(row.get(column)) for row in table.rows]
-        account, chosen, seen = Account(), set(self._chosen).intersection(scope), set()
+        account, chosen, seen = Inventory(), set(self._chosen).intersection(scope), set()
         account.merge(table.account)
         account_for_columns(account, table.columns, {"file name": column, "label": label, "text": text})
         for number in sorted(range(len(names)), key=lambda number: not index.exact(names[number])):
@@ -153,7 +153,7 @@ class MetadataTables:
         return max(counts, key=counts.__getitem__, default=None)
 
 
-def check_selected_columns(params: DatasetParams, account: Account, where: Path) -> None:
+def check_selected_columns(params: DatasetParams, account: Inventory, where: Path) -> None:
     """Refuse a `dataset.params.*_column` that none of the tables or JSON sidecars that were read has."""
     groups = account.to_json().get("columns", {"used": [], "skipped": []})
     columns = [name for group in (*groups["used"], *groups["skipped"]) for name in group["examples"]]

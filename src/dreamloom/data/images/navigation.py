@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from dreamloom.config.schema import DatasetParams
-from dreamloom.data.files import Unreadable, as_rows, blaming, read_json
+from dreamloom.data.files import Unreadable, as_rows, as_unreadable, read_json
 from dreamloom.data.images.source import Source
 from dreamloom.data.images.tables import TableSource
 from dreamloom.data.poses import POSE_COLUMNS, displacement
@@ -25,7 +25,7 @@ class NavigationSource(Source):
         path, names = table.root / table.names[0], ("traj_id", "frame_idx", *POSE_COLUMNS)
         for damaged, reason in table.damaged.items():  # Any trajectory may have had rows in it.
             raise Unreadable(damaged, reason)
-        with blaming(path, KeyError):
+        with as_unreadable(path, KeyError):
             trajectories = np.unique(table.column(names[0]).astype(str), return_inverse=True)[1]
             numbers = np.hstack([as_rows(table.column(name).tolist(), path, name) for name in names[1:]])
         self._rows = np.lexsort((numbers[:, 0], trajectories))  # the table's rows, by trajectory and time
@@ -70,7 +70,7 @@ class NavigationSource(Source):
 
 
 def _read_statistics(path: Path, spacing: float | None) -> tuple[np.ndarray, np.ndarray, float]:
-    with blaming(path, KeyError, TypeError, ValueError):
+    with as_unreadable(path, KeyError, TypeError, ValueError):
         stated = read_json(path)
         low, high = (np.array(stated[end], float).reshape(2) for end in ("min", "max"))
         spacing = spacing or float(stated["metric_waypoint_spacing"])

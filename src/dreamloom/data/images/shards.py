@@ -17,7 +17,7 @@ import numpy as np
 
 from dreamloom.config.schema import DatasetParams
 from dreamloom.core.distributed import launched_processes, launched_rank
-from dreamloom.data.account import Account, kind_of
+from dreamloom.data.account import Inventory, kind_of
 from dreamloom.data.files import is_lfs_pointer
 from dreamloom.data.folders import natural_order
 from dreamloom.data.images import tars
@@ -57,7 +57,7 @@ class ShardSource(Source):
             sizes[shard] = len(index.rows)
             labels.update(index.labels[number] for number in index.rows["label"].tolist() if number >= 0)
             self.has_text |= bool(index.rows["text"].any() or index.rows["json"].any())
-            self.account.merge(Account.from_json(index.account))
+            self.account.merge(Inventory.from_json(index.account))
             self.damaged |= index.damaged
         self._set_shards(sizes)
         check_selected_columns(params, self.account, root)
@@ -79,7 +79,7 @@ class ShardSource(Source):
             raise CorruptError("its .cls is not a whole number" if self.numbered else "its .cls is not a class name")
         text = decode_text(self._read(shard, *entry["text"])) if entry["text"][0] else None
         if not text and entry["json"][0]:
-            text = read_json_sidecar(self._read(shard, *entry["json"]), self._params, Account()).text
+            text = read_json_sidecar(self._read(shard, *entry["json"]), self._params, Inventory()).text
         return str(int(label)) if label and self.numbered else label, text
 
     def describe(self, index: int) -> str:
@@ -105,7 +105,7 @@ class ShardSource(Source):
             with path.open("rb") as file:
                 index = _build_index(path, file, self._params)
         except OSError as error:
-            account = Account()
+            account = Inventory()
             account.skip("files", "damaged", path)
             return Index(np.zeros(0, ROW), [], account.to_json(), {str(path): error.strerror or str(error)})
         if str(path) not in index.damaged:
@@ -123,7 +123,7 @@ def _build_index(path: Path, file: BinaryIO, params: DatasetParams) -> Index:
         return file.read(member.size)
 
     members, damage = tars.list_members(file)
-    account, damaged, rows, used = Account(), {}, [], set()
+    account, damaged, rows, used = Inventory(), {}, [], set()
     labels: dict[str, int] = {}
     for sample in tars.samples(members):
         used |= {member.offset_data for member in sample.values()}

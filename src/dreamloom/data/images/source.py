@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from dreamloom.core.errors import UserError
-from dreamloom.data.account import Account
+from dreamloom.data.account import Inventory
 
 logger = logging.getLogger(__name__)
 
@@ -55,8 +55,8 @@ class Source(ABC):
     def __init__(self, root: Path, names: list[str]) -> None:
         self.root, self.names = root, names  # file names relative to `root`
         self.damaged: dict[str, str] = {}  # the path of a shard, table or sidecar → reason
-        self.account = Account()
-        self.unselected = Account()  # what the config leaves out, which needs no warning
+        self.account = Inventory()
+        self.unselected = Inventory()  # what the config leaves out, which needs no warning
 
     def __len__(self) -> int:
         return int(self.bounds[-1])

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dreamloom.config.schema import DatasetConfig
-from dreamloom.data.account import Account
+from dreamloom.data.account import Inventory
 from dreamloom.data.images.find import cache_folder
 from dreamloom.data.images.sets import ImageSet
 from dreamloom.data.images.source import Problems
@@ -16,7 +16,7 @@ def summarise(config: DatasetConfig) -> dict[str, Any]:
     problems = Problems(quiet=True)
     images = ImageSet.open(config, "dataset", problems)
     training, heldout = images.divide(cache_folder(config))
-    source, account = images.parts[0].source, Account()
+    source, account = images.parts[0].source, Inventory()
     picks = images.spread(MAX_DECODED)
     samples = [sample for pick in picks if (sample := images.read(pick, (8, 8)))]
     for each in (source.account, source.unselected):

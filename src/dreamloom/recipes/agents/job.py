@@ -34,7 +34,7 @@ from dreamloom.recipes.agents.building import build_agent, navigation_spec, reso
 from dreamloom.recipes.agents.run import AgentRun
 from dreamloom.recipes.agents.trainer import AgentTrainer
 from dreamloom.recordings.importer import REPORT, import_episodes
-from dreamloom.recordings.survey import Survey
+from dreamloom.recordings.survey import DatasetScan
 from dreamloom.report.progress import Pace, Progress
 from dreamloom.runs.datasets import READER_KEYS, Dataset, open_dataset
 from dreamloom.runs.job import Request
@@ -120,7 +120,7 @@ class AgentJob:
                 EpisodeStore.create(path / "episodes", self.ctx.spec, origin_of(self.config), saved).repair()
             elif self.source is not None and loop.dist.is_main and not (path / "episodes").exists():
                 store = self.source
-                if isinstance(store, Survey):
+                if isinstance(store, DatasetScan):
                     store = import_episodes(store, path / IMPORT_FOLDER, Pace(progress, "importing frames"))
                 copy_split(store, path / "episodes", path / "heldout", self.config.dataset.heldout)
             if loop.dist.is_main and (path / IMPORT_FOLDER).exists():
@@ -165,7 +165,7 @@ def _own_episodes(run: Path) -> EpisodeStore:
 
 def _unused_keys(config: Config, source: Dataset | None, resumed: bool) -> tuple[str, ...]:
     read = [*READ_OFFLINE] if source else []
-    read += READER_KEYS if isinstance(source, Survey) or resumed else ()
+    read += READER_KEYS if isinstance(source, DatasetScan) or resumed else ()
     read += READ_WITH_TEXT if WORLD_MODELS.takes(config, "text_width") else ()
     read += (*READ_IN_NAVIGATION, "conditioning.type") if navigates(config) else ()
     read += ["features.*"] if config.recipe in RECORDING_RECIPES else ()
