@@ -173,6 +173,6 @@ def test_a_read_only_folder_is_named(failing, monkeypatch, command):
 
     monkeypatch.setattr(os, "mkdir", refusing)
     assert re.fullmatch(
-        r"Error: Cannot write to locked/out: Read-only file system\. Give \S+ a folder.*",
+        r"Error: Cannot write to locked/out\S*: Read-only file system\. Give \S+ a folder.*",
         failing(command.format("locked/out")),
     )
