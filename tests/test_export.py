@@ -72,7 +72,7 @@ def rollout(run):
 
 def test_an_export_of_pixels_plays_scores_and_runs_in_onnx_without_its_run(tmp_path):
     run = train_brief(tmp_path / "run")
-    files = export(run.path, tmp_path / "out")
+    files = export(run.path, tmp_path / "out", starting_frames=True)
     names = ["README.md", "config.yaml", "scores.json", "model.safetensors", "policy.onnx", "world_model.onnx"]
     assert [file.name for file in files] == names and "random play" in files[0].read_text()
     assert files[3].stat().st_size < max(each.stat().st_size for each in (run.path / "checkpoints").iterdir()) / 3
@@ -95,7 +95,7 @@ def test_an_export_of_pixels_plays_scores_and_runs_in_onnx_without_its_run(tmp_p
 def test_the_joint_model_exports_and_plays(tmp_path, name, caplog):
     run, out = train_joint(tmp_path / "run", {"env.id": f"toys:{name}-v0"}), tmp_path / "out"
     caplog.clear()
-    export(run.path, out)
+    export(run.path, out, starting_frames=True)
     assert "WARNING" not in caplog.text and "world_model.onnx" in (out / "README.md").read_text()
     np.testing.assert_equal(rollout(dreamloom.load(out)), rollout(run))
     with serving(dreamloom.load(out)) as address, client(address) as player:
@@ -126,7 +126,7 @@ def test_a_recurrent_policy_acts_in_the_environments_units_and_comes_from_the_hu
 
     # The hub's own cache stands in for the hub.
     repository, revision = tmp_path / "models--someone--slider", "0" * 40
-    export(slider.path, repository / "snapshots" / revision)
+    export(slider.path, repository / "snapshots" / revision, starting_frames=True)
     check_policy(slider, repository / "snapshots" / revision, gym.make("toys:Slider-v0"))
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(revision)
@@ -143,7 +143,7 @@ def test_a_recurrent_policy_acts_in_the_environments_units_and_comes_from_the_hu
 def test_the_video_transformer_exports_without_the_path_of_its_data(tiny, tmp_path):
     data = write_robots(tmp_path / "private" / "data", episodes=4, length=6)
     run = train_recordings(tmp_path / "run", data, tiny["stage_1.params.encoder_name"])
-    files = export(run.path, tmp_path / "out")
+    files = export(run.path, tmp_path / "out", starting_frames=True)
     check_world_model(run, tmp_path / "out")
     assert not any(b"private" in file.read_bytes() or b"site-packages" in file.read_bytes() for file in files)
     np.testing.assert_equal(rollout(dreamloom.load(tmp_path / "out")), rollout(run))
@@ -153,7 +153,7 @@ def test_the_video_transformer_exports_without_the_path_of_its_data(tiny, tmp_pa
 
 def test_a_generator_exports(tiny, tmp_path):
     run = train_images(tmp_path / "run", tiny, {"gan.loss.disc_weight": 0})
-    export(run.path, tmp_path / "out")
+    export(run.path, tmp_path / "out", starting_frames=True)
     np.testing.assert_equal(dreamloom.load(tmp_path / "out").sample(2, label="red"), run.sample(2, label="red"))
 
 

@@ -71,7 +71,7 @@ def test_they_are_played(run):
 
 
 def test_they_are_exported(run, tmp_path):
-    export(run.path, tmp_path)
+    export(run.path, tmp_path, starting_frames=True)
     first, other = (each.make_env().reset(seed=1)[0] for each in (run, dreamloom.load(tmp_path)))
     np.testing.assert_array_equal(first, other)
     policy, session = run.make_policy(deterministic=True), onnxruntime.InferenceSession(tmp_path / "policy.onnx")

@@ -123,7 +123,7 @@ def test_a_separate_weaver_with_a_kl_term_resumes_exports_and_may_move(language_
     train_with_crashes(language_model, tmp_path / "killed", settings, {"grpo": 1}, monkeypatch)
     torch.testing.assert_close(learned(tmp_path / "killed"), learned(run.path), rtol=0, atol=0)
     export(run.path, tmp_path / "export")
-    assert "small" in (tmp_path / "export" / "README.md").read_text(encoding="utf-8")
+    assert "small" not in (tmp_path / "export" / "README.md").read_text(encoding="utf-8")
     shutil.move("small", "moved")
     with pytest.raises(UserError, match=r"weaver\.params\.model_name: there is no folder"):
         dreamloom.load(tmp_path / "export")

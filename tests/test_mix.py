@@ -37,7 +37,7 @@ def test_each_set_is_read_split_and_sampled_by_its_own_settings(robots, tiny, tm
     assert sets[replay.episodes[replay.sample_indices(4000)]].mean() == pytest.approx(0.75, abs=0.03)
     export(run.path, tmp_path / "out", onnx=False)
     assert str(robots) not in (tmp_path / "out/config.yaml").read_text()
-    assert dreamloom.load(tmp_path / "out").make_env().reset()[0].keys() == replay.spec.observations.keys()
+    assert dreamloom.load(tmp_path / "out").make_env().observation_space.keys() == replay.spec.observations.keys()
     with pytest.raises(UserError, match=r"dataset\.mix"):
         dreamloom.train("video", {"dataset.mix": mix[:1]}, run.path)
 

@@ -194,7 +194,7 @@ def test_an_agent_learns_to_catch_and_its_export_agrees(tmp_path, caplog):
     replay = [ReplayBuffer(store, cpu, life_ends=on).batch_at(rows, 2) for on in (False, True)]
     ends, lives = (np.bincount(store.episode_numbers(), each.terminated[:, 0].numpy()) for each in replay)
     assert ends.sum() > 10 and set(lives[ends == 1]) == {3}
-    files = export(run.path, tmp_path / "export", True, False)
+    files = export(run.path, tmp_path / "export", starting_frames=True)
     assert {"policy.onnx", "world_model.onnx"} <= {file.name for file in files} and "differs" not in caplog.text
 
 

@@ -176,7 +176,7 @@ def test_an_agent_learns_to_catch_and_its_export_agrees(tmp_path, caplog, monkey
     scores = final_scores(run)
     assert scores["return_mean"] > 7 > 3 * scores["random_return_mean"]
     assert scores["changed_pixels_reproduced"] == 1 and min(scores["changed_pixels_predicted_by_horizon"]) > 0.7
-    files = export(run.path, tmp_path / "export", True, False)
+    files = export(run.path, tmp_path / "export", starting_frames=True)
     assert {"policy.onnx", "world_model.onnx"} <= {file.name for file in files} and "differs" not in caplog.text
 
     # The members of `Run` work together through latents, as those of the object models do.

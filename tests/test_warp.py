@@ -152,7 +152,7 @@ def test_a_crash_resumes_to_the_same_run(brief, robots, encoder, tmp_path, monke
 
 @pytest.mark.slow
 def test_an_export_plays_and_steps_in_onnx(brief, tmp_path, caplog):
-    export(brief.path, tmp_path / "out")
+    export(brief.path, tmp_path / "out", starting_frames=True)
     assert "WARNING" not in caplog.text
     exported = dreamloom.load(tmp_path / "out")
     np.testing.assert_equal(rollout(exported), rollout(brief))

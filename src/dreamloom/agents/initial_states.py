@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from dreamloom.data.navigation import NavigationReplayBuffer
 from dreamloom.data.replay import ReplayBuffer
 
 MAX_STATES, MAX_VALUES = 1000, 2**19
+# The parts of a scene that say which cameras, actions and rewards there are, and how the cameras are calibrated.
+SETUP = ("real", "rays", "acted", "rewarded")
 
 
 @dataclass
@@ -27,6 +29,7 @@ class InitialStates:
     fps: float | None
     usual_move: tuple[Tensor, Tensor] | None  # in navigation, the planner's prior
     observations: Observation | None = None  # in place of latents, for a model that trains its own encoder
+    rewarded: bool = True  # whether any episode has rewards
 
     @classmethod
     def of(cls, replay: ReplayBuffer, agent: Agent) -> "InitialStates":
@@ -42,6 +45,7 @@ class InitialStates:
             statistics.median(rates) if rates else None,
             replay.usual_move() if isinstance(replay, NavigationReplayBuffer) else None,
             batch.observations and {key: value[:, 0] for key, value in batch.observations.items()},
+            any(metadata.get("rewarded", True) for metadata in replay.store.all_metadata()),
         )
 
     @classmethod
@@ -54,6 +58,13 @@ class InitialStates:
             return value.to(device) if isinstance(value, Tensor) else value
 
         return cls(**moved(state))
+
+    def without_frames(self) -> "InitialStates":
+        """Return a copy with no frames, states or texts. It keeps one scene's setup, for a start that a user gives."""
+        scene = {
+            name: value[:1] if name in SETUP else torch.zeros_like(value[:1]) for name, value in self.scene.items()
+        }
+        return replace(self, latents=self.latents[:0].clone(), scene=scene, observations=None)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "observations" or value}

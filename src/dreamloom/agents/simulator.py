@@ -64,6 +64,11 @@ class Simulator:
 
     def sample_initial(self, count: int) -> State:
         """Sample model states at the beginnings of episodes."""
+        if not len(self.initial_states.latents):
+            raise UserError(
+                f"{self.ctx.path} was exported without starting frames. Give the simulator an observation with "
+                "env.reset(options={'observation': ...}), or export the run again with --starting-frames."
+            )
         chosen = torch.randint(len(self.initial_states.latents), (count,))
         return self.model.start(self.initial_states.batch(chosen, self.model.info.context, self.ctx.spec.action.width))
 
@@ -83,12 +88,15 @@ class Simulator:
         check_counts(n=copies)
         require_memory(copies * latent_bytes(self.agent), "The simulator", {"n": copies}, device_memory(ctx.device))
         if any(codec.undeclared.any() for codec in ctx.spaces.codecs.values()):
-            first = self.initial_states
-            with torch.no_grad():  # A zero latent decodes to the mean observation.
-                typical = first.observations or self.agent.decode({LATENT: torch.zeros_like(first.latents[:1])})
+            typical = self.initial_states.observations or {}
+            if self.agent.autoencoder is not None:  # A zero latent decodes to the mean observation.
+                mean = torch.zeros(1, *self.initial_states.latents.shape[1:], device=ctx.device)
+                typical = self.agent.decode({LATENT: mean})
             ctx.spaces.open_bounds_for({key: value.numpy(force=True) for key, value in typical.items()})
         imagined = ImaginedEnv(self.model, self.imagine, ctx.spec.action, lambda: self.sample_initial(copies), limit)
-        return LearnedVectorEnv(imagined, self.agent.render, ctx.spaces, copies, ctx.device, render_mode)
+        return LearnedVectorEnv(
+            imagined, self.agent.render, self.agent.model_state_at, ctx.spaces, copies, ctx.device, render_mode
+        )
 
     def planner(self, goal: Observation | None = None) -> Planner:
         """Return a CEM planner for reward, or toward the observation `goal`."""

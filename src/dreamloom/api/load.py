@@ -9,6 +9,7 @@ from dreamloom.config.checks import check_settable, checked
 from dreamloom.config.layers import DEFAULTS, Layer, Overrides, apply_layer, merge, parse_overrides, read_stored_layer
 from dreamloom.config.resolve import read_request, resolve
 from dreamloom.config.schema import Config
+from dreamloom.config.sharing import left_out, require_given
 from dreamloom.core.errors import UserError
 from dreamloom.core.imports import import_extra
 from dreamloom.core.seeds import seeded
@@ -20,6 +21,7 @@ from dreamloom.recipes.images.pretrained import PretrainedRun
 from dreamloom.recipes.images.run import ImageRun
 from dreamloom.recipes.language.building import build_agent, build_task
 from dreamloom.recipes.language.run import LanguageRun
+from dreamloom.runs.local_models import recall_folders
 from dreamloom.runs.run import StoredRun
 from dreamloom.runs.trust import require_trust
 from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, is_export
@@ -27,7 +29,7 @@ from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, is_export
 
 def read_config(path: Path, trust_code: bool) -> Config:
     """Read a stored config. `${...}` is not expanded, since a run is untrusted input."""
-    layer = read_stored_layer(path / "config.yaml")
+    layer = recall_folders(path, read_stored_layer(path / "config.yaml"))
     try:
         config = checked(layer)
     except UserError as error:
@@ -98,7 +100,9 @@ def load(
     config = checked(apply_layer(dataclasses.asdict(stored), parse_overrides(overrides)))
     images, language = stored.recipe in IMAGE_RECIPES, stored.recipe in LANGUAGE_RECIPES
     settable = (ImageRun if images else LanguageRun if language else AgentRun).SETTABLE
-    check_settable(stored, config, settable, "A trained run cannot change")
+    withheld = [pattern for key in left_out(stored) for pattern in (key, f"{key}.*")]
+    check_settable(stored, config, (*settable, *withheld), "A trained run cannot change")
+    require_given(config, "*", "!task.*", "!dataset.*", "!repa.*")
     if language:
         return _language_run(path, config, env, trust_code)
     return ImageRun(path, config) if images else AgentRun(path, config, env)

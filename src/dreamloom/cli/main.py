@@ -185,6 +185,9 @@ def export(
     run: RunFolder,
     out: Annotated[Path, _out("A new or an empty folder.")],
     onnx: Annotated[bool, typer.Option(help="Also write the policy and a step of the world model as ONNX.")] = True,
+    starting_frames: Annotated[
+        bool, typer.Option("--starting-frames", help="Include episodes' first frames and states, which may be private.")
+    ] = False,
     trust_code: TrustCode = False,
 ) -> None:
     """Write a small folder to share: weights, config, model card and ONNX files."""
@@ -192,7 +195,7 @@ def export(
     from dreamloom.report.progress import showing
 
     with showing():
-        print(*export(run, out, onnx, trust_code), sep="\n")
+        print(*export(run, out, onnx, trust_code, starting_frames), sep="\n")
 
 
 @app.command()

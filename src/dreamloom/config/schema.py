@@ -331,6 +331,7 @@ class EnvConfig(Section):
     action_repeat: Count = 1
     atari_protocol: bool = False
     kwargs: dict[str, Any] = field(default_factory=dict)
+    required_kwargs: list[str] = field(default_factory=list)
     keys: list[str] | None = None
     read_as: dict[str, Any] = field(default_factory=dict)
     pixels: bool = False

@@ -24,6 +24,11 @@ gym.register(recall.ID, f"{recall.__name__}:Recall")
 
 
 def make_raw(config: EnvConfig, image_size: int, factory: Factory | None) -> Any:
+    if missing := [f"env.kwargs.{name}=..." for name in config.required_kwargs if name not in config.kwargs]:
+        raise UserError(
+            f"The run's environment had env.kwargs, which an export leaves out. Give them again: {' '.join(missing)} "
+            "With env.required_kwargs=[] the environment is made without them."
+        )
     if factory is None:
         return _from_id(config, image_size)
     try:

@@ -208,7 +208,7 @@ class Spaces:
     def open_bounds_for(self, typical: Mapping[str, np.ndarray]) -> None:
         """Stop clipping a field's [0, 0] entries in `decode` if a typical observation is not zero there."""
         for name, codec in self.codecs.items():
-            if codec.unclipped and codec.undeclared.any():
+            if name in typical and codec.unclipped and codec.undeclared.any():
                 opened = copy.copy(codec)
                 opened.open_undeclared_bounds()
                 if opened.decode(typical[name])[:, codec.undeclared].any():

@@ -1,5 +1,6 @@
 """The learned simulator with Gymnasium's interface and the original environment's spaces."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,7 @@ class LearnedVectorEnv(VectorEnv):
         self,
         imagined: ImaginedEnv,
         decode: Callable[[State], Observation],
+        state_at: Callable[[Observation], State],
         spaces: Spaces,
         num_envs: int,
         device: torch.device,
@@ -47,13 +49,18 @@ class LearnedVectorEnv(VectorEnv):
         self.observation_space = batch_space(spaces.observation_space, num_envs)
         self.action_space = batch_space(spaces.action_space, num_envs)
         self._imagined, self._decode, self._spaces, self._device = imagined, decode, spaces, device
+        self._state_at, self._sample_starts = state_at, imagined.sample_starts
         self._started = self._restarting = False
 
     @torch.no_grad()
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """With `options["observation"]`, one for each copy, episodes begin at those until the next `reset`."""
         if options and "reset_mask" in options:
             raise ValueError("The learned environment restarts its copies by itself and takes no reset_mask.")
         super().reset(seed=seed)
+        self._imagined.sample_starts = self._sample_starts
+        if options and "observation" in options:
+            self._imagined.sample_starts = functools.partial(self._state_at, self._fields(options["observation"]))
         with self._seeded():
             self._imagined.reset()
         self._started, self._restarting = True, False
@@ -85,6 +92,15 @@ class LearnedVectorEnv(VectorEnv):
 
     def _seeded(self) -> Any:
         return torch_seeded(int(self.np_random.integers(2**62)), self._device)
+
+    def _fields(self, observations: Any) -> Observation:
+        try:
+            fields = self._spaces.encode(observations)
+        except (TypeError, ValueError, LookupError, UserError) as error:
+            raise UserError(f"options['observation'] does not fit {self.single_observation_space}: {error}") from None
+        if any(len(value) != self.num_envs for value in fields.values()):
+            raise UserError(f"options['observation'] must hold an observation for each of {self.num_envs} copies.")
+        return {key: torch.tensor(value, device=self._device) for key, value in fields.items()}
 
     def _observe(self) -> tuple[Any, dict[str, Any]]:
         """Return the observations, and an info with the predicted action mask if the run has one."""
@@ -124,11 +140,14 @@ class LearnedEnv(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self._copies.np_random = self.np_random
-        return self._single(*self._copies.reset())
+        if options and "observation" in options:
+            given = options["observation"]
+            options = {"observation": _batch_of_one(given, self.observation_space)}
+        return self._single(*self._copies.reset(options=options))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         try:
-            batch = layout.assemble(self.action_space, lambda path, _: [layout.pick(action, path)])
+            batch = _batch_of_one(action, self.action_space)
         except UserError:
             raise ValueError(f"Expected an action from {self.action_space}, but got {action!r}.") from None
         observations, reward, terminated, truncated, infos = self._copies.step(batch)
@@ -142,3 +161,7 @@ class LearnedEnv(gym.Env):
     def _single(self, observations: Any, infos: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         info = {MASK: infos[MASK][0]} if infos else {}
         return next(iterate(self._copies.observation_space, observations)), info
+
+
+def _batch_of_one(value: Any, space: gym.Space) -> Any:
+    return layout.assemble(space, lambda path, _: [layout.pick(value, path)])

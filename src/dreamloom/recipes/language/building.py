@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from dreamloom.config.schema import Config
+from dreamloom.config.sharing import require_given
 from dreamloom.core.devices import choose_device, choose_precision
 from dreamloom.core.errors import UserError
 from dreamloom.envs.single import Factory, make_raw, wrap
@@ -47,6 +48,7 @@ def trained_parts(agent: LanguageAgent) -> dict[str, nn.Module]:
 
 
 def build_task(config: Config, factory: Factory | None, load: Callable[[str], Run]) -> Questions | DynamicTask:
+    require_given(config, "task.*", "dataset.*")
     simulators: dict[str, Run] = {}
 
     def make_env(split: Split, simulator: str | None) -> gym.Env:

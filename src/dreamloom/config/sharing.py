@@ -1,0 +1,105 @@
+"""The config as it may leave the machine: in an export, in the report, or to Weights & Biases.
+
+Numbers and switches are shared. Text is shared only if it is a key's default, one of its declared choices, or the
+value of a key that is listed here, so a key that is added later is private until it is listed.
+"""
+
+import copy
+import dataclasses
+import inspect
+import re
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from dreamloom.config.checks import matches
+from dreamloom.config.layers import flatten
+from dreamloom.config.schema import MODEL_SECTIONS, Config, WandbConfig
+from dreamloom.core.errors import UserError
+
+LEFT_OUT = "(left out)"
+
+NAMES = (  # of recipes, classes, environments, fields and columns
+    *("recipe", "*.target", "agent.algorithm", "transport.time_dist_type", "*.training.*"),
+    *("env.id", "env.keys", "env.read_as", "env.required_kwargs", "dataset.params.*"),
+    *("dataset.split", "dataset.splits", "dataset.subsets"),
+    *(f"task.params.{name}" for name in ("name", "scorer", "describe", "*_column")),
+)
+PRETRAINED = ("*.encoder_name", "*.model_name", "*.vae_type", "repa.target_encoder")  # a Hub name, or a folder
+UNNEEDED = (  # inputs and outputs of training that trained weights do without
+    *("*.ckpt", "features.*_weights", "eval.eval_dir", "dataset.shared_tmpdir"),
+    *("stage_1.params.pretrained_decoder_path", "stage_1.params.normalization_stat_path"),
+)
+
+
+def shareable(config: Config, classes: Mapping[str, type] | None = None) -> Config:
+    """Return the config with `LEFT_OUT` in place of private text, and with only the names of `env.kwargs`.
+
+    `classes` gives the class of each section with `params`, whose constructor declares defaults and choices.
+    """
+    config = copy.deepcopy(config)
+    env, dataset = config.env, config.dataset
+    env.required_kwargs, env.kwargs = sorted({*env.required_kwargs, *env.kwargs}), {}
+    dataset.data_dir, dataset.mix = LEFT_OUT if dataset.mix else dataset.data_dir, None
+    config.wandb, config.eval.datasets = WandbConfig(), {}
+    allowed = [*NAMES, *(f"{name}.params.*" for name in MODEL_SECTIONS if getattr(config, name).target.isidentifier())]
+    on_hub = (*PRETRAINED, *(["dataset.data_dir"] if config.task.target else []))  # Only tasks read from the Hub.
+
+    def shared(key: str, value: Any, parameter: inspect.Parameter | None) -> Any:
+        if matches(key, UNNEEDED):
+            return None
+        texts = set(filter(None, _texts(value))) - _declared(parameter)
+        if matches(key, on_hub):
+            public = all(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) and not Path(text).exists() for text in texts)
+        else:
+            public = not texts or matches(key, allowed)
+        return value if public else [LEFT_OUT] if isinstance(value, list) else LEFT_OUT
+
+    def visit(section: Any, prefix: str) -> None:
+        for name, parameter in _parameters(type(section)).items():
+            value = getattr(section, name)
+            if dataclasses.is_dataclass(value):
+                visit(value, f"{prefix}{name}.")
+            elif isinstance(value, dict) and name in ("params", "training"):
+                own = _parameters((classes or {}).get(prefix[:-1], object))
+                value |= {key: shared(f"{prefix}{name}.{key}", each, own.get(key)) for key, each in value.items()}
+            else:
+                setattr(section, name, shared(prefix + name, value, parameter))
+
+    visit(config, "")
+    return config
+
+
+def left_out(config: Config) -> list[str]:
+    """Return the keys whose values were left out and have not been given again."""
+    return [key for key, value in flatten(dataclasses.asdict(config)) if value in (LEFT_OUT, [LEFT_OUT])]
+
+
+def require_given(config: Config, *patterns: str) -> None:
+    """Refuse to go on without the left-out values of the keys that match the glob patterns."""
+    if keys := [key for key in left_out(config) if matches(key, patterns)]:
+        overrides = " ".join(f"{key}=..." for key in keys)
+        raise UserError(f"This export leaves out values that may be private. Give them as overrides: {overrides}")
+
+
+def _parameters(cls: type) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(cls).parameters
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _texts(each)
+
+
+def _declared(parameter: inspect.Parameter | None) -> set[str]:
+    """Return the texts in a parameter's default and in the `Literal`s of its annotation."""
+
+    def choices(hint: Any) -> list[Any]:
+        arguments = typing.get_args(hint)
+        return list(arguments) if typing.get_origin(hint) is typing.Literal else list(map(choices, arguments))
+
+    return set(_texts([parameter.default, choices(parameter.annotation)])) if parameter else set()
