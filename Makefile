@@ -36,7 +36,7 @@ lowest:
 	$(LOWEST)/bin/python -m pip install --quiet uv pytest hypothesis
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct \
 		--editable '.[dmc,export,images,minari,textarena,wandb]'
-	$(LOWEST)/bin/pytest tests/smoke.py tests/test_devices.py
+	$(LOWEST)/bin/pytest tests/smoke.py tests/training/test_devices.py
 
 # Chromium for the browser tests, and OSMesa for DeepMind Control. This needs Debian and root.
 system-packages:

@@ -14,7 +14,7 @@ import av
 import torch
 
 import dreamloom
-from dreamloom.data.images.decode import decode_picture
+from dreamloom.datasets.images.decode import decode_picture
 from dreamloom.report.sheets import write_sheet
 
 SIZE = (70, 112)

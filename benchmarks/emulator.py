@@ -8,8 +8,8 @@ import time
 
 import numpy as np
 
+from dreamloom.agents.evaluation.atari100k import FRAME_SKIP, STEPS
 from dreamloom.envs.atari import SCREEN_HEIGHT, AtariGame, find_rom
-from dreamloom.evaluation.atari100k import FRAME_SKIP, STEPS
 
 COPIES = 20
 

@@ -18,8 +18,8 @@ from av.video.reformatter import VideoReformatter
 from peak import peak_megabytes_of
 
 from dreamloom.config.schema import DatasetConfig
-from dreamloom.recordings.importer import import_episodes
-from dreamloom.recordings.survey import DatasetScan
+from dreamloom.datasets.recordings.importer import import_episodes
+from dreamloom.datasets.recordings.survey import DatasetScan
 
 
 def bare(folder: Path, size: int, out: Path) -> None:

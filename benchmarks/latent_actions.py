@@ -15,7 +15,7 @@ import gymnasium as gym
 import numpy as np
 from arm import write_video
 
-from dreamloom.api.label import label_dataset
+from dreamloom.cli.label import label_dataset
 from dreamloom.data.store import EpisodeStore
 
 STEPS, LABELLED, CLIP = 4000, 200, 100

@@ -20,11 +20,11 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 import dreamloom
-from dreamloom.data.images.sets import Sample
-from dreamloom.evaluation.pictures import psnr
-from dreamloom.pretrained.embeddings import EncoderEmbedding
-from dreamloom.pretrained.perceptual import EncoderDistance
-from dreamloom.pretrained.vision import IMAGENET, VisionEncoder, as_floats, normalise
+from dreamloom.datasets.images.sets import Sample
+from dreamloom.nn.image_metrics import psnr
+from dreamloom.nn.pretrained.embeddings import EncoderEmbedding
+from dreamloom.nn.pretrained.perceptual import EncoderDistance
+from dreamloom.nn.pretrained.vision import IMAGENET, VisionEncoder, as_floats, normalise
 from dreamloom.report.sheets import write_sheet
 
 SIDE, BATCH, SHOWN, SAMPLES_A_CLASS = 56, 63, 12, 12

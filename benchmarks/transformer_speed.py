@@ -16,13 +16,13 @@ import torch.nn.functional as F
 from diffusers import DiTTransformer2DModel
 from torch.utils.flop_counter import FlopCounterMode
 
+from dreamloom.agents.evaluation.speed import MATMUL_SIDE
 from dreamloom.config.schema import RepaConfig
 from dreamloom.core.devices import choose_device, keep_freed_memory, synchronize
-from dreamloom.dynamics.conditions import Condition, ConditionSpec
-from dreamloom.dynamics.generator import NoisyBatch
-from dreamloom.dynamics.transformer import FlowTransformer
-from dreamloom.evaluation.speed import MATMUL_SIDE
-from dreamloom.flow.matching import Flow
+from dreamloom.models.rae.conditions import Condition, ConditionSpec
+from dreamloom.models.rae.generator import NoisyBatch
+from dreamloom.models.rae.transformer import FlowTransformer
+from dreamloom.nn.flow import Flow
 
 CHANNELS, CLASSES, HEAD_WIDTH = 384, 1000, 64
 

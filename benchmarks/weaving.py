@@ -15,9 +15,9 @@ import torch
 from dreamloom.config.layers import parse_overrides
 from dreamloom.config.resolve import resolve
 from dreamloom.language.agent import GenerationConfig, LanguageAgent
+from dreamloom.language.building import build_agent, trained_parts
 from dreamloom.language.generator import BatchGenerator
 from dreamloom.language.reader import Reader
-from dreamloom.recipes.language.building import build_agent, trained_parts
 
 PROMPT_TOKENS, INSERTIONS = 512, 5
 

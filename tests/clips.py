@@ -14,7 +14,7 @@ from pictures import write
 from PIL import Image
 
 import dreamloom
-from dreamloom.api.datasets import import_dataset
+from dreamloom.cli.datasets import import_dataset
 from dreamloom.data.store import EpisodeStore
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"

@@ -46,10 +46,10 @@ def _save_time(request):
         patch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **options: Image.new("L", (1, 1)).save(path))
         patch.setattr("os.fsync", lambda descriptor: None)
         patch.setattr("dreamloom.report.video.PANEL_HEIGHT", 32)
-        patch.setattr("dreamloom.evaluation.speed.BLOCK_SECONDS", 0)
-        patch.setattr("dreamloom.evaluation.speed.MATMUL_SIDE", 64)
+        patch.setattr("dreamloom.agents.evaluation.speed.BLOCK_SECONDS", 0)
+        patch.setattr("dreamloom.agents.evaluation.speed.MATMUL_SIDE", 64)
         if request.config.option.quick:
-            patch.setattr("dreamloom.api.train.Loop", skip)
+            patch.setattr("dreamloom.api.Loop", skip)
         yield
 
 

@@ -16,17 +16,17 @@ import torch
 
 import dreamloom
 from dreamloom.agents.agent import Agent
+from dreamloom.agents.evaluation.prediction import PredictionBenchmark
 from dreamloom.cli.main import main
 from dreamloom.config.layers import flatten
 from dreamloom.config.schema import Config, EnvConfig
 from dreamloom.core.interfaces import Batch
 from dreamloom.data.replay import ReplayBuffer, encode_rows
 from dreamloom.data.store import EpisodeStore
-from dreamloom.dynamics.window import WindowModel
 from dreamloom.envs.make import make_real_env
 from dreamloom.envs.real import RealEnv
 from dreamloom.envs.spaces import Spaces
-from dreamloom.evaluation.prediction import PredictionBenchmark
+from dreamloom.models.window import WindowModel
 from dreamloom.training.checkpoints import Checkpoints
 
 CPU = torch.device("cpu")

@@ -9,8 +9,8 @@ import dreamloom
 from dreamloom.agents.controller import as_batch
 from dreamloom.cli.main import app
 from dreamloom.config.layers import flatten
-from dreamloom.data.images.sets import Sample
 from dreamloom.data.store import EpisodeStore
+from dreamloom.datasets.images.sets import Sample
 
 
 def commands(group=None, words=()):

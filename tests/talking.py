@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import dreamloom
 from dreamloom.config.resolve import resolve
-from dreamloom.recipes.language.building import build_agent
+from dreamloom.language.building import build_agent
 
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from dreamloom.dynamics.mlp import MlpWorldModel
+from dreamloom.models.latent.model import MlpWorldModel
 
 
 class Counting(gym.Env):

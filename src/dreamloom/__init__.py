@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 from dreamloom.core.errors import NonFiniteError, UserError
 
 if TYPE_CHECKING:
-    from dreamloom.algorithms.base import Algorithm
-    from dreamloom.algorithms.schedule import Stage
-    from dreamloom.api.load import load
-    from dreamloom.api.train import train
+    from dreamloom import api as load
+    from dreamloom import api as train
+    from dreamloom.agents.algorithms.base import Algorithm
+    from dreamloom.agents.algorithms.schedule import Stage
     from dreamloom.core.interfaces import ModelInfo, Prediction, WorldModel
     from dreamloom.data.collate import collate
-    from dreamloom.runs.run import Run
-    from dreamloom.tasks.base import DynamicTask, Problem, StaticTask, Step
+    from dreamloom.language.tasks.base import DynamicTask, Problem, StaticTask, Step
     from dreamloom.training.learner import Objective
+    from dreamloom.training.run import Run
 
 __all__ = [
     "Algorithm",
@@ -39,10 +39,10 @@ __all__ = [
 ]
 
 # Imported on first use, so that `dreamloom --help` does not wait for torch.
-_LAZY = {"Run": "runs.run", "collate": "data.collate", "load": "api.load", "train": "api.train"}
-_LAZY |= dict.fromkeys(("DynamicTask", "Problem", "StaticTask", "Step"), "tasks.base")
+_LAZY = {"Run": "training.run", "collate": "data.collate", "load": "api", "train": "api"}
+_LAZY |= dict.fromkeys(("DynamicTask", "Problem", "StaticTask", "Step"), "language.tasks.base")
 _LAZY |= dict.fromkeys(("ModelInfo", "Prediction", "WorldModel"), "core.interfaces")
-_LAZY |= {"Algorithm": "algorithms.base", "Objective": "training.learner", "Stage": "algorithms.schedule"}
+_LAZY |= {"Algorithm": "agents.algorithms.base", "Objective": "training.learner", "Stage": "agents.algorithms.schedule"}
 
 
 def __getattr__(name: str) -> Any:

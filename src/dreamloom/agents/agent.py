@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from dreamloom.agents.imagined_env import ImaginedEnv
+from dreamloom.agents.policies.actor import PolicyActor, masked
+from dreamloom.agents.rollout import burn_in
 from dreamloom.core.batched import LATENT, Observation, Start
 from dreamloom.core.devices import to_device
 from dreamloom.core.interfaces import Actor, EncoderInfo, Imagine, State, WorldModel, replace_rows
 from dreamloom.core.spec import Spec
-from dreamloom.imagination.env import ImaginedEnv
-from dreamloom.policy.actor import PolicyActor, masked
-from dreamloom.policy.rollout import burn_in
-from dreamloom.pretrained.text import TextEncoder
+from dreamloom.nn.pretrained.text import TextEncoder
 
 MODEL, ACTION = "model/", "previous_action"  # in an agent's state, beside the actor's own keys
 

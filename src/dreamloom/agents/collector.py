@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dreamloom.agents.agent import Agent
+from dreamloom.agents.rollout import Carry, Trajectory, rollout
 from dreamloom.config.schema import AgentConfig, Config
 from dreamloom.core.batched import Observation, Start, Step, rows_where
 from dreamloom.core.devices import to_device
@@ -16,7 +17,6 @@ from dreamloom.data.recorder import Recorder
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.real import RealEnv
 from dreamloom.envs.replayable import ReplayableEnv
-from dreamloom.policy.rollout import Carry, Trajectory, rollout
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,11 @@ import torch
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.context import RunContext
+from dreamloom.agents.gym_env import LearnedVectorEnv
+from dreamloom.agents.imagined_env import ImaginedEnv
+from dreamloom.agents.imagined_rollouts import penalised
 from dreamloom.agents.initial_states import InitialStates
+from dreamloom.agents.planner import Planner
 from dreamloom.config.schema import Config, navigates
 from dreamloom.config.typed import check_counts
 from dreamloom.core.batched import LATENT, Observation
@@ -18,10 +22,6 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Imagine, State, WorldModel
 from dreamloom.core.memory import require_memory
 from dreamloom.data.replay import ReplayBuffer, encode_rows
-from dreamloom.imagination.env import ImaginedEnv
-from dreamloom.imagination.gym_env import LearnedVectorEnv
-from dreamloom.imagination.rollouts import penalised
-from dreamloom.policy.planner import Planner
 
 
 def latent_bytes(agent: Agent) -> int:

@@ -108,7 +108,7 @@ def score(
     trust_code: TrustCode = False,
 ) -> None:
     """Rank policies by their returns in a run's simulator."""
-    from dreamloom.api.score import score_policies
+    from dreamloom.cli.score import score_policies
     from dreamloom.report.ranking import describe_ranking
 
     _print(lambda: score_policies(run, policies, episodes, seed, trust_code), describe_ranking, as_json)
@@ -128,9 +128,9 @@ def sample(
     trust_code: TrustCode = False,
 ) -> None:
     """Make pictures with a generator or clips with a world model, or have a language agent answer a prompt."""
-    from dreamloom.api.load import load
+    from dreamloom import api as load
     from dreamloom.report.progress import showing
-    from dreamloom.runs.folders import FILE, writing
+    from dreamloom.training.folders import FILE, writing
 
     with writing(out, FILE) if out else contextlib.nullcontext(), showing():
         opened = load(run, overrides, trust_code=trust_code)
@@ -168,7 +168,7 @@ def report(
     from dreamloom.report.page import write_report
     from dreamloom.report.progress import showing
     from dreamloom.report.summary import Summary
-    from dreamloom.runs.folders import FILE, writing
+    from dreamloom.training.folders import FILE, writing
 
     with showing():
         summaries = [Summary.read(path) for path in dict.fromkeys(run.expanduser().resolve() for run in runs)]
@@ -191,7 +191,7 @@ def export(
     trust_code: TrustCode = False,
 ) -> None:
     """Write a small folder to share: weights, config, model card and ONNX files."""
-    from dreamloom.api.export.folder import export
+    from dreamloom.cli.export import export
     from dreamloom.report.progress import showing
 
     with showing():
@@ -217,7 +217,7 @@ def atari100k(
     smoke: SmokeRuns = False,
 ) -> None:
     """Train on Atari games and seeds, and write the table of human-normalised scores."""
-    from dreamloom.api.atari100k import run_suite
+    from dreamloom.cli.benchmarks.atari100k import run_suite
     from dreamloom.report.progress import showing
 
     with showing():
@@ -240,7 +240,7 @@ def control100k(
     smoke: SmokeRuns = False,
 ) -> None:
     """Train the recipe 'control' on its benchmark's tasks and seeds, and write the table of scores."""
-    from dreamloom.api.control100k import run_suite
+    from dreamloom.cli.benchmarks.control100k import run_suite
     from dreamloom.report.progress import showing
 
     with showing():
@@ -257,7 +257,7 @@ ReaderOverrides = Annotated[
 @data.command()
 def inspect(path: Recordings, overrides: ReaderOverrides = None, as_json: AsJson = False) -> None:
     """Summarise recordings, pictures, an episode store or a table of problems: what is used, skipped or wrong."""
-    from dreamloom.api.datasets import inspect
+    from dreamloom.cli.datasets import inspect
     from dreamloom.report.dataset import describe_dataset
 
     _print(lambda: inspect(path, overrides), describe_dataset, as_json)
@@ -270,7 +270,7 @@ def import_(
     overrides: ReaderOverrides = None,
 ) -> None:
     """Convert recordings into an episode store, for dataset.data_dir."""
-    from dreamloom.api.datasets import import_dataset
+    from dreamloom.cli.datasets import import_dataset
 
     print(import_dataset(path, out, overrides))
 
@@ -284,7 +284,7 @@ def label(
     goal: Annotated[Path | None, typer.Option(help="A picture. Frames that are nearer to it get more reward.")] = None,
 ) -> None:
     """Infer actions for the episodes that have none, or rewards from a goal picture, into an episode store."""
-    from dreamloom.api.label import label_dataset
+    from dreamloom.cli.label import label_dataset
 
     print(label_dataset(path, out, overrides, actions, goal))
 
@@ -303,7 +303,7 @@ def record(
     trust_code: TrustCode = False,
 ) -> None:
     """Save episodes of a random or a trained policy, for dataset.data_dir."""
-    from dreamloom.api.record import record
+    from dreamloom.cli.record import record
 
     print(record(env, out, overrides, episodes, policy, trust_code))
 

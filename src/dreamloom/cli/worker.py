@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from dreamloom.api.control100k import run_baseline
-from dreamloom.api.usage import recording_usage
+from dreamloom.cli.benchmarks.control100k import run_baseline
+from dreamloom.cli.benchmarks.usage import recording_usage
 from dreamloom.cli.main import main, train
 
 worker = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dreamloom.autoencoder.rae import as_size
 from dreamloom.config.mix import leaves
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import Length, check_fields
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.spec import Field, Spec
-from dreamloom.data.folders import natural_order
-from dreamloom.data.images.navigation import NavigationSource
-from dreamloom.data.images.sets import ImageSet, Sample
+from dreamloom.datasets.folders import natural_order
+from dreamloom.datasets.images.navigation import NavigationSource
+from dreamloom.datasets.images.sets import ImageSet, Sample
+from dreamloom.models.rae.autoencoder import as_size
 
 CAMERA = "image"
 EXAMPLES = 10

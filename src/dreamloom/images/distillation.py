@@ -10,11 +10,11 @@ from torch import Tensor
 from dreamloom.config.updates import update_config
 from dreamloom.core.devices import to_device
 from dreamloom.core.seeds import Draws
-from dreamloom.data.images.sets import Sample
-from dreamloom.dynamics.generator import NoisyBatch
+from dreamloom.datasets.images.sets import Sample
 from dreamloom.images.models import ImageModels
 from dreamloom.images.objectives import epoch_updates
 from dreamloom.images.stream import Stream
+from dreamloom.models.rae.generator import NoisyBatch
 from dreamloom.training.learner import Learner, Objective
 from dreamloom.training.loop import Loop
 

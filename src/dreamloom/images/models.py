@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dreamloom.autoencoder.rae import RepresentationAutoencoder, View
-from dreamloom.autoencoder.vae import PretrainedVae, VaeView
 from dreamloom.config.schema import Config
 from dreamloom.core.devices import to_device
 from dreamloom.core.seeds import Draws
-from dreamloom.data.images.sets import Sample
-from dreamloom.dynamics.conditions import Condition
-from dreamloom.dynamics.generator import FlowGenerator
-from dreamloom.dynamics.student import Student
-from dreamloom.flow.matching import Flow
+from dreamloom.datasets.images.sets import Sample
 from dreamloom.images.dataset_info import CAMERA, DatasetInfo, caption_of
-from dreamloom.pretrained.text import TextEncoder
+from dreamloom.models.rae.autoencoder import RepresentationAutoencoder, View
+from dreamloom.models.rae.conditions import Condition
+from dreamloom.models.rae.generator import FlowGenerator
+from dreamloom.models.rae.student import Student
+from dreamloom.models.rae.vae import PretrainedVae, VaeView
+from dreamloom.nn.flow import Flow
+from dreamloom.nn.pretrained.text import TextEncoder
 
 
 @dataclass

@@ -6,21 +6,21 @@ import math
 import torch
 from torch import Tensor
 
-from dreamloom.autoencoder.discriminator import AUGMENT_DRAWS, Discriminator
-from dreamloom.autoencoder.objective import DecoderBatch, decoder_loss
-from dreamloom.autoencoder.rae import Tokenizer, View
-from dreamloom.autoencoder.vae import VaeView
 from dreamloom.config.schema import UpdateConfig
 from dreamloom.config.updates import global_batch_size, update_config
 from dreamloom.core.batched import Metrics
 from dreamloom.core.devices import to_device
 from dreamloom.core.seeds import Draws
-from dreamloom.data.images.sets import stack_pictures
-from dreamloom.dynamics.generator import NoisyBatch
+from dreamloom.datasets.images.sets import stack_pictures
 from dreamloom.images.models import ImageModels
 from dreamloom.images.stream import Stream
-from dreamloom.pretrained.perceptual import Perceptual
-from dreamloom.pretrained.vision import as_floats
+from dreamloom.models.rae.autoencoder import Tokenizer, View
+from dreamloom.models.rae.discriminator import AUGMENT_DRAWS, Discriminator
+from dreamloom.models.rae.generator import NoisyBatch
+from dreamloom.models.rae.objective import DecoderBatch, decoder_loss
+from dreamloom.models.rae.vae import VaeView
+from dreamloom.nn.pretrained.perceptual import Perceptual
+from dreamloom.nn.pretrained.vision import as_floats
 from dreamloom.training.learner import Objective
 from dreamloom.training.loop import Loop
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from dreamloom.core.distributed import Distributed
 from dreamloom.core.errors import UserError
-from dreamloom.data.images.order import Pick
-from dreamloom.data.images.sets import Sample
+from dreamloom.datasets.images.order import Pick
+from dreamloom.datasets.images.sets import Sample
 from dreamloom.images.tokens import Tokens
 
 MAX_REPLACEMENTS = 200

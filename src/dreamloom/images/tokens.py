@@ -14,13 +14,13 @@ import PIL
 import torch
 from torch import Tensor
 
-from dreamloom.autoencoder.rae import View
-from dreamloom.autoencoder.vae import VaeView
 from dreamloom.core.devices import to_device
 from dreamloom.core.distributed import Distributed
-from dreamloom.data.images.order import Pick
-from dreamloom.data.images.sets import ImageSet, Sample, stack_pictures
 from dreamloom.data.latents import LatentCache
+from dreamloom.datasets.images.order import Pick
+from dreamloom.datasets.images.sets import ImageSet, Sample, stack_pictures
+from dreamloom.models.rae.autoencoder import View
+from dreamloom.models.rae.vae import VaeView
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from dreamloom.config.schema import TaskConfig
 from dreamloom.core.errors import UserError
 from dreamloom.language.agent import GenerationConfig, LanguageAgent, Reply
 from dreamloom.language.generator import BatchGenerator
-from dreamloom.tasks.base import DynamicTask, Problem, Split, StaticTask, Step
-from dreamloom.tasks.splits import separate
+from dreamloom.language.tasks.base import DynamicTask, Problem, Split, StaticTask, Step
+from dreamloom.language.tasks.splits import separate
 
 TEMPLATE_TOKENS = 512  # an upper bound on the tokens that a chat template adds
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dreamloom.core.errors import UserError
 from dreamloom.core.imports import import_extra
 from dreamloom.language.chat import Chat
-from dreamloom.pretrained.hub import Frozen, fetching, load_model
+from dreamloom.nn.pretrained.hub import Frozen, fetching, load_model
 
 
 class LanguageModel(Frozen):

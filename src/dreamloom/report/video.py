@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dreamloom.core.files import atomic
-from dreamloom.imagination.drawing import as_rgb
+from dreamloom.report.drawing import as_rgb
 from dreamloom.report.sheets import next_numbered
 
 PANEL_HEIGHT, LABEL_HEIGHT, GAP = 320, 28, 4

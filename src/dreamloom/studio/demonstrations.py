@@ -13,8 +13,8 @@ from dreamloom.core.batched import Step
 from dreamloom.core.errors import UserError
 from dreamloom.data.recorder import Recorder
 from dreamloom.data.store import EpisodeStore
-from dreamloom.runs.folders import STORE, check_output, writing
 from dreamloom.studio.real_env import RealStep
+from dreamloom.training.folders import STORE, check_output, writing
 
 OPTION = "--demonstrations"
 

@@ -4,8 +4,8 @@ import copy
 import dataclasses
 
 from dreamloom.core.errors import UserError
-from dreamloom.data.images.sets import Sample
-from dreamloom.recipes.images.run import ImageRun
+from dreamloom.datasets.images.sets import Sample
+from dreamloom.images.run import ImageRun
 from dreamloom.studio.messages import Message, Reply, image_url
 
 MAX_IMAGES, MAX_DENOISING, MAX_GUIDANCE = 16, 100, 10

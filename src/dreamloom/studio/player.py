@@ -5,10 +5,10 @@ from typing import cast, get_args
 
 import numpy as np
 
+from dreamloom.agents.run import AgentRun
 from dreamloom.core.errors import UserError
 from dreamloom.envs.names import entry_names
 from dreamloom.envs.single import FROM_PYTHON
-from dreamloom.recipes.agents.run import AgentRun
 from dreamloom.studio import views
 from dreamloom.studio.clip import MAX_FRAMES, encode_clip
 from dreamloom.studio.controls import describe_controls, natural_rate

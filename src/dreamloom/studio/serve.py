@@ -11,17 +11,17 @@ from pathlib import Path
 import torch
 import uvicorn
 
+from dreamloom.agents.run import AgentRun
 from dreamloom.core.errors import UserError
-from dreamloom.recipes.agents.run import AgentRun
-from dreamloom.recipes.images.run import ImageRun
+from dreamloom.images.run import ImageRun
 from dreamloom.report.progress import showing
-from dreamloom.runs.run import Run
 from dreamloom.studio.access import Access
 from dreamloom.studio.app import Studio
 from dreamloom.studio.demonstrations import Demonstrations
 from dreamloom.studio.generator import GeneratorSession
 from dreamloom.studio.messages import MAX_MESSAGE_BYTES, Session
 from dreamloom.studio.player import Player
+from dreamloom.training.run import Run
 
 
 def serve(

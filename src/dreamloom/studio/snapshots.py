@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from dreamloom.agents.agent import PolicyOutput
+from dreamloom.agents.policies.actor import select_action
+from dreamloom.agents.run import AgentRun
 from dreamloom.core.batched import Observation
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Prediction, State
-from dreamloom.policy.actor import select_action
-from dreamloom.recipes.agents.run import AgentRun
 from dreamloom.studio.library import Library
 from dreamloom.studio.real_env import RealEnvMirror, RealStep
 

@@ -1,0 +1,126 @@
+"""The base class of learning rules, with the objectives and stages of the autoencoder and the world model."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from torch import nn
+
+from dreamloom.agents.agent import Agent
+from dreamloom.agents.algorithms.schedule import Stage, TrainerState
+from dreamloom.agents.collector import Collector
+from dreamloom.config.schema import Config
+from dreamloom.core.batched import LATENT, Observation
+from dreamloom.core.devices import to_device
+from dreamloom.core.interfaces import Batch
+from dreamloom.data.replay import ReplayBuffer, spread
+from dreamloom.training.learner import Objective
+
+CALIBRATION_FRAMES, COST_FRAMES = 1024, 128
+FIT_CLIPS, FIT_CLIP_FRAMES = 200, 12
+
+
+class Algorithm:
+    """A learning rule. A subclass adds an objective named "policy" to `objectives`, and may change `stages`.
+
+    The trainer sets these attributes before the first update: `targets`, the EMA of each objective's module by name;
+    `target`, the agent made of those EMAs; `position`; and on the rank that steps the environment, `collector`.
+    """
+
+    targets: Mapping[str, nn.Module]
+    target: Agent
+    position: TrainerState
+    collector: Collector
+
+    def __init__(self, config: Config, agent: Agent, replay: ReplayBuffer) -> None:
+        self.config, self.agent, self.replay = config, agent, replay
+
+    @classmethod
+    def check(cls, config: Config, agent: Agent) -> None:
+        """Raise `UserError` if the algorithm cannot train this agent. Runs before the run's folder is written."""
+
+    def objectives(self) -> list[Objective]:
+        """Return one objective for each of the agent's modules, and for any further module such as a critic."""
+        agent, settings, objectives = self.agent, self.config.agent, []
+        if agent.autoencoder is not None:
+            objectives.append(
+                Objective(
+                    "autoencoder",
+                    agent.autoencoder,
+                    self._sample_pairs,
+                    lambda pairs: agent.autoencoder.loss(pairs),
+                    settings.autoencoder_updates,
+                    shardable=False,
+                )
+            )
+        if agent.world_model is not None:
+            module, updates = agent.modules["world_model"], settings.world_model_updates
+            objectives.append(Objective("world_model", module, self._sample_sequences, agent.world_model.loss, updates))
+        return objectives
+
+    def stages(self, round: int, env_steps: int) -> list[Stage]:
+        """Return the stages of a round that begins after `env_steps` steps, or none when training is over.
+
+        Round 0 collects with random actions and fits every model. Later rounds collect with the agent and update.
+        Offline nothing is collected, and there are `training.epochs` rounds. Checkpoints index into this list.
+        """
+        config, settings, info, modules = self.config, self.config.agent, self.agent.encoder_info, self.agent.modules
+        offline, left, num_envs = config.dataset.is_set, config.env.steps - env_steps, config.env.num_envs
+        if round >= config.training.epochs if offline else left < num_envs:
+            return []
+        wanted = settings.round_steps if round else settings.warmup_steps
+        steps = 0 if offline else min(max(wanted, num_envs), left) // num_envs * num_envs
+        refits = round in settings.refit_rounds
+        updates = info.has_loss * (settings.refit_updates * refits if round else settings.autoencoder_updates)
+        calibrates = round == 0 or (info.fits and refits)
+        # Fitting the autoencoder changes every latent, so the world model gets `catch_up` times as many updates.
+        model_updates = settings.world_model_updates * (settings.catch_up if calibrates or updates else 1)
+        return [
+            Stage("collect", steps, collect="agent")
+            if round
+            else Stage("explore", steps, collect="random", reads_latents=False),
+            Stage("calibrate", int(calibrates and "autoencoder" in modules), call=lambda: self._calibrate(round)),
+            Stage("autoencoder", updates, ("autoencoder",), reads_latents=info.frozen_latents),
+            Stage("world_model", model_updates * ("world_model" in modules), ("world_model",)),
+            Stage("policy", settings.policy_updates * ("policy" in modules), ("policy",)),
+        ]
+
+    def round_metrics(self) -> dict[str, float]:
+        """Return values to log at the end of each round."""
+        return {}
+
+    def _sample_pairs(self, size: int) -> Observation:
+        """Sample consecutive observations [B, 2, ...]. Where the encoder is frozen, add the newer one's latent."""
+        replay = self.replay
+        rows = replay.rows(replay.sample_indices(size), 2)[0]
+        pairs = replay.observations(rows)
+        if self.agent.encoder_info.frozen_latents and replay.read_latents:
+            pairs[LATENT] = to_device(replay.read_latents(rows[:, -1]), replay.device)
+        return pairs
+
+    def _sample_sequences(self, size: int) -> Batch:
+        info = self.agent.world_model.info
+        return self.replay.sample(
+            self._affordable(size),
+            info.sequence_length,
+            every_step=info.trains_every_step,
+            burn_in=info.burn_in,
+            choose_whole=info.choose_whole,
+        )
+
+    def _affordable(self, size: int) -> int:
+        """Scale a batch size by the model's `batch_share` of the stored latents, if it has one."""
+        share, replay = self.agent.world_model.info.batch_share, self.replay
+        if share is None or replay.read_latents is None or self.agent.device.type != "cpu":
+            return size
+        return math.ceil(size * share(replay.read_latents(spread(replay.transition_rows, COST_FRAMES))))
+
+    def _calibrate(self, round: int) -> None:
+        autoencoder, info, replay = self.agent.autoencoder, self.agent.encoder_info, self.replay
+        if info.calibrates and round == 0:
+            rows = spread(np.arange(replay.store.rows), replay.store.spec.fitting(CALIBRATION_FRAMES))
+            autoencoder.calibrate(replay.observations(np.union1d(rows, replay.one_of_each_kind())))
+        if info.fits:
+            ends, steps = replay.full_sequences(FIT_CLIP_FRAMES - 1)
+            autoencoder.fit(replay.observations(replay.rows(spread(ends, FIT_CLIPS), steps + 1)[0]))
+        self.target.autoencoder.load_state_dict(autoencoder.state_dict())

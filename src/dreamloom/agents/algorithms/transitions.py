@@ -1,0 +1,118 @@
+"""A pool of encoded n-step transitions, from which a round's policy updates sample."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dreamloom.agents.agent import Agent
+from dreamloom.agents.algorithms.novelty import novelty
+from dreamloom.agents.policies.actor import masked, select_action
+from dreamloom.core.batched import LATENT
+from dreamloom.core.interfaces import State
+from dreamloom.data.replay import ReplayBuffer
+
+SEGMENT_STEPS = 12
+NEXT, ALLOWED = "next/", "@allowed"
+
+Transitions = dict[str, Tensor]
+"""Rows with an "action", a "reward" and a "discount", the model's state, and the state n steps later under `NEXT`."""
+
+
+class Segments(NamedTuple):
+    """B stretches of T steps."""
+
+    states: State  # [B, T + 1, ...], with the action mask under `ALLOWED` if there is one
+    actions: Tensor  # [B, T, A]
+    rewards: Tensor  # [B, T]
+    continues: Tensor  # [B, T], 1 where the episode goes on and else 0
+    counted: Tensor  # [B, T], whether a transition may start here
+    hidden: Tensor | None = None  # [B, T + 1, ...], the policy's output where it has acted
+
+    def transitions(self, steps: int, gamma: float) -> Transitions:
+        """Return an n-step transition for each counted step. Those near a segment's end are shorter."""
+        length = self.rewards.shape[1]
+        rewards, discounts = self.rewards.clone(), gamma * self.continues
+        for ahead in range(1, min(steps, length)):
+            rewards[:, :-ahead] += discounts[:, :-ahead] * self.rewards[:, ahead:]
+            discounts[:, :-ahead] *= gamma * self.continues[:, ahead:]
+        rows, times = self.counted.nonzero(as_tuple=True)
+        later = (times + steps).clamp(max=length)
+        found = {"action": self.actions, "reward": rewards, "discount": discounts} | self.states
+        found = {name: value[rows, times] for name, value in found.items()}
+        return found | {NEXT + name: value[rows, later] for name, value in self.states.items()}
+
+
+def real_segments(agent: Agent, replay: ReplayBuffer, count: int, steps: int = SEGMENT_STEPS) -> Segments:
+    """Sample and encode about `count` stored transitions."""
+    model, parts = agent.world_model, []
+    length, segments = model.info.context + steps, -(-count // steps)
+    at_once = segments if agent.encoder_info.compact_shape else max(replay.spec.fitting(2**20) // (16 * length), 1)
+    for start in range(0, segments, at_once):
+        batch = replay.sample(
+            min(at_once, segments - start), length, observations=bool(agent.spec.mask_key), burn_in=length - steps - 1
+        )
+        assert batch.counted is not None
+        states = model.unroll(batch, steps + 1)
+        if (allowed := agent.spec.allowed(batch.observations or {})) is not None:
+            states[ALLOWED] = allowed[:, -steps - 1 :]
+        ends = (each[:, -steps:] for each in (batch.actions, batch.rewards, (~batch.terminated).float(), batch.counted))
+        parts.append((states, *ends))
+    all_states, *others = zip(*parts, strict=True)
+    return Segments(concatenate(list(all_states)), *map(torch.cat, others))
+
+
+def imagined_segments(agent: Agent, state: State, steps: int) -> Segments:
+    """Roll the policy out in the world model."""
+    states, results, alive = [state], [], torch.ones_like(features(agent, state)[:, 0], dtype=torch.bool)
+    hiddens = [hidden_of(agent.policy, agent.world_model.features(state))]
+    for _ in range(steps):
+        distribution = agent.policy.distribution(hiddens[-1])
+        action = agent.spec.action.features(select_action(masked(distribution, state.get(ALLOWED))))
+        prediction, state = agent.world_model.imagine(state, action)
+        if ALLOWED in state:
+            state = state | {ALLOWED: agent.allowed(state)}
+        states.append(state)
+        hiddens.append(hidden_of(agent.policy, agent.world_model.features(state)))
+        continues = torch.rand_like(prediction.termination) >= prediction.termination
+        results.append((action, prediction.reward, continues.float(), alive))
+        alive = alive & continues
+    stacked = {name: torch.stack([each[name] for each in states], 1) for name in state}
+    return Segments(stacked, *(torch.stack(each, 1) for each in (*zip(*results, strict=True), hiddens)))
+
+
+def hidden_of(policy: Any, features: Tensor) -> Tensor:
+    """Run a policy that has no state of its own on a world model's features."""
+    return policy({LATENT: features}, policy.initial_state(len(features)))[0]
+
+
+def with_bonus(agent: Agent, segments: Segments, weight: Tensor) -> Segments:
+    """Add `weight` × the novelty of each step's next state to its reward.
+
+    The bonus has a mean of zero, or else the agent would avoid a goal that ends the episode.
+    """
+    reached = features(agent, {name: value[:, 1:].flatten(0, 1) for name, value in segments.states.items()})
+    bonus = novelty(reached, reached[segments.counted.flatten()]).view_as(segments.rewards)
+    return segments._replace(rewards=segments.rewards + weight * bonus)
+
+
+def features(agent: Agent, state: State) -> Tensor:
+    return agent.world_model.features(state).flatten(1).float()
+
+
+def state_of(transitions: Transitions, prefix: str = "") -> State:
+    """Return the states in which the transitions begin, or with `NEXT` those in which they end."""
+    names = (name.removeprefix(NEXT) for name in transitions if name.startswith(NEXT))
+    return {name: transitions[prefix + name] for name in names}
+
+
+def choose(rows: dict[str, Tensor], count: int) -> dict[str, Tensor]:
+    first = next(iter(rows.values()))
+    chosen = torch.randint(len(first), (count,), device=first.device)
+    return {name: value.index_select(0, chosen) for name, value in rows.items()}
+
+
+def concatenate(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    if len(parts) == 1:
+        return parts[0]
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

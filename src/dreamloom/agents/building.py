@@ -1,0 +1,162 @@
+"""Building an agent from a config. Only this module and `WindowModel` inspect a model for its optional parts."""
+
+import dataclasses
+import functools
+import math
+import statistics
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import nn
+
+from dreamloom.agents.agent import Agent
+from dreamloom.agents.policies.flow import FlowPolicy
+from dreamloom.agents.policies.soft_actor_critic import SoftActorCritic
+from dreamloom.config.catalog import RECORDING_RECIPES
+from dreamloom.config.schema import Config, navigates
+from dreamloom.core.errors import UserError
+from dreamloom.core.interfaces import EncoderInfo, ModelInfo, WorldModel
+from dreamloom.core.spec import Field, Spec
+from dreamloom.envs import layout
+from dreamloom.models.objects.autoencoder import ObjectAutoencoder
+from dreamloom.models.registry import AUTOENCODERS, POLICIES, WORLD_MODELS
+from dreamloom.models.screen.autoencoder import ScreenAutoencoder
+from dreamloom.models.screen.policy import SpriteActorCritic
+from dreamloom.models.window import WindowModel
+from dreamloom.nn.pretrained.text import TextEncoder
+from dreamloom.nn.pretrained.vision import VisionEncoder
+from dreamloom.training.building import check_latent_size, make_flow, pin_networks, require_attributes
+
+
+def resolve_config(config: Config, metadata: list[dict[str, Any]], resumed: bool) -> None:
+    """Fill in the keys that depend on the episodes' metadata, on local paths or on the targets' defaults."""
+    pin_networks(config)
+    dataset = config.dataset
+    if navigates(config):
+        if without := [each for each in metadata or [{}] if "spacing" not in each]:
+            raise UserError(
+                f"Navigation needs the position and yaw of each frame, and {without[0].get('name', 'an episode')} of "
+                f"{dataset.data_dir} has none. Give data in NWM's layout, or use the recipe 'video'."
+            )
+        spacings = [each["spacing"] for each in metadata if each["spacing"]]
+        dataset.params.waypoint_spacing = dataset.params.waypoint_spacing or statistics.median(spacings or [1.0])
+    elif config.conditioning.type is None and not resumed and WORLD_MODELS.takes(config, "text_width"):
+        texts = {each.get("text", "") for each in metadata}
+        config.conditioning.type = dataset.condition_type or ("text" if len(texts) > 1 else "none")
+    if config.conditioning.type == "label":
+        raise UserError("Recordings have no labels. Set conditioning.type to text or none.")
+    if config.stage_1.target:
+        AUTOENCODERS.resolve(config)
+    WORLD_MODELS.resolve(config, *_also_offered(config))
+    if _has_policy(config):
+        POLICIES.resolve(config)
+
+
+def navigation_spec(spec: Spec, config: Config) -> Spec:
+    """Replace the action with (dx, dy, dyaw, steps), bounded by `len_traj_pred` steps of `waypoint_spacing`."""
+    params = config.dataset.params
+    reach = (params.waypoint_spacing or 1) * params.len_traj_pred
+    low, high = np.array([-reach, -reach, -np.pi, 1]), np.array([reach, reach, np.pi, params.len_traj_pred])
+    action = layout.describe(Box(low, high, dtype=np.float64))
+    spaces = spec.spaces | {"action": action, "action_names": ["dx", "dy", "dyaw", "steps"]}
+    return dataclasses.replace(spec, action=Field("vector", (4,)), spaces=spaces)
+
+
+def build_agent(config: Config, spec: Spec, device: torch.device) -> Agent:
+    """Build every section in order and then drop the unused ones, so that a seed gives a policy the same weights."""
+    autoencoder: Any = None
+    shape, encoder_info = (1, 1), EncoderInfo()
+    if config.stage_1.target:
+        autoencoder = AUTOENCODERS.build(config, spec=spec, image_size=config.training.image_size)
+        require_attributes(autoencoder, "stage_1", ("latent_shape", "encode", "decode"))
+        shape, encoder_info = tuple(autoencoder.latent_shape), _encoder_info(autoencoder)
+        check_latent_size(config, shape)
+    text_encoder = TextEncoder(config.conditioning.text_encoder) if config.conditioning.type == "text" else None
+    dynamics = _build_dynamics(config, spec, shape, encoder_info, text_encoder.width if text_encoder else 0)
+    as_world_model = functools.partial(_as_world_model, latent_shape=shape, action_width=spec.action.width)
+    info = ModelInfo() if config.agent.model_free else as_world_model(dynamics).info
+    if autoencoder is None and not info.trains_encoder:
+        raise UserError(f"{config.stage_2.target} reads the latents of an autoencoder. Set stage_1.target=small.")
+    modules = {"autoencoder": autoencoder, "world_model": dynamics}
+    if _has_policy(config):
+        objects = encoder_info.object_slots and info.feature_shape is None
+        modules["policy"] = POLICIES.build(config, spec=spec, latent_shape=info.feature_shape or shape, objects=objects)
+        required = ["reads_latents", "initial_state", "distribution", "value"]
+        required += [] if isinstance(modules["policy"], SoftActorCritic | FlowPolicy) else ["adapt"]
+        require_attributes(modules["policy"], "policy", required)
+        _check_policy(config, modules["policy"], dynamics, info)
+    if config.agent.model_free:
+        del modules["world_model"]
+    if info.trains_encoder or (config.agent.model_free and not modules["policy"].reads_latents):
+        del modules["autoencoder"]
+        encoder_info = EncoderInfo()
+    return Agent(spec, device, modules, encoder_info, as_world_model, text_encoder)
+
+
+def _has_policy(config: Config) -> bool:
+    return bool(config.policy.target) or config.recipe not in RECORDING_RECIPES
+
+
+def _also_offered(config: Config) -> dict[str, Any]:
+    """Return the world model's arguments that come from other sections in some runs only."""
+    offered = {"context": config.dataset.params.context_size} if navigates(config) else {}
+    return offered | ({"image_size": config.training.image_size} if config.stage_2.target == "joint" else {})
+
+
+def _encoder_info(autoencoder: nn.Module) -> EncoderInfo:
+    encoder = getattr(autoencoder, "encoder", None)
+    return EncoderInfo(
+        layout=getattr(autoencoder, "layout", None),
+        calibrates=hasattr(autoencoder, "calibrate"),
+        fits=hasattr(autoencoder, "fit"),
+        has_loss=hasattr(autoencoder, "loss") and any(each.requires_grad for each in autoencoder.parameters()),
+        frozen_latents=hasattr(type(autoencoder), "latent_key"),
+        object_slots=isinstance(autoencoder, ObjectAutoencoder),
+        compact_shape=autoencoder.compact_shape if isinstance(autoencoder, ScreenAutoencoder) else None,
+        vision_encoder=encoder if isinstance(encoder, VisionEncoder) else None,
+    )
+
+
+def _build_dynamics(config: Config, spec: Spec, shape: tuple[int, ...], encoder: EncoderInfo, text_width: int) -> Any:
+    cls, target = WORLD_MODELS.find(config), config.stage_2.target
+    if hasattr(cls, "prefill") and encoder.layout is None:
+        raise UserError(f"stage_1.target lacks layout, which {target} needs. docs/config.md describes it.")
+    if getattr(cls, "reads_object_slots", False) and not encoder.object_slots:
+        raise UserError(f"stage_2.target={target} reads the latents of stage_1.target=objects. Set stage_2.target=mlp.")
+    if getattr(cls, "reads_screen", False) != bool(encoder.compact_shape):
+        raise UserError("stage_1.target=screen and stage_2.target=screen work only together. Set both, or neither.")
+    dynamics = WORLD_MODELS.build(
+        config,
+        spec=spec,
+        latent_shape=shape,
+        layout=encoder.layout,
+        flow=make_flow(config, math.prod(shape)),
+        text_width=text_width,
+        text_dropout=config.conditioning.cfg_dropout_prob,
+        **_also_offered(config),
+    )
+    native = isinstance(dynamics, WorldModel)
+    require_attributes(dynamics, "stage_2", ("info",) if native else ("context", "loss", "predict"))
+    if native and dynamics.info.trains_encoder and dynamics.info.feature_shape is None:
+        raise UserError(f"{target} trains its own encoder, so its ModelInfo must give feature_shape.")
+    return dynamics
+
+
+def _as_world_model(module: nn.Module, latent_shape: tuple[int, ...], action_width: int) -> WorldModel:
+    return module if isinstance(module, WorldModel) else WindowModel(module, latent_shape, action_width)
+
+
+def _check_policy(config: Config, policy: Any, dynamics: nn.Module, info: ModelInfo) -> None:
+    if info.feature_shape and not policy.reads_latents:
+        raise UserError(f"{config.stage_2.target} gives the policy its features. Set policy.params.input=latent.")
+    if isinstance(policy, SpriteActorCritic) and not getattr(dynamics, "reads_screen", False):
+        raise UserError("policy.target=sprites reads the features of stage_2.target=screen. Set that, or actor_critic.")
+    if config.agent.model_free and getattr(dynamics, "reads_screen", False):
+        raise UserError("agent.model_free has no world model to track sprites. Use the recipe 'atari-objects'.")
+    # A user's `predict` may return an uncertainty without declaring it.
+    declares = config.stage_2.target in WORLD_MODELS.builtin or isinstance(dynamics, WorldModel)
+    if config.agent.uncertainty_penalty and declares and not (info.has_uncertainty or config.agent.model_free):
+        fix = "Set stage_2.params.ensemble=3" if WORLD_MODELS.takes(config, "ensemble") else "Set it to 0"
+        raise UserError(f"agent.uncertainty_penalty needs an ensemble to measure uncertainty. {fix}.")

@@ -1,0 +1,141 @@
+"""The dynamic benchmark: whole episodes with unclipped rewards."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from dreamloom.agents.agent import Agent
+from dreamloom.config.schema import EvalConfig
+from dreamloom.core.batched import Observation, Step
+from dreamloom.envs.real import RealEnv
+from dreamloom.training.evaluation import QUIET_SECONDS, Scores
+
+logger = logging.getLogger(__name__)
+
+PARALLEL_EPISODES = 16
+
+Player = Callable[[RealEnv], Iterator[Step]]
+"""Resets an environment and yields its steps without end."""
+
+
+def random_player(env: RealEnv) -> Iterator[Step]:
+    spec, observation = env.spaces.spec, first_observation(env)
+    while True:
+        yield (step := env.step(spec.action.random(env.num_envs, spec.allowed(observation))))
+        observation = step.observation
+
+
+def noop_player(env: RealEnv) -> Iterator[Step]:
+    """Take the action nearest to zero, which on Atari is NOOP. Where a mask forbids it, take the first allowed one."""
+    codec, spec = env.spaces.action, env.spaces.spec
+    action = torch.from_numpy(codec.encode(codec.nearest_to_zero(env.num_envs)))
+    observation = first_observation(env)
+    while True:
+        chosen = action
+        if (allowed := spec.allowed(observation)) is not None:
+            preference = 2 * allowed.cpu() + spec.action.features(action)
+            chosen = spec.action.argmax(preference)
+        yield (step := env.step(chosen))
+        observation = step.observation
+
+
+def first_observation(env: RealEnv) -> Observation:
+    return {key: value[:, -1] for key, value in env.reset().frames.items()}
+
+
+def agent_player(agent: Agent, deterministic: bool) -> Player:
+    def play(env: RealEnv) -> Iterator[Step]:
+        state = agent.initial_state(env.num_envs)
+        observation = agent.encode(first_observation(env))
+        while True:
+            action, state = agent.act(observation, state, deterministic)
+            step = env.step(action)
+            yield step
+            state = agent.reset(state, step.first)
+            if env.running.all():
+                observation = agent.encode(step.observation)
+            else:  # Encode only the running episodes, since one may last a hundred times as long as the others.
+                rows = torch.from_numpy(env.running).nonzero()[:, 0].to(env.device)
+                encoded = agent.encode({key: value[rows] for key, value in step.observation.items()})
+                observation = {key: value.index_copy_(0, rows, encoded[key]) for key, value in observation.items()}
+
+    return play
+
+
+def first_returns(
+    env: RealEnv, player: Player, limit: int, report: Callable[[int, int], None] | None = None
+) -> tuple[Tensor, int]:
+    """Return each row's first episode return, and how many episodes were cut at `limit`.
+
+    Later episodes do not count, since taking the first to finish would favour short ones. After each step, `report`
+    gets the numbers of steps and of episodes that have ended.
+    """
+    returns = torch.zeros(env.num_envs, dtype=torch.float64)
+    for number, step in zip(range(limit), player(env), strict=False):
+        returns += step.reward.cpu() * torch.from_numpy(env.running)
+        env.running &= ~step.done.numpy(force=True)
+        if not env.running.any():
+            break
+        if report:
+            report(number + 1, env.num_envs - int(env.running.sum()))
+    return returns, int(env.running.sum())
+
+
+@dataclass
+class EpisodeBenchmark:
+    """Plays the agent, a random policy and a no-op policy from the same seeds."""
+
+    make_env: Callable[[int, int], RealEnv]  # from the number of copies and the first one's seed
+    agent: Player
+    config: EvalConfig
+    seed: int
+    human: float | None = None  # the published human score, where there is one
+    kind: ClassVar[Literal["static", "dynamic"]] = "dynamic"
+
+    def __post_init__(self) -> None:
+        self._logged = time.monotonic()
+
+    def run(self) -> Scores:
+        returns, cut = self._play("agent", self.agent, self.config.episodes)
+        if cut:
+            logger.warning("%d evaluation episode(s) were cut at eval.max_episode_steps.", cut)
+        random = self._play("random policy", random_player, self.config.random_episodes or len(returns))[0]
+        noop = self._play("no-op policy", noop_player, min(self.config.episodes, self.config.noop_episodes))[0]
+        whole_games = not cut or self.config.max_episode_steps >= EvalConfig.max_episode_steps
+        return {
+            "return_mean": returns.mean().item(),
+            "return_std": returns.std(correction=0).item(),
+            "episodes": len(returns),
+            "returns": returns.tolist(),
+            "random_return_mean": random.mean().item(),
+            "random_returns": random.tolist(),
+            "noop_return_mean": noop.mean().item(),
+            "noop_returns": noop.tolist(),
+        } | ({"human_return_mean": self.human} if self.human is not None and whole_games else {})
+
+    def agent_returns(self) -> Tensor:
+        """Return the agent's episode returns, without playing the baselines."""
+        return self._play("agent", self.agent, self.config.episodes)[0]
+
+    def _play(self, name: str, player: Player, episodes: int) -> tuple[Tensor, int]:
+        def report(steps: int, ended: int) -> None:
+            if time.monotonic() - self._logged >= QUIET_SECONDS:
+                logger.info("  evaluating the %s · %d/%d episodes · step %d", name, played + ended, episodes, steps)
+                self._logged = time.monotonic()
+
+        returns, cut = torch.zeros(0, dtype=torch.float64), 0
+        started, limit = time.monotonic(), self.config.max_seconds or math.inf
+        while (played := len(returns)) < episodes:
+            if played and (time.monotonic() - started) * min(played + PARALLEL_EPISODES, episodes) / played > limit:
+                break
+            with closing(self.make_env(min(PARALLEL_EPISODES, episodes - played), self.seed + played)) as env:
+                wave, unfinished = first_returns(env, player, self.config.max_episode_steps, report)
+            returns, cut = torch.cat([returns, wave]), cut + unfinished
+        return returns[:episodes], cut

@@ -1,0 +1,166 @@
+"""An agent's benchmarks and media, and the held-out episodes that they use."""
+
+import dataclasses
+import functools
+import logging
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from dreamloom.agents.agent import Agent
+from dreamloom.agents.collector import Collector
+from dreamloom.agents.conditions import EpisodeConditions
+from dreamloom.agents.context import RunContext
+from dreamloom.agents.evaluation.atari100k import human_score
+from dreamloom.agents.evaluation.changes import ChangeBenchmark
+from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, agent_player
+from dreamloom.agents.evaluation.goals import GoalBenchmark
+from dreamloom.agents.evaluation.prediction import Measure, PredictionBenchmark
+from dreamloom.agents.imagined_rollouts import open_loop
+from dreamloom.agents.simulator import Simulator
+from dreamloom.config.catalog import RECORDING_RECIPES
+from dreamloom.config.schema import navigates
+from dreamloom.core.batched import without_padding
+from dreamloom.core.errors import UserError
+from dreamloom.core.memory import require_memory
+from dreamloom.core.seeds import derive_seed, seeded
+from dreamloom.data.replay import ReplayBuffer, spread
+from dreamloom.data.store import EpisodeStore
+from dreamloom.envs.names import entry_names
+from dreamloom.nn.image_metrics import ssim
+from dreamloom.nn.pretrained.features import Features
+from dreamloom.report.drawing import as_rgb
+from dreamloom.report.sheets import write_sheet
+from dreamloom.report.traces import draw_traces
+from dreamloom.report.video import write_still, write_video
+from dreamloom.training.evaluation import Benchmark, Scores, evaluate
+
+logger = logging.getLogger(__name__)
+
+CLIPS, CLIP_STEPS = 6, 30
+
+
+class Clips(NamedTuple):
+    """Fields [clips, T, ...], with zeros for padding and absent fields."""
+
+    real: dict[str, np.ndarray]
+    predicted: dict[str, np.ndarray]
+
+
+class Evaluator:
+    """Uses seeds that training never does, and its steps never enter the replay buffer."""
+
+    def __init__(self, ctx: RunContext, agent: Agent) -> None:
+        self.ctx, self.agent, self.settings = ctx, agent, ctx.config.eval
+        self.seed = derive_seed(ctx.config.training.global_seed, "evaluation", self.settings.seed)
+        self._can_play = bool(ctx.config.env.id) and (agent.policy is not None or self.settings.actor == "planner")
+        has_heldout = (ctx.path / "heldout").exists() or (self._can_play and agent.policy is not None)
+        dataset = ctx.config.dataset
+        if dataset.is_set and dataset.heldout and not (ctx.exported or (ctx.path / "heldout").exists()):
+            logger.warning("%s is missing, so other episodes take the held-out ones' place.", ctx.path / "heldout")
+        self.split = self.settings.split if has_heldout else "training"
+
+    def evaluate(self) -> Scores:
+        ctx, settings, agent = self.ctx, self.settings, self.agent
+        benchmarks: list[Benchmark] = []
+        if self._can_play and settings.kind != "static":
+            player = agent_player(self._acting_agent(), settings.deterministic)
+            benchmarks.append(EpisodeBenchmark(ctx.make_env, player, settings, self.seed, human_score(ctx.config.env)))
+        elif settings.kind == "dynamic" and agent.policy is None:
+            raise UserError("This run has no policy to play with, since its recordings have no rewards.")
+        elif settings.kind == "dynamic":
+            raise UserError("This run was trained offline and knows no environment to play in. Set env.id.")
+        decodes = agent.autoencoder is not None or agent.world_model is not None
+        if decodes:
+            horizons = (settings.horizon, settings.windows, settings.long_horizon)
+            benchmarks.append(PredictionBenchmark(lambda: self.episodes, agent, *horizons, self._measures()))
+            if ctx.spec.cameras and ctx.config.recipe not in RECORDING_RECIPES:
+                benchmarks.append(ChangeBenchmark(lambda: self.episodes, agent, settings.horizon, settings.windows))
+            if navigates(ctx.config):
+                benchmarks.append(GoalBenchmark(lambda: self.episodes, Simulator(ctx, agent), settings.goals))
+        elif settings.kind == "static":
+            raise UserError("This run has no autoencoder to score. Use eval.kind=dynamic.")
+        scores = evaluate(benchmarks, settings.kind, self.seed)
+        return scores | ({"split": self.split} if decodes and settings.kind != "dynamic" else {})
+
+    def clips(self, count: int, seed: int | None = None, text: str | None = None) -> Clips:
+        """Return held-out sequences and their open-loop predictions: evenly spaced, or sampled if there is a seed."""
+        model, replay = self.agent.world_model, self.episodes
+        candidates, steps = replay.full_sequences(CLIP_STEPS)
+        require_memory(3 * count * steps * self.ctx.spec.observation_bytes, "Sampling", {"count": count})
+        if seed is None:
+            last = np.unique(candidates[(np.arange(count) * 2 + 1) * len(candidates) // (2 * count)])
+        else:
+            last = np.random.default_rng(abs(seed)).choice(candidates, count, replace=count > len(candidates))
+        if isinstance(replay.read_scenes, EpisodeConditions):
+            replay.read_scenes.text = text
+        rows = replay.rows(last, steps + 1)[0]
+        with seeded(derive_seed(self.seed, seed)), torch.no_grad():
+            state = model.start(replay.batch_at(rows[:, 0], model.info.context))
+            output = open_loop(model, state, replay.actions_between(rows))
+            parts = [self.agent.decode({key: each[clip] for key, each in output.items()}) for clip in range(len(rows))]
+        real = replay.observations(rows[:, 1:])
+        predicted = real | {key: torch.stack([part[key] for part in parts]) for key in parts[0]}
+        real_fields, predicted_fields = (
+            {key: without_padding(each, key).numpy(force=True) for key in self.ctx.spec.observations}
+            for each in (real, predicted)
+        )
+        return Clips(real_fields, predicted_fields)
+
+    def write_media(self, folder: Path) -> list[Path]:
+        if self.agent.world_model is None:
+            return []
+        clips, cameras, written = self.clips(CLIPS), self.ctx.spec.cameras, []
+        if cameras:
+            written += [folder / "prediction.mp4", folder / "prediction.png"]
+            views = {key: (clips.real[key], clips.predicted[key]) for key in cameras}
+            write_video(written[0], views)
+            write_still(written[1], views)
+            written.append(self._draw_reconstructions(folder / "reconstructions.png"))
+        if names := entry_names(self.ctx.spec, self.ctx.config.env.id):
+            written.append(folder / "traces.png")
+            draw_traces(written[-1], names, *clips)
+        return written
+
+    @functools.cached_property
+    def episodes(self) -> ReplayBuffer:
+        """The episodes to score: an offline run's stored split, or else new ones collected with the policy."""
+        if self.split == "training" or (self.ctx.path / "heldout").exists():
+            return self.ctx.stored_replay(self.agent, "episodes" if self.split == "training" else "heldout")
+        self._folder = tempfile.TemporaryDirectory(prefix="dreamloom-")  # Removed with this object.
+        store, seed = EpisodeStore.create(Path(self._folder.name), self.ctx.spec), derive_seed(self.seed, "held out")
+        with seeded(seed), closing(self.ctx.make_env(1, seed)) as env:
+            collector = Collector(env, store, self.agent, self.settings.heldout_steps)
+            collector.prepare()
+            while collector.steps < collector.budget:
+                collector.act()
+            collector.recorder.flush()
+        return self.ctx.make_replay(store, self.agent)
+
+    @torch.no_grad()
+    def _draw_reconstructions(self, path: Path) -> Path:
+        replay, rows = self.episodes, []
+        real = replay.observations(spread(replay.transition_rows, CLIPS))
+        rebuilt = real | self.agent.reconstruct(real)
+        for key in replay.spec.cameras:
+            for kind, observation in (("real", real), ("decoded", rebuilt)):
+                label = kind if len(replay.spec.cameras) == 1 else f"{key}: {kind}"
+                rows.append((label, as_rgb(without_padding(observation, key).numpy(force=True))))
+        write_sheet(path, rows)
+        return path
+
+    def _measures(self) -> dict[str, Measure]:
+        """Return SSIM and a perceptual distance, for recordings only, so that agents need no pretrained network."""
+        if self.ctx.config.recipe not in RECORDING_RECIPES or not self.ctx.spec.cameras:
+            return {}
+        perceptual = Features(self.ctx.config, self.agent.encoder_info.vision_encoder).perceptual
+        return {"ssim": ssim, perceptual.name: perceptual}
+
+    def _acting_agent(self) -> Agent:
+        if self.settings.actor == "planner":
+            return Simulator(self.ctx, self.agent).planning_agent()
+        return dataclasses.replace(self.agent, temperature=self.settings.temperature)

@@ -1,0 +1,167 @@
+"""The learned simulator with Gymnasium's interface and the original environment's spaces."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space, iterate
+
+from dreamloom.agents.imagined_env import ImaginedEnv
+from dreamloom.core.batched import Observation
+from dreamloom.core.errors import UserError
+from dreamloom.core.interfaces import State
+from dreamloom.core.seeds import torch_seeded
+from dreamloom.envs import layout
+from dreamloom.envs.actions import CompositeActionCodec, action_parts
+from dreamloom.envs.codecs import Codec
+from dreamloom.envs.masks import MASK
+from dreamloom.envs.spaces import Spaces
+from dreamloom.report.drawing import draw
+
+_METADATA = {"render_modes": ["rgb_array"], "render_fps": 15}
+
+
+class LearnedVectorEnv(VectorEnv):
+    """All copies advance in one pass of the model, and restart at the step after their episode's end.
+
+    Random numbers come from the environment's own seed, and torch's global generator is left unchanged.
+    """
+
+    def __init__(
+        self,
+        imagined: ImaginedEnv,
+        decode: Callable[[State], Observation],
+        state_at: Callable[[Observation], State],
+        spaces: Spaces,
+        num_envs: int,
+        device: torch.device,
+        render_mode: str | None,
+    ) -> None:
+        if render_mode not in (None, "rgb_array"):
+            raise ValueError(f"render_mode must be None or 'rgb_array', but is {render_mode!r}.")
+        self.metadata = _METADATA | {"autoreset_mode": AutoresetMode.NEXT_STEP}
+        self.num_envs, self.render_mode = num_envs, render_mode
+        self.single_observation_space, self.single_action_space = spaces.observation_space, spaces.action_space
+        self.observation_space = batch_space(spaces.observation_space, num_envs)
+        self.action_space = batch_space(spaces.action_space, num_envs)
+        self._imagined, self._decode, self._spaces, self._device = imagined, decode, spaces, device
+        self._state_at, self._sample_starts = state_at, imagined.sample_starts
+        self._started = self._restarting = False
+
+    @torch.no_grad()
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """With `options["observation"]`, one for each copy, episodes begin at those until the next `reset`."""
+        if options and "reset_mask" in options:
+            raise ValueError("The learned environment restarts its copies by itself and takes no reset_mask.")
+        super().reset(seed=seed)
+        self._imagined.sample_starts = self._sample_starts
+        if options and "observation" in options:
+            self._imagined.sample_starts = functools.partial(self._state_at, self._fields(options["observation"]))
+        with self._seeded():
+            self._imagined.reset()
+        self._started, self._restarting = True, False
+        return self._observe()
+
+    @torch.no_grad()
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        if not self._started:
+            raise gym.error.ResetNeeded("Call reset() before step().")
+        with self._seeded():
+            if self._restarting:
+                self._imagined.start = self._imagined.sample_starts()
+            step = self._imagined.step(torch.from_numpy(self._encode(actions)).to(self._device))
+        self._restarting = bool(step.done.any())
+        reward, terminated, truncated = (x.cpu().numpy() for x in (step.reward, step.terminated, step.truncated))
+        observations, info = self._observe()
+        return observations, reward.astype(np.float64), terminated, truncated, info
+
+    @torch.no_grad()
+    def render(self) -> tuple[np.ndarray, ...] | None:
+        if self.render_mode is None:
+            return None
+        if not self._started:
+            raise gym.error.ResetNeeded("Call reset() before render().")
+        decoded = self._decode(self._imagined.state)
+        frames = [decoded[key].cpu().numpy() for key in self._spaces.spec.cameras]
+        latents = self._imagined.model.features(self._imagined.state).flatten(1).cpu().numpy()
+        return tuple(draw([camera[row] for camera in frames], latents[row]) for row in range(self.num_envs))
+
+    def _seeded(self) -> Any:
+        return torch_seeded(int(self.np_random.integers(2**62)), self._device)
+
+    def _fields(self, observations: Any) -> Observation:
+        try:
+            fields = self._spaces.encode(observations)
+        except (TypeError, ValueError, LookupError, UserError) as error:
+            raise UserError(f"options['observation'] does not fit {self.single_observation_space}: {error}") from None
+        if any(len(value) != self.num_envs for value in fields.values()):
+            raise UserError(f"options['observation'] must hold an observation for each of {self.num_envs} copies.")
+        return {key: torch.tensor(value, device=self._device) for key, value in fields.items()}
+
+    def _observe(self) -> tuple[Any, dict[str, Any]]:
+        """Return the observations, and an info with the predicted action mask if the run has one."""
+        decoded = {key: value.cpu() for key, value in self._decode(self._imagined.state).items()}
+        allowed, name = self._spaces.spec.allowed(decoded), self._spaces.info_mask
+        mask = decoded[name] > 0.5 if allowed is None and name else allowed
+        info = {} if mask is None else {MASK: mask.numpy().astype(np.int8), f"_{MASK}": np.ones(self.num_envs, bool)}
+        return self._spaces.decode({key: value.numpy() for key, value in decoded.items()}), info
+
+    def _encode(self, actions: Any) -> np.ndarray:
+        """Check and encode actions. Continuous ones are clipped to their bounds, as most environments do."""
+        codec = self._spaces.action
+        try:
+            batches = [self._check(part, layout.pick(actions, path)) for path, part in action_parts(codec).items()]
+        except (TypeError, ValueError, UserError):
+            raise ValueError(
+                f"Expected {self.num_envs} action(s) from {self.single_action_space}, but got {actions!r}."
+            ) from None
+        return codec.join(batches) if isinstance(codec, CompositeActionCodec) else codec.encode(*batches)
+
+    def _check(self, codec: Codec, actions: Any) -> np.ndarray:
+        values = np.asarray(actions, np.float64).reshape(self.num_envs, *codec.shape)
+        whole = codec.field.kind == "vector" or np.array_equal(values, np.rint(values.clip(codec.low, codec.high)))
+        if not (whole and np.isfinite(values).all()):
+            raise ValueError("An action lies outside its space.")
+        return values
+
+
+class LearnedEnv(gym.Env):
+    """A `LearnedVectorEnv` of one copy as a plain `gymnasium.Env`."""
+
+    def __init__(self, copies: LearnedVectorEnv) -> None:
+        self.metadata, self.render_mode = dict(_METADATA), copies.render_mode
+        self.observation_space, self.action_space = copies.single_observation_space, copies.single_action_space
+        self._copies = copies
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._copies.np_random = self.np_random
+        if options and "observation" in options:
+            given = options["observation"]
+            options = {"observation": _batch_of_one(given, self.observation_space)}
+        return self._single(*self._copies.reset(options=options))
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        try:
+            batch = _batch_of_one(action, self.action_space)
+        except UserError:
+            raise ValueError(f"Expected an action from {self.action_space}, but got {action!r}.") from None
+        observations, reward, terminated, truncated, infos = self._copies.step(batch)
+        observation, info = self._single(observations, infos)
+        return observation, float(reward[0]), bool(terminated[0]), bool(truncated[0]), info
+
+    def render(self) -> Any:
+        frames = self._copies.render()
+        return frames and frames[0]
+
+    def _single(self, observations: Any, infos: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        info = {MASK: infos[MASK][0]} if infos else {}
+        return next(iterate(self._copies.observation_space, observations)), info
+
+
+def _batch_of_one(value: Any, space: gym.Space) -> Any:
+    return layout.assemble(space, lambda path, _: [layout.pick(value, path)])

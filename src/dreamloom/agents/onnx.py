@@ -1,0 +1,243 @@
+"""The policy and one step of the world model as ONNX files."""
+
+import contextlib
+import importlib.util
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dreamloom.agents.agent import MODEL, Agent
+from dreamloom.agents.policies.actor import masked
+from dreamloom.agents.simulator import Simulator
+from dreamloom.core.batched import LATENT
+from dreamloom.core.interfaces import Batch, WorldModel
+from dreamloom.data.store import observation_name
+from dreamloom.envs.actions import CompositeActionCodec, action_parts
+from dreamloom.envs.codecs import BoxActionCodec, Codec
+from dreamloom.envs.spaces import Spaces
+from dreamloom.models.joint.model import JointWorldModel
+from dreamloom.models.window import WindowModel
+
+TRACED_BATCH = 2
+PREDICTED = (
+    "its expected reward and the chance that the episode ends. "
+    "An action is one-hot codes, or a vector in [-1, 1]. `noise` is standard normal."
+)
+
+
+class Graph(NamedTuple):
+    """A written file, as the model card describes it."""
+
+    file: str
+    purpose: str
+    ports: list[tuple[str, str, str, str]]  # input or output, name, type, shape
+    difference: float | None  # from torch, where ONNX Runtime is installed
+
+
+class Exportable(nn.Module):
+    """A function of named tensors, each with the batch first."""
+
+    file: str
+    purpose: str
+    outputs: tuple[str, ...]
+    example: dict[str, Tensor]
+
+    def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
+        return self.compute(dict(zip(self.example, values, strict=True)))
+
+    def compute(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+
+class PolicyStep(Exportable):
+    file = "policy.onnx"
+    outputs: tuple[str, ...] = ("action", "value", "next_state")
+    purpose = (
+        "From an observation to the likeliest action, in the environment's units. Pictures are 0 to 255 with channels "
+        "last, and discrete values count from 0. `state` is zero at an episode's start, and then the last `next_state`."
+    )
+
+    def __init__(self, agent: Agent, spaces: Spaces) -> None:
+        super().__init__()
+        self.agent, self.codec, self.parts = agent, spaces.action, nn.ModuleDict(agent.modules)
+        self.example = {}
+        for key, field in agent.spec.observations.items():
+            pixels = torch.randint(256, (TRACED_BATCH, *field.shape)).to(field.dtype)
+            self.example[observation_name(key)] = pixels if field.kind == "image" else field.random(TRACED_BATCH)
+        compact = agent.encoder_info.compact_shape
+        if compact or (agent.encoder_info.object_slots and agent.policy.reads_latents):  # NumPy cannot be traced.
+            self.example = {"latent": torch.rand(TRACED_BATCH, *(compact or agent.autoencoder.latent_shape)).round()}
+            method = "encode_compact" if compact else "encode"
+            self.purpose = (
+                f"From a frame's `latent`, which dreamloom's `run.autoencoder.{method}` gives, to the likeliest "
+                "action. `state` is zero at an episode's start, and then the last `next_state`."
+            )
+        state = agent.initial_state(TRACED_BATCH)
+        self.packed = {}  # the shape of each tensor that is flattened into `state`
+        if compact or isinstance(agent.world_model, JointWorldModel):  # Their state starts at zero, like a policy's.
+            self.packed = {name: value.shape[1:] for name, value in state.items() if value.numel()}
+            state = {"policy": torch.cat([state[name].flatten(1) for name in self.packed], 1)}
+        self.example |= {"state": state.pop("policy")} | state
+        self.model_keys = list(state)
+        actions = (".".join(map(str, ("action", *path))) for path in action_parts(self.codec))
+        self.outputs = (*actions, *self.outputs[1:], *(f"next_{name}" for name in state))
+        if state:
+            self.purpose += " The other inputs begin as the world model's initial state, and then follow `next_…`."
+
+    def compute(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        agent, policy, codec = self.agent, self.agent.policy, self.codec
+        if "latent" in inputs:
+            observation = {LATENT: inputs["latent"]}
+        else:
+            observation = {key: inputs[observation_name(key)] for key in agent.spec.observations}
+        state = inputs["state"]
+        if self.packed:
+            parts = zip(
+                self.packed.items(), state.split([shape.numel() for shape in self.packed.values()], 1), strict=True
+            )
+            inputs = {name: part.reshape(-1, *shape) for (name, shape), part in parts}
+            state = inputs.get("policy", state)
+        features, model_state = agent.observe(observation, inputs) if policy.reads_latents else (observation, {})
+        hidden, state = policy(features, state)
+        action = masked(policy.distribution(hidden), agent.spec.allowed(observation)).mode
+        carried = agent.next_state({"policy": state}, model_state, action)
+        if self.packed:
+            state = torch.cat([carried[name].flatten(1) for name in self.packed], 1)
+        return *_in_units(action, codec), policy.value(hidden), state, *map(carried.__getitem__, self.model_keys)
+
+
+def _in_units(action: Tensor, codec: Codec) -> list[Tensor]:
+    """Convert an action to the environment's units, with one tensor for each part of a Dict or a Tuple."""
+    if isinstance(codec, CompositeActionCodec):
+        return [each for path, values in codec.split(action).items() for each in _in_units(values, codec.parts[path])]
+    if isinstance(codec, BoxActionCodec):
+        action = codec.in_units(action)
+    else:
+        action = action + torch.tensor(codec.low.ravel().astype(np.int64))
+    return [action.reshape(-1, *codec.shape)]
+
+
+class StateStep(Exportable):
+    """`WorldModel.imagine`, with the state's tensors as inputs and outputs."""
+
+    file = "world_model.onnx"
+    outputs: tuple[str, ...] = ("latent", "reward", "termination")
+    purpose = f"From the model's state and an action to the next state, {PREDICTED}"
+
+    def __init__(self, simulator: Simulator) -> None:
+        super().__init__()
+        self.model, action = simulator.model, simulator.ctx.spec.action
+        state = {MODEL + name: value.contiguous() for name, value in simulator.sample_initial(TRACED_BATCH).items()}
+        self.example = state | {"action": action.features(action.random(TRACED_BATCH))} | _noise(self.model)
+        self.outputs += tuple(f"next_{name}" for name in state)
+
+    def compute(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        state = {name.removeprefix(MODEL): value for name, value in inputs.items() if name.startswith(MODEL)}
+        prediction, next_state = self.model.imagine(state, inputs["action"], noise=inputs.get("noise"))
+        return *prediction[:3], *(next_state[name] for name in state)
+
+
+class WindowStep(Exportable):
+    """`start` and `imagine` of a `WindowModel`, so that the caller keeps only latents and actions."""
+
+    file, outputs = StateStep.file, StateStep.outputs
+    purpose = f"From the last latents, and the action taken at each, to the next latent, {PREDICTED}"
+
+    def __init__(self, simulator: Simulator) -> None:
+        super().__init__()
+        self.model, self.dynamics = simulator.model, simulator.agent.modules["world_model"]
+        initial, context, action = simulator.initial_states, self.model.info.context, simulator.ctx.spec.action
+        batch = initial.batch(torch.arange(TRACED_BATCH) % len(initial.latents), context, action.width)
+        taken = action.features(action.random(TRACED_BATCH * context)).unflatten(0, (TRACED_BATCH, context))
+        inputs = {"latents": batch.latents + 0.1 * torch.randn(batch.latents.shape), "actions": taken}
+        inputs |= _noise(self.model)
+        if batch.scene:
+            inputs |= {"mask": torch.ones(batch.mask.shape, dtype=torch.bool)} | batch.scene
+            self.purpose += " `mask` is false for frames from before the episode. The rest is the episode's scene."
+        self.scene = list(batch.scene)
+        self.empty = {name: value for name, value in inputs.items() if not value.numel()}
+        self.example = {name: value.contiguous() for name, value in inputs.items() if value.numel()}
+
+    def compute(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        latents = inputs["latents"]
+        inputs |= {name: value.new_zeros(latents.shape[0], *value.shape[1:]) for name, value in self.empty.items()}
+        actions = inputs["actions"]
+        mask = inputs.get("mask", torch.ones_like(latents[:, :, 0, 0], dtype=torch.bool))
+        context = Batch.context(latents, actions[:, :-1], mask, {name: inputs[name] for name in self.scene})
+        return self.model.imagine(self.model.start(context), actions[:, -1], noise=inputs.get("noise"))[0][:3]
+
+
+class LatentStep(Exportable):
+    """`JointWorldModel.predict`, with the ports of a `WindowStep`."""
+
+    file, outputs, purpose = WindowStep.file, WindowStep.outputs, WindowStep.purpose
+
+    def __init__(self, simulator: Simulator) -> None:
+        super().__init__()
+        self.model, action = simulator.agent.world_model, simulator.ctx.spec.action
+        latents = self.model.features(simulator.sample_initial(TRACED_BATCH))[:, None]
+        taken = action.features(action.random(TRACED_BATCH))[:, None]
+        self.example = {"latents": latents.contiguous(), "actions": taken} | _noise(self.model)
+
+    def compute(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        return self.model.predict(**inputs)[:3]
+
+
+def model_step(simulator: Simulator) -> Exportable:
+    if isinstance(simulator.model, JointWorldModel):
+        return LatentStep(simulator)
+    return (WindowStep if isinstance(simulator.model, WindowModel) else StateStep)(simulator)
+
+
+def _noise(model: WorldModel) -> dict[str, Tensor]:
+    return {"noise": torch.randn(TRACED_BATCH, *model.info.noise_shape)} if model.info.noise_shape else {}
+
+
+@torch.no_grad()
+def write_graph(step: Exportable, folder: Path) -> Graph:
+    """Export with a dynamic batch size, and compare with ONNX Runtime at another size than the traced one."""
+    names, values = list(step.example), tuple(step.example.values())
+    shapes = (tuple({0: "batch"} for _ in values),)
+    step.eval()(*values)  # Frozen networks load at their first use, which must not be traced.
+    with _quiet():
+        program = torch.onnx.export(
+            step, values, input_names=names, output_names=step.outputs, dynamic_shapes=shapes, verbose=False
+        )
+        assert program is not None
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()  # Stack traces, with the paths of this machine.
+        program.save(folder / step.file)
+    values = tuple(torch.cat([value, value[:1]]) for value in values)
+    expected = step(*values)
+    ports = [
+        (side, name, str(value.dtype).removeprefix("torch."), " × ".join(map(str, ["batch", *value.shape[1:]])))
+        for side, pairs in (("in", (names, values)), ("out", (step.outputs, expected)))
+        for name, value in zip(*pairs, strict=True)
+    ]
+    difference = None
+    if importlib.util.find_spec("onnxruntime") and (isinstance(step, PolicyStep) or "noise" in names):
+        runtime = importlib.import_module("onnxruntime")
+        session = runtime.InferenceSession(str(folder / step.file), providers=["CPUExecutionProvider"])
+        found = session.run(None, {name: value.numpy() for name, value in zip(names, values, strict=True)})
+        pairs = zip(found, expected, strict=True)
+        difference = max(float(np.abs(a - b.double().numpy()).max(initial=0)) for a, b in pairs)
+    return Graph(step.file, step.purpose, ports, difference)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Silence the exporter's messages about optional packages and its own internals."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,1 @@
+"""Policies that work with any world model."""

@@ -1,0 +1,76 @@
+"""The actor and critic networks. Their loss is in `losses`."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from dreamloom.agents.policies.cores import FrameStack, Lstm, ObjectStack
+from dreamloom.agents.policies.encoders import LatentEncoder, PixelEncoder
+from dreamloom.config.typed import Count, Length
+from dreamloom.core.batched import Observation
+from dreamloom.core.errors import UserError
+from dreamloom.core.spec import Spec
+from dreamloom.nn.action_heads import ActionHead
+from dreamloom.nn.blocks import RunningMoments, mlp, zeroed
+
+
+class ActorCritic(nn.Module):
+    """An encoder and a core, shared by an actor and a critic whose last layers start at zero."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        latent_shape: tuple[int, int],
+        objects: bool = False,
+        input: Literal["latent", "pixels"] = "latent",
+        core: Literal["feedforward", "lstm"] = "feedforward",
+        frames: Length = 3,
+        width: Count = 256,
+        depth: Length = 2,
+        conv_channels: tuple[Count, ...] = (16, 32, 32),
+        head: Literal["tanh_normal", "normal", "delta"] = "tanh_normal",
+        scale: Literal["state", "independent"] = "state",
+        scale_mapping: str | None = None,
+    ) -> None:
+        super().__init__()
+        if not conv_channels:
+            raise UserError("policy.params.conv_channels must have at least one entry.")
+        self.reads_latents = input == "latent"
+        self.encoder = LatentEncoder(latent_shape) if self.reads_latents else PixelEncoder(spec, conv_channels, width)
+        objects &= self.reads_latents
+        self.stack = ObjectStack(latent_shape, frames) if objects else FrameStack(self.encoder.size, frames)
+        self.inputs = None if objects else RunningMoments((self.stack.size,), rate=0.01, averaged_in_ema=True)
+        self.lstm = Lstm(self.stack.size, width) if core == "lstm" else None
+        size = (self.lstm or self.stack).size
+        self.returns = RunningMoments((), rate=0.01, averaged_in_ema=True)
+        self.head = ActionHead(spec.action, head, scale, scale_mapping)
+        self.actor = nn.Sequential(mlp(size, width, depth), zeroed(nn.Linear(width, self.head.size)))
+        self.critic = nn.Sequential(mlp(size, width, depth), zeroed(nn.Linear(width, 1)))
+
+    def initial_state(self, batch: int) -> Tensor:
+        size = self.stack.state_size + (self.lstm.state_size if self.lstm else 0)
+        return torch.zeros(batch, size, device=self.returns.mean.device)
+
+    def forward(self, observation: Observation, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the hidden features that `distribution` and `value` read, and the next state."""
+        stacked, recent = self.stack(self.encoder(observation).float(), state[:, : self.stack.state_size])
+        stacked = self.inputs(stacked) if self.inputs else stacked
+        if self.lstm is None:
+            return stacked, recent
+        hidden, memory = self.lstm(stacked, state[:, self.stack.state_size :])
+        return hidden, torch.cat([recent, memory], 1)
+
+    def distribution(self, hidden: Tensor) -> Any:
+        return self.head(self.actor(hidden))
+
+    def value(self, hidden: Tensor) -> Tensor:
+        return self.returns.restore(self.critic(hidden)[..., 0].float())
+
+    def adapt(self, hidden: Tensor, returns: Tensor | None) -> Tensor:
+        """Update the input normaliser, and the return normaliser if `returns` are given. Return the returns' std."""
+        if self.training and self.inputs:
+            self.inputs.update(self.inputs.restore(hidden.detach()[..., : self.stack.size]))
+        if self.training and returns is not None:
+            self.returns.update(returns)
+        return self.returns.std

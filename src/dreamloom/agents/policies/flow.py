@@ -1,0 +1,108 @@
+"""A policy that generates chunks of actions by flow matching, as in Diffusion Policy and π0."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dreamloom.agents.policies.cores import FrameStack
+from dreamloom.agents.policies.encoders import LatentEncoder
+from dreamloom.config.typed import Count, Length
+from dreamloom.core.batched import Observation, Start, rows_where
+from dreamloom.core.errors import UserError
+from dreamloom.core.spec import Spec
+from dreamloom.nn.blocks import RunningMoments, masked_mean, mlp, zeroed
+from dreamloom.nn.distributions import Delta, MultiCategorical
+from dreamloom.nn.flow import Flow, Network
+
+SHARPNESS = 50.0  # from a generated one-hot code to logits
+
+
+class FlowPolicy(nn.Module):
+    """Generates `chunk` actions, takes the first `executed` of them, and then generates again.
+
+    The flow generates the standardised residual of a linear regression on the features. That keeps its precision where
+    an action mostly repeats the observation, as a target position does. Discrete actions become one-hot codes.
+    """
+
+    reads_latents = True
+
+    def __init__(
+        self,
+        spec: Spec,
+        latent_shape: tuple[int, int],
+        chunk: Length = 8,
+        executed: Length = 2,
+        frames: Length = 1,
+        width: Count = 256,
+        depth: Length = 2,
+        steps: Length = 4,
+    ) -> None:
+        super().__init__()
+        if executed > chunk:
+            raise UserError(f"policy.params.executed ({executed}) must be at most policy.params.chunk ({chunk}).")
+        self.action, self.chunk, self.executed, self.frames = spec.action, chunk, executed, frames
+        self.flow = Flow(t_eps=0.5, pure_noise_share=0.1, num_steps=steps)
+        self.encoder = LatentEncoder(latent_shape)
+        self.stack, size = FrameStack(self.encoder.size, frames), chunk * spec.action.width
+        self.inputs, self.residuals, self.returns = (
+            RunningMoments(shape, rate=0.01, averaged_in_ema=True) for shape in ((self.stack.size,), (size,), ())
+        )
+        self.regression = zeroed(nn.Linear(self.stack.size, size))
+        self.trunk = nn.Sequential(mlp(self.stack.size, width, depth), nn.Linear(width, width))
+        self.noisy_input = nn.Linear(size + 1, width, bias=False)
+        self.denoiser = nn.Sequential(nn.SiLU(), mlp(width, width, 1), zeroed(nn.Linear(width, size)))
+        self.critic = nn.Sequential(mlp(self.stack.size, width, depth), zeroed(nn.Linear(width, 1)))
+
+    def initial_state(self, batch: int) -> Tensor:
+        """The frame stack's state, and a queue of actions, each behind a flag that it is there."""
+        size = self.stack.state_size + self.executed * (1 + self.action.width)
+        return torch.zeros(batch, size, device=self.returns.mean.device)
+
+    def forward(self, observation: Observation, state: Tensor, noisy: bool = False) -> tuple[Tensor, Tensor]:
+        """Return the features followed by the action, and the next state. Unless `noisy`, the flow starts at zero."""
+        features, recent = self.stack(self.encoder(observation).float(), state[:, : self.stack.state_size])
+        queue = state[:, self.stack.state_size :].unflatten(1, (self.executed, -1))
+        new = F.pad(self.generate(features, noisy)[:, : self.executed], (1, 0), value=1.0)
+        queue = rows_where(queue[:, 0, 0] > 0, queue, new)
+        rest = F.pad(queue[:, 1:], (0, 0, 0, 1)).flatten(1)
+        return torch.cat([features, queue[:, 0, 1:]], 1), torch.cat([recent, rest], 1)
+
+    def distribution(self, hidden: Tensor) -> Any:
+        action = hidden[..., self.stack.size :]
+        return MultiCategorical(SHARPNESS * action, self.action.classes) if self.action.classes else Delta(action)
+
+    def value(self, hidden: Tensor) -> Tensor:
+        return self.returns.restore(self.critic(self.inputs(hidden[..., : self.stack.size]))[..., 0].float())
+
+    def features(self, history: Start) -> Tensor:
+        """Return the frame stack's output at the last of a world model's recent frames."""
+        state = self.initial_state(len(history.mask))[:, : self.stack.state_size]
+        for t in range(history.mask.shape[1])[-self.frames :]:
+            latent = self.encoder({key: frames[:, t] for key, frames in history.frames.items()})
+            features, advanced = self.stack(latent.float(), state)
+            state = rows_where(history.mask[:, t], advanced, state)
+        return features
+
+    def generate(self, features: Tensor, noisy: bool) -> Tensor:
+        """Return a chunk [B, chunk, A] of action features."""
+        inputs = self.inputs(features)
+        base = self.regression(inputs).float()
+        residual = self.flow.sample(self._network(inputs), torch.randn_like(base) if noisy else torch.zeros_like(base))
+        return (base + self.residuals.restore(residual)).clamp(-1, 1).unflatten(1, (self.chunk, -1))
+
+    def losses(self, features: Tensor, chunks: Tensor, known: Tensor) -> dict[str, Tensor]:
+        """Return the terms for imitating `chunks` [B, chunk, A] where they are `known`."""
+        if self.training:
+            self.inputs.update(features)
+        inputs, known = self.inputs(features), known.flatten(1)
+        residual = (chunks.flatten(1) - self.regression(inputs).float()) * known
+        if self.training:
+            self.residuals.update(residual)
+        errors = self.flow.loss(self._network(inputs), self.residuals(residual.detach()))[0]
+        return {"flow": masked_mean(errors, known), "regression": masked_mean(residual.square(), known)}
+
+    def _network(self, inputs: Tensor) -> Network:
+        condition = self.trunk(inputs)
+        return lambda x_t, t: self.denoiser(condition + self.noisy_input(torch.cat([x_t, t], 1)))

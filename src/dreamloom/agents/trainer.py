@@ -1,0 +1,239 @@
+"""Running an algorithm's stages, from wherever a run stands."""
+
+import logging
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from dreamloom.agents.agent import Agent
+from dreamloom.agents.algorithms.pooled import Pooled
+from dreamloom.agents.algorithms.schedule import Schedule, Stage, TrainerState
+from dreamloom.agents.collector import Collector
+from dreamloom.agents.context import RunContext
+from dreamloom.agents.evaluation.evaluator import Evaluator
+from dreamloom.agents.latents import LatentCacheWriter
+from dreamloom.config.schema import SECTIONS
+from dreamloom.config.updates import update_config
+from dreamloom.core.errors import UserError
+from dreamloom.core.interfaces import ModelInfo
+from dreamloom.core.spec import Spec
+from dreamloom.data.store import EpisodeStore
+from dreamloom.envs.real import RealEnv
+from dreamloom.models.registry import find_algorithm
+from dreamloom.report.formatting import number
+from dreamloom.report.progress import Pace, Progress
+from dreamloom.training.loop import Loop
+
+logger = logging.getLogger(__name__)
+
+LABELS = {
+    "explore": "playing at random",
+    "collect": "playing",
+    "model_free": "learning in the real environment",
+    "calibrate": "measuring the observations",
+}
+
+
+class AgentTrainer:
+    """Online, rank 0 has the `env` and writes the episode store, and all ranks read it and share every update.
+
+    Offline, the store already holds all episodes.
+    """
+
+    def __init__(self, ctx: RunContext, agent: Agent, env: RealEnv | None, loop: Loop, progress: Progress) -> None:
+        self.ctx, self.config, self.agent, self.loop, self.progress = ctx, ctx.config, agent, loop, progress
+        self.store, self.online = EpisodeStore(ctx.path / "episodes"), not self.config.dataset.is_set
+        if self.online:
+            self.store.rewind(0)
+        options = {
+            key: getattr(self.config.agent, key) for key in ("clip_rewards", "recency", "early_share", "life_ends")
+        }
+        self.replay = ctx.make_replay(self.store, agent, **options)
+        self.algorithm = algorithm = find_algorithm(self.config)(self.config, agent, self.replay)
+        self.learners = {
+            each.name: loop.add(each, update_config(self.config, SECTIONS.get(each.name, "policy")))
+            for each in algorithm.objectives()
+        }
+        if missing := agent.modules.keys() - self.learners.keys():
+            raise UserError(f"agent.algorithm has no objective named {', '.join(sorted(missing))}. Add one for each.")
+        algorithm.targets = {name: learner.ema.module for name, learner in self.learners.items()}
+        algorithm.target = agent.with_modules(algorithm.targets)
+        self.latents = LatentCacheWriter(algorithm.target, self.replay, loop.dist)
+        self.replay.read_whole_latents = self.replay.read_latents
+        self.replay.read_latents = self.replay.read_latents and self.latents.read
+        self.collector, self._unwritten_steps = None, 0
+        if env is not None:
+            behaviour = algorithm.target.with_modules({"policy": agent.policy})  # the online policy on EMA features
+            self.collector = algorithm.collector = Collector(env, self.store, behaviour, self.config.env.steps)
+            self.collector.on_episode = lambda score, length: self._log("episode", {"return": score, "length": length})
+            loop.track("experience", self.collector)
+        info = agent.world_model.info if agent.world_model is not None else ModelInfo()
+        self.schedule, self.position = Schedule(algorithm.stages, info.update_seconds), TrainerState()
+        algorithm.position = self.position
+        self._timer = (0, 0.0)  # the stage's counter and the time, when its pace was last recorded
+        loop.track("position", self.position)
+        loop.track("latents", self.latents)
+        if isinstance(algorithm, Pooled):
+            loop.track("algorithm", algorithm)
+        loop.describe = lambda: {"spec": ctx.spec.to_json(), "env_steps": self.steps}
+        loop.on_tick = self._show
+
+    @property
+    def steps(self) -> int:
+        return self.collector.steps if self.collector else self.store.transitions + self._unwritten_steps
+
+    def resume(self, state: dict[str, Any]) -> None:
+        if self.ctx.spec != Spec.from_json(state["spec"]):
+            raise UserError("The environment's spaces differ from those of the stored run. Train into a new --out.")
+        if not self.online and self.steps != state["env_steps"]:
+            raise UserError(
+                f"{self.store.path} holds {self.steps:,} steps where the checkpoint expects {state['env_steps']:,}. "
+                "Restore it from a copy, or train into a new --out."
+            )
+        logger.info("Resuming from step %d, in round %d", state["env_steps"], state["position"]["round"])
+        self.loop.restore(state)
+        self._sync_store()
+
+    def run(self) -> None:
+        position, unsaved = self.position, False
+        with self.loop.saving_on_signals():
+            while stages := self.algorithm.stages(position.round, position.round_steps):
+                for stage in stages[position.stage :]:
+                    if stage.amount or position.stage_start is not None:
+                        self._run_stage(stage)
+                        self.loop.end_stage(stage.name, self._clock())
+                    position.stage, position.stage_start = position.stage + 1, None
+                self._end_round()
+                unsaved = True
+            if unsaved:
+                if self.collector:
+                    self.store.keep_ahead()
+                self.latents.release()
+                self.loop.save()
+        self.latents.remove_stale()
+
+    def _run_stage(self, stage: Stage) -> None:
+        if self.position.stage_start is None:
+            self.position.stage_start = self._counter(stage)
+            if stage.saves:
+                self.loop.save()
+        goal = self.position.stage_start + stage.amount
+        self._restart_timer(stage)
+        self.replay.refresh()
+        if stage.call:
+            stage.call()
+            return
+        if stage.reads_latents:
+            self._encode(stage)
+        if not stage.collect:
+            self._update(stage, lambda: self._counter(stage) < goal)
+            return
+        if self.collector:
+            self._collect(self.collector, stage, min(goal, self.config.env.steps))
+        while self.loop.dist.gather(False)[0]:  # The other ranks tick once for each step of rank 0.
+            self.loop.tick()
+        self._sync_store()
+
+    def _update(self, stage: Stage, more: Callable[[], bool]) -> None:
+        first, *others = (self.learners[name] for name in stage.objectives)
+
+        def update_others() -> None:
+            for learner in others:
+                self.loop.update(learner, more)
+
+        self.loop.fit(first, more, update_others)
+
+    def _collect(self, collector: Collector, stage: Stage, goal: int) -> None:
+        def more() -> bool:
+            return collector.steps + collector.num_envs <= goal
+
+        if more():
+            collector.recorder.cache = self.latents.cache
+            collector.prepare(encode=stage.reads_latents)
+            self._restart_timer(stage)
+        if stage.collect == "loss":
+            self._update(stage, more)
+        while more():
+            if stage.collect == "random":
+                collector.explore(self.config.agent)
+            else:
+                collector.act()
+            self.loop.dist.gather(True)
+            self.loop.tick()
+        collector.recorder.flush()
+
+    def _encode(self, stage: Stage) -> None:
+        show, encoded = Pace(self.progress, "encoding frames", self.loop.seconds), False
+
+        def tick(done: int, total: int) -> None:
+            nonlocal encoded
+            encoded = True
+            show(done, total)
+            self._restart_timer(stage)
+            if self.loop.dist.size == 1:  # `tick` is a collective call, and the other ranks wait while rank 0 encodes.
+                self.loop.tick()
+
+        self.latents.update(tick)
+        if encoded:
+            self.loop.end_stage("encoding", self._clock())
+
+    def _sync_store(self) -> None:
+        """Make the other ranks see the chunks that rank 0 has written."""
+        chunks, steps = self.loop.dist.gather((self.store.chunks, self.steps))[0]
+        if not self.loop.dist.is_main:
+            self.store.follow(chunks)
+            self._unwritten_steps = steps - self.store.transitions
+
+    def _end_round(self) -> None:
+        position, clock = self.position, self._clock()
+        self.replay.refresh()
+        if self.agent.policy is not None:
+            real = self.replay.mean_return(position.round_rows, self.config.agent.horizon) if self.collector else None
+            if self.agent.world_model is not None:
+                self.latents.update()
+            self._log("round", ({} if real is None else {"real_return": real}) | self.algorithm.round_metrics())
+        interval = self.config.eval.eval_interval
+        due = interval and position.round_steps // interval < clock // interval
+        if due and self.loop.dist.is_main and self.algorithm.stages(position.round + 1, clock):
+            scores = Evaluator(self.ctx, self.algorithm.target).evaluate()
+            self._log("eval", {name: value for name, value in scores.items() if isinstance(value, int | float)})
+            self.loop.end_stage("evaluation", clock)
+        position.load_state_dict(vars(TrainerState(position.round + 1, clock, self.store.rows)))
+
+    def _counter(self, stage: Stage) -> int:
+        """Return the count that a stage's amount adds to: environment steps, or its first objective's updates."""
+        if stage.collect:
+            return self.steps
+        return self.learners[stage.objectives[0]].updates if stage.objectives else 0
+
+    def _clock(self) -> int:
+        """Return the step at which rounds are logged: environment steps, or offline the last objective's updates."""
+        return self.steps if self.online else list(self.learners.values())[-1].updates
+
+    def _log(self, task: str, values: dict[str, float]) -> None:
+        self.loop.log.write(task, self._clock(), values | {"seconds": self.loop.seconds})
+
+    def _restart_timer(self, stage: Stage) -> None:
+        self._timer = (self._counter(stage), time.monotonic())
+
+    def _show(self) -> None:
+        position = self.position
+        stages = self.algorithm.stages(position.round, position.round_steps)
+        if position.stage_start is None or not stages:
+            return
+        stage = stages[position.stage]
+        counter = self._counter(stage)
+        self.schedule.record(stage.name, counter - self._timer[0], time.monotonic() - self._timer[1])
+        self._restart_timer(stage)
+        if self.progress.due:
+            last_round, seconds_left = self.schedule.remaining(position, counter - position.stage_start) or ("…", None)
+            label = LABELS.get(stage.name, f"training the {stage.name.replace('_', ' ')}")
+            status = f"round {position.round}/{last_round}: {label}"
+            if self.collector:
+                scores = self.collector.recent_scores
+                score = f"score {number(statistics.fmean(scores))}" if scores else "no score yet"
+                status += f" · {self.steps:,} steps · {score}"
+            elif stage.objectives:
+                status += f" · update {counter:,}"
+            self.progress.show(status, self.loop.seconds, seconds_left)

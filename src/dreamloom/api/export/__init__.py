@@ -1,1 +1,0 @@
-"""A run as a small folder to share."""

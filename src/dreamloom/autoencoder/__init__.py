@@ -1,1 +1,0 @@
-"""Stage 1: autoencoders between observations and latents."""

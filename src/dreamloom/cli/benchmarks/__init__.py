@@ -1,0 +1,1 @@
+"""The commands `atari100k` and `control100k`."""

@@ -1,0 +1,91 @@
+"""Stable-Baselines3 as a baseline, on the same fields and actions as a run's own agent."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from dreamloom.agents.evaluation.episodes import Player, first_observation
+from dreamloom.core.batched import Observation, Step, rows_where
+from dreamloom.core.seeds import derive_seed
+from dreamloom.core.spec import Spec
+from dreamloom.envs.old_gym import import_without_notice
+from dreamloom.envs.real import RealEnv
+
+STACKED_FRAMES = 3
+SAC_BUFFER_SIZE = 1_000_000  # its default
+
+
+def import_sb3() -> Any:
+    return import_without_notice("stable_baselines3", "control100k", "--baseline")
+
+
+def train_sb3(make_env: Callable[[int, int], RealEnv], seed: int, steps: int, has_time: Callable[[], bool]) -> Any:
+    """Train SAC, or PPO for discrete actions, with default hyperparameters, for `steps` or while `has_time()`."""
+    sb3 = import_sb3()
+    with closing(make_env(1, derive_seed(seed, "training"))) as env:
+        spec = env.spaces.spec
+        arguments = ("CnnPolicy" if spec.cameras else "MlpPolicy", SingleEnv(env))
+        if spec.action.kind == "discrete":
+            model = sb3.PPO(*arguments, seed=seed, device="cpu")
+        else:  # A buffer that holds every step acts like a larger one, which for pixels would not fit in memory.
+            model = sb3.SAC(*arguments, buffer_size=min(steps, SAC_BUFFER_SIZE), seed=seed, device="cpu")
+        model.set_logger(sb3.common.logger.Logger(None, []))  # The default one leaves a temporary folder behind.
+        return model.learn(steps, lambda *_: model.num_timesteps < steps and has_time())
+
+
+def sb3_player(model: Any, deterministic: bool) -> Player:
+    def play(env: RealEnv) -> Iterator[Step]:
+        spec = env.spaces.spec
+        inputs = _inputs(spec, first_observation(env))
+        while True:
+            action = model.predict(inputs.numpy(force=True), deterministic=deterministic)[0]
+            yield (step := env.step(torch.as_tensor(action).view(env.num_envs, -1)))
+            inputs = rows_where(step.first, _inputs(spec, step.observation), _inputs(spec, step.observation, inputs))
+
+    return play
+
+
+class SingleEnv(gym.Env):
+    """Adapts a `RealEnv` of one copy to Gymnasium. The copy resets itself, so `reset` only restarts the frame stack."""
+
+    def __init__(self, env: RealEnv) -> None:
+        self._env, self._spec = env, env.spaces.spec
+        self._observation = first_observation(env)
+        self._inputs = _inputs(self._spec, self._observation)
+        shape, action = tuple(self._inputs.shape[1:]), self._spec.action
+        pictures = bool(self._spec.cameras)
+        self.observation_space = (
+            gym.spaces.Box(0, 255, shape, np.uint8) if pictures else gym.spaces.Box(-np.inf, np.inf, shape)
+        )
+        discrete = action.kind == "discrete"
+        self.action_space = (
+            gym.spaces.MultiDiscrete([*action.classes]) if discrete else gym.spaces.Box(-1, 1, action.shape)
+        )
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._inputs = _inputs(self._spec, self._observation)
+        return self._inputs[0].numpy(force=True), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        step = self._env.step(torch.as_tensor(action).view(1, -1))
+        self._observation = step.observation
+        self._inputs = _inputs(self._spec, step.final or step.observation, self._inputs)
+        return self._inputs[0].numpy(force=True), float(step.reward), bool(step.terminated), bool(step.truncated), {}
+
+
+def _inputs(spec: Spec, observation: Observation, previous: Tensor | None = None) -> Tensor:
+    """Return the concatenated features [B, D], or the last frames [B, STACKED_FRAMES·C, H, W] if there are cameras.
+
+    `previous` is the result for the step before. Without it, the first frame fills the stack.
+    """
+    if not spec.cameras:
+        return torch.cat([field.features(observation[key]) for key, field in spec.observations.items()], 1)
+    frame = torch.cat([observation[key] for key in spec.cameras], 3).permute(0, 3, 1, 2)
+    if previous is None:
+        return frame.repeat(1, STACKED_FRAMES, 1, 1)
+    return torch.cat([previous[:, frame.shape[1] :], frame], 1)

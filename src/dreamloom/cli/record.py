@@ -1,0 +1,93 @@
+"""Recording episodes of a random or a trained policy into an episode store."""
+
+import dataclasses
+import logging
+import statistics
+from contextlib import closing
+from pathlib import Path
+
+from dreamloom import api as load
+from dreamloom.agents.agent import Agent
+from dreamloom.agents.collector import Collector, replaced_keys
+from dreamloom.agents.run import AgentRun
+from dreamloom.config.checks import check_settable, checked
+from dreamloom.config.layers import Layer, Overrides, apply_layer, changed_keys, interpolate, parse_overrides
+from dreamloom.config.resolve import origin_of, resolve
+from dreamloom.config.schema import Config
+from dreamloom.core.devices import choose_device
+from dreamloom.core.errors import UserError
+from dreamloom.core.seeds import derive_seed, seeded
+from dreamloom.core.spec import Spec
+from dreamloom.data.store import EpisodeStore
+from dreamloom.envs.atari import find_rom
+from dreamloom.envs.make import make_real_env
+from dreamloom.report.formatting import number
+from dreamloom.report.progress import Pace, showing
+from dreamloom.training.folders import STORE, writing
+from dreamloom.training.trust import mark_trusted
+
+logger = logging.getLogger(__name__)
+
+SETTABLE = ("env.*", "training.global_seed", "training.image_size", "training.device", "agent.*_hold")
+
+
+def record(
+    env_id: str, out: Path, overrides: Overrides, episodes: int | None, policy: Path | None, trust_code: bool
+) -> str:
+    """Add `env.steps` steps, or else whole `episodes`, to the store at `out`, and return a summary."""
+    run = load(policy, trust_code=trust_code) if policy else None
+    if run is not None and not (isinstance(run, AgentRun) and run.policy):
+        raise UserError(f"The run in {policy} is of the recipe '{run.config.recipe}', which has no policy.")
+    recipe = "atari" if find_rom(env_id) else "control-imagination"  # the one that learns from the store
+    base = run.config if run else resolve({"recipe": recipe}, {"env": {"id": env_id}}, False)
+    layer: Layer = apply_layer({"env": {"id": env_id, "num_envs": 1}}, interpolate(parse_overrides(overrides)))
+    config: Config = checked(apply_layer(dataclasses.asdict(base), layer))
+    check_settable(base, config, SETTABLE, "Recording does not use")
+    if replaced := set(replaced_keys(config)) & set(changed_keys(base, config)):
+        raise UserError(f"agent.longest_hold takes the place of {replaced.pop()}. Add agent.longest_hold=null.")
+    device = run.ctx.device if run else choose_device("cpu")
+    with (
+        showing() as progress,
+        writing(out, STORE),
+        closing(make_real_env(config, config.env.num_envs, 0, device)) as env,
+    ):
+        if run or (out / "store.json").exists():
+            env.spaces.read_as(run.ctx.spec if run else EpisodeStore(out).spec)
+        if run and not _fits(env.spaces.spec, run.ctx.spec):
+            raise UserError(f"'{env_id}' has other observations or actions than the policy in {policy} was trained on.")
+        store = EpisodeStore.create(out, env.spaces.spec, origin_of(config))
+        store.require_undamaged()
+        if store.spec != env.spaces.spec or store.origin != origin_of(config):
+            raise UserError(f"{out} holds episodes of another environment or other settings. Use another --out.")
+        mark_trusted(config)
+        env.spaces.announce()
+        env.seed = derive_seed(config.training.global_seed, "recording", store.chunks)
+        agent = run.agent if run else Agent(store.spec, device, {})
+        collector, before = Collector(env, store, agent, config.env.steps), store.transitions
+        scores: list[float] = []
+        collector.on_episode = lambda score, length: scores.append(score)
+        pace = Pace(progress, "recording episodes" if episodes else "recording steps")
+        goal = episodes or config.env.steps
+        try:
+            with seeded(env.seed):
+                collector.prepare()
+                while (done := len(scores) if episodes else collector.steps - before) < goal:
+                    if run:
+                        collector.act()
+                    else:
+                        collector.explore(config.agent)
+                    pace(done, goal)
+        finally:
+            collector.recorder.flush(beginnings=False)
+            store.sync()
+    score = f", with a mean score of {number(statistics.fmean(scores))}" if scores else ""
+    return (
+        f"Recorded {store.transitions - before:,} steps and {len(scores)} whole episode(s){score}. "
+        f"{out} now holds {store.transitions:,} steps."
+    )
+
+
+def _fits(own: Spec, learnt: Spec) -> bool:
+    """Whether the specs agree, and the action bounds too, since stored actions are scaled by them."""
+    ranges = [[spec.spaces["action"].get(key) for key in ("low", "high", "spaces")] for spec in (own, learnt)]
+    return own == learnt and ranges[0] == ranges[1]

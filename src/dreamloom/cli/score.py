@@ -1,0 +1,52 @@
+"""The command `score`, which ranks policies in a run's simulator."""
+
+import copy
+import inspect
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from dreamloom import api as load
+from dreamloom.agents.run import AgentRun
+from dreamloom.core.errors import UserError
+from dreamloom.core.imports import import_function
+from dreamloom.report.progress import Pace, showing
+from dreamloom.report.ranking import ranked
+
+RANDOM = "random"
+
+
+def score_policies(path: str, names: Sequence[str], episodes: int, seed: int, trust_code: bool) -> dict[str, Any]:
+    """Play each policy from the same starts, with the same noise."""
+    run = load(path, trust_code=trust_code)
+    if not isinstance(run, AgentRun):
+        raise UserError(f"{path} is a run of the recipe '{run.config.recipe}', which has no simulator to score in.")
+    if not run.simulator.initial_states.rewarded:
+        raise UserError(f"The recordings of {path} have no rewards. Add some with 'dreamloom data label --goal'.")
+    policies, scores = {name: _policy(name, run, seed, trust_code) for name in names}, {}
+    with showing() as progress:
+        pace = Pace(progress, "scoring policies")
+        for done, (name, policy) in enumerate(policies.items()):
+            pace(done, len(policies))
+            try:
+                scores[name] = run.score(policy, episodes, seed)
+            except ValueError as error:
+                raise UserError(f"The policy {name} failed: {error}") from error
+    return {"episodes": episodes, "policies": ranked(scores)}
+
+
+def _policy(name: str, run: AgentRun, seed: int, trust_code: bool) -> Callable[[Any], Any]:
+    if name == RANDOM:
+        space = copy.deepcopy(run.ctx.spaces.action_space)
+        space.seed(seed)
+        return lambda observation: space.sample()
+    if ":" in name and not (name.startswith("hf:") or Path(name).exists()):
+        found = import_function(name, "A policy")
+        return cast(Any, found)() if inspect.isclass(found) else found
+    other = load(name, trust_code=trust_code)
+    if not isinstance(other, AgentRun):
+        raise UserError(f"{name} is not an agent, so it has no policy to score.")
+    own, theirs = run.ctx.spec, other.ctx.spec
+    if (theirs.observations, theirs.action) != (own.observations, own.action):
+        raise UserError(f"{name} has {theirs.describe()}, but the simulator of {run.path} has {own.describe()}.")
+    return other.make_policy(seed=seed)

@@ -1,0 +1,114 @@
+"""Resampling cameras and action tables of different rates onto one sequence of frames."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from dreamloom.datasets.files import Unreadable
+from dreamloom.datasets.recordings.recording import LAST_ACTIONS, ReaderContext, Recording, Steps
+from dreamloom.datasets.recordings.tables import ActionTable
+from dreamloom.datasets.recordings.video import Timeline, Videos
+
+MAX_ACTIONS_PER_STEP = 8
+MISMATCH = 0.1  # the largest relative difference between two durations that still match
+
+
+def from_videos(
+    timelines: Mapping[str, Timeline], table: ActionTable | None, videos: Videos, reading: ReaderContext
+) -> Recording:
+    """Return an episode resampled to a constant rate: `dataset.params.fps`, or else that of the slowest camera."""
+    shortest, longest = (pick(timelines.values(), key=lambda each: each.times[-1]) for pick in (min, max))
+    slowest = min(timelines.values(), key=lambda each: each.fps)
+    seconds, fps = shortest.times[-1], reading.params.fps or slowest.fps
+    if longest.times[-1] - seconds > max(MISMATCH * seconds, 2.5 / slowest.fps):
+        reason = f"it lasts {seconds:.1f} s, and {longest.path.name} of the same episode {longest.times[-1]:.1f} s"
+        raise Unreadable(shortest.path, f"{reason}. If each file is an episode, set dataset.params.episodes=files")
+    times = even_times(seconds + 0.5 / max(slowest.fps, fps), fps)
+    if len(times) < 2:
+        raise Unreadable(shortest.path, f"it is too short for two frames at {fps:g} a second")
+    cameras = {name: videos.camera(name, each, each.nearest(times)) for name, each in timelines.items()}
+    recording = Recording(len(times), cameras, fps=fps, text=table.text if table else "")
+    recording.files = [each.path for each in timelines.values()]
+    if table and table.rows:
+        recording.steps = steps_at(table, _row_times(table, table.rows, slowest, reading), times)
+        for name, values in table.vectors.items():
+            row_times = _row_times(table, len(values), slowest, reading)
+            recording.steps.vectors[name] = values[_latest_rows(row_times, times)]
+    return recording
+
+
+def even_times(seconds: float, fps: float) -> np.ndarray:
+    return np.arange(int(seconds * fps) + 1) / fps
+
+
+def steps_at(table: ActionTable, row_times: np.ndarray, times: np.ndarray) -> Steps:
+    """Return the actions and rewards of the steps between the frames at `times`.
+
+    Several actions within one step are concatenated, and its rewards are summed. A reward from after the last frame
+    is added to the last step, so the return is unchanged.
+    """
+    period, row_period = times[1] - times[0], _period(row_times, times[1] - times[0])
+    count = int(np.clip(round(period / row_period), 1, MAX_ACTIONS_PER_STEP))
+    rows = _latest_rows(row_times, times[:-1, None] + period * np.arange(count) / count, period / count)
+    steps = Steps({name: values[rows].reshape(len(rows), -1) for name, values in table.actions.items()})
+    steps.actions_per_step = count
+    used, late = len(np.unique(rows)), int((row_times[rows.max() + 1 :] > times[-1] - period / count / 2).sum())
+    table.account.use("rows", "steps", count=used)
+    table.account.skip("rows", LAST_ACTIONS, count=late)
+    between = len(row_times) - used - late
+    table.account.skip("rows", "actions between those sampled, whose rewards are kept", count=between)
+    if table.rewards is not None:
+        rewards = table.rewards[: len(row_times)]
+        step = np.searchsorted(times, row_times[: len(rewards)] + 0.49 * min(period, row_period), "right") - 1
+        steps.rewards = np.bincount(step.clip(0, len(rows) - 1), rewards, len(rows))
+    steps.terminated = table.terminated
+    return steps
+
+
+def _latest_rows(row_times: np.ndarray, times: np.ndarray, period: float = np.inf) -> np.ndarray:
+    """Return the index of the latest row at each time, counting rows that are less than half a period late."""
+    slack = 0.49 * min(_period(row_times, 0.0), period)
+    return (np.searchsorted(row_times, times + slack, "right") - 1).clip(0)
+
+
+def _period(times: np.ndarray, default: float) -> float:
+    gaps = np.diff(times)
+    return float(np.median(gaps[gaps > 0])) if (gaps > 0).any() else default
+
+
+def _fitting_unit(times: np.ndarray, duration: float) -> float:
+    """Return ms, µs, ns or Excel's day in seconds if the times then span about `duration`, and otherwise 1."""
+    return next((unit for unit in (1e-3, 1e-6, 1e-9, 86400) if 0.5 < np.ptp(times) * unit / duration < 2), 1.0)
+
+
+def _row_times(table: ActionTable, rows: int, video: Timeline, reading: ReaderContext) -> np.ndarray:
+    """Return the time of each of the first `rows` rows, in seconds from the video's first frame."""
+    duration, rate = video.times[-1], reading.params.action_rate or table.rate
+    frames, ticks = len(video.times), np.append(video.times, duration + 1 / video.fps)
+    if table.times is not None and len(table.times) - rows in (0, 1):
+        times = table.times[:rows] * (table.time_unit or _fitting_unit(table.times, duration))
+        times = times - times[0] if abs(times[0]) > duration else times  # Wall-clock times start anywhere.
+    elif table.frames is not None and len(table.frames) - rows in (0, 1):
+        numbers = table.frames[:rows] - (table.frames[0] == 1 and rows >= frames - 1)
+        times = np.interp(numbers, np.arange(frames + 1), ticks) + (numbers - frames).clip(0) / video.fps
+    elif rate and rows == table.rows:
+        times = np.arange(rows) / rate
+        if 0 < len(table.gaps) < rows - 1:  # An empty line after every row is only the file's line ending.
+            reading.warn(f"{table.path}: {table.gaps[0]} is empty. If it lacks an action, the later ones are early.")
+    else:
+        count = max(-(-rows // frames), 1)
+        if table.gaps and count * (frames - 1) <= rows + len(table.gaps) <= count * frames:
+            advice = "Fill it in or delete it, or add a column 'frame'"
+            raise Unreadable(table.path, f"{table.gaps[0]} is empty, and may stand for a missing action. {advice}")
+        if rows < count * (frames - 1):
+            reason = f"its {rows} rows do not match the {frames} frames of {video.path.name}"
+            advice = "Give one row a frame or a whole number of them, add a column 'time' in seconds"
+            raise Unreadable(table.path, f"{reason}. {advice}, or set dataset.params.action_rate")
+        return np.interp(np.arange(rows) / count, np.arange(frames + 1), ticks)
+    if (backward := np.diff(times) < 0).any():
+        raise Unreadable(table.path, f"its time runs backward in data row {backward.argmax() + 2}")
+    slack = max(MISMATCH * duration, 1.5 * _period(times, 0.0), 1.5 / video.fps)
+    if times[0] > slack or abs(times[-1] - duration) > slack:
+        reason = f"its rows run from {times[0]:.2f} to {times[-1]:.2f} s, which does not match {video.path.name}"
+        raise Unreadable(table.path, f"{reason}, whose frames run from 0 to {duration:.2f} s")
+    return times

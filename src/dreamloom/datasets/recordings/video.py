@@ -1,0 +1,189 @@
+"""Frames from video files, chosen by their timestamps."""
+
+import re
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from dreamloom.datasets.files import Unreadable, as_unreadable, check_fetched, is_lfs_pointer
+from dreamloom.datasets.recordings.recording import LONGEST_SIDE, Camera, Size, check_size
+
+SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".mkv", ".webm", ".avi", ".flv", ".wmv", ".asf", ".ogv"),
+    *(".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts", ".mxf", ".dv", ".y4m", ".nut", ".ivf"),
+)
+# FFmpeg finds the format from the content, and playlists and the like would make it open other files or addresses.
+_OPTIONS = {
+    "format_whitelist": "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,mxf,dv,yuv4mpegpipe,nut,ivf",
+    "protocol_whitelist": "file",
+    "max_pixels": str((LONGEST_SIDE + 64) ** 2),
+}
+MAX_REPEATS = 100  # frames after resampling, for each frame in the file
+SEEK_FRAMES = 300  # Up to this many unwanted frames are decoded rather than sought past.
+
+
+class Timeline(NamedTuple):
+    """A video's frame times and shape, read from its packets and its first frame."""
+
+    path: Path
+    shape: tuple[int, int, int]  # upright, in square pixels
+    quarter_turns: int
+    codec: str
+    stamps: np.ndarray  # each frame's time in `unit` seconds, ascending
+    unit: float
+    stamped: bool  # false where frames have no times of their own and are counted instead
+
+    @property
+    def times(self) -> np.ndarray:
+        return self.times_of(slice(None))
+
+    def times_of(self, numbers: np.ndarray | slice) -> np.ndarray:
+        """Return the times of these frames, in seconds from the first frame."""
+        return (self.stamps[numbers] - self.stamps[0]) * self.unit
+
+    @property
+    def fps(self) -> float:
+        """The mean frame rate if the frames are evenly spaced, and otherwise the median rate."""
+        times = self.times
+        mean = times[-1] / (len(times) - 1)
+        gaps = np.diff(times)
+        even = np.abs(times / mean - np.arange(len(times))).max() < 0.5 and gaps.max() < 1.75 * mean
+        return float(1 / (mean if even else np.median(gaps)))
+
+    def nearest(self, times: np.ndarray) -> np.ndarray:
+        """Return the indices of the frames nearest to these times."""
+        wanted = self.stamps[0] + times / self.unit
+        after = self.stamps.searchsorted(wanted.astype(np.int64), "right").clip(1, len(self.stamps) - 1)
+        return after - (wanted - self.stamps[after - 1] <= self.stamps[after] - wanted)
+
+
+class Videos:
+    """The open files of one data set. Consecutive episodes in a file are decoded in one pass."""
+
+    def __init__(self) -> None:
+        self._timelines: dict[Path, Timeline] = {}
+        self._decoders: dict[str, _Decoder] = {}
+
+    def timeline(self, path: Path) -> Timeline:
+        if path not in self._timelines:
+            with as_unreadable(path, av.FFmpegError), _open(path) as container:
+                self._timelines[path] = _probe(path, container)
+        return self._timelines[path]
+
+    def camera(self, name: str, timeline: Timeline, numbers: np.ndarray) -> Camera:
+        """Return a camera of the frames with these indices, which must not decrease."""
+
+        def frames(size: Size) -> Iterator[np.ndarray]:
+            decoder = self._decoders.pop(name, None)
+            with as_unreadable(timeline.path, av.FFmpegError):
+                if decoder is None or decoder.timeline is not timeline or decoder.number > numbers[0]:
+                    decoder = _Decoder(timeline)
+                for count, number in enumerate(numbers.tolist(), 1):
+                    picture = decoder.picture(number, size)
+                    if count == len(numbers) and number < len(timeline.stamps) - 1:
+                        self._decoders[name] = decoder
+                    yield picture
+
+        return Camera(timeline.shape, frames)
+
+
+class _Decoder:
+    """Decodes one video, forward only. The file is closed when the decoder is deleted."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self.timeline, self.number, self._frame = timeline, -1, None
+        self._container, self._scaler = _open(timeline.path), VideoReformatter()
+        self._stream = _video_stream(timeline.path, self._container)
+        self._stream.thread_type = "AUTO"
+        self._frames = self._container.decode(self._stream)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_container"):  # PyAV's reference cycles would keep it open until garbage collection.
+            self._container.close()
+
+    def picture(self, number: int, size: Size) -> np.ndarray:
+        timeline, stamps = self.timeline, self.timeline.stamps
+        if timeline.stamped and number - self.number > SEEK_FRAMES and "mov" in self._container.format.name:
+            self._container.seek(int(stamps[number - SEEK_FRAMES // 10]), stream=self._stream)
+            self._frames = self._container.decode(self._stream)
+        while self.number < number:
+            frame = self._frame = next(self._frames, None)
+            if frame is None:
+                raise Unreadable(timeline.path, f"it is cut or damaged at frame {self.number + 1} of {len(stamps)}")
+            check_size(timeline.path, frame.height, frame.width)
+            known = timeline.stamped and frame.pts is not None
+            self.number = int(stamps.searchsorted(frame.pts, "right")) - 1 if known else self.number + 1
+        height, width = size[::-1] if timeline.quarter_turns % 2 else size
+        assert self._frame is not None
+        picture = self._scaler.reformat(self._frame, width, height, "rgb24", interpolation="AREA").to_ndarray()
+        return np.rot90(picture, timeline.quarter_turns) if timeline.quarter_turns else picture
+
+
+def is_video(path: Path) -> bool:
+    """Return whether a file has a video's suffix. A .ts file may also be TypeScript, which has no zero bytes."""
+    if path.suffix.lower() != ".ts" or not path.is_file():
+        return path.suffix.lower() in SUFFIXES
+    with as_unreadable(path), path.open("rb") as file:
+        return b"\0" in file.read(1024) or is_lfs_pointer(path)
+
+
+def _open(path: Path) -> Any:
+    if not path.is_file():
+        raise Unreadable(path, "there is no such file")
+    check_fetched(path)
+    return av.open(str(path.absolute()), options=_OPTIONS, metadata_errors="replace")
+
+
+def _video_stream(path: Path, container: Any) -> Any:
+    stream = container.streams.best("video")
+    if stream is None or stream.codec_context is None:
+        raise Unreadable(path, "it holds no video that can be decoded")
+    return stream
+
+
+def _probe(path: Path, container: Any) -> Timeline:
+    stream, first, stamps, packets = _video_stream(path, container), None, [], 0
+    if not stream.width:
+        raise Unreadable(path, f"its frames are damaged, or have a side above the limit of {LONGEST_SIDE}")
+    check_size(path, stream.height, stream.width)
+    stream.codec_context.thread_count = 1
+    for packet in container.demux(stream):
+        if first is None:  # The rotation is available only on a decoded frame.
+            first = next(iter(packet.decode()), None)
+        if packet.size and not packet.is_corrupt:
+            packets += 1
+            stamps += [] if packet.is_discard else [packet.pts]
+    if first is None or len(stamps) < 2:
+        raise Unreadable(path, "it has fewer than two frames")
+    # An AVI has decoding times, not presentation times.
+    stamped = None not in stamps and len(set(stamps)) == len(stamps) and container.format.name != "avi"
+    unit = float(stream.time_base if stamped else 1 / (stream.average_rate or stream.guessed_rate or Fraction(25)))
+    turns, width = round(first.rotation / 90) % 4, round(first.width * (stream.sample_aspect_ratio or 1))
+    check_size(path, first.height, width)
+    shape = (width, first.height, 3) if turns % 2 else (first.height, width, 3)
+    ordered = np.sort(stamps) if stamped else np.arange(len(stamps))
+    timeline = Timeline(path, shape, turns, stream.codec_context.codec.canonical_name, ordered, unit, stamped)
+    _check_complete(timeline, container, stream, packets)
+    return timeline
+
+
+def _check_complete(timeline: Timeline, container: Any, stream: Any, packets: int) -> None:
+    """Refuse a video that is shorter than its header states. A truncated file often decodes without an error."""
+    path, seconds = timeline.path, timeline.times[-1]
+    if seconds * timeline.fps > MAX_REPEATS * packets:
+        raise Unreadable(path, f"its {packets} frames are spread too unevenly, over {seconds:.0f} s")
+    # An edit list may hide frames of a complete file, but the stated duration then excludes them too.
+    stated = float(stream.duration * stream.time_base) if stream.duration else None
+    if clock := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+        stated = sum(float(part) * scale for part, scale in zip(clock.groups(), (3600, 60, 1), strict=True))
+        stated -= timeline.stamps[0] * timeline.unit
+    slack = 1.5 * np.diff(timeline.times).max()
+    if packets < stream.frames and (container.format.name == "avi" or (stated or np.inf) > seconds + slack):
+        raise Unreadable(path, f"it is cut: it has {packets} of its {stream.frames} frames")
+    if clock and stated and stated > seconds + 2 * slack:
+        raise Unreadable(path, f"it is cut: it has {seconds:.1f} of its {stated:.1f} seconds")

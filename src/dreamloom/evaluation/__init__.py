@@ -1,1 +1,0 @@
-"""The evaluator and its benchmarks."""

@@ -1,0 +1,171 @@
+"""Evaluating an image run, and drawing its reconstructions and samples."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dreamloom.config.schema import Config, EvalDatasetConfig
+from dreamloom.core.devices import device_memory
+from dreamloom.core.distributed import Distributed
+from dreamloom.core.errors import UserError
+from dreamloom.core.memory import require_memory
+from dreamloom.datasets.images.find import cache_folder
+from dreamloom.datasets.images.navigation import NavigationSource
+from dreamloom.datasets.images.sets import ImageSet, Sample, stack_pictures
+from dreamloom.datasets.images.source import Problems
+from dreamloom.images.benchmark import ImageBenchmark, ImageModel
+from dreamloom.images.models import ImageModels
+from dreamloom.images.reference import OtherFeatures, Reference
+from dreamloom.nn.pretrained.features import Features
+from dreamloom.report.sheets import write_sheet
+from dreamloom.report.table import add_rows
+from dreamloom.training.evaluation import Scores, evaluate
+from dreamloom.training.folders import SCORES, writing
+
+logger = logging.getLogger(__name__)
+
+ALIASES = {"lpips": "perceptual", "fid": "fd", "rfid": "rfd"}
+ALL_METRICS = ("psnr", "ssim", "perceptual", "rfd", "fd")
+COLUMNS = 8
+
+
+class Datasets:
+    """A run's training set and its named evaluation sets."""
+
+    def __init__(self, config: Config) -> None:
+        self.problems, cache, dataset = Problems(), cache_folder(config.dataset), config.dataset
+        self.eval_sets: dict[str, tuple[ImageSet, EvalDatasetConfig]] = {}
+        for name, settings in config.eval.datasets.items():
+            inherited = dataclasses.replace(settings, strict=settings.strict or dataset.strict)
+            self.eval_sets[name] = ImageSet.open(inherited, f"eval.datasets.{name}", self.problems, cache), settings
+        self.training: ImageSet | None = None
+        on_hub = dataset.type == "hf" and not str(dataset.data_dir).startswith(("/", ".", "~"))
+        available = dataset.data_dir and (on_hub or Path(dataset.data_dir).expanduser().exists())
+        if not self.eval_sets or dataset.mix or available:
+            self.training = ImageSet.open(dataset, "dataset", self.problems, cache)
+        if self.training and not self.eval_sets:
+            self.training, heldout = self.training.divide(cache)
+            self.eval_sets = {"heldout" if heldout else "training": (heldout or self.training, EvalDatasetConfig())}
+
+
+class ImageEvaluator:
+    def __init__(self, path: Path, models: ImageModels, datasets: Datasets, features: Features) -> None:
+        self.path, self.config, self.datasets, self.features = path, models.config, datasets, features
+        if self.config.eval.kind == "dynamic":
+            raise UserError(f"The recipe '{self.config.recipe}' has only static benchmarks. Use eval.kind=static.")
+        opened = [datasets.training, *(images for images, _ in datasets.eval_sets.values())]
+        for part in (part for images in opened if images and models.info.classes for part in images.parts):
+            part.source.keep_classes(models.info.classes)
+        self._references: dict[str, Reference | None] = {}
+        embedding = features.embedding
+        reported = {"lpips": features.perceptual.name, "fid": embedding.name, "rfid": f"r{embedding.name}"}
+        for name, (images, settings) in datasets.eval_sets.items():
+            key = f"eval.datasets.{name}"
+            batch = min(self.config.eval.batch_size, settings.num_samples or self.config.eval.num_samples, len(images))
+            size = 24 * batch * math.prod(models.info.size)  # two float32 copies of each colour image
+            require_memory(size, "Evaluation", {"eval.batch_size": batch}, device_memory(models.device))
+            self._references[name] = self._open_reference(settings, f"{key}.reference_npz")
+            if models.info.condition == "nwm" and not all(
+                isinstance(each.source, NavigationSource) for each in images.parts
+            ):
+                raise UserError(f"{key} has no moves to predict. Set its target and condition_type to nwm.")
+            for metric in settings.metrics:
+                if (actual := reported.get(metric, metric)) != metric:
+                    logger.warning("%s asks for %s without its standard weights, and gets %s.", key, metric, actual)
+                if ALIASES.get(metric, metric) == "fd" and models.generator is None:
+                    raise UserError(f"{key}.metrics: {metric} scores a generator, and there is none. Use r{metric}.")
+            if models.info.condition == "label":
+                for label in (label for part in images.parts for label in part.source.labels):
+                    models.info.class_number(label)
+
+    def _open_reference(self, settings: EvalDatasetConfig, key: str) -> Reference | None:
+        """Open a `reference_npz`. Where a stand-in replaces `fid`, a file of Inception's statistics is passed over."""
+        if not settings.reference_npz:
+            return None
+        limit = max(settings.num_samples or self.config.eval.num_samples, 2) if self.config.smoke else None
+        try:
+            return Reference(settings.reference_npz, key, self.features.embedding.width, limit)
+        except OtherFeatures as error:
+            if self.config.features.inception_weights or not {"fid", "rfid"} & set(settings.metrics):
+                raise
+            logger.warning("%s The data set itself is the reference.", error)
+            return None
+
+    def evaluate(self, models: ImageModels, dist: Distributed, generates: bool = True) -> dict[str, Scores]:
+        """Return the scores of each evaluation set."""
+        settings, scores = self.config.eval, {}
+
+        def generate(samples: Sequence[Sample], numbers: Sequence[int]) -> torch.Tensor:
+            return models.generate(samples, numbers, settings.seed)
+
+        generates = generates and models.generator is not None
+        model = ImageModel(
+            models.info.size,
+            models.device,
+            models.reconstruct,
+            generate if generates else None,
+            models.info.condition == "nwm",
+        )
+        for name, (images, options) in self.datasets.eval_sets.items():
+            benchmark = ImageBenchmark(
+                images,
+                None if images is self.datasets.training else self.datasets.training,
+                model,
+                [ALIASES.get(metric, metric) for metric in options.metrics or ALL_METRICS],
+                options.num_samples or settings.num_samples,
+                settings.batch_size,
+                self.features.perceptual,
+                self.features.embedding,
+                self._references.get(name),
+                dist,
+            )
+            scores[name] = evaluate([benchmark], "static", settings.seed)
+        return scores
+
+    def write_table(self, weights: str, step: int, scores: dict[str, Scores]) -> Path:
+        """Append the scores to a CSV file. In an `eval_dir`, which runs may share, its name includes the run's."""
+        shared = self.config.eval.eval_dir
+        path = self.path / "eval" / f"{weights}.csv"
+        if shared:
+            path = Path(shared).expanduser() / f"{self.path.resolve().name}_{weights}.csv"
+        with writing(path.parent, SCORES, "eval.eval_dir" if shared else "--out"):
+            add_rows(path, [{"step": step, "dataset": name} | values for name, values in scores.items()])
+        return path
+
+    def draw_reconstructions(self, models: ImageModels, path: Path) -> Path:
+        images = next(iter(self.datasets.eval_sets.values()))[0]
+        read = [sample for pick in images.spread(2 * COLUMNS) if (sample := images.read(pick, models.info.size))]
+        rows = []
+        for batch in stack_pictures(read).split(COLUMNS) if read else ():
+            rows += [("real", batch.numpy()), ("decoded", models.reconstruct(batch).numpy(force=True))]
+        write_sheet(path, rows)
+        return path
+
+    def draw_samples(self, models: ImageModels, path: Path) -> Path:
+        """Draw a row of samples for each example condition. The noise is fixed, so that steps can be compared."""
+        rows, seed = [], self.config.eval.seed
+        if models.info.condition == "nwm":
+            samples = self.contexts(COLUMNS, models.info.size)
+            rows.append(("context", np.stack([each.context[-1] for each in samples if each.context is not None])))
+            rows.append(("real", stack_pictures(samples).numpy()))
+            rows.append(("predicted", models.generate(samples, range(COLUMNS), seed).numpy(force=True)))
+        else:
+            for row, example in enumerate(models.info.examples or [""] * 4):
+                samples = [Sample(None, example or None, example)] * COLUMNS
+                numbers = range(row * COLUMNS, (row + 1) * COLUMNS)
+                rows.append((example, models.generate(samples, numbers, seed).numpy(force=True)))
+        write_sheet(path, rows)
+        return path
+
+    def contexts(self, count: int, size: tuple[int, int]) -> list[Sample]:
+        """Return `count` navigation samples of the first evaluation set, repeated if it has fewer."""
+        images = next(iter(self.datasets.eval_sets.values()))[0]
+        read = [sample for pick in images.spread(count) if (sample := images.read(pick, size, seed=0))]
+        if not read:
+            raise UserError(f"No frame in {images.parts[0].config.data_dir} can be read with its context.")
+        return [read[index % len(read)] for index in range(count)]

@@ -1,0 +1,144 @@
+"""A trained run of the recipe `rae` or `generate`."""
+
+import json
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from dreamloom.config.schema import Config
+from dreamloom.config.typed import check_counts
+from dreamloom.core.devices import choose_device
+from dreamloom.core.distributed import Distributed
+from dreamloom.core.errors import UserError
+from dreamloom.core.files import write_text
+from dreamloom.core.memory import require_memory
+from dreamloom.core.seeds import seeded
+from dreamloom.datasets.images.sets import Sample
+from dreamloom.images.building import build_models
+from dreamloom.images.dataset_info import DatasetInfo
+from dreamloom.images.evaluator import Datasets, ImageEvaluator
+from dreamloom.images.models import ImageModels
+from dreamloom.nn.pretrained.features import Features
+from dreamloom.report.charts import loss_charts, read_metrics
+from dreamloom.report.curve import draw_charts
+from dreamloom.report.sheets import check_destination, write_pictures
+from dreamloom.training.run import StoredRun
+
+logger = logging.getLogger(__name__)
+
+
+class ImageRun(StoredRun):
+    SETTABLE = (
+        *StoredRun.SETTABLE,
+        "distill.steps",
+        *("guidance.*", "dataset.*", "features.*", "conditioning.text_encoder.model_name", "stage_1.params.vae_type"),
+    )
+
+    def __init__(self, path: Path, config: Config, evaluator: ImageEvaluator | None = None) -> None:
+        super().__init__(path, config)
+        state, self._evaluator = self.read_checkpoint(), evaluator
+        self._progress = {"step": state["step"], "train_seconds": state["seconds"]}
+        self._skipped, self._listing = dict(state["skipped"]["reasons"]), state["listing"]
+        self._generator_trained = bool(config.stage_2.ckpt or state.get("generator", {}).get("updates"))
+        kinds = {"ema": "ema", "raw": "model"} if config.eval.eval_model else {"ema": "ema"}
+        self._models = {name: self._load_models(state, weights) for name, weights in kinds.items()}
+        self.autoencoder, self.world_model = self._models["ema"].autoencoder, self._models["ema"].generator
+
+    def evaluate(self) -> dict[str, Any]:
+        return self._evaluate(Distributed(), write=bool(self.config.eval.eval_dir))[0]
+
+    def sample(
+        self, count: int = 1, *, label: int | str | None = None, text: str | None = None, seed: int = 0
+    ) -> np.ndarray:
+        models = self.sampling_models()
+        info, batch = models.info, self.config.eval.batch_size
+        check_counts(count=count)
+        require_memory(6 * count * math.prod(info.size), "Sampling", {"count": count})  # in batches, and joined
+        for kind, value in (("label", label), ("text", text)):
+            if value is not None and info.condition != kind:
+                takes = {"none": "no condition", "nwm": "frames and a move"}.get(info.condition, f"a {info.condition}")
+                raise UserError(f"The run in {self.path} takes {takes}, and was given a {kind}.")
+        labels = [None if label is None else str(label)] * count
+        if label is None and info.classes:  # Use random classes, since guidance needs one.
+            labels = [str(each) for each in np.random.default_rng(abs(seed)).choice(info.classes, count)]
+        samples = [Sample(None, each, text and " ".join(text.split())) for each in labels]
+        if info.condition == "nwm":
+            self._evaluator = self._evaluator or self._open_evaluator()
+            samples = self._evaluator.contexts(count, info.size)
+        batches = (range(start, min(start + batch, count)) for start in range(0, count, batch))
+        images = [models.generate([samples[n] for n in numbers], numbers, seed).cpu() for numbers in batches]
+        return torch.cat(images).numpy()
+
+    def sampling_models(self) -> ImageModels:
+        if self.world_model is None:
+            self._lacks("generator to sample from")
+        if not self._generator_trained:
+            raise UserError(f"The run in {self.path} has not begun to train its generator. Resume it first.")
+        return self._models["ema"]
+
+    def write_samples(self, out: Path | None, count: int, **options: Any) -> list[Path]:
+        out = self._needs_out(out)
+        check_destination(out)
+        return write_pictures(out, self.sample(count, **options))
+
+    def conclude(self, dist: Distributed) -> tuple[dict[str, Any], list[Path]]:
+        scores, files = self._evaluate(dist, write=dist.is_main)
+        if dist.is_main and self._evaluator:
+            media, models = self.path / "media", self._models["ema"]
+            sheets = [self._evaluator.draw_samples(models, media / "samples.png")] if models.generator else []
+            sheets.append(self._evaluator.draw_reconstructions(models, media / "reconstructions.png"))
+            files = [*sheets, draw_charts(media / "learning_curve.png", loss_charts(read_metrics(self.path))), *files]
+        dist.wait()
+        return scores, files
+
+    def _evaluate(self, dist: Distributed, write: bool) -> tuple[dict[str, Any], list[Path]]:
+        """Evaluate every data set. The first one's scores are also at the top level."""
+        evaluator = self._evaluator = self._evaluator or self._open_evaluator()
+        by_weights = {
+            name: evaluator.evaluate(models, dist, self._generator_trained) for name, models in self._models.items()
+        }
+        results = {name: next(iter(sets.values())) | {"datasets": sets} for name, sets in by_weights.items()}
+        for reasons in dist.gather(evaluator.datasets.problems.reasons):
+            self._skipped |= reasons
+        scores = results["ema"] | self._progress | {"skipped": len(self._skipped)}
+        if examples := self._models["ema"].info.examples:
+            scores["examples"] = examples
+        if "raw" in results:
+            scores["without_ema"] = results["raw"]
+        if not write:
+            return scores, []
+        files = [evaluator.write_table(name, self._progress["step"], sets) for name, sets in by_weights.items()]
+        files.append(self._write_scores(scores))
+        if self._skipped:
+            files.append(files[-1].with_name("skipped.json"))
+            write_text(files[-1], json.dumps(self._skipped, indent=2, sort_keys=True) + "\n")
+        return scores, files
+
+    def _open_evaluator(self) -> ImageEvaluator:
+        data = self.config.dataset.data_dir
+        if self.is_export and not (self.config.eval.datasets or (data and Path(data).expanduser().exists())):
+            raise UserError(f"{self.path} is an export, which has no pictures to score. Set dataset.data_dir.")
+        datasets, models = Datasets(self.config), self._models["ema"]
+        held_out_of = None if self.config.eval.datasets else datasets.training
+        if held_out_of and self._listing not in (None, held_out_of.listing):
+            logger.warning("The data set is not the one that this run trained on, so other pictures are held out.")
+        return ImageEvaluator(self.path, models, datasets, Features(self.config, models.autoencoder.encoder))
+
+    def _load_models(self, state: dict[str, Any], weights: str) -> ImageModels:
+        with seeded(0):  # Keep weight initialisation from advancing the caller's random state.
+            models = build_models(self.config, DatasetInfo(**state["subject"]))
+        if not state.get("student", {}).get("updates"):
+            models.student = None
+        self._restore(models.named(), state, weights, choose_device(self.config.training.device))
+        steps = self.config.distill.steps
+        if steps and models.generator and not (models.student and models.student.imitates(self.config)):
+            logger.warning(
+                "%s has no student for distill.steps=%d with this sampler and guidance, so the generator samples, "
+                "in %d steps.",
+                *(self.path, steps, self.config.sampler.num_steps),
+            )
+        return models

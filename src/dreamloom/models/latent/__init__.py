@@ -1,0 +1,1 @@
+"""A small autoencoder, and a flow MLP that predicts its latents."""

@@ -1,0 +1,144 @@
+"""A world model for a screen of objects."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dreamloom.config.typed import Count, Length, Positive, Weight
+from dreamloom.core.batched import Metrics
+from dreamloom.core.interfaces import Batch, Prediction
+from dreamloom.core.spec import Spec
+from dreamloom.models.latent.model import ACTION_GAIN
+from dreamloom.models.objects.latent import (
+    CHANGE_UNITS,
+    CHANNELS,
+    PLACE,
+    PLACE_UNIT,
+    PRESENT,
+    batch_last,
+    feature_size,
+    read_objects,
+)
+from dreamloom.nn.blocks import mlp
+from dreamloom.nn.outcomes import RewardTerminationHead
+from dreamloom.nn.two_hot import split_between
+
+_POSITIVE_MOVES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 18, 20, 22, 24)
+MOVES = (*(-pixels for pixels in reversed(_POSITIVE_MOVES)), 0, *_POSITIVE_MOVES)
+ABSENT, MOVED, PLACED = range(3)
+# Output sizes per slot: transition type, move along y and x, change of shape, and the whole state if PLACED.
+OUTPUTS = (3, 2 * len(MOVES), 4, CHANNELS - 1)
+SHAPE_WEIGHT = 0.3
+
+
+class ObjectWorldModel(nn.Module):
+    """Predicts whether each object vanishes, moves or is placed anew. The scenery is copied unchanged.
+
+    A move is categorical over whole pixels, since regression averages a bounce with a miss and its errors add up.
+    Moves are sampled at `temperature`. At 1, model error adds noise that hinders policy learning. Near 0, the policy
+    exploits pixel-exact predictions that fail in the real game.
+    """
+
+    moves: Tensor
+    units: Tensor
+    low: Tensor
+    high: Tensor
+    reads_object_slots = True
+
+    def __init__(
+        self,
+        spec: Spec,
+        latent_shape: tuple[int, int],
+        context: Length = 4,
+        width: Count = 256,
+        depth: Length = 3,
+        context_noise: Weight = 0.05,
+        temperature: Positive = 0.6,
+    ) -> None:
+        super().__init__()
+        self.context, self.slots = context, latent_shape[0] - 1
+        self.context_noise, self.temperature = context_noise, temperature
+        self.noise_shape = (3, self.slots)
+        self.trunk = mlp(feature_size(latent_shape, context) + context * spec.action.width, width, depth)
+        self.head = nn.Linear(width, sum(OUTPUTS) * self.slots)
+        self.outcome = RewardTerminationHead(width + 6 * self.slots, max(width // 2, 1))
+        self.register_buffer("moves", torch.tensor(MOVES) / PLACE_UNIT, persistent=False)
+        self.register_buffer("units", torch.tensor(CHANGE_UNITS)[:, None, None], persistent=False)
+        self.register_buffer("low", torch.full((CHANNELS - 1, self.slots, 1), math.inf))
+        self.register_buffer("high", torch.full((CHANNELS - 1, self.slots, 1), -math.inf))
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        """Return the loss on the last transition of sequences of `context` + 1 frames."""
+        context = batch.latents[:, :-1]
+        if self.training and self.context_noise:  # Noise augmentation, against memorising frames.
+            level = 2 * self.context_noise * torch.rand_like(context[:, :1, :1, :1]) * F.pad(self.units.ravel(), (1, 0))
+            context = torch.addcmul(context, torch.randn_like(context), level * context[..., PRESENT])
+        features, seen, (type_logits, moves, reshaping, placement) = self._forward(context, batch.actions)
+        target = batch_last(batch.latents[:, -1:])[0]
+        present, move = target[PRESENT] > 0, target[PLACE] - seen[PLACE]
+        if self.training:
+            self.low.copy_(self.low.minimum(target[1:].where(present, math.inf).amin(2, keepdim=True)))
+            self.high.copy_(self.high.maximum(target[1:].where(present, -math.inf).amax(2, keepdim=True)))
+        moved = present & (seen[PRESENT] > 0) & (move.abs().amax(0) < self.moves[-1] + 2 / PLACE_UNIT)
+        placed, reshaped = present & ~moved, (target[3:] - seen[3:]) / self.units[2:]
+        pair, weights = split_between(self.moves, move, 0)
+        terms = {
+            "fate": -type_logits.float().log_softmax(0).gather(0, MOVED * moved + PLACED * placed),
+            "move": -0.5 * moves.float().log_softmax(0).gather(0, pair) * weights * moved,
+            "shape": SHAPE_WEIGHT * F.smooth_l1_loss(reshaping.float(), reshaped, reduction="none", beta=0.3) * moved,
+            "place": F.smooth_l1_loss(placement.float(), target[1:], reduction="none", beta=0.05) * placed,
+        }
+        terms = {name: term.sum() / len(context) for name, term in terms.items()}
+        terms |= self.outcome.loss(_outcome_input(features, moved, placed, move, reshaped), batch)
+        return torch.stack(list(terms.values())).sum(), terms
+
+    def predict(
+        self, latents: Tensor, actions: Tensor, sample_reward: bool = False, noise: Tensor | None = None
+    ) -> Prediction:
+        """Sample the next step from `context` latents [B, T, N, C] and the action taken at each [B, T, A]."""
+        features, seen, (type_logits, moves, reshaping, placement) = self._forward(latents, actions)
+        uniform_noise = (
+            torch.rand_like(seen[:3]) if noise is None else (1 + (noise.permute(1, 2, 0) / math.sqrt(2)).erf()) / 2
+        )
+        transition_type = _draw(type_logits, uniform_noise[0])
+        # A slot that was never filled in training stays absent, and an object that is not in the context cannot move.
+        present = ((transition_type != ABSENT) & (self.low[:1] <= self.high[:1])).float()
+        moved = present * (transition_type == MOVED) * seen[PRESENT]
+        move = self._refine_move(_draw(moves / self.temperature, uniform_noise[1:]), moves)
+        rows = placement.float().lerp(seen[1:] + torch.cat([move, reshaping * self.units[2:]]), moved)
+        rows = torch.cat([present, rows.minimum(self.high).maximum(self.low).nan_to_num(0, 0, 0) * present])
+        outcome = self.outcome.predict(_outcome_input(features, moved, present - moved, move, reshaping), sample_reward)
+        return Prediction(torch.cat([rows.permute(2, 1, 0), latents[:, -1, -1:]], 1), *outcome)
+
+    def _forward(self, latents: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Return the trunk's features [B, width], and the last seen states and the `OUTPUTS`, each [..., slots, B]."""
+        objects = read_objects(latents)
+        features = self.trunk(torch.cat([objects.features, ACTION_GAIN * actions.flatten(1).T]).T)
+        outputs = torch.addmm(self.head.bias[:, None], self.head.weight, features.T)
+        type_logits, moves, *rest = outputs.unflatten(0, (-1, self.slots)).split(OUTPUTS)
+        return features, objects.last_seen, [type_logits, moves.unflatten(0, (-1, 2)), *rest]
+
+    def _refine_move(self, choice: Tensor, logits: Tensor) -> Tensor:
+        """Return the expected move over the sampled bin and its neighbours, rounded to a box centre's half pixel."""
+        near = torch.stack([choice - 1, choice, choice + 1]).clamp(0, len(MOVES) - 1)
+        move = (logits.gather(0, near).float().softmax(0) * self.moves[near]).sum(0)
+        return (move * (2 * PLACE_UNIT)).round() / (2 * PLACE_UNIT)
+
+
+def _draw(logits: Tensor, uniform_noise: Tensor) -> Tensor:
+    """Sample from logits [classes, ...] by the inverse CDF, in float32, since bfloat16 rounds rare classes away."""
+    with torch.autocast(logits.device.type, enabled=False):
+        probabilities = logits.detach().float().softmax(0).flatten(1)
+        if logits.device.type == "cpu":  # Here a triangular matmul is much faster than `cumsum`.
+            cdf = torch.ones(len(logits), len(logits)).tril() @ probabilities
+        else:  # A GPU's matmul may round to TF32.
+            cdf = probabilities.cumsum(0)
+    return cdf.lt_(uniform_noise.flatten() * cdf[-1]).sum(0).long().view(uniform_noise.shape)
+
+
+def _outcome_input(features: Tensor, moved: Tensor, placed: Tensor, move: Tensor, reshaped: Tensor) -> Tensor:
+    """Return the reward head's input. It includes the transition, so the reward matches the sampled frame."""
+    events = torch.cat([moved, placed, move * moved * (PLACE_UNIT / 4), reshaped[:2] * moved])
+    return torch.cat([features, events.flatten(0, 1).to(features.dtype).T.contiguous()], 1)

@@ -1,0 +1,1 @@
+"""Representation autoencoders, and the flow transformers that generate their latents."""

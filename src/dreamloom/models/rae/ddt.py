@@ -1,0 +1,117 @@
+"""The DDT's network."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dreamloom.config.schema import RepaConfig
+from dreamloom.config.typed import Count, Layers, Length, Positive, Weight
+from dreamloom.core.errors import UserError
+from dreamloom.models.rae.conditions import Condition, ConditionSpec
+from dreamloom.models.rae.ddt_tokens import FourierTokens, LabelTokens, NavigationTokens, PatchEmbedding, TextTokens
+from dreamloom.models.rae.generator import FlowGenerator, Outputs
+from dreamloom.nn.blocks import zeroed
+from dreamloom.nn.flow import Flow
+from dreamloom.nn.transformer import Attention, Rope, Rotation, SwiGlu
+
+ROPE_PERIOD = 1e4
+
+
+class _Block(nn.Module):
+    """A pre-norm block whose RMSNorms have gains. If `modulated`, a condition for each token applies adaLN-Zero."""
+
+    def __init__(self, width: int, heads: int, mlp_ratio: float, modulated: bool) -> None:
+        super().__init__()
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(width, 1e-6), nn.RMSNorm(width, 1e-6)
+        self.attention = Attention(width, heads, qk_norm=True)
+        self.mlp = SwiGlu(width, mlp_ratio, hidden=max(int(2 / 3 * width * mlp_ratio), 1))
+        self.modulation = zeroed(nn.Linear(width, 6 * width)) if modulated else None
+
+    def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None, condition: Tensor | None = None) -> Tensor:
+        if self.modulation is None:
+            x = x + self.attention(self.attention_norm(x), rotation, mask)
+            return x + self.mlp(self.mlp_norm(x))
+        shift, scale, gate = self.modulation(condition).unflatten(-1, (2, 3, -1)).movedim((-2, -3), (0, 1))
+        normed = torch.addcmul(shift[0], self.attention_norm(x), 1 + scale[0])
+        x = torch.addcmul(x, gate[0], self.attention(normed, rotation, mask))
+        return torch.addcmul(x, gate[1], self.mlp(torch.addcmul(shift[1], self.mlp_norm(x), 1 + scale[1])))
+
+
+class _Output(nn.Module):
+    def __init__(self, width: int, size: int) -> None:
+        super().__init__()
+        self.norm, self.modulation = nn.RMSNorm(width, 1e-6), zeroed(nn.Linear(width, 2 * width))
+        self.linear = zeroed(nn.Linear(width, size))
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        shift, scale = self.modulation(condition).chunk(2, -1)
+        return self.linear(torch.addcmul(shift, self.norm(x), 1 + scale))
+
+
+class DecoupledTransformer(FlowGenerator):
+    """A trunk and a head, as in `FlowTransformer`, with RAEv2's layers and default sizes. Pairs are [trunk, head].
+
+    It has no absolute positions, projects the trunk's output to the head's width, and modulates its early output.
+    """
+
+    def __init__(
+        self,
+        grid: tuple[int, int],
+        latent_shape: tuple[int, int],
+        flow: Flow,
+        condition: ConditionSpec,
+        repa: RepaConfig,
+        hidden_size: tuple[Count, Count] = (1152, 2048),
+        depth: tuple[Length, Layers] = (28, 2),
+        num_heads: tuple[Count, Count] = (16, 16),
+        mlp_ratio: Positive = 4.0,
+        patch_size: Length | tuple[Length, Length] = 1,
+        base_model_depth: Length | None = None,
+        base_model_coeff: Weight = 1.0,
+    ) -> None:
+        super().__init__(flow, condition, repa, hidden_size, num_heads, depth[0], base_model_depth)
+        patch, head_patch = (patch_size, patch_size) if isinstance(patch_size, int) else patch_size
+        if patch != head_patch or grid[0] % patch or grid[1] % patch:
+            raise UserError(
+                f"stage_2.params.patch_size must be the same for trunk and head, and divide the {grid[0]}×{grid[1]} "
+                f"latent tokens, but is {[patch, head_patch]}."
+            )
+        if repa.use_repa and patch > 1 and not repa.target_encoder:
+            raise UserError("With stage_2.params.patch_size above 1, REPA needs repa.target_encoder.")
+        self.patch, self.min_t, self.early_weight = patch, flow.t_eps, base_model_coeff
+        channels, (width, head_width) = latent_shape[1], hidden_size
+        self.embed, self.head_embed = (PatchEmbedding(channels, size, grid, patch) for size in hidden_size)
+        self.time = FourierTokens(width, condition.time_tokens)
+        self.condition = None
+        if condition.kind == "nwm":
+            self.condition = NavigationTokens(width, condition, PatchEmbedding(channels, width, grid, patch))
+        elif condition.kind != "none":
+            self.condition = (LabelTokens if condition.kind == "label" else TextTokens)(width, condition)
+        cells = (grid[0] // patch, grid[1] // patch)
+        self.rope = Rope(cells, width // num_heads[0], ROPE_PERIOD)
+        self.trunk = nn.ModuleList(_Block(width, num_heads[0], mlp_ratio, False) for _ in range(depth[0]))
+        self.early = _Output(width, channels * patch**2) if self.early_depth else None
+        self.aligned = nn.Linear(width, repa.z_dim or channels) if self.aligned_depth else None
+        self.to_head = nn.Identity() if width == head_width else nn.Linear(width, head_width)
+        self.head_rope = Rope(cells, head_width // num_heads[1], ROPE_PERIOD)
+        self.head = nn.ModuleList(_Block(head_width, num_heads[1], mlp_ratio, True) for _ in range(depth[1]))
+        self.output = _Output(head_width, channels * patch**2)
+
+    def forward(self, x_t: Tensor, t: Tensor, condition: Condition) -> Outputs:
+        time, time_tokens = self.time(t)
+        patches = self.embed(x_t).float()
+        count = patches.shape[1]
+        hidden, mask = self.trunk_input(patches, time_tokens, condition)
+        rotation, early, aligned = self.rope(hidden.shape[1]), None, None
+        for depth, block in enumerate(self.trunk, 1):
+            hidden = block(hidden, rotation, mask)
+            if self.early is not None and depth == self.early_depth:
+                features = F.silu(hidden[:, :count] + time)
+                early = self.embed.unpatch(self.early(features, F.silu(features)))
+            if self.aligned is not None and depth == self.aligned_depth:
+                aligned = self.aligned(hidden[:, :count])
+        modulation = F.silu(self.to_head(F.silu(hidden[:, :count] + time)))
+        hidden, rotation = self.head_embed(x_t).float(), self.head_rope(count)
+        for block in self.head:
+            hidden = block(hidden, rotation, None, modulation)
+        return Outputs(self.embed.unpatch(self.output(hidden, modulation)), early, aligned)

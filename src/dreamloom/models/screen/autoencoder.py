@@ -1,0 +1,128 @@
+"""The autoencoder `screen`."""
+
+import functools
+import logging
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dreamloom.config.typed import Length
+from dreamloom.core.batched import Observation, without_padding
+from dreamloom.core.devices import to_device
+from dreamloom.core.errors import UserError
+from dreamloom.core.spec import Spec
+from dreamloom.models.screen.backdrop import COVER_LEVELS, count_covers
+from dreamloom.models.screen.grouping import Statistics, count_contacts
+from dreamloom.models.screen.latent import (
+    BASE,
+    CHANNELS,
+    LOOK,
+    LOOKS,
+    MAX_SPRITES,
+    POSITION,
+    SHAPE,
+    SHAPE_DIGITS,
+    SOURCE,
+    ScreenLatent,
+    ScreenLayout,
+)
+from dreamloom.models.screen.layers import Layers, separate
+from dreamloom.models.screen.looks import COLOURS, SIDE, Looks, draw_sprites
+from dreamloom.models.screen.motion import BUCKETS, TABLES, count_moves
+from dreamloom.models.screen.regions import CODES, extend_palette, find_regions
+from dreamloom.nn.buffers import Arrays
+from dreamloom.nn.flat import ADVICE, frame_bytes, only_camera, require_flat
+
+logger = logging.getLogger(__name__)
+
+LOOK_FRAMES = 800  # the most frames in which one fit looks for new looks
+
+
+class ScreenAutoencoder(nn.Module):
+    """Separates one flat-colour camera into sprites and scenery. `fit` counts which regions move, without gradients."""
+
+    def __init__(self, spec: Spec, slots: Length = 24) -> None:
+        super().__init__()
+        if slots > MAX_SPRITES:
+            raise UserError(f"stage_1.params.slots is {slots}, and the most is {MAX_SPRITES}.")
+        self.key = only_camera(spec, "screen")
+        self.frame_shape = spec.observations[self.key].shape
+        self.screen = ScreenLayout.of(self.frame_shape[0], self.frame_shape[1], slots)
+        self.latent_shape, self.compact_shape = self.screen.shape, self.screen.compact_shape
+        shapes = (TABLES, BUCKETS, 2), (COVER_LEVELS, BUCKETS, 2), (2, BUCKETS)
+        counts = (np.zeros(shape, np.float32) for shape in shapes)
+        self.statistics = Arrays(Statistics(np.full(CODES, -1, np.int32), *counts))
+        drawings = np.zeros((LOOKS, SIDE, SIDE), np.uint8), np.zeros((LOOKS, COLOURS), np.int32)
+        self.looks = Arrays(Looks(np.zeros((LOOKS, SHAPE_DIGITS), np.uint8), *drawings))
+
+    def fit(self, clips: Observation) -> None:
+        """Add the evidence of clips [B, T, ...] to that of earlier fits."""
+        videos, statistics = _as_rgb(without_padding(clips, self.key)), self.statistics.get()
+        frames = videos.reshape(-1, *videos.shape[2:])
+        require_flat(frames, "screen")
+        extend_palette(statistics.palette, np.ascontiguousarray(videos[:, 0]))
+        for clip in videos:
+            count_moves(clip, statistics.palette, statistics.moves)
+            for frame in clip[::4]:
+                count_covers(find_regions(frame, statistics.palette), statistics.covers)
+        for frame in frames:
+            count_contacts(frame, statistics)
+        sample = np.ascontiguousarray(frames[:: -(-len(frames) // LOOK_FRAMES)])
+        looks = self.looks.get()
+        looks.extend(self._separate(sample, whole=True))
+        if not looks.used:
+            logger.warning("Nothing on the screen was seen to move, so the agent is nearly blind. %s", ADVICE)
+
+    def encode(self, observation: Observation) -> Tensor:
+        return self._encode(observation, whole=True)
+
+    def encode_compact(self, observation: Observation) -> Tensor:
+        """Return the latent's first rows, which are all that a policy needs."""
+        return self._encode(observation, whole=False)
+
+    def decode(self, latents: Tensor) -> Observation:
+        sprites, _, scenery, sheet = self.screen.split(latents.detach().float().nan_to_num().int().cpu())
+        if scenery is None or sheet is None:
+            raise UserError("These latents are compact, and have no pixels to draw. Use those of `encode`.")
+        canvas, looks = scenery.numpy() % CODES, self.looks.get()
+        for frame, rows, own in zip(canvas, sprites.contiguous().numpy(), sheet.contiguous().numpy(), strict=True):
+            draw_sprites(frame, rows, own, looks)
+        height, width, channels = self.frame_shape
+        frames = _rgb_of_codes().take(canvas[:, :height, :width], 0)[..., : 3 if channels >= 3 else 1]
+        frames = np.pad(frames, ((0, 0), (0, 0), (0, 0), (0, channels - frames.shape[3])), constant_values=255)
+        return {self.key: torch.from_numpy(frames).to(latents.device)}
+
+    def _encode(self, observation: Observation, whole: bool) -> Tensor:
+        frames, looks = without_padding(observation, self.key), self.looks.get()
+        layers = self._separate(_as_rgb(frames), whole)
+        rows, found = np.zeros((len(frames), self.screen.slots, CHANNELS), np.float32), looks.nearest(layers.shapes)
+        rows[..., LOOK], rows[..., POSITION] = found, layers.positions
+        rows[..., SOURCE] = (layers.shapes[..., 0] > 0) * np.arange(1, 1 + self.screen.slots)
+        rows[..., SHAPE] = (looks.shapes.reshape(LOOKS, -1, 4) @ BASE ** np.arange(4))[found]
+        parts = (rows, layers.cells, *([layers.scenery, layers.sheet] if whole else []))
+        return to_device(self.screen.join(ScreenLatent(*map(torch.from_numpy, parts))), frames.device)
+
+    def _separate(self, frames: np.ndarray, whole: bool) -> Layers:
+        sprites, planes = (len(frames), self.screen.slots), (whole * len(frames), *self.screen.plane)
+        layers = Layers(
+            np.zeros((*sprites, 2), np.int32),
+            np.zeros((*sprites, SHAPE_DIGITS), np.uint8),
+            *(np.zeros(shape, np.float32) for shape in ((len(frames), *self.screen[1:]), planes, planes)),
+        )
+        separate(frames, self.statistics.get(), layers)
+        return layers
+
+
+@functools.cache
+def _rgb_of_codes() -> np.ndarray:
+    digits = np.stack([np.arange(CODES) // BASE**place % BASE for place in range(3)], 1)
+    return np.round(digits * 255 / (BASE - 1)).astype(np.uint8)
+
+
+def _as_rgb(frames: Tensor) -> np.ndarray:
+    """Return contiguous bytes. Numba would compile again for any other layout."""
+    pixels = frame_bytes(frames)
+    return np.require(
+        pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1].repeat(3, -1), requirements=["C", "W"]
+    )

@@ -1,0 +1,98 @@
+"""The distributions of a sprite's next look and move, and of the changes to the cells around it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dreamloom.models.screen.latent import BASE, LOOKS, pack, unpack
+from dreamloom.models.screen.packing import Packing
+from dreamloom.nn.blocks import zeroed
+
+REACH = 24  # the largest move, in pixels
+MOVES = 2 * REACH + 1
+KEY = 32
+GROUP = 16  # classes
+HINTS = 3  # moves that get a learned bonus: the last one, its opposite and the one before
+NEAR = 3  # cells along each side of the scenery that a sprite reads and changes
+
+
+def draw(logits: Tensor, uniform: Tensor) -> Tensor:
+    """Sample from logits [classes, ...] by the inverse CDF, in float32, since bfloat16 rounds rare classes away."""
+    logits = logits.float()
+    weights = (logits - logits.amax(0)).clamp_(min=-40).exp_()  # Denormals are slow.
+    if len(weights) % GROUP:
+        cdf = weights.cumsum(0)
+        return (cdf[:-1] < uniform * cdf[-1]).sum(0)
+    groups = weights.unflatten(0, (-1, GROUP))  # Finding the group first spares most of the running sums.
+    cdf = groups.sum(1).cumsum(0)
+    target = uniform * cdf[-1]
+    group = (cdf[:-1] < target).sum(0, keepdim=True)
+    within = groups.gather(0, group[None].expand(1, *groups.shape[1:]))[0].cumsum(0)
+    below = target - cdf.gather(0, group)[0] + within[-1]
+    return GROUP * group[0] + (within[:-1] < below.minimum(within[-1])).sum(0)
+
+
+def _scores(layer: nn.Linear, hidden: Tensor) -> Tensor:
+    """Apply a layer to [M, C], and give the result with the batch last."""
+    return torch.addmm(layer.bias[:, None], layer.weight, hidden.T).float()
+
+
+class LookHead(nn.Module):
+    """Scores each look by a learned key, with a bonus for keeping the present one."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.query = nn.Linear(width, KEY + 1)
+
+    def forward(self, hidden: Tensor, keys: Tensor, bias: Tensor, own: Tensor) -> Tensor:
+        """Return logits [LOOKS, M], or for as many looks as there are `keys`."""
+        query = _scores(self.query, hidden)
+        return torch.addmm(bias[:, None], keys, query[1:]).float().scatter_add(0, own[None], 3 + 4 * query[:1])
+
+
+class MoveHead(nn.Module):
+    """A move is categorical over whole pixels, since regression averages a bounce with a miss and its errors add up."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.looks = zeroed(nn.Embedding(LOOKS, width))
+        self.output = nn.Linear(width, 2 * (MOVES + HINTS))
+
+    def forward(self, hidden: Tensor, look: Tensor, hints: Tensor | None = None) -> Tensor:
+        """Return logits [MOVES, 2, M] given the new look. `hints` are [HINTS, 2, M], in pixels."""
+        scores = _scores(self.output, F.silu(hidden + self.looks(look))).unflatten(0, (-1, 2))
+        return scores[:MOVES] if hints is None else scores[:MOVES].scatter_add(0, move_class(hints), 4 * scores[MOVES:])
+
+
+def move_class(pixels: Tensor) -> Tensor:
+    return pixels.long().clamp(-REACH, REACH) + REACH
+
+
+class CellHead(nn.Module):
+    """Whether each cell near a sprite changes, and by how much. So a pellet that was eaten is gone from the map.
+
+    `near` [M, side²] holds flat indices into the batch's cells, and `events` [M, width] what happened there.
+    """
+
+    def __init__(self, width: int, side: int) -> None:
+        super().__init__()
+        self.changes, self.amounts = nn.Linear(width, side**2), nn.Linear(width, 4 * side**2)
+        nn.init.constant_(self.changes.bias, -3)
+
+    def forward(self, events: Tensor, near: Tensor, valid: Tensor, before: Tensor, cells: Tensor) -> Tensor:
+        """Return `cells` with the likely changes to those of `before`."""
+        changed = (self.changes(events) > 0) & valid[:, None]
+        writers, flat = Packing(changed.any(1)[None]), F.pad(cells.flatten(), (0, 1))
+        events, near, changed = (writers.take(each[None]) for each in (events, near, changed))
+        words = pack((unpack(before.flatten()[near]) + 8 * self._amounts(events)).round().clamp(0, BASE - 1))
+        return flat.scatter(0, near.where(changed, flat.shape[0] - 1).flatten(), words.flatten())[:-1].view_as(cells)
+
+    def errors(self, events: Tensor, near: Tensor, before: Tensor, after: Tensor) -> Tensor:
+        before, after = before.flatten()[near], after.flatten()[near]
+        changed, amounts = (before != after).float(), (unpack(after) - unpack(before)) / 8
+        error = F.smooth_l1_loss(self._amounts(events), amounts, reduction="none", beta=0.2).sum(2) * changed
+        error = error + F.binary_cross_entropy_with_logits(self.changes(events).float(), changed, reduction="none")
+        return error.mean(1)
+
+    def _amounts(self, events: Tensor) -> Tensor:
+        return self.amounts(events).float().unflatten(1, (-1, 4))

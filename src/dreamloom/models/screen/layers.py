@@ -1,0 +1,145 @@
+"""Separating frames into sprites and the scenery behind them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dreamloom.models.screen.grouping import Statistics, group_sprites
+from dreamloom.models.screen.latent import BASE, CELL, SHAPE_DIGITS, SPOT_REACH
+from dreamloom.models.screen.regions import (
+    BOTTOM,
+    CODE,
+    CODES,
+    LEFT,
+    REGION,
+    RIGHT,
+    ROW,
+    START,
+    STOP,
+    TOP,
+    find_regions,
+    native,
+)
+
+
+class Layers(NamedTuple):
+    """B frames, in the terms of `ScreenLatent`. The planes have no frames if they were not asked for."""
+
+    positions: np.ndarray  # [B, slots, 2]
+    shapes: np.ndarray  # [B, slots, SHAPE_DIGITS], zero for an empty slot
+    cells: np.ndarray
+    scenery: np.ndarray
+    sheet: np.ndarray
+
+
+@native
+def _fill_scenery(runs: np.ndarray, owners: np.ndarray, height: int, width: int, scenery: np.ndarray) -> None:
+    """Draw the scenery, and continue it to the plane's edges.
+
+    Behind a sprite it takes the colour that lies on both sides, or else continues the row above.
+    """
+    run = 0
+    while run < len(runs):
+        y, start, code, last = runs[run, ROW], runs[run, START], runs[run, CODE], run
+        if owners[runs[run, REGION]]:
+            while runs[last, STOP] < width and owners[runs[last + 1, REGION]]:
+                last += 1
+            left = runs[run - 1, CODE] if start else -1
+            right = runs[last + 1, CODE] if runs[last, STOP] < width else -1
+            code = max(left, right, 0) if left == right or y == 0 else -1
+        for x in range(start, runs[last, STOP]):
+            scenery[y, x] = code if code >= 0 else scenery[y - 1, x]
+        if runs[last, STOP] == width:
+            scenery[y, width:] = scenery[y, width - 1]
+        run = last + 1
+    for y in range(height, len(scenery)):
+        scenery[y] = scenery[height - 1]
+
+
+@native
+def _summarise(scenery: np.ndarray, cells: np.ndarray) -> None:
+    """Write each cell's mean colour and number of spots. `dynamics.screen.scenery.summarise` does the same in torch."""
+    height, width = scenery.shape
+    reach, columns = SPOT_REACH, np.empty((4, width), np.int32)
+    red, green, blue, spots = columns[0], columns[1], columns[2], columns[3]
+    for row in range(len(cells)):
+        columns[:] = 0
+        for y in range(row * CELL, (row + 1) * CELL):
+            line = scenery[y]
+            for x in range(width):
+                red[x] += line[x] & 63
+                green[x] += line[x] >> 6 & 63
+                blue[x] += line[x] >> 12
+            if reach <= y < height - reach:
+                own, left, right, found = line[reach:], line, line[2 * reach :], spots[reach:]
+                above, below = scenery[y - reach, reach:], scenery[y + reach, reach:]
+                for x in range(width - 2 * reach):
+                    found[x] += (own[x] != left[x]) & (own[x] != right[x]) & (own[x] != above[x]) & (own[x] != below[x])
+        for column in range(cells.shape[1]):
+            word = 0
+            for digit in range(4):
+                total = 0
+                for x in range(column * CELL, (column + 1) * CELL):
+                    total += columns[digit, x]
+                word |= (total // CELL**2 if digit < 3 else min(total, BASE - 1)) << 6 * digit
+            cells[row, column] = word
+
+
+@native
+def _describe(runs: np.ndarray, owners: np.ndarray, boxes: np.ndarray, shapes: np.ndarray) -> None:
+    """Write the digits that describe each sprite."""
+    # The area; the sums of red, green and blue; the areas of the 3×3 parts; two moments of the brightness.
+    sums = np.zeros((len(boxes), 15), np.float32)
+    for run in range(len(runs)):
+        sprite = owners[runs[run, REGION]] - 1
+        if sprite < 0:
+            continue
+        height, width = boxes[sprite, BOTTOM] - boxes[sprite, TOP], boxes[sprite, RIGHT] - boxes[sprite, LEFT]
+        y, start = runs[run, ROW] - boxes[sprite, TOP], runs[run, START] - boxes[sprite, LEFT]
+        length, brightness = runs[run, STOP] - runs[run, START], 0.0
+        sums[sprite, 0] += length
+        for channel in range(3):
+            digit = runs[run, CODE] >> 6 * channel & 63
+            sums[sprite, 1 + channel] += length * digit
+            brightness += digit / 3
+        for row in range(3):
+            tall = max(min(y + 1, (row + 1) * height / 3) - max(y, row * height / 3), 0)
+            for column in range(3):
+                wide = max(min(start + length, (column + 1) * width / 3) - max(start, column * width / 3), 0)
+                sums[sprite, 4 + 3 * row + column] += tall * wide
+        sums[sprite, 13] += length * brightness**2
+        sums[sprite, 14] += length * brightness * ((y + 0.5) / height - 0.5)
+    for sprite in range(len(boxes)):
+        height, width = boxes[sprite, BOTTOM] - boxes[sprite, TOP], boxes[sprite, RIGHT] - boxes[sprite, LEFT]
+        area, shape = sums[sprite, 0], np.empty(SHAPE_DIGITS, np.float32)
+        shape[0], shape[1] = height, width
+        for index in range(1, 13):
+            shape[1 + index] = sums[sprite, index] * (1 / area if index < 4 else 9 * (BASE - 1) / (height * width))
+        shape[14] = 2 * np.sqrt(max(sums[sprite, 13] / area - ((shape[2] + shape[3] + shape[4]) / 3) ** 2, 0))
+        shape[15] = BASE / 2 + 2 * sums[sprite, 14] / area
+        for index in range(SHAPE_DIGITS):
+            shapes[sprite, index] = min(max(round(shape[index]), 0), BASE - 1)
+
+
+@native
+def separate(frames: np.ndarray, statistics: Statistics, layers: Layers) -> None:
+    """Fill zeroed `layers` from frames [B, H, W, 3]."""
+    scenery = np.empty(layers.scenery.shape[1:], np.int32)
+    for index in range(len(frames)):
+        regions = find_regions(frames[index], statistics.palette)
+        runs, (owners, boxes) = regions.runs, group_sprites(regions, statistics, layers.shapes.shape[1])
+        for sprite in range(len(boxes)):
+            layers.positions[index, sprite, 0] = (boxes[sprite, TOP] + boxes[sprite, BOTTOM]) // 2
+            layers.positions[index, sprite, 1] = (boxes[sprite, LEFT] + boxes[sprite, RIGHT]) // 2
+        _describe(runs, owners, boxes, layers.shapes[index])
+        _fill_scenery(runs, owners, frames.shape[1], frames.shape[2], scenery)
+        _summarise(scenery, layers.cells[index])
+        if len(layers.scenery):
+            for y in range(len(scenery)):
+                for x in range(len(scenery[y])):
+                    layers.scenery[index, y, x] = scenery[y, x]
+            for run in range(len(runs)):
+                owner = owners[runs[run, REGION]]
+                if owner:
+                    word = runs[run, CODE] + CODES * owner
+                    layers.sheet[index, runs[run, ROW], runs[run, START] : runs[run, STOP]] = word

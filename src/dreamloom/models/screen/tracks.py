@@ -1,0 +1,134 @@
+"""What the screen model knows of a frame, and the input features that networks compute from it.
+
+A *track* is a sprite with its recent past. The *player* is the track that the actions seem to control.
+Features have the batch last, so that CPU kernels vectorise over it.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dreamloom.core.devices import constant
+from dreamloom.models.screen.latent import BASE, CELL, CHANNELS, POSITION, SHAPE, unpack
+
+HISTORY = 3  # steps
+# A track's row continues its sprite's: the steps since it was visible, its previous look, and its last steps.
+HIDDEN, LAST_LOOK, STEPS = CHANNELS, CHANNELS + 1, CHANNELS + 2
+STEP = 5  # whether it was visible, its move, and the change of its size
+TRACK = STEPS + STEP * HISTORY
+LAST_MOVE = slice(STEPS + 1, STEPS + 3)
+VIEW = 7  # cells along each side of the scenery around the player
+OVERVIEW = (5, 4)  # the grid on which the whole scenery is averaged
+
+LOOK_FEATURES, OFFSET_FEATURES, POSITION_FEATURES, EDGE_FEATURES, CONTACT_FEATURES = 22, 13, 14, 24, 6
+TRACK_FEATURES = LOOK_FEATURES + STEP * HISTORY + 1 + POSITION_FEATURES
+_PERIODS = (CELL, 26, 84)  # pixels
+
+
+class Scene(NamedTuple):
+    """The parts of the screen model's features, each with the batch in front."""
+
+    tracks: Tensor  # [slots, TRACK], zero where unused
+    player: Tensor  # [1], its slot
+    view: Tensor  # [VIEW²], cells as words
+    overview: Tensor  # [4 × OVERVIEW], as `cell_features`
+    actions: Tensor  # [HISTORY × A], newest first
+
+    @staticmethod
+    def other_sizes(action_width: int) -> list[int]:
+        return [1, VIEW**2, 4 * math.prod(OVERVIEW), HISTORY * action_width]
+
+    @classmethod
+    def split(cls, features: Tensor, action_width: int) -> "Scene":
+        sizes = cls.other_sizes(action_width)
+        tracks, *others = features.flatten(1).split([features.shape[-1] - sum(sizes), *sizes], 1)
+        return cls(tracks.unflatten(1, (-1, TRACK)), *others)
+
+    def join(self) -> Tensor:
+        return torch.cat([self.tracks.flatten(1), *self[1:]], 1)[:, None]
+
+    @property
+    def player_track(self) -> Tensor:
+        return self.tracks.gather(1, self.player.long()[..., None].expand(-1, -1, TRACK))[:, 0]
+
+
+def digits(words: Tensor) -> Tensor:
+    """Unpack words [W, ...] to [W, 4, ...]."""
+    return unpack(words, dim=1)
+
+
+def cell_features(words: Tensor) -> Tensor:
+    """Return [4 × W, M] for cells [W, M]."""
+    values = digits(words)
+    return torch.cat([values[:, :3].flatten(0, 1) * (2 / BASE) - 0.6, (values[:, 3] / 4).clamp(max=2)])
+
+
+def look_features(shapes: Tensor) -> Tensor:
+    """Return [LOOK_FEATURES, M] for the words [4, M] of looks' shapes."""
+    values = digits(shapes).flatten(0, 1)
+    size, colour = values[:2], values[2:5]
+    hue = (colour - colour.roll(1, 0) * 0.5) * 0.2
+    return torch.cat([(size + 2).log2() - 3.3, size / 12 - 1, hue.sin(), values[2:] * (2 / BASE) - 1, size[:1].sign()])
+
+
+def position_features(position: Tensor) -> Tensor:
+    """Return [POSITION_FEATURES, M] for pixels [2, M]."""
+    angles = torch.cat([position * (2 * math.pi / period) for period in _PERIODS])
+    return torch.cat([position / 48 - 2, 0.5 * angles.sin(), 0.5 * angles.cos()])
+
+
+def offset_features(offset: Tensor) -> Tensor:
+    """Return [OFFSET_FEATURES, ...] for pixels [2, ...]. They resolve a pixel or two nearby, as collisions need."""
+    near = 1 / (1 + offset.square().sum(0, keepdim=True) / 32**2).square()
+    angles = torch.cat([offset / 4, offset / 11])
+    return torch.cat(
+        [offset / 40, (offset / 8).clamp(-1.5, 1.5), 2 * near * angles.sin(), 2 * near * angles.cos(), 2 * near]
+    )
+
+
+def half_sizes(rows: Tensor) -> Tensor:
+    """Return half the height and width, [2, M], of sprites or tracks [C, M]."""
+    return digits(rows[SHAPE.start, None])[0, :2] / 2
+
+
+def edge_features(first: Tensor, second: Tensor) -> Tensor:
+    """Return [EDGE_FEATURES, M] for two lists of sprites [C, M]: the offsets from each edge to each parallel one."""
+    offset, own, other = second[POSITION] - first[POSITION], half_sizes(first), half_sizes(second)
+    edges = torch.cat([offset + span * sign for span in (own + other, own - other) for sign in (-1, 1)]) / 4
+    return torch.cat([edges.clamp(-1, 1), (edges / 4).clamp(-1.5, 1.5), 2 / (1 + edges.square())])
+
+
+def motion(tracks: Tensor) -> Tensor:
+    """Return [6, M] for tracks [TRACK, M]: the position, the next one at the same speed, and half the size."""
+    return torch.cat([tracks[POSITION], tracks[POSITION] + tracks[LAST_MOVE], half_sizes(tracks)])
+
+
+def contact_features(first: Tensor, second: Tensor) -> Tensor:
+    """Return [CONTACT_FEATURES, M] for two results of `motion`: how nearly the boxes touch, now and after a step."""
+    gaps = (second[:4] - first[:4]).abs().view(2, 2, -1) - (first[4:] + second[4:])
+    return (1 - torch.cat([gaps.flatten(0, 1), gaps.amax(1)]) / 4).clamp(0, 2)
+
+
+def track_features(tracks: Tensor) -> Tensor:
+    """Return [TRACK_FEATURES, M] for tracks [TRACK, M]: the look, then the steps from the newest, then the rest."""
+    steps = tracks[STEPS:] * constant([1, 1 / 3, 1 / 3, 1 / 3, 1 / 3] * HISTORY, tracks)[:, None]
+    parts = [
+        look_features(tracks[SHAPE]),
+        steps.clamp(-6, 6),
+        tracks[HIDDEN, None],
+        position_features(tracks[POSITION]),
+    ]
+    return torch.cat(parts)
+
+
+def cells_around(sprites: Tensor, side: int, rows: int, columns: int) -> Tensor:
+    """Return the flat indices [side², M] of each sprite's centre cell and of the rings around its box, for [C, M].
+
+    Cells at the screen's edge repeat.
+    """
+    rings = torch.arange(side, device=sprites.device)[:, None] - side // 2
+    offsets = CELL * rings + (half_sizes(sprites)[:, None] - CELL * 0.75).relu() * rings.sign()
+    y, x = ((sprites[POSITION, None] + offsets) / CELL).floor().long()
+    return (y.clamp(0, rows - 1)[:, None] * columns + x.clamp(0, columns - 1)).flatten(0, 1)

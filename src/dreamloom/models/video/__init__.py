@@ -1,0 +1,1 @@
+"""A flow transformer that predicts the tokens of several cameras."""

@@ -1,1 +1,0 @@
-"""Actor and critic networks, their losses, and the planner."""

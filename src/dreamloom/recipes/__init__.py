@@ -1,1 +1,0 @@
-"""Wiring: a job, a trainer, an evaluator and a run for agents, images and language."""

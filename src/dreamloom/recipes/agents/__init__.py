@@ -1,1 +1,0 @@
-"""The recipes `atari` and `control`: an agent and its world model."""

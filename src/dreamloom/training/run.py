@@ -1,0 +1,138 @@
+"""A trained run. Each kind of recipe implements the methods that apply to it."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+
+import gymnasium as gym
+from torch import nn
+
+from dreamloom.config.schema import Config
+from dreamloom.config.typed import structure
+from dreamloom.core.distributed import Distributed
+from dreamloom.core.errors import UserError
+from dreamloom.core.files import write_text
+from dreamloom.core.weights import load_weights
+from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, is_export, newest_state
+from dreamloom.training.folders import SCORES, check_output, writing
+
+
+class Run:
+    """The EMA weights of an export, or of a run's newest whole checkpoint. Made by `load` and `train`.
+
+    `autoencoder`, `world_model` (stage 2) and `policy` are None where the run has none. A method that
+    does not apply to the run's recipe raises `UserError`.
+    """
+
+    autoencoder: Any = None
+    world_model: Any = None
+    policy: Any = None
+
+    path: Path
+    config: Config
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def evaluate(self) -> dict[str, Any]:
+        """Return the scores and their baselines, as `dreamloom eval --json` prints them."""
+        raise NotImplementedError
+
+    def sample(self, count: int = 1, *, label: int | str | None = None, text: str | None = None, seed: int = 0) -> Any:
+        """Return pictures from a generator, as uint8 [count, H, W, 3]. `label` is a class's name or number.
+
+        From a world model, held-out clips as uint8 [count, T, H, W, 3]: a row for each camera, with the real view on
+        the left and the predicted one on the right. A `text` replaces the episodes' own instruction.
+
+        From a language agent, a list of `count` replies to `text`.
+        """
+        self._lacks("generator to sample from")
+
+    def make_env(self, render_mode: str | None = None, max_episode_steps: int | None = None) -> gym.Env:
+        """Return the learned simulator, with the original spaces. Episodes begin where stored ones did.
+
+        They are truncated at the original's time limit, or without one at the length of the longest stored episode.
+        """
+        self._lacks("simulator")
+
+    def make_vector_env(
+        self, n: int, render_mode: str | None = None, max_episode_steps: int | None = None
+    ) -> gym.vector.VectorEnv:
+        """Return `n` copies of the learned simulator, which advance in one pass of the model."""
+        self._lacks("simulator")
+
+    def score(self, policy: Callable[[Any], Any], episodes: int = 16, seed: int = 0) -> dict[str, Any]:
+        """Return the episode returns of a function from observation to action, in the learned simulator.
+
+        If the function has a `reset` method, that is called before each episode.
+        """
+        self._lacks("simulator")
+
+    def make_policy(self, deterministic: bool | None = None, seed: int | None = None) -> Any:
+        """Return the policy as a function from observation to action. Call its `reset()` at each episode's start."""
+        self._lacks("policy")
+
+    def make_planner(self, goal: Any = None, seed: int | None = None) -> Any:
+        """Like `make_policy`, but plans with CEM in the world model: for reward, or toward a `goal` observation."""
+        self._lacks("simulator to plan in")
+
+    def bench(self) -> dict[str, Any]:
+        """Return the speed of imagination at the training batch, as `dreamloom bench --json` prints it."""
+        self._lacks("imagination to measure")
+
+    def _lacks(self, what: str) -> NoReturn:
+        raise UserError(f"The run in {self.path} is of the recipe '{self.config.recipe}', which has no {what}.")
+
+
+class StoredRun(Run):
+    """A `Run` with the members that the commands and the studio use. These are not part of the public interface."""
+
+    SETTABLE: ClassVar[tuple[str, ...]] = (  # the keys that `load` may override
+        "eval.*",
+        "sampler.*",
+        "training.device",
+        "training.compile",
+        "stage_1.params.encoder_name",  # for a folder that has moved
+    )
+
+    def __init__(self, path: Path, config: Config) -> None:
+        self.path, self.is_export = path, is_export(path)
+        self.config = structure(Config, dataclasses.asdict(config))  # an unfrozen copy, which users may edit
+        if config.eval.eval_dir:
+            check_output(Path(config.eval.eval_dir).expanduser(), SCORES, "eval.eval_dir")
+
+    def conclude(self, dist: Distributed) -> tuple[dict[str, Any], list[Path]]:
+        """Evaluate after training, and write the scores and the pictures. Every rank calls this."""
+        raise NotImplementedError
+
+    def write_samples(self, out: Path | None, count: int, **asked: Any) -> list[Any]:
+        """Run `dreamloom sample`, and return what it prints."""
+        raise NotImplementedError
+
+    def _needs_out(self, out: Path | None) -> Path:
+        if out is None:
+            raise UserError("Give --out: a file such as a.png, a.mp4 or a.gif, or a folder for one file each.")
+        return out
+
+    def read_checkpoint(self) -> dict[str, Any]:
+        if self.is_export and self.config.eval.eval_model:
+            raise UserError(f"{self.path} is an export, which has only EMA weights. Drop eval.eval_model.")
+        state = newest_state(self.path)
+        if state is None:
+            if not (self.path / "checkpoints").is_dir():
+                raise UserError(f"{self.path} has no checkpoint: it lacks checkpoints/ and {EXPORTED_WEIGHTS}.")
+            raise UserError(f"The run in {self.path} has no checkpoint yet. Train it first.")
+        return state
+
+    def _restore(self, modules: dict[str, nn.Module], state: dict[str, Any], weights: str, device: Any) -> None:
+        for name, module in modules.items():
+            load_weights(module, state.get(name, {}).get(weights, {}), f"The checkpoint of {self.path}")
+            module.to(device).eval().requires_grad_(False)
+
+    def _write_scores(self, scores: dict[str, Any]) -> Path:
+        path = Path(self.config.eval.eval_dir or self.path / "eval").expanduser() / "scores.json"
+        with writing(path.parent, SCORES, "eval.eval_dir"):
+            write_text(path, json.dumps(scores, indent=2) + "\n")
+        return path

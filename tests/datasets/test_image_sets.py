@@ -1,0 +1,247 @@
+"""Reading pictures in each format, and the order in which they are drawn."""
+
+import io
+import os
+import re
+from collections import Counter
+
+import datasets
+import numpy as np
+import pytest
+import webdataset
+from hypothesis import given
+from hypothesis import strategies as st
+from pictures import numbered, write
+from PIL import Image
+
+from dreamloom import UserError
+from dreamloom.config.schema import DatasetConfig
+from dreamloom.config.typed import structure
+from dreamloom.datasets.images.decode import decode_picture
+from dreamloom.datasets.images.order import Shuffle
+from dreamloom.datasets.images.sets import ImageSet
+from dreamloom.datasets.images.source import Problems
+
+
+def open_set(data_dir=None, **settings):
+    config = structure(DatasetConfig, {"data_dir": data_dir and str(data_dir), **settings})
+    return ImageSet.open(config, "dataset", Problems())
+
+
+def contents(images, picks=None):
+    samples = (images.read(pick, (4, 4)) for pick in picks or images.spread(len(images)))
+    return [(int(sample.picture[0, 0, 0]), sample.label, sample.text) for sample in samples if sample]
+
+
+def numbers(images, picks=None):
+    return [number for number, *_ in contents(images, picks)]
+
+
+def write_shard(path, values):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file, webdataset.TarWriter(file) as tar:
+        for value in values:
+            tar.write({"__key__": f"v1.0/{value}", "png": numbered(value), "cls": value % 2, "txt": f"né {value}"})
+
+
+def table(values):
+    features = {
+        "image": datasets.Image(),
+        "label": datasets.ClassLabel(names=["even", "odd"]),
+        "text": datasets.Value("string"),
+    }
+    rows = [
+        {"image": {"bytes": numbered(value), "path": None}, "label": value % 2, "text": f"né {value}"}
+        for value in values
+    ]
+    return datasets.Dataset.from_list(rows, datasets.Features(features))
+
+
+def saved(picture, format, **options):
+    content = io.BytesIO()
+    picture.save(content, format, **options)
+    return content.getvalue()
+
+
+class TestDecoding:
+    @pytest.mark.parametrize(("mode", "format"), [("CMYK", "jpeg"), ("P", "png"), ("P", "gif"), ("RGB", "webp")])
+    def test_colour_modes(self, mode, format):
+        picture = Image.new("RGB", (8, 8), (204, 51, 0)).convert(mode)
+        np.testing.assert_allclose(decode_picture(saved(picture, format))[4, 4], (204, 51, 0), atol=4)
+
+    @pytest.mark.parametrize("format", ["png", "tiff"])
+    def test_sixteen_bits_are_scaled_and_not_clipped(self, format):
+        picture = Image.fromarray(np.array([[0, 200, 100 * 257, 65535]], np.uint16))
+        assert decode_picture(saved(picture, format))[0, :, 0].tolist() == [0, 1, 100, 255]
+
+    def test_what_is_transparent_shows_white(self):
+        picture = Image.fromarray(np.array([[[0, 0, 0, 0], [0, 0, 0, 255]]], np.uint8))
+        assert decode_picture(saved(picture, "png"))[0, :, 0].tolist() == [255, 0]
+
+    def test_a_rotated_photo_is_upright(self):
+        stored, exif = np.zeros((16, 32), np.uint8), Image.Exif()
+        stored[:, :16], exif[0x0112] = 255, 6  # Turn clockwise to view, so the left becomes the top.
+        upright = decode_picture(saved(Image.fromarray(stored), "jpeg", exif=exif))
+        assert upright.shape == (32, 16, 3) and upright[:14].min() > 245 and upright[18:].max() < 10
+
+    def test_another_shape_is_cropped_at_the_centre_and_not_squeezed(self):
+        stripes = np.repeat(np.array([[0, 200, 0]], np.uint8), 8, 1).repeat(8, 0)
+        assert (decode_picture(saved(Image.fromarray(stripes), "png"), (8, 8)) == 200).all()
+
+
+class TestFolders:
+    def test_numeric_order_any_case_and_no_hidden_files(self, tmp_path):
+        for name, value in (("10/1.png", 4), ("2/10.jpg", 3), ("2/2.JPG", 2), ("2/1.png", 1), ("2/._1.png", 9)):
+            write(tmp_path / "é 1" / name, numbered(value))
+        write(tmp_path / "é 1" / ".DS_Store", b"x")
+        (tmp_path / "é 1" / "2" / "loop").symlink_to(tmp_path / "é 1")
+        images = open_set(tmp_path / "é 1")
+        assert contents(images) == [(1, "2", None), (2, "2", None), (3, "2", None), (4, "10", None)]
+        assert images.parts[0].source.labels == ("2", "10")
+
+    @pytest.mark.parametrize(
+        ("name", "encoding"), [("a.txt", "utf-8"), ("A.TXT", "utf-8-sig"), ("a.png.txt", "utf-16")]
+    )
+    def test_captions(self, tmp_path, name, encoding):
+        write(tmp_path / "a.png", numbered(1))
+        write(tmp_path / name, "un café\r\nnoir\r\n".encode(encoding))
+        assert contents(open_set(tmp_path)) == [(1, None, "un café noir")]
+
+    def test_splits_are_told_from_a_class_called_train(self, tmp_path):
+        for name, value in (("a/train/cat", 1), ("a/validation/cat", 2), ("b/train", 3), ("b/truck", 4)):
+            write(tmp_path / name / "0.png", numbered(value))
+        training, heldout = open_set(tmp_path / "a").divide(tmp_path)
+        assert (contents(training), contents(heldout)) == ([(1, "cat", None)], [(2, "cat", None)])
+        assert contents(open_set(tmp_path / "b")) == [(3, "train", None), (4, "truck", None)]
+        with pytest.raises(UserError, match=r"no split 'test'\. It has: train, validation"):
+            open_set(tmp_path / "a", split="test")
+
+    def test_an_unpacked_archive_with_its_own_folder(self, tmp_path):
+        for value in range(30):
+            write(tmp_path / "pets" / ("cat", "cow")[value % 2] / f"{value}.png", numbered(value))
+        write(tmp_path / "pets.tar", b"")
+        assert open_set(tmp_path).parts[0].source.labels == ("cat", "cow")
+
+    def test_held_out_pictures_are_never_drawn(self, tmp_path):
+        for value in range(40):
+            write(tmp_path / f"{value}.png", numbered(value))
+        training, heldout = open_set(tmp_path).divide(tmp_path)
+        drawn = numbers(training, training.following([0], 72))
+        assert len(heldout) == 4 and Counter(drawn) == dict.fromkeys(set(range(40)) - set(numbers(heldout)), 2)
+
+
+class TestShardsAndTables:
+    def test_shards_with_subsets(self, tmp_path):
+        for name, values in (("10.tar", [2]), ("9.tar", [0, 1]), ("a/0.tar", [3]), ("b/0.tar", [4])):
+            write_shard(tmp_path / name, values)
+        for _ in ("scanned", "from the stored index"):
+            assert contents(open_set(tmp_path)) == [(value, str(value % 2), f"né {value}") for value in range(5)]
+        assert numbers(open_set(tmp_path, subsets=["root", "b"])) == [0, 1, 2, 4]
+        assert numbers(open_set(tmp_path, splits=["a"])) == [3]
+
+    def test_a_samples_further_members_do_not_stand_in_for_its_own(self, tmp_path):
+        with (tmp_path / "0.tar").open("wb") as file, webdataset.TarWriter(file) as tar:
+            tar.write({"__key__": "a", "depth.png": numbered(9), "png": numbered(1), "txt": "own", "url.txt": "other"})
+            tar.write({"__key__": "b", "left.png": numbered(2), "en.txt": "only"})
+        assert contents(open_set(tmp_path)) == [(1, None, "own"), (2, None, "only")]
+
+    def test_a_saved_set_with_other_splits_an_unlabelled_row_and_a_missing_shard(self, tmp_path):
+        train = table(range(4)).map(lambda row, index: {"label": row["label"] if index else -1}, with_indices=True)
+        splits = datasets.DatasetDict(train=train, dev=table([20]), extra=table([30]))
+        splits.save_to_disk(tmp_path, num_shards={"train": 2})
+        training, heldout = open_set(tmp_path).divide(tmp_path)
+        assert [label for _, label, _ in contents(training)] == [None, "odd", "even", "odd"] and numbers(heldout) == [
+            20
+        ]
+        next(tmp_path.glob("train/data-00001*")).unlink()
+        with pytest.raises(UserError, match=r"data-00001-of-00002\.arrow cannot be read"):
+            open_set(tmp_path, strict=True)
+
+    @pytest.mark.parametrize("form", ["arrow", "parquet", "hub"])
+    def test_tables_with_splits(self, tmp_path, form, monkeypatch):
+        splits, where = datasets.DatasetDict(train=table(range(7)), validation=table([20, 21])), {"data_dir": tmp_path}
+        if form == "parquet":
+            (tmp_path / "data").mkdir()
+            for name, split in splits.items():
+                split.to_parquet(tmp_path / "data" / f"{name}-00000-of-00001.parquet", batch_size=2)
+        else:
+            splits.save_to_disk(tmp_path, num_shards={"train": 2})
+            datasets.load_from_disk(tmp_path)["train"].filter(lambda row: True)  # Leaves a cache file there.
+        if form == "hub":
+            monkeypatch.setattr(datasets, "load_dataset", lambda name, subset: datasets.load_from_disk(tmp_path))
+            where = {"data_dir": "someone/digits", "type": "hf"}
+        training, heldout = open_set(**where, shuffle_buffer=1).divide(tmp_path)
+        assert contents(training) == [(value, ["even", "odd"][value % 2], f"né {value}") for value in range(7)]
+        assert numbers(heldout) == [20, 21]
+
+    def test_other_column_names(self, tmp_path):
+        table([5]).rename_columns({"image": "photo", "text": "title"}).to_parquet(tmp_path / "a.parquet")
+        with pytest.raises(UserError, match=r"columns are photo, label, title.*image_column"):
+            open_set(tmp_path)
+        assert contents(open_set(tmp_path, params={"image_column": "photo", "text_column": "title"})) == [
+            (5, "odd", "né 5")
+        ]
+
+
+class TestDamage:
+    def test_pictures_and_shards_are_named_counted_and_skipped(self, tmp_path, caplog):
+        write(tmp_path / "f" / "1.png", numbered(1))
+        write(tmp_path / "f" / "cut.png", numbered(2)[:45])
+        write(tmp_path / "f" / "text.jpg", b"<html>")
+        write_shard(tmp_path / "w" / "cut.tar", range(10, 20))
+        os.truncate(tmp_path / "w" / "cut.tar", (tmp_path / "w" / "cut.tar").stat().st_size // 2 // 512 * 512)
+        write(tmp_path / "w" / "noise.tar", b"no tar" * 200)
+        with (tmp_path / "w" / "one.tar").open("wb") as file, webdataset.TarWriter(file) as tar:
+            tar.write({"__key__": "inner", "png": b"nothing"})
+        write(tmp_path / "t" / "cut.parquet", b"PAR1")
+        table([30]).to_parquet(tmp_path / "t" / "whole.parquet")
+        mix = [{"data_dir": str(tmp_path / name)} for name in "fwt"]
+        images = open_set(mix=mix)
+        found = numbers(images)
+        assert found == [1, *range(10, found[-2] + 1), 30] == numbers(images) and 10 < found[-2] < 19
+        names = ["cut.png", "text.jpg", "cut.tar", "noise.tar", "inner.png in", "cut.parquet"]
+        assert len(images.problems.reasons) == len(caplog.records) == 6 and all(name in caplog.text for name in names)
+        for part, name in zip(mix, ("cut.png", "cut.tar", "cut.parquet"), strict=True):
+            with pytest.raises(UserError, match=f"{name} cannot be read"):
+                numbers(open_set(mix=[part], strict=True))
+
+    @pytest.mark.parametrize(
+        ("settings", "message"),
+        [
+            ({}, "dataset.data_dir is not set"),
+            ({"data_dir": "empty"}, "holds no files to read"),
+            ({"data_dir": "nowhere"}, "there is no folder nowhere"),
+            ({"data_dir": "packed"}, "gunzip"),
+            ({"data_dir": ".", "subsets": ["emtpy"]}, "Did you mean 'empty'?"),
+            ({"mix": [{"mix": [{"data_dir": "empty"}]}]}, "dataset.mix[0].mix[0].data_dir"),
+        ],
+    )
+    def test_a_set_that_is_not_there(self, tmp_path, monkeypatch, settings, message):
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / "empty").mkdir()
+        write(tmp_path / "packed" / "0.tar.gz", b"")
+        with pytest.raises(UserError, match=re.escape(message)):
+            open_set(**settings)
+
+
+class TestOrder:
+    @given(st.lists(st.integers(0, 9), max_size=6), st.sets(st.integers(1, 30)), st.integers(0, 12))
+    def test_each_epoch_has_every_sample_once(self, sizes, excluded, buffer):
+        bounds = np.cumsum([0, 1, *sizes])
+        kept = [index for index in range(bounds[-1]) if index not in excluded]
+        shuffle = Shuffle(bounds, np.setdiff1d(np.arange(bounds[-1]), kept), buffer, seed=1)
+        for epoch in (2, 0):
+            assert sorted(shuffle[epoch * len(kept) + place] for place in range(len(kept))) == kept
+
+    def test_the_buffer_mixes_a_few_shards_and_epochs_differ(self):
+        shuffle = Shuffle(np.arange(0, 1001, 50), np.zeros(0, int), 100, seed=0)
+        first, second = ([shuffle[start + place] for place in range(100)] for start in (0, 1000))
+        assert len({index // 50 for index in first}) == len({index // 50 for index in first[:20]}) == 2
+        assert set(first) != set(second)
+
+    def test_a_nested_mix_keeps_its_weights(self, tmp_path):
+        for value in range(3):
+            write(tmp_path / str(value) / "0.png", numbered(value))
+        a, b, c = ({"data_dir": str(tmp_path / str(value))} for value in range(3))
+        images = open_set(mix=[a | {"weight": 3}, {"mix": [b, {"weight": 4, "mix": [c]}]}])
+        assert Counter(numbers(images, images.following([0, 0, 0], 100))) == {0: 75, 1: 5, 2: 20}

@@ -1,0 +1,46 @@
+"""The decoder's overlapping patches, and RMSNorm's own backward pass."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import yaml
+
+from dreamloom.api import models_of_runs
+from dreamloom.config.layers import parse_overrides
+from dreamloom.images.job import ImageJob
+from dreamloom.models.rae.decoder import VitDecoder
+from dreamloom.nn.rms_norm import rms_norm
+from dreamloom.training.job import Request
+
+
+def test_overlapping_patches_fade_into_each_other_and_stay_in_place():
+    decoder = VitDecoder(4, (2, 2), 8, (16, 16, 3), 4, 1, 1, 4, overlap=0.25)
+    flat = torch.tensor([0.0, 1, 0, 1])[None, :, None].expand(1, 4, 12 * 12 * 3)
+    row = torch.tensor([0] * 6 + [1 / 8, 3 / 8, 5 / 8, 7 / 8] + [1] * 6)
+    torch.testing.assert_close(decoder.assemble(flat), row.expand(1, 3, 16, 16))
+    image = torch.rand(1, 3, 16, 16)
+    patches = F.pad(image, (2, 2, 2, 2), value=9).unfold(2, 12, 8).unfold(3, 12, 8)
+    torch.testing.assert_close(decoder.assemble(patches.permute(0, 2, 3, 4, 5, 1).reshape(1, 4, -1)), image)
+
+
+def test_only_a_new_decoder_takes_the_recipes_overlap(tiny, tmp_path):
+    def overlap(changes):
+        layer = parse_overrides(tiny | changes)
+        inherited = models_of_runs({"recipe": "rae"} | layer, True)
+        request = Request(tmp_path / "run", {"recipe": "rae"}, layer, False, None, inherited, None, True, None, None)
+        return ImageJob(request).config.stage_1.params["decoder_overlap"]
+
+    assert overlap({}) == 0.25
+    assert overlap({"stage_1.params.pretrained_decoder_path": "decoder.pt"}) == 0
+    for params in ({}, {"decoder_overlap": 0.5}):
+        stored = {"format_version": 1, "recipe": "rae", "stage_1": {"target": "rae", "params": params}}
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored | {"wandb": {"mode": "offline"}}))
+        assert overlap({"stage_1.ckpt": str(tmp_path)}) == params.get("decoder_overlap", 0)
+
+
+@pytest.mark.parametrize("with_gain", [False, True])
+def test_rms_norm_has_torchs_values_and_gradients(with_gain):
+    whole, gain = (torch.randn(2, 3, 2, 8) + 1).requires_grad_(), torch.randn(8, requires_grad=True)
+    x, upstream, inputs = whole[:, :, 0], torch.randn(3, 2, 8).transpose(0, 1) + 1, [whole, gain][: 1 + with_gain]
+    results = rms_norm(x, *inputs[1:]), F.rms_norm(x, (8,), *inputs[1:], eps=1e-6)
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, inputs, upstream, retain_graph=True)) for y in results))

@@ -1,0 +1,184 @@
+"""The joint world model, and how the replay buffer feeds it."""
+
+import copy
+import inspect
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import toys
+from gymnasium import spaces
+from helpers import final_scores, train_joint
+
+import dreamloom
+from dreamloom.agents.policies.soft_actor_critic import SoftActorCritic
+from dreamloom.config.defaults import SUCCESSIONS
+from dreamloom.core.interfaces import WorldModel
+from dreamloom.data import cache
+from dreamloom.models.joint.camera import shifted
+from dreamloom.models.joint.model import JointWorldModel
+from dreamloom.models.joint.plain import KNEE
+
+EVERY_KIND = spaces.Dict(
+    arm=spaces.Box(-2, 2, (3,)),
+    mode=spaces.MultiDiscrete([2, 3]),
+    camera=spaces.Box(0, 255, (20, 36, 3), np.uint8),
+    depth=spaces.Box(0.1, 9, (16, 16)),
+    stack=spaces.Box(0, 255, (2, 16, 16, 3), np.uint8),
+    view=spaces.Box(0, 255, (3, 3, 3), np.uint8),
+    window=spaces.Box(-1, 1, (4, 2)),
+)
+MIXED_ACTION = spaces.Dict(gear=spaces.Discrete(3), push=spaces.Box(2, 3, (2,)))
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    return train_joint(tmp_path_factory.mktemp("mixed"), env=lambda: toys.Sampled(EVERY_KIND, MIXED_ACTION))
+
+
+@pytest.fixture(scope="module")
+def cue(tmp_path_factory):
+    return train_joint(tmp_path_factory.mktemp("cue"), {"env.id": "toys:Cue-v0"})
+
+
+def test_every_kind_of_field_is_simulated_inside_its_space(mixed):
+    env, policy = mixed.make_env(), mixed.make_policy()
+    observation = env.reset(seed=0)[0]
+    for _ in range(3):
+        assert (action := policy(observation)) in MIXED_ACTION
+        assert (observation := env.step(action)[0]) in EVERY_KIND
+    assert (mixed.path / "media" / "prediction.png").is_file()
+
+
+def test_a_sequence_is_encoded_as_it_is_step_by_step(mixed):
+    model = mixed.world_model
+    batch = mixed.simulator.replay.sample(32, model.info.context + 3, burn_in=model.info.burn_in)
+    real = batch.mask[:, -4:]
+    assert real.any() and not real.all()
+    together, in_turn = (unroll(model, batch, 4)["latent"] for unroll in (JointWorldModel.unroll, WorldModel.unroll))
+    torch.testing.assert_close(together[real], in_turn[real], atol=1e-4, rtol=0)
+
+
+def test_sprites_follow_an_object_and_their_change_is_in_the_latent(mixed):
+    encoder = mixed.world_model.encoder
+    first = mixed.simulator.replay.observations(np.arange(1))
+    camera = next(part for part in encoder.learned if "camera" in part.fields)
+    background = camera.decode(torch.zeros(1, camera.size), torch.zeros(1, 12))["camera"]
+    state, tracks = encoder.initial_state(1), []
+    for column in (2, 26):
+        frame = background.clone()
+        frame[:, 6:14, column : column + 8] = 255
+        latent, state = encoder.step(state, first | {"camera": frame}, torch.zeros(1, encoder.action_size))
+        values = encoder.vectors.moments.restore(KNEE * (latent[:, : encoder.sizes[0]] / KNEE).sinh())
+        tracks.append(values[0, encoder.observed :].view(2, encoder.cameras, -1, 2))
+    (before, at_rest), (after, change) = tracks
+    torch.testing.assert_close(change, after - before, atol=1e-3, rtol=0)
+    own = list(encoder.learned).index(camera)
+    assert at_rest.abs().max() < 1e-3 and change[own, :, 1].mean() > 1
+
+
+@pytest.mark.parametrize(("drawing_error", "follows_sprites"), [(0.3, True), (0.6, False)])
+def test_sprites_draw_a_camera_only_if_they_explain_nearly_as_much_as_its_code(mixed, drawing_error, follows_sprites):
+    encoder = copy.deepcopy(mixed.world_model.encoder)
+    own, camera = next(each for each in enumerate(encoder.learned) if "camera" in each[1].fields)
+    assert camera.code_error != 1 and camera.drawing_error != 1
+    camera.code_error.fill_(0.2)
+    camera.drawing_error.fill_(drawing_error)
+    latents = torch.randn(1, encoder.latent_shape[1]).repeat(3, 1)
+    latents[1, encoder.observed + 12 * own :][:12] += 2
+    latents[2, encoder.sizes[0] + camera.size * own :][: camera.size] *= -1
+    frame, moved, recoded = encoder.decode(latents)["camera"]
+    assert (not moved.equal(frame), recoded.equal(frame)) == (follows_sprites, follows_sprites)
+
+
+def test_a_shift_moves_all_of_a_frames_channels_together_and_takes_every_offset():
+    torch.manual_seed(0)
+    frames = torch.zeros(200, 2, 8, 12)
+    frames[:, :, 3, 4] = torch.tensor([1.0, 2.0])
+    moved = shifted(F.pixel_unshuffle(frames, 4).movedim(1, -1), 1)
+    moved = F.pixel_shuffle(moved.movedim(-1, 1), 4)
+    assert moved[:, 1].equal(2 * moved[:, 0]) and (moved[:, 0].sum((1, 2)) == 1).all()
+    assert moved[:, 0].sum(0).nonzero().tolist() == [[y, x] for y in (2, 3, 4) for x in (3, 4, 5)]
+
+
+def test_frames_are_shifted_only_while_the_encoder_learns(mixed):
+    torch.manual_seed(0)
+    camera = copy.deepcopy(mixed.world_model.encoder.learned[0])
+    camera.norm.forward = lambda code, update: code  # Its statistics would change between the calls.
+    inputs = torch.randn(8, *camera.background.shape)
+    plain = camera.eval().encode(inputs)
+    assert camera.encode(inputs).equal(plain) and not camera.train().encode(inputs).allclose(plain)
+    with torch.no_grad():
+        assert camera.encode(inputs).allclose(plain)
+
+
+def test_the_runs_autoencoder_keeps_vectors_and_discrete_values(mixed):
+    frames = mixed.simulator.replay.observations(np.arange(5))
+    latents = mixed.autoencoder.encode(frames)
+    assert latents.shape == (5, *mixed.autoencoder.latent_shape)
+    for key in ("arm", "mode", "window"):
+        torch.testing.assert_close(mixed.autoencoder.decode(latents)[key], frames[key], check_dtype=False)
+
+
+def test_a_discrete_value_is_sampled_at_its_rate_and_the_reward_follows_it(tmp_path):
+    settings = {"env.id": "toys:Coin-v0", "env.steps": 2000, "agent.warmup_steps": 2000, "env.keys": ["face"]}
+    settings |= {"agent.world_model_updates": 80, "agent.policy_updates": 0, "training.batch_size": 64}
+    settings |= {"env.num_envs": 20}
+    env = train_joint(tmp_path, settings).make_vector_env(100)
+    env.reset(seed=0)
+    steps = [env.step(np.zeros(100, int)) for _ in range(40)]
+    face, reward = np.concatenate([step[0]["face"] for step in steps]), np.concatenate([step[1] for step in steps])
+    assert face.mean() == pytest.approx(0.3, abs=0.05) and np.abs(reward - face).mean() < 0.1
+
+
+def test_the_memory_reads_its_window_and_nothing_before(cue):
+    memory, mask = cue.world_model.encoder.memory, torch.ones(1, 5, dtype=torch.bool)
+    frames = torch.randn(1, 5, memory.embed.in_features)
+    changed = [frames + F.one_hot(torch.tensor(t), 5)[:, None] for t in range(5)]
+    moved = [not torch.equal(memory(each, mask, 1), memory(frames, mask, 1)) for each in changed]
+    assert moved == [False, False, True, True, True]
+
+
+def test_an_episodes_last_transition_is_counted_as_often_as_the_others(cue):
+    batch = cue.simulator.replay.sample(20000, 7, burn_in=2)
+    assert not batch.counted[:, :2].any()
+    stored = cue.simulator.replay.outcomes()[1].mean()
+    assert batch.terminated[batch.counted].float().mean() == pytest.approx(stored, rel=0.1)
+
+
+def test_the_row_cache_equals_the_store_on_both_sides_of_its_limit(cue, monkeypatch):
+    store, name = cue.simulator.replay.store, "observation/observation"
+    monkeypatch.setattr(cache, "MAX_BYTES", 30 * store.spec.observation_bytes)
+    cached = cache.RowCache(store)
+    for rows in ([1, 1], [[3, 0], [29, 30]], [40, 41], range(store.rows)):
+        np.testing.assert_array_equal(cached.read(name, np.array(rows)), store.read(name, np.array(rows)))
+
+
+@pytest.mark.parametrize(
+    ("asked", "key"),
+    [
+        ({"env": {"id": "A"}, "agent": {"horizon": 3}, "policy": {"params": {"width": 8}}}, None),
+        ({"policy": {"params": {"core": "lstm"}}}, "policy.params.core"),
+        ({"with_cameras": {"stage_1": {"params": {"sprites": 2}}}}, "stage_1.params.sprites"),
+        ({"stage_2": {"target": "mine.Model"}}, "stage_2.target"),
+        ({"stage_2": {"target": "joint", "ckpt": "weights.safetensors"}}, None),
+        ({"dataset": {"data_dir": "episodes"}}, "dataset.data_dir"),
+        ({"agent": {"model_free": True}}, "agent.model_free"),
+        ({"agent": {"model_free": False}}, None),
+    ],
+)
+def test_only_a_key_of_the_imagination_agent_selects_its_defaults(asked, key):
+    assert SUCCESSIONS["control"].earlier_key(asked) == key
+
+
+def test_the_listed_params_are_those_of_the_classes():
+    for section, cls in (("stage_2", JointWorldModel), ("policy", SoftActorCritic)):
+        found = [name for name, each in inspect.signature(cls).parameters.items() if each.default is not each.empty]
+        assert list(SUCCESSIONS["control"].params[section]) == found
+
+
+def test_the_planner_and_the_speed_benchmark_use_it(cue):
+    planned = dreamloom.load(cue.path, {"eval.actor": "planner", "planner.samples": 16, "planner.horizon": 2})
+    assert len(planned.evaluate()["returns"]) == len(final_scores(cue)["returns"])
+    assert cue.bench()["flops_per_frame"] > 0

@@ -1,0 +1,163 @@
+"""The verdict, its intervals, and the report's pages."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import text_of
+from PIL import Image
+from serving import HOSTILE, chromium
+from typer.testing import CliRunner
+
+from dreamloom.agents.evaluation.atari100k import human_score
+from dreamloom.cli.main import app
+from dreamloom.config.schema import EnvConfig
+from dreamloom.core.spec import Field, Spec
+from dreamloom.envs.names import entry_names
+from dreamloom.report.estimates import Estimate, sign_of_difference
+from dreamloom.report.formatting import number, percent
+from dreamloom.report.page import write_report
+from dreamloom.report.results import results_of
+from dreamloom.report.scores import describe_scores
+from dreamloom.report.summary import Summary
+from dreamloom.report.verdict import verdict
+
+STORED = Path(__file__).parents[1] / "stored" / "v1"
+
+
+def said(scores):
+    return " ".join(map(str, verdict(results_of(scores))))
+
+
+def played(returns, **baselines):
+    scores = {"return_mean": np.mean(returns), "returns": list(returns), "episodes": len(returns)}
+    for name, each in baselines.items():
+        scores |= {f"{name}_return_mean": np.mean(each), f"{name}_returns": list(each)}
+    return scores
+
+
+def test_intervals_match_the_tables():
+    assert Estimate.of_samples([1, 3]).above == pytest.approx(12.706, abs=0.01)
+    assert Estimate.of_samples(range(10)).above == pytest.approx(2.262 * np.std(range(10), ddof=1) / 10**0.5, 1e-3)
+    assert Estimate.of_share(81 / 263, 263).interval == pytest.approx((0.2553, 0.3662), abs=1e-4)  # Newcombe, 1998
+    assert Estimate.of_share(0, 20).interval == pytest.approx((0, 0.1611), abs=1e-4)
+
+
+@pytest.mark.parametrize("others", [32, 8])
+def test_equal_players_are_told_apart_one_time_in_twenty_at_most(others):
+    random = np.random.default_rng(0)
+
+    def share(gap):
+        pairs = ((random.normal(gap, 1, 32), random.normal(0, 1, others)) for _ in range(600))
+        return np.mean([sign_of_difference(*(Estimate.of_samples(x.tolist()) for x in pair)) != 0 for pair in pairs])
+
+    assert 0.01 < share(0) < 0.07 and share(1.5) > 0.85
+
+
+def test_the_verdict_names_each_baseline_with_its_relation():
+    luck = np.arange(8) * 50.0
+    scores = played(luck + 3 + luck % 3, random=luck, noop=luck[::-1]) | {"human_return_mean": 900}
+    assert said(scores) == (
+        "The agent's score, 179 ± 103 over 8 episodes, is better than random play (175), "
+        "not distinguishable from doing nothing (175), and worse than a human (900)."
+    )
+
+
+@pytest.mark.parametrize(
+    ("scores", "words"),
+    [
+        (played([9], random=[1]), "not distinguishable from random play (1.00). One sample"),
+        (played([1, 1], random=[0, 0]), "not distinguishable from random play (0). With 2 episodes"),
+        (played([1] * 6, random=[0] * 6), "better than random play"),
+        (played([60, 62, 64], noop=[9]), "better than doing nothing (9.00). The spread of doing nothing is not known"),
+        (played([0.0041, 0.0042, 0.0043], random=[0.0001] * 3), "0.00420 ± 0.00025 over 3 episodes, is better"),
+        (played([-182.36, -182.37], noop=[-182.41, -182.41]), "−182.37 ± 0.064"),
+        ({"mse": 0.1, "mse_repeat_last": 0.5}, "better than repeating the last frame (0.500). This score has no"),
+        ({"psnr": 20.1, "psnr_repeat_last": 20.0}, "not distinguishable from repeating"),
+        ({"psnr": 3, "psnr_repeat_last": 2, "blocks": {"psnr": [1, 5], "psnr_repeat_last": [3, 1]}}, "not disting"),
+        ({"accuracy": 0.55, "accuracy_no_memory": 0.5, "problems": 100}, "not distinguishable from the same model"),
+        ({"accuracy": 0.55, "accuracy_no_memory": 0.5, "problems": 2000}, "better than the same model"),
+        ({"datasets": {"a": {"fid": 9, "fid_training_set": 2}, "b": {}}}, "FID of samples on a, 9.00, is worse"),
+    ],
+)
+def test_the_verdict_claims_what_the_samples_show(scores, words):
+    assert words in said(scores)
+
+
+def test_small_numbers_stay_readable():
+    assert [number(x) for x in (0.00004, -0.0, 3e-9, 12345.6, -99.96)] == [
+        "0.0000400",
+        "0",
+        "3.00×10⁻⁹",
+        "12,346",
+        "−100",
+    ]
+    assert number(10) == "10"
+    assert [percent(x) for x in (0, 0.0004, 0.5, 0.99996, 1)] == ["0%", "0.04%", "50%", "99.996%", "100%"]
+
+
+def test_a_human_score_needs_the_protocol():
+    settings = [("ALE/Boxing-v5", True), ("Boxing", False), ("Tennis", True)]
+    assert [human_score(EnvConfig(name, atari_protocol=protocol)) for name, protocol in settings] == [12.1, None, None]
+
+
+def test_vector_entries_are_named():
+    action = Field("vector", (1,))
+    assert (
+        entry_names(Spec({"observation": Field("vector", (4,))}, action), "CartPole-v1")["observation"][2]
+        == "pole angle"
+    )
+    fields = {"arm": Field("vector", (2,)), "open": Field("discrete", (1,), (2,)), "eye": Field("image", (8, 8, 3))}
+    assert entry_names(Spec(fields, action), "") == {"arm": ["arm[0]", "arm[1]"], "open": ["open"]}
+
+
+@pytest.mark.parametrize("name", ["control", "atari", "video", "generate", "memory", "export"])
+def test_the_page_and_the_terminal_open_with_the_same_verdict(name, tmp_path):
+    run = Summary.read(STORED / name)
+    assert run.problems == []
+    page, first = write_report([run], tmp_path / "report.html"), describe_scores(run.scores).splitlines()[0]
+    assert re.search("better than|worse than|not distinguishable", first) and f"Verdict {first}" in text_of(page)
+    assert not re.search(r"<script|(src|href)=\"(?!data:)", page.read_text(encoding="utf-8"))
+
+
+@pytest.mark.slow
+def test_a_click_enlarges_a_still_and_escape_puts_it_back(tmp_path):
+    run = shutil.copytree(STORED / "generate", tmp_path / "run")
+    (run / "media").mkdir()
+    Image.new("RGB", (120, 40)).save(run / "media" / "samples.png")
+    with chromium() as browser:
+        page = browser.new_page(java_script_enabled=False, viewport={"width": 1000, "height": 600})
+        page.goto(write_report([Summary.read(run)], tmp_path / "report.html").as_uri())
+        still = page.get_by_alt_text("Samples")
+        still.click()
+        assert still.bounding_box()["width"] > 900
+        page.keyboard.press("Escape")
+        assert still.bounding_box()["width"] == 120
+
+
+def test_groups_of_seeds_are_compared_within_their_environment(tmp_path):
+    def copy(seed, score, gamma, env=HOSTILE):
+        path = shutil.copytree(STORED / "control", tmp_path / f"{seed}")
+        config = (path / "config.yaml").read_text()
+        for key, value in {"global_seed": seed, "gamma": gamma, "id": f"'{env}'"}.items():
+            config = re.sub(rf"(?m)^  {key}: .*", f"  {key}: {value}", config)
+        (path / "config.yaml").write_text(config)
+        scores = json.loads((path / "eval/scores.json").read_text())
+        (path / "eval/scores.json").write_text(json.dumps(scores | {"return_mean": score}))
+        return str(path)
+
+    def report(*runs):
+        assert CliRunner().invoke(app, ["report", *runs, "--out", str(tmp_path)]).exit_code == 0
+        return text_of(tmp_path / "report.html")
+
+    low = [copy(seed, score, 0.9) for seed, score in enumerate([10, 20, 30])]
+    high = [copy(3, 77, 0.5), copy(4, 79, 0.5)]
+    text = report(*low, *high)
+    assert "Real score: agent.gamma=0.5, 78.0 ± 13 over 2 seeds, is better than agent.gamma=0.9 (20.0)." in text
+    assert "20.0 ± 25 over 3 seeds, is better than random play (−184)" in text and "By seed: 10.0, 20.0, 30.0" in text
+    assert HOSTILE in text and HOSTILE not in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "not distinguishable from agent.gamma=0.9 (20.0). A group with one seed" in report(*low, high[0])
+    assert "Between the groups" not in report(*low, copy(5, 500, 0.9, "Other-v0"))
