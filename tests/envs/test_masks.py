@@ -16,7 +16,7 @@ from dreamloom.core.spec import Field, Spec
 from dreamloom.envs.masks import flat_mask, observed_mask, warn_of_ignored_mask
 from dreamloom.envs.spaces import Spaces
 
-MASKED = Spec({"legal": Field("discrete", (5,), (2,) * 5, reading="mask")}, Field("discrete", (2,), (3, 2)))
+MASKED = Spec({"legal": Field("discrete", (5,), (2,) * 5, role="mask")}, Field("discrete", (2,), (3, 2)))
 
 
 def test_an_entry_with_nothing_allowed_allows_everything():

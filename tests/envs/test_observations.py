@@ -244,7 +244,7 @@ GRID = spaces.Box(0, 255, (7, 7, 3), np.uint8)
 )
 def test_each_space_has_its_reading_which_the_stored_spec_restores(space, choice, expected):
     writer, values = reader(space, choices=choice and {"observation": choice}), np.stack([space.sample()])
-    assert {(each.kind, each.reading, each.axes) for each in writer.spec.observations.values()} == {expected}
+    assert {(each.kind, each.role, each.axes) for each in writer.spec.observations.values()} == {expected}
     reopened = Spaces.from_spec(Spec.from_json(json.loads(json.dumps(writer.spec.to_json()))))
     assert reopened.spec.to_json() == writer.spec.to_json()
     np.testing.assert_allclose(reopened.decode(writer.encode(values)), values, rtol=1e-5, atol=1e-5)

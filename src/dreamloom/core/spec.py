@@ -3,12 +3,16 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
+
+Bounds = tuple[np.ndarray, np.ndarray]
+BRIGHTNESS_RANGES = {(0, 1), (0, 255)}  # Both run from black to white.
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,7 @@ class Field:
     Entry d of a discrete field lies in [0, classes[d]). A continuous action is a vector in [-1, 1].
     A `fractional` image is float32, on the same scale of 0 to 255.
 
-    `reading` and `axes` say what an observation means. A model may ignore them, and they take no part in equality.
+    `role` and `axes` say what an observation means. A model may ignore them, and they take no part in equality.
 
     - "codes": a vector of category codes from 0 to 255, flattened from `axes` (H, W, C).
     - "window": a vector of T steps of F features, flattened from `axes` (T, F).
@@ -31,7 +35,7 @@ class Field:
     shape: tuple[int, ...]
     classes: tuple[int, ...] = ()
     fractional: bool = False
-    reading: str = dataclasses.field(default="", compare=False)
+    role: str = dataclasses.field(default="", compare=False)
     axes: tuple[int, ...] = dataclasses.field(default=(), compare=False)
 
     @property
@@ -72,7 +76,11 @@ class Field:
 
 @dataclass(frozen=True)
 class Spec:
-    """The observation fields and the action. `spaces` describes their Gymnasium spaces, as `envs.layout` does."""
+    """The observation fields and the action. `spaces` describes their Gymnasium spaces, as `envs.layout` does.
+
+    For recordings, `spaces` also holds `action_names`, `action_words`, `actions_per_step` and `observation_names`.
+    Equal specs have equal shapes. `difference` also compares what their numbers mean.
+    """
 
     observations: dict[str, Field]
     action: Field
@@ -86,7 +94,7 @@ class Spec:
     @property
     def mask_key(self) -> str | None:
         """The name of the observation field that holds the action mask, if there is one."""
-        return next((key for key, field in self.observations.items() if field.reading == "mask"), None)
+        return next((key for key, field in self.observations.items() if field.role == "mask"), None)
 
     def allowed(self, observation: Mapping[str, Tensor]) -> Tensor | None:
         """Return which classes of the action a real or decoded observation allows, as bool [..., action.width].
@@ -107,13 +115,58 @@ class Spec:
         fields = self.observations | {"action": self.action}
         return ", ".join(f"{key} ({field.describe()})" for key, field in fields.items())
 
+    def difference(self, other: "Spec") -> str | None:
+        """Return why the same stored numbers would mean other things under the two specs, or None if they would not.
+
+        The cause is a phrase such as "the action's range is [-5, 5], against [-1, 1]", with this spec's value first.
+        """
+        found = self.observation_difference(other) or _first_difference(self._action_meaning(), other._action_meaning())
+        return found or (None if self == other else "the numbers of classes differ")
+
+    def observation_difference(self, other: "Spec") -> str | None:
+        return _first_difference(self._observation_meaning(), other._observation_meaning())
+
+    def entry_names(self, key: str | None = None) -> list[str] | None:
+        """Return the names of the entries of a field or else of the action, or None if they are only numbered."""
+        names = self.spaces.get("observation_names", {}).get(key) if key else self.spaces.get("action_names")
+        if not names or names in (["action"], ["actions"], [key]):
+            return None
+        return None if names == [f"{names[0][:-2]} {index}" for index in range(len(names))] else list(names)
+
+    def _action_meaning(self) -> dict[str, Any]:
+        parts = dict(_leaf_bounds(self.spaces.get("action", {})))
+        return {
+            "the action is": self.action.describe(),
+            "the action's parts are": list(parts) or None,
+            "the actions are named": self.entry_names(),
+            "the actions' words are": self.spaces.get("action_words", {}),
+            "the number of actions in a step is": self.spaces.get("actions_per_step"),
+        } | {f"the range of the action {name}".strip() + " is": _ranges(*ends) for name, ends in parts.items()}
+
+    def _observation_meaning(self) -> dict[str, Any]:
+        meaning: dict[str, Any] = {"the observations are": sorted(self.observations)}
+        leaves = dict(_leaf_bounds(self.spaces.get("observation", {})))
+        for key, field in self.observations.items():
+            meaning[f"'{key}' is"] = field.describe() + " of floats" * field.fractional
+            meaning[f"the entries of '{key}' are named"] = self.entry_names(key)
+            source = self.spaces.get("renamed", {}).get(key, key)
+            for name, (low, high) in leaves.items():
+                if field.kind != "vector" and f"{source}.".startswith(f"{name or 'observation'}."):
+                    brightness = field.kind == "image" and field.role != "depth"
+                    usual = brightness and (low.min(), high.max()) in BRIGHTNESS_RANGES
+                    meaning[f"the range of '{key}' is"] = "black to white" if usual else _ranges(low, high)
+        return meaning
+
     def fitting(self, count: int) -> int:
         """Return `count`, lowered if that many observations would hold more than 32 million values."""
         values = sum(math.prod(field.shape) for field in self.observations.values())
         return max(min(count, 2**25 // values), 1)
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        def stored(items: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {"reading" if key == "role" else key: value for key, value in items}
+
+        return dataclasses.asdict(self, dict_factory=stored)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Spec":
@@ -123,3 +176,30 @@ class Spec:
 
         observations = {key: field(entry) for key, entry in data["observations"].items()}
         return cls(observations, field(data["action"]), data["spaces"], data["max_episode_steps"])
+
+
+def _leaf_bounds(space: dict[str, Any], name: str = "") -> Iterator[tuple[str, Bounds]]:
+    """Yield the dotted name and the flat bounds of each array in the description of a Gymnasium space."""
+    if "spaces" in space:
+        for key, child in space["spaces"] if space["type"] == "Dict" else enumerate(space["spaces"]):
+            yield from _leaf_bounds(child, f"{name}.{key}".removeprefix("."))
+    elif "low" in space:
+        yield name, (np.array(space["low"], float).ravel(), np.array(space["high"], float).ravel())
+    elif "start" in space:
+        start = np.ravel(space["start"])
+        yield name, (start, start + np.ravel(space.get("nvec", space.get("n"))) - 1)
+
+
+def _ranges(low: np.ndarray, high: np.ndarray) -> str:
+    """Format bounds to float32's precision, with one range for a run of equal ones."""
+    ends = np.stack(np.broadcast_arrays(low, high), 1) + 0.0
+    changes = np.flatnonzero(np.r_[True, (ends[1:] != ends[:-1]).any(1)][: len(ends)])
+    return ", ".join(f"[{ends[i, 0]:.7g}, {ends[i, 1]:.7g}]" + (f" from entry {i}" if i else "") for i in changes)
+
+
+def _first_difference(own: dict[str, Any], other: dict[str, Any]) -> str | None:
+    """Describe the first value that both dicts state, and on which they differ."""
+    for subject, value in own.items():
+        if None not in (value, theirs := other.get(subject)) and value != theirs:
+            return f"{subject} {value!s:.300}, against {theirs!s:.300}"
+    return None

@@ -51,9 +51,9 @@ class Codec:
     def decode(self, values: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def mark(self, reading: str, axes: tuple[int, ...] = ()) -> None:
+    def mark(self, role: str, axes: tuple[int, ...] = ()) -> None:
         """Set the field's hints, which change no value."""
-        self.field = dataclasses.replace(self.field, reading=reading, axes=axes)
+        self.field = dataclasses.replace(self.field, role=role, axes=axes)
 
     def open_undeclared_bounds(self) -> None:
         """Accept and decode any value in the entries whose bounds are [0, 0]."""

@@ -35,8 +35,8 @@ def stored_codec(space: spaces.Space, stored: Field) -> Codec | None:
     chosen = filter(None, (codec_for(space, choice) for choice in CHOICES))
     for codec in itertools.chain(observation_codecs(space), chosen):
         # Codes may be transposed, so they are not the same as a vector of their size.
-        if codec.field == stored and (codec.field.reading == "codes") == (stored.reading == "codes"):
-            codec.mark(stored.reading, stored.axes)
+        if codec.field == stored and (codec.field.role == "codes") == (stored.role == "codes"):
+            codec.mark(stored.role, stored.axes)
             return codec
     return None
 
@@ -57,4 +57,4 @@ def describe_reading(field: Field) -> str:
         "frame": "one frame of a stack",
         "depth": "a depth image",
         "mask": "the action mask",
-    }.get(field.reading) or {"image": "an image", "vector": "a vector", "discrete": "discrete values"}[field.kind]
+    }.get(field.role) or {"image": "an image", "vector": "a vector", "discrete": "discrete values"}[field.kind]

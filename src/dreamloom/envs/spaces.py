@@ -143,7 +143,7 @@ class Spaces:
                 )
             elif not frame and self._parts_of(path, space)[0].frame:
                 logger.warning("'%s' keeps the form of the stored episodes. A new run stores it as frames.", name)
-            elif best.field.reading != codec.field.reading:
+            elif best.field.role != codec.field.role:
                 logger.info("A new run reads '%s' as %s.", name, describe_reading(best.field))
             elif self._choice(name) is None and _is_long_vector(codec.field):
                 logger.warning(
@@ -308,7 +308,7 @@ class Spaces:
 
 
 def _is_long_vector(field: Field) -> bool:
-    return field.kind == "vector" and field.width > LONG_VECTOR and field.reading in ("", "window")
+    return field.kind == "vector" and field.width > LONG_VECTOR and field.role in ("", "window")
 
 
 def _selects(key: str, name: str) -> bool:

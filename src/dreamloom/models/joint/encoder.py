@@ -43,10 +43,10 @@ class Encoder(nn.Module):
         super().__init__()
         kinds: dict[str, dict[str, Field]] = {"vector": {}, "discrete": {}, "codes": {}, "image": {}}
         for key, field in spec.observations.items():
-            kinds["codes" if field.reading == "codes" else field.kind][key] = field
+            kinds["codes" if field.role == "codes" else field.kind][key] = field
         cameras: dict[str, dict[str, Field]] = {}
         for key, field in kinds["image"].items():
-            cameras.setdefault(key.rpartition(".")[0] if field.reading == "frame" else key, {})[key] = field
+            cameras.setdefault(key.rpartition(".")[0] if field.role == "frame" else key, {})[key] = field
         self.cameras, self.position_size = len(cameras), 2 * sprites * len(cameras)
         tracks = 2 * self.position_size
         self.vectors = Vectors(kinds["vector"], tracks) if kinds["vector"] or tracks else None
