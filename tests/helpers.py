@@ -21,7 +21,7 @@ from dreamloom.cli.main import main
 from dreamloom.config.layers import flatten
 from dreamloom.config.schema import Config, EnvConfig
 from dreamloom.core.interfaces import Batch
-from dreamloom.data.replay import ReplayBuffer, encode_rows
+from dreamloom.data.replay import ReplayBuffer
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.make import make_real_env
 from dreamloom.envs.real import RealEnv
@@ -197,8 +197,7 @@ def window_state(model, latents, actions):
 def prediction_scores(store, toy, *settings, **named):
     """`toy` is both the autoencoder and the world model."""
     agent = Agent(store.spec, CPU, {"autoencoder": toy, "world_model": toy}, as_world_model=window_model)
-    replay = ReplayBuffer(store, CPU)
-    replay.read_latents = lambda rows: encode_rows(toy.encode, replay, rows)
+    replay = ReplayBuffer(store, CPU, encoder=toy.encode)
     return PredictionBenchmark(lambda: replay, agent, *settings, **named).run()
 
 

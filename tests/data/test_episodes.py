@@ -32,8 +32,7 @@ def record(path, lengths, steps, mode=AutoresetMode.SAME_STEP):
 
 
 def windows_of(store, count, length):
-    replay = ReplayBuffer(store, CPU)
-    replay.read_latents = lambda rows: replay.observations(rows)["observation"]
+    replay = ReplayBuffer(store, CPU, encoder=lambda observation: observation["observation"])
     return replay.sample(count, length, every_step=False)
 
 

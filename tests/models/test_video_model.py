@@ -45,22 +45,19 @@ def stirred(module):
 
 
 def parts(store, encoder, kind="rae", context=3, flow=None):
-    replay = ReplayBuffer(store, CPU)
     if kind == "rae":
         autoencoder = RepresentationAutoencoder(store.spec, 32, encoder, decoder_width=16, decoder_depth=1)
     else:
         autoencoder = SmallAutoencoder(store.spec, 24)
-    replay.read_scenes = EpisodeConditions(replay, autoencoder.layout, None)
+    replay = ReplayBuffer(
+        store, CPU, encoder=autoencoder.encode, conditions=EpisodeConditions(autoencoder.layout, None)
+    )
     sizes = {"hidden_size": (16, 32), "depth": (2, 1), "num_heads": (2, 2)}
     model = VideoTransformer(store.spec, autoencoder.layout, flow or Flow(num_steps=2), 0, 0.1, context, **sizes)
     return replay, stirred(autoencoder), stirred(model)
 
 
-def window_at(replay, autoencoder, last, length):
-    def latents(rows):
-        return autoencoder.encode(replay.observations(rows.ravel())).detach().unflatten(0, rows.shape)
-
-    replay.read_latents = latents
+def window_at(replay, last, length):
     return replay.batch_at(np.array(last), length)
 
 
@@ -93,7 +90,7 @@ def test_padded_pixels_and_absent_cameras_change_no_loss_or_output(store, encode
             frames = {key: value.flatten(0, 1) for key, value in pairs.items()}
             autoencoder.calibrate(frames)
             found = [autoencoder.encode(frames), autoencoder.loss(pairs)[0]]
-            window = window_at(replay, autoencoder, rows[:, 1], 3)
+            window = window_at(replay, rows[:, 1], 3)
             real, acted = window.scene["real"][:, None], window.scene["acted"][:, None]
             window = window._replace(latents=filled(window.latents, real), actions=filled(window.actions, acted))
             loss = model.loss(window)[0]
@@ -115,8 +112,8 @@ def test_padded_pixels_and_absent_cameras_change_no_loss_or_output(store, encode
 
 
 def test_a_prediction_does_not_depend_on_what_else_is_in_the_batch_or_the_spec(store, encoder):
-    replay, autoencoder, model = parts(store, encoder, flow=Flow(num_steps=1))
-    window = window_at(replay, autoencoder, [20, 5], 3)  # The first has no side camera.
+    replay, _, model = parts(store, encoder, flow=Flow(num_steps=1))
+    window = window_at(replay, [20, 5], 3)  # The first has no side camera.
     together = predict_once(model, window, torch.ones(2, 2)).latent
     with torch.no_grad():
         model.places[0, 8:] += 5  # the side camera's tokens
@@ -127,8 +124,8 @@ def test_a_prediction_does_not_depend_on_what_else_is_in_the_batch_or_the_spec(s
 
 @pytest.mark.parametrize(("context", "prediction"), [(1, "x"), (3, "x"), (4, "velocity")])
 def test_cached_rollouts_equal_reading_the_whole_history_again(store, encoder, context, prediction):
-    replay, autoencoder, model = parts(store, encoder, context=context, flow=Flow(prediction, num_steps=2))
-    window, actions = window_at(replay, autoencoder, [5, 17, 40], context), torch.randn(3, 7, 2)
+    replay, _, model = parts(store, encoder, context=context, flow=Flow(prediction, num_steps=2))
+    window, actions = window_at(replay, [5, 17, 40], context), torch.randn(3, 7, 2)
     model.eval().change_sums.uniform_(0.5, 1)
     with seeded(0):
         cached = open_loop(window_model(model), window_model(model).start(window), actions)[LATENT]
@@ -146,8 +143,8 @@ def test_cached_rollouts_equal_reading_the_whole_history_again(store, encoder, c
 
 
 def test_time_is_causal_and_each_frame_has_its_own_noise_level(store, encoder):
-    replay, autoencoder, model = parts(store, encoder)
-    window, levels = window_at(replay, autoencoder, [8], 6), []
+    replay, _, model = parts(store, encoder)
+    window, levels = window_at(replay, [8], 6), []
     model.time.register_forward_hook(lambda module, inputs, output: levels.append(inputs[0]))
     model.loss(window)
     assert len(levels[0].unique()) == 5
@@ -158,10 +155,10 @@ def test_time_is_causal_and_each_frame_has_its_own_noise_level(store, encoder):
 
 
 def test_an_imagined_episode_restarts_with_its_first_cache(store, encoder):
-    replay, autoencoder, model = parts(store, encoder, flow=Flow(num_steps=1))
+    replay, _, model = parts(store, encoder, flow=Flow(num_steps=1))
     torch.nn.init.constant_(model.eval().outcome.network[1].bias, -50)
     model = window_model(model)
-    start = model.start(window_at(replay, autoencoder, [5], 3))
+    start = model.start(window_at(replay, [5], 3))
     env = ImaginedEnv(model, model.imagine, store.spec.action, lambda: start, horizon=2)
     env.reset()
     latents = [env.step(torch.ones(1, 2)).observation[LATENT] for _ in range(5)]
@@ -238,7 +235,7 @@ def test_scores_count_only_real_pixels_and_cameras(tmp_path):
 
 def test_the_running_scale_is_updated_in_place(store, encoder):
     """A CUDA graph keeps reading the tensor that it was recorded with."""
-    replay, autoencoder, model = parts(store, encoder)
+    replay, _, model = parts(store, encoder)
     recorded, before = model.change_sums, model.change_sums.clone()
-    model.train().loss(window_at(replay, autoencoder, [5], 4))[0].backward()
+    model.train().loss(window_at(replay, [5], 4))[0].backward()
     assert model.change_sums is recorded and not torch.equal(recorded, before)

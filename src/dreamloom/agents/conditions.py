@@ -40,24 +40,23 @@ def token_rays(layout: LatentLayout, calibration: dict[str, Any]) -> Tensor:
 
 
 class EpisodeConditions:
-    """Returns `Batch.scene` for episode numbers. Setting `text` replaces every episode's instruction.
+    """Returns `Batch.scene` for episode numbers. `text` replaces every episode's instruction.
 
     With a `layout`, `real` masks the latent. Without one it has an entry for each field, and there are no `rays`.
     """
 
-    def __init__(self, replay: ReplayBuffer, layout: LatentLayout | None, text_encoder: TextEncoder | None) -> None:
-        self.replay, self.layout, self.text_encoder = replay, layout, text_encoder
-        self.text: str | None = None
+    def __init__(self, layout: LatentLayout | None, text_encoder: TextEncoder | None, text: str | None = None) -> None:
+        self.layout, self.text_encoder, self.text = layout, text_encoder, text
         self._scenes: dict[int, dict[str, Tensor]] = {}
         self._texts: dict[str, Tensor] = {}
 
-    def __call__(self, episodes: np.ndarray) -> dict[str, Tensor]:
-        samples = [self._scene(number) | {"text": self._embedded(number)} for number in episodes.tolist()]
-        return {name: to_device(value, self.replay.device) for name, value in collate(samples, strict=True).items()}
+    def __call__(self, replay: ReplayBuffer, episodes: np.ndarray) -> dict[str, Tensor]:
+        samples = [self._scene(replay, each) | {"text": self._embedded(replay, each)} for each in episodes.tolist()]
+        return {name: to_device(value, replay.device) for name, value in collate(samples, strict=True).items()}
 
-    def _scene(self, number: int) -> dict[str, Tensor]:
+    def _scene(self, replay: ReplayBuffer, number: int) -> dict[str, Tensor]:
         if number not in self._scenes:
-            replay, metadata = self.replay, self.replay.store.metadata(number)
+            metadata = replay.store.metadata(number)
             if len(self._scenes) >= CACHE_SIZE:
                 self._scenes.clear()
             if self.layout is None:
@@ -72,15 +71,15 @@ class EpisodeConditions:
             }
         return self._scenes[number]
 
-    def _embedded(self, number: int) -> Tensor:
+    def _embedded(self, replay: ReplayBuffer, number: int) -> Tensor:
         """Return the layer-normed mean of the instruction's token embeddings, or zero without an instruction."""
         if self.text_encoder is None:
             return torch.zeros(0)
-        text = self.replay.store.metadata(number).get("text", "") if self.text is None else self.text
+        text = replay.store.metadata(number).get("text", "") if self.text is None else self.text
         if text not in self._texts:
             if len(self._texts) >= CACHE_SIZE:
                 self._texts.clear()
-            hidden, mask = self.text_encoder([text], self.replay.device)
+            hidden, mask = self.text_encoder([text], replay.device)
             mean = hidden[0].where(mask[0, :, None], 0).sum(0) / mask[0].sum().clamp(min=1)
             self._texts[text] = F.layer_norm(mean, mean.shape).cpu() * bool(text)
         return self._texts[text]

@@ -14,7 +14,7 @@ from dreamloom.config.schema import Config, navigates
 from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Spec
 from dreamloom.data.navigation import NavigationReplayBuffer
-from dreamloom.data.replay import ReplayBuffer, encode_rows
+from dreamloom.data.replay import ReplayBuffer
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.make import make_real_env
 from dreamloom.envs.real import RealEnv
@@ -50,23 +50,23 @@ class RunContext:
             )
         return env
 
-    def make_replay(self, store: EpisodeStore, agent: Agent, **options: Any) -> ReplayBuffer:
-        """Return a replay buffer whose batches suit the agent's world model. Latents are encoded on demand."""
+    def make_replay(self, store: EpisodeStore, agent: Agent, text: str | None = None, **options: Any) -> ReplayBuffer:
+        """Return a replay buffer whose batches suit the agent's world model. `text` replaces every instruction."""
+        if agent.autoencoder is not None:
+            options.setdefault("encoder", agent.autoencoder.encode)
+        if agent.world_model is not None and agent.world_model.info.reads_scene:
+            options["conditions"] = EpisodeConditions(agent.encoder_info.layout, agent.text_encoder, text)
         if navigates(self.config):
             context = self.config.dataset.params.context_size
-            replay: ReplayBuffer = NavigationReplayBuffer(store, self.device, self.spec, context, **options)
-        else:
-            replay = ReplayBuffer(store, self.device, cached=self.config.recipe not in RECORDING_RECIPES, **options)
-        if agent.autoencoder is not None:
-            replay.read_latents = functools.partial(encode_rows, agent.autoencoder.encode, replay)
-        if agent.world_model is not None and agent.world_model.info.reads_scene:
-            replay.read_scenes = EpisodeConditions(replay, agent.encoder_info.layout, agent.text_encoder)
-        return replay
+            return NavigationReplayBuffer(store, self.device, self.spec, context, **options)
+        return ReplayBuffer(store, self.device, cached=self.config.recipe not in RECORDING_RECIPES, **options)
 
-    def stored_replay(self, agent: Agent, folder: str = "episodes") -> ReplayBuffer:
+    def stored_replay(self, agent: Agent, folder: str = "episodes", **options: Any) -> ReplayBuffer:
         if self.exported:
             raise UserError(f"{self.path} is an export, which has no episodes to score or to sample from. Use its run.")
-        replay = self.make_replay(EpisodeStore(self.path / folder, 0 if folder == "heldout" else None), agent)
+        replay = self.make_replay(
+            EpisodeStore(self.path / folder, 0 if folder == "heldout" else None), agent, **options
+        )
         if not len(replay.transition_rows):
             raise UserError(f"The run in {self.path} has stored no steps yet. Train it first.")
         return replay

@@ -11,23 +11,25 @@ from torch import Tensor
 from dreamloom.agents.agent import Agent
 from dreamloom.core.distributed import Distributed
 from dreamloom.data.latents import LatentCache, remove_caches
-from dreamloom.data.replay import ENCODE_BATCH, ReplayBuffer, encode_rows
+from dreamloom.data.replay import ENCODE_BATCH, ReplayBuffer
+from dreamloom.data.store import EpisodeStore
 
 
 class LatentCacheWriter:
     """Encodes frames that were collected without a latent, and all frames after the autoencoder has changed."""
 
-    def __init__(self, agent: Agent, replay: ReplayBuffer, dist: Distributed) -> None:
-        self.autoencoder, self.info, self.replay, self.dist = agent.autoencoder, agent.encoder_info, replay, dist
-        self._latent_of = agent.policy_latent
+    def __init__(self, agent: Agent, store: EpisodeStore, dist: Distributed) -> None:
+        self.autoencoder, self.info, self.store, self.dist = agent.autoencoder, agent.encoder_info, store, dist
         self.cache: LatentCache | None = None
 
-    def update(self, tick: Callable[[int, int], None] = lambda done, total: None) -> None:
+    def update(
+        self, agent: Agent, replay: ReplayBuffer, tick: Callable[[int, int], None] = lambda done, total: None
+    ) -> None:
         """Encode the stored frames that are not cached yet, on rank 0. Calls `tick(done, total)` after each batch."""
         if self.autoencoder is None:
             return
         if self.dist.is_main:
-            self._encode(tick)
+            self._encode(agent, replay, tick)
         written = self.dist.gather(self.state_dict() if self.dist.size > 1 else {})[0]
         if not self.dist.is_main:
             self.load_state_dict(written)
@@ -43,7 +45,7 @@ class LatentCacheWriter:
 
     def remove_stale(self) -> None:
         if self.dist.is_main and (self.cache or self.info.compact_shape):
-            remove_caches(self.replay.store.path, self.cache)
+            remove_caches(self.store.path, self.cache)
 
     def state_dict(self) -> dict[str, Any]:
         if self.cache is None:
@@ -54,19 +56,19 @@ class LatentCacheWriter:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state and self.autoencoder is not None:
-            folder, shape = self.replay.store.path, self.info.compact_shape or self.autoencoder.latent_shape
+            folder, shape = self.store.path, self.info.compact_shape or self.autoencoder.latent_shape
             self.cache = LatentCache(folder, state["key"], shape, state["rows"], writes=self.dist.is_main)
 
-    def _encode(self, tick: Callable[[int, int], None]) -> None:
-        key = (self.autoencoder.latent_key if self.info.frozen_latents else self._weights_digest())[:16]
+    def _encode(self, agent: Agent, replay: ReplayBuffer, tick: Callable[[int, int], None]) -> None:
+        key = (agent.autoencoder.latent_key if self.info.frozen_latents else self._weights_digest(agent))[:16]
         if self.cache is None or self.cache.key != key:
             self.load_state_dict({"key": key, "rows": 0})
         assert self.cache is not None
-        for start in range(self.cache.rows, self.replay.store.rows, ENCODE_BATCH):
-            rows = np.arange(start, min(start + ENCODE_BATCH, self.replay.store.rows))
-            self.cache.extend(encode_rows(self._latent_of, self.replay, rows).numpy(force=True))
-            tick(self.cache.rows, self.replay.store.rows)
+        for start in range(self.cache.rows, self.store.rows, ENCODE_BATCH):
+            rows = np.arange(start, min(start + ENCODE_BATCH, self.store.rows))
+            self.cache.extend(replay.encode(rows, agent.policy_latent).numpy(force=True))
+            tick(self.cache.rows, self.store.rows)
 
-    def _weights_digest(self) -> str:
-        weights = {name: value.cpu().contiguous().clone() for name, value in self.autoencoder.state_dict().items()}
+    def _weights_digest(self, agent: Agent) -> str:
+        weights = {name: value.cpu().contiguous().clone() for name, value in agent.autoencoder.state_dict().items()}
         return hashlib.sha256(safetensors.torch.save(weights)).hexdigest()

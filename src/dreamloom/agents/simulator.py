@@ -1,6 +1,5 @@
 """The learned simulator: a run's world model, started from its stored episodes."""
 
-import copy
 import dataclasses
 import functools
 import math
@@ -21,7 +20,7 @@ from dreamloom.core.devices import device_memory
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Imagine, State, WorldModel
 from dreamloom.core.memory import require_memory
-from dreamloom.data.replay import ReplayBuffer, encode_rows
+from dreamloom.data.replay import ReplayBuffer
 
 
 def latent_bytes(agent: Agent) -> int:
@@ -57,6 +56,10 @@ class Simulator:
         return None if self.ctx.exported else self.ctx.stored_replay(self.agent)
 
     @functools.cached_property
+    def _training_replay(self) -> ReplayBuffer:
+        return self.ctx.stored_replay(self.agent, encoder=self.agent.autoencoder and self.agent.policy_latent)
+
+    @functools.cached_property
     def initial_states(self) -> InitialStates:
         if self.ctx.exported:
             return InitialStates.from_state_dict(self.ctx.exported["starts"], self.ctx.device)
@@ -74,12 +77,9 @@ class Simulator:
 
     def sample_starts(self, count: int) -> State:
         """Sample model states from anywhere in the stored episodes, as training does. Compact ones cannot be drawn."""
-        if self.replay is None:
+        if self.ctx.exported:
             return self.sample_initial(count)
-        replay = copy.copy(self.replay)
-        if self.agent.autoencoder is not None:
-            replay.read_latents = functools.partial(encode_rows, self.agent.policy_latent, replay)
-        return self.model.start(replay.sample_contexts(count, self.model.info.context))
+        return self.model.start(self._training_replay.sample_contexts(count, self.model.info.context))
 
     def vector_env(self, copies: int, render_mode: str | None, limit: int | None) -> LearnedVectorEnv:
         ctx, longest = self.ctx, self.initial_states.longest

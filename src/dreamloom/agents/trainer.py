@@ -49,7 +49,8 @@ class AgentTrainer:
         options = {
             key: getattr(self.config.agent, key) for key in ("clip_rewards", "recency", "early_share", "life_ends")
         }
-        self.replay = ctx.make_replay(self.store, agent, **options)
+        self.latents = LatentCacheWriter(agent, self.store, loop.dist)
+        self.replay = ctx.make_replay(self.store, agent, latent_cache=self.latents, **options)
         self.algorithm = algorithm = find_algorithm(self.config)(self.config, agent, self.replay)
         self.learners = {
             each.name: loop.add(each, update_config(self.config, SECTIONS.get(each.name, "policy")))
@@ -59,9 +60,6 @@ class AgentTrainer:
             raise UserError(f"agent.algorithm has no objective named {', '.join(sorted(missing))}. Add one for each.")
         algorithm.targets = {name: learner.ema.module for name, learner in self.learners.items()}
         algorithm.target = agent.with_modules(algorithm.targets)
-        self.latents = LatentCacheWriter(algorithm.target, self.replay, loop.dist)
-        self.replay.read_whole_latents = self.replay.read_latents
-        self.replay.read_latents = self.replay.read_latents and self.latents.read
         self.collector, self._unwritten_steps = None, 0
         if env is not None:
             behaviour = algorithm.target.with_modules({"policy": agent.policy})  # the online policy on EMA features
@@ -174,7 +172,7 @@ class AgentTrainer:
             if self.loop.dist.size == 1:  # `tick` is a collective call, and the other ranks wait while rank 0 encodes.
                 self.loop.tick()
 
-        self.latents.update(tick)
+        self.latents.update(self.algorithm.target, self.replay, tick)
         if encoded:
             self.loop.end_stage("encoding", self._clock())
 
@@ -191,7 +189,7 @@ class AgentTrainer:
         if self.agent.policy is not None:
             real = self.replay.mean_return(position.round_rows, self.config.agent.horizon) if self.collector else None
             if self.agent.world_model is not None:
-                self.latents.update()
+                self.latents.update(self.algorithm.target, self.replay)
             self._log("round", ({} if real is None else {"real_return": real}) | self.algorithm.round_metrics())
         interval = self.config.eval.eval_interval
         due = interval and position.round_steps // interval < clock // interval

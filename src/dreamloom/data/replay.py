@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -18,16 +19,28 @@ EARLY_STEPS = 25
 ENCODE_BATCH = 256
 
 
+Encoder = Callable[[Observation], Tensor]
+
+
+class CachedLatents(Protocol):
+    def read(self, rows: np.ndarray) -> Tensor: ...
+
+
 class ReplayBuffer:
     """Samples from the rows that the store held at the last `refresh`, with torch's global generator.
 
-    Without `read_latents`, batches hold observations in place of latents, which stay in memory if `cached`.
+    A batch's latents come from `latent_cache`, or else from `encoder`. Without an encoder, batches hold observations,
+    which stay in memory if `cached`. `conditions` returns `Batch.scene` for episode numbers.
     """
 
     def __init__(
         self,
         store: EpisodeStore,
         device: torch.device,
+        *,
+        encoder: Encoder | None = None,
+        latent_cache: CachedLatents | None = None,
+        conditions: Callable[["ReplayBuffer", np.ndarray], State] | None = None,
         clip_rewards: bool = False,
         recency: float = 0.0,
         early_share: float = 0.0,
@@ -35,13 +48,11 @@ class ReplayBuffer:
         cached: bool = True,
     ) -> None:
         self.store, self.spec, self.device = store, store.spec, device
-        self.read_latents: Callable[[np.ndarray], Tensor] | None = None  # by row numbers
-        self.read_whole_latents: Callable[[np.ndarray], Tensor] | None = None  # where those are compact
-        self.read_scenes: Callable[[np.ndarray], State] = lambda episodes: {}  # by episode numbers
+        self.encoder, self._latent_cache, self._conditions = encoder, latent_cache, conditions
         self._clip_rewards, self._recency, self._early_share = clip_rewards, recency, early_share
         self._actions = np.zeros((0, *store.spec.action.shape), np.int8)
         self._rewards, self._life_ends, self._lost = np.zeros(0, np.float32), life_ends, np.zeros(0, bool)
-        self._chunks, self._cache = -1, RowCache(store) if cached else store
+        self._chunks, self._cache = -1, RowCache(store) if cached and encoder is None else store
         self.refresh()
 
     def refresh(self) -> None:
@@ -99,10 +110,10 @@ class ReplayBuffer:
             first[chosen] += overhang
             counted = mask[:, :-1] & (np.arange(length - 1) >= first)
             batch = self._batch(rows, mask, latents, observations)._replace(counted=self._tensor(counted))
-            if choose_whole is None or self.read_whole_latents is None:
+            if choose_whole is None or self.encoder is None:
                 return batch
             places = choose_whole(batch)
-            whole = self.read_whole_latents(rows[places.numpy(force=True), max(burn_in - 1, 0) :])
+            whole = self.encode(rows[places.numpy(force=True), max(burn_in - 1, 0) :], self.encoder)
             return batch._replace(whole=(places, whole))
         if every_step and length > 2 and self._terminal.any():
             self._include_episode_ends(rows, mask)
@@ -187,8 +198,7 @@ class ReplayBuffer:
         """Read observations in the spec's shapes. If episodes differ in fields or sizes, each field has a mask."""
         keys = self.spec.observations
         if not self._kind.any():
-            read = self.store.read if self.read_latents else self._cache.read
-            return {key: self._tensor(read(observation_name(key), rows)) for key in keys}
+            return {key: self._tensor(self._cache.read(observation_name(key), rows)) for key in keys}
         kinds = self._kind[self.episodes[rows.ravel()]]
         samples: list[dict[str, np.ndarray]] = [{} for _ in kinds]
         for kind in np.unique(kinds):
@@ -200,6 +210,20 @@ class ReplayBuffer:
         batch, masks = collate([{"": each} for each in (*samples, whole)], strict=True, quiet=True, return_masks=True)
         found = batch[""] | {real_key(key): mask for key, mask in masks[""].items()}
         return {key: to_device(value[:-1, 0].unflatten(0, rows.shape), self.device) for key, value in found.items()}
+
+    @torch.no_grad()
+    def encode(self, rows: np.ndarray, encoder: Encoder) -> Tensor:
+        """Encode stored rows, each distinct one once. The result has the shape of `rows` in front."""
+        distinct, places = np.unique(rows, return_inverse=True)
+        parts = np.array_split(distinct, -(-len(distinct) // self.spec.fitting(ENCODE_BATCH)))
+        latents = torch.cat([encoder(self.observations(part)) for part in parts])
+        return latents[to_device(torch.from_numpy(places.reshape(rows.shape)), latents.device)]
+
+    def latents(self, rows: np.ndarray) -> Tensor:
+        """Return the rows' latents, which are empty without an encoder."""
+        if self.encoder is None:
+            return torch.zeros(*rows.shape, 0, 0)
+        return self._latent_cache.read(rows) if self._latent_cache else self.encode(rows, self.encoder)
 
     def actions_between(self, rows: np.ndarray) -> Tensor:
         """Return the features [B, T − 1, A] of the actions from each of the rows [B, T] to the next."""
@@ -270,28 +294,19 @@ class ReplayBuffer:
 
     def _batch(self, rows: np.ndarray, mask: np.ndarray, latents: bool = True, observations: bool = False) -> Batch:
         reached, real = rows[:, 1:], mask[:, :-1]
-        found = self.read_latents(rows) if self.read_latents and latents else torch.zeros(*rows.shape, 0, 0)
+        found = self.latents(rows) if latents else torch.zeros(*rows.shape, 0, 0)
         return Batch(
             latents=to_device(found, self.device),
             actions=self.actions_between(rows) * self._tensor(real[..., None]),
             rewards=self._tensor(self._rewards[reached] * real),
             terminated=self._tensor(self._terminal[reached] & real),
             mask=self._tensor(mask),
-            scene=self.read_scenes(self.episodes[rows[:, -1]]),
-            observations=self.observations(rows) if observations or not self.read_latents else None,
+            scene=self._conditions(self, self.episodes[rows[:, -1]]) if self._conditions else {},
+            observations=self.observations(rows) if observations or self.encoder is None else None,
         )
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return to_device(torch.from_numpy(array), self.device)
-
-
-@torch.no_grad()
-def encode_rows(encode: Callable[[Observation], Tensor], replay: ReplayBuffer, rows: np.ndarray) -> Tensor:
-    """Encode stored rows, each distinct one once. The result has the shape of `rows` in front."""
-    distinct, places = np.unique(rows, return_inverse=True)
-    parts = np.array_split(distinct, -(-len(distinct) // replay.spec.fitting(ENCODE_BATCH)))
-    latents = torch.cat([encode(replay.observations(part)) for part in parts])
-    return latents[to_device(torch.from_numpy(places.reshape(rows.shape)), latents.device)]
 
 
 def spread(values: np.ndarray, count: int) -> np.ndarray:

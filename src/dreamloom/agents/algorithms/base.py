@@ -94,8 +94,8 @@ class Algorithm:
         replay = self.replay
         rows = replay.rows(replay.sample_indices(size), 2)[0]
         pairs = replay.observations(rows)
-        if self.agent.encoder_info.frozen_latents and replay.read_latents:
-            pairs[LATENT] = to_device(replay.read_latents(rows[:, -1]), replay.device)
+        if self.agent.encoder_info.frozen_latents and replay.encoder:
+            pairs[LATENT] = to_device(replay.latents(rows[:, -1]), replay.device)
         return pairs
 
     def _sample_sequences(self, size: int) -> Batch:
@@ -111,9 +111,9 @@ class Algorithm:
     def _affordable(self, size: int) -> int:
         """Scale a batch size by the model's `batch_share` of the stored latents, if it has one."""
         share, replay = self.agent.world_model.info.batch_share, self.replay
-        if share is None or replay.read_latents is None or self.agent.device.type != "cpu":
+        if share is None or replay.encoder is None or self.agent.device.type != "cpu":
             return size
-        return math.ceil(size * share(replay.read_latents(spread(replay.transition_rows, COST_FRAMES))))
+        return math.ceil(size * share(replay.latents(spread(replay.transition_rows, COST_FRAMES))))
 
     def _calibrate(self, round: int) -> None:
         autoencoder, info, replay = self.agent.autoencoder, self.agent.encoder_info, self.replay

@@ -13,7 +13,6 @@ import torch
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.collector import Collector
-from dreamloom.agents.conditions import EpisodeConditions
 from dreamloom.agents.context import RunContext
 from dreamloom.agents.evaluation.atari100k import human_score
 from dreamloom.agents.evaluation.changes import ChangeBenchmark
@@ -90,14 +89,13 @@ class Evaluator:
     def clips(self, count: int, seed: int | None = None, text: str | None = None) -> Clips:
         """Return held-out sequences and their open-loop predictions: evenly spaced, or sampled if there is a seed."""
         model, replay = self.agent.world_model, self.episodes
+        replay = replay if text is None else self.ctx.make_replay(replay.store, self.agent, text)
         candidates, steps = replay.full_sequences(CLIP_STEPS)
         require_memory(3 * count * steps * self.ctx.spec.observation_bytes, "Sampling", {"count": count})
         if seed is None:
             last = np.unique(candidates[(np.arange(count) * 2 + 1) * len(candidates) // (2 * count)])
         else:
             last = np.random.default_rng(abs(seed)).choice(candidates, count, replace=count > len(candidates))
-        if isinstance(replay.read_scenes, EpisodeConditions):
-            replay.read_scenes.text = text
         rows = replay.rows(last, steps + 1)[0]
         with seeded(derive_seed(self.seed, seed)), torch.no_grad():
             state = model.start(replay.batch_at(rows[:, 0], model.info.context))
