@@ -20,7 +20,6 @@ from dreamloom.config.layers import (
     apply_layer,
     merge,
     parse_overrides,
-    read_stored_layer,
     to_yaml,
 )
 from dreamloom.config.resolve import read_request, resolve
@@ -42,7 +41,7 @@ from dreamloom.language.building import build_agent, build_task
 from dreamloom.language.dialogue import DialogueRunner
 from dreamloom.language.job import LanguageJob
 from dreamloom.language.run import LanguageRun
-from dreamloom.models.registry import with_newer_params
+from dreamloom.models.registry import builtin
 from dreamloom.report.page import write_report
 from dreamloom.report.progress import showing
 from dreamloom.report.scores import describe_scores
@@ -53,6 +52,7 @@ from dreamloom.training.folders import RUN, SCORES, check_output, explaining_fai
 from dreamloom.training.job import Job, Request
 from dreamloom.training.local_models import recall_folders
 from dreamloom.training.loop import Loop, init_distributed
+from dreamloom.training.migrations import read_stored_config, upgrade_config, with_newer_params
 from dreamloom.training.run import Run, StoredRun
 from dreamloom.training.tracking import Tracker, import_wandb, tracking
 from dreamloom.training.trust import mark_trusted, require_trust
@@ -87,7 +87,7 @@ def train(
         raise UserError("env must be a function that makes an environment, such as env=lambda: MyEnv().")
     progress = progress and launched_rank() == 0
     with showing(progress) as display, limiting_memory():
-        file, layer = read_request(recipe), parse_overrides(overrides)
+        file, layer = upgrade_config(read_request(recipe)), parse_overrides(overrides)
         if env is not None:
             layer = merge(layer, {"env": {"id": FROM_PYTHON}})
         path = Path(out).expanduser() if out else _new_folder(file["recipe"])
@@ -111,7 +111,7 @@ def train(
 
 def read_config(path: Path, trust_code: bool) -> Config:
     """Read a stored config. `${...}` is not expanded, since a run is untrusted input."""
-    layer = recall_folders(path, read_stored_layer(path / "config.yaml"))
+    layer = recall_folders(path, read_stored_config(path / "config.yaml"))
     try:
         config = checked(layer)
     except UserError as error:
@@ -233,7 +233,9 @@ def _train(job: Job, request: Request, held: ExitStack) -> tuple[Distributed, Tr
     """Run all checks, then write the folder and train. `held` keeps the tracker afterwards."""
     config, path = job.config, request.path
     changes = (
-        check_resumable(with_newer_params(request.stored, config), config, path, job.fixed) if request.stored else {}
+        check_resumable(with_newer_params(request.stored, config, builtin), config, path, job.fixed)
+        if request.stored
+        else {}
     )
     checkpoints = request.checkpoints
     checkpoints.keep = config.training.keep_checkpoints

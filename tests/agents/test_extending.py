@@ -103,7 +103,11 @@ def test_they_resume_exactly(tmp_path, monkeypatch, stage):
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(Loop, "tick", crashing)
         train(tmp_path / "resumed", BRIEF)
-    assert last_state(tmp_path / "resumed")["experience"]["agent_state"].keys() == {"model/hidden", "previous_action"}
+    assert last_state(tmp_path / "resumed")["collector"]["agent_state"].keys() == {
+        "policy",
+        "model/hidden",
+        "previous_action",
+    }
     assert_same_run(train(tmp_path / "resumed", BRIEF).path, train(tmp_path / "whole", BRIEF).path)
 
 

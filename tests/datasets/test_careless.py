@@ -148,7 +148,8 @@ def failing(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("command", WRITERS)
-def test_a_full_disk_is_named_and_leaves_no_half_file(failing, command):
+def test_a_full_disk_is_named_and_leaves_no_half_file(failing, monkeypatch, command):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # The limit would cut the cached bytecode of a late import.
     resource = pytest.importorskip("resource")
     before = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (60, before[0][1]))

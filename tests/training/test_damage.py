@@ -193,7 +193,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_kept(tmp_path):
         state = Checkpoints(checkpoints.folder).newest()
         torch.testing.assert_close(state["weights"], torch.full((2, 3), float(state["number"])))
     whole = newest.read_bytes()
-    for old, new in ((b'"F32"', b'"I32"'), (b"[2,3]", b"[3,2]"), (b'version":"1"', b'version":"3"')):
+    for old, new in ((b'"F32"', b'"I32"'), (b"[2,3]", b"[3,2]"), (b'version":"2"', b'version":"3"')):
         newest.write_bytes(whole.replace(old, new))
         assert checkpoints.newest()["number"] == 0
     checkpoints.save({"number": 2})

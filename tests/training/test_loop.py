@@ -166,8 +166,8 @@ class TestCheckpoints:
             Checkpoints(tmp_path).newest()
 
     def test_a_newer_format_is_named(self, tmp_path):
-        safetensors.torch.save_file({"w": torch.ones(1)}, tmp_path / "000000.safetensors", {"format_version": "2"})
-        with pytest.raises(UserError, match=r"format version 2.*Upgrade"):
+        safetensors.torch.save_file({"w": torch.ones(1)}, tmp_path / "000000.safetensors", {"format_version": "3"})
+        with pytest.raises(UserError, match=r"format version 3.*Upgrade"):
             Checkpoints(tmp_path).newest()
 
 

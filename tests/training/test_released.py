@@ -96,15 +96,15 @@ def test_a_param_that_is_newer_than_the_run_cannot_be_changed_on_resuming(stored
 def test_a_newer_version_is_named_before_anything_that_it_added(stored, file):
     (path,) = Path().glob(file)
     if path.suffix == ".safetensors":
-        safetensors.torch.save_file({}, path, {"format_version": "2"})
+        safetensors.torch.save_file({}, path, {"format_version": "3"})
     else:
-        path.write_text('{"format_version": 2, "novelty": true}')
+        path.write_text('{"format_version": 3, "novelty": true}')
     folder, before = path.parts[0], path.read_bytes()
     attempts = [lambda: dreamloom.load(folder).make_env()]
     attempts += [lambda: dreamloom.train("control", MORE["control"], folder, progress=False)] * (folder == "control")
     attempts += [lambda: Summary.read(Path(folder))] * (path.suffix == ".yaml")
     attempts += [lambda: inspect(path.parent, None)] * (path.suffix == ".json")
     for attempt in attempts:
-        with pytest.raises(UserError, match=r"format version 2, and this dreamloom reads up to version 1\. Upgrade"):
+        with pytest.raises(UserError, match=r"format version 3, and this dreamloom reads up to version [12]\. Upgrade"):
             attempt()
     assert path.read_bytes() == before

@@ -117,27 +117,24 @@ class Collector:
         return trajectory
 
     def state_dict(self) -> dict[str, Any]:
-        others = {name: value for name, value in self._state.items() if name != "policy"}
         return {
             "env": self._env.state_dict(),
             "recorder": self.recorder.state_dict(),
-            "policy_state": self._state["policy"],
+            "agent_state": self._state,
             "held": self._held,
             "held_for": self._held_for,
             "explored_reward": self._explored_reward,
             "terminates": self._terminates,
             "totals": self._totals,
             "recent_scores": self.recent_scores,
-        } | ({"agent_state": others} if others else {})
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._env.load_state_dict(state["env"])
         self.recorder.load_state_dict(state["recorder"])
-        stored = {"policy": state["policy_state"]} | state.get("agent_state", {})
-        self._state = {name: value.to(self.agent.device) for name, value in stored.items()}
+        self._state = {name: value.to(self.agent.device) for name, value in state["agent_state"].items()}
         self._held, self._held_for = state["held"], state["held_for"]
-        self._explored_reward = state.get("explored_reward", self._explored_reward)
-        self._terminates = state.get("terminates", False)
+        self._explored_reward, self._terminates = state["explored_reward"], state["terminates"]
         self._totals, self.recent_scores = state["totals"], state["recent_scores"]
         if not self._env.started or self.steps + self.num_envs > self.budget:
             return

@@ -105,8 +105,8 @@ class AgentJob:
         if "env.steps" in changes and not self.source and self.config.env.steps < state["env_steps"]:
             raise UserError(f"env.steps is {self.config.env.steps}, but the run has made {state['env_steps']} already.")
         if self.source is None:
-            recorded = state["experience"]["recorder"]
-            _verified(self.ctx.path / "episodes").require(recorded["chunks"], recorded.get("digest"))
+            recorded = state["collector"]["recorder"]
+            _verified(self.ctx.path / "episodes").require(recorded["chunks"], recorded["digest"])
 
     def train(self, loop: Loop, state: dict[str, Any] | None, progress: Progress) -> None:
         with ExitStack() as stack:
@@ -116,7 +116,7 @@ class AgentJob:
                 env = stack.enter_context(closing(self.ctx.make_env(self.config.env.num_envs, seed)))
                 env.spaces.announce()
                 # `check_resume` found no damage up to the checkpoint, and later steps are collected again.
-                saved = state["experience"]["recorder"]["chunks"] if state else 0
+                saved = state["collector"]["recorder"]["chunks"] if state else 0
                 EpisodeStore.create(path / "episodes", self.ctx.spec, origin_of(self.config), saved).repair()
             elif self.source is not None and loop.dist.is_main and not (path / "episodes").exists():
                 store = self.source

@@ -65,7 +65,7 @@ class AgentTrainer:
             behaviour = algorithm.target.with_modules({"policy": agent.policy})  # the online policy on EMA features
             self.collector = algorithm.collector = Collector(env, self.store, behaviour, self.config.env.steps)
             self.collector.on_episode = lambda score, length: self._log("episode", {"return": score, "length": length})
-            loop.track("experience", self.collector)
+            loop.track("collector", self.collector)
         info = agent.world_model.info if agent.world_model is not None else ModelInfo()
         self.schedule, self.position = Schedule(algorithm.stages, info.update_seconds), TrainerState()
         algorithm.position = self.position

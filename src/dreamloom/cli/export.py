@@ -34,7 +34,7 @@ from dreamloom.training.trust import mark_trusted
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4
-KEPT = ("spec", "env_steps", "seconds", "subject", "step", "listing", "practice")
+KEPT = ("spec", "env_steps", "seconds", "dataset_info", "step", "dataset_digests", "problem_sampler")
 PUBLIC_SIMULATORS = ("gymnasium", "gymnasium_robotics", "ale_py", "minigrid", "dreamloom")  # packages
 
 
@@ -65,8 +65,8 @@ def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> N
         scores = {}
     kept: dict[str, Any] = {name: state[name] for name in KEPT if name in state} | {"skipped": {"reasons": []}}
     scores.pop("examples", None)
-    if "subject" in kept:
-        kept["subject"] = kept["subject"] | {"examples": []}
+    if "dataset_info" in kept:
+        kept["dataset_info"] = kept["dataset_info"] | {"examples": []}
     for name in (name for name in SECTIONS if name in state):
         given = bool(getattr(getattr(run.config, SECTIONS[name]), "ckpt", None))
         kept[name] = {"ema": state[name]["ema"], "updates": state[name]["updates"] or int(given)}
@@ -84,7 +84,7 @@ def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> N
     write_text(folder / "config.yaml", to_yaml(config))
     if scores:
         write_text(folder / "eval" / "scores.json", json.dumps(scores, indent=2) + "\n")
-    has_text = "text" in (config.conditioning.type, state.get("subject", {}).get("condition"))
+    has_text = "text" in (config.conditioning.type, state.get("dataset_info", {}).get("condition"))
     names = [config.stage_1.params.get("encoder_name", ""), config.conditioning.text_encoder.model_name * has_text]
     names += [config.reasoner.model_name, config.weaver.params.get("model_name"), config.stage_1.params.get("vae_type")]
     fetched = [name for name in names if name]

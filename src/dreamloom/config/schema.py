@@ -23,7 +23,7 @@ from dreamloom.config.typed import (
 
 Seed = Annotated[int, Bounds("between 0 and 4294967295", 0, 2**32 - 1)]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_SECTIONS = ("stage_1", "stage_2", "policy", "weaver", "trigger")
 TRAINED_SECTIONS = (*MODEL_SECTIONS, "grpo", "distill")  # Each has `training` keys of its own.
 BUILT_SECTIONS = (*MODEL_SECTIONS, "task")  # Each has a `target` and its `params`.

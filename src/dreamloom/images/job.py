@@ -59,7 +59,7 @@ class ImageJob:
         _pin_paths(config)
         self.datasets = Datasets(config)
         self.images = _training_set(config, self.datasets)
-        info = find_dataset_info(config, self.images, (request.state or {}).get("subject"))
+        info = find_dataset_info(config, self.images, (request.state or {}).get("dataset_info"))
         requested = merge(request.file, request.overrides).get("training", {}).get("image_size")
         if requested and config.training.image_size != max(info.size):
             logger.warning("stage_1.params.resolution is %s, and replaces training.image_size.", list(info.size))
@@ -85,10 +85,10 @@ class ImageJob:
         self.description = f"{len(self.images):,} pictures{condition} at {info.size[0]}×{info.size[1]}"
 
     def check_resume(self, state: dict[str, Any], changes: dict[str, Any]) -> None:
-        if state["listing"] != self.images.listing:
+        if (before := state["dataset_digests"]) != self.images.listing:
             raise UserError(
                 f"The samples or their order differ from those that the run in {self.path} began with: it had "
-                f"{sum(part[1] for part in state['listing']):,} to train on, and there are {len(self.images):,}. "
+                f"{sum(part[1] for part in before):,} to train on, and there are {len(self.images):,}. "
                 "Train into a new --out, where stage_1.ckpt and stage_2.ckpt can carry its weights over."
             )
         if ("discriminator" in state) != (self.discriminator is not None):

@@ -35,8 +35,8 @@ class PretrainedRun(ImageRun):
     def read_checkpoint(self) -> dict[str, Any]:
         models = self._pretrained
         weights = {name: {"ema": module.state_dict(), "updates": 0} for name, module in models.named().items()}
-        empty = {"step": 0, "seconds": 0.0, "skipped": {"reasons": []}, "listing": None}
-        return weights | empty | {"subject": dataclasses.asdict(models.info)}
+        empty = {"step": 0, "seconds": 0.0, "skipped": {"reasons": []}, "dataset_digests": None}
+        return weights | empty | {"dataset_info": dataclasses.asdict(models.info)}
 
     @functools.cached_property
     def _pretrained(self) -> ImageModels:

@@ -42,7 +42,7 @@ class ImageRun(StoredRun):
         super().__init__(path, config)
         state, self._evaluator = self.read_checkpoint(), evaluator
         self._progress = {"step": state["step"], "train_seconds": state["seconds"]}
-        self._skipped, self._listing = dict(state["skipped"]["reasons"]), state["listing"]
+        self._skipped, self._listing = dict(state["skipped"]["reasons"]), state["dataset_digests"]
         self._generator_trained = bool(config.stage_2.ckpt or state.get("generator", {}).get("updates"))
         kinds = {"ema": "ema", "raw": "model"} if config.eval.eval_model else {"ema": "ema"}
         self._models = {name: self._load_models(state, weights) for name, weights in kinds.items()}
@@ -130,7 +130,7 @@ class ImageRun(StoredRun):
 
     def _load_models(self, state: dict[str, Any], weights: str) -> ImageModels:
         with seeded(0):  # Keep weight initialisation from advancing the caller's random state.
-            models = build_models(self.config, DatasetInfo(**state["subject"]))
+            models = build_models(self.config, DatasetInfo(**state["dataset_info"]))
         if not state.get("student", {}).get("updates"):
             models.student = None
         self._restore(models.named(), state, weights, choose_device(self.config.training.device))

@@ -66,7 +66,7 @@ class ImageTrainer:
         for name, stream in streams.items():
             loop.track(f"{name}_stream", stream)
         loop.track("skipped", self)
-        fixed = {"subject": dataclasses.asdict(models.info), "listing": images.listing}
+        fixed = {"dataset_info": dataclasses.asdict(models.info), "dataset_digests": images.listing}
         loop.describe = lambda: fixed | {"step": self.step}
 
     @property

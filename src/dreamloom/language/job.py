@@ -80,7 +80,7 @@ class LanguageJob:
             trainer = LanguageTrainer(self.runner, self.config, loop, progress)
             if state:
                 logger.info("Resuming from step %d", state["step"])
-                trainer.restore(state)
+                loop.restore(state)
             trainer.run()
 
     def open(self) -> LanguageRun:

@@ -45,7 +45,7 @@ class LanguageRun(StoredRun):
         state, self._agent, self._open_runner = self.read_checkpoint(), agent, open_runner
         self._restore(trained_parts(agent), state, "model" if config.eval.eval_model else "ema", agent.reasoner.device)
         self._progress = {"step": state["step"], "train_seconds": state["seconds"]}
-        self._turns = state["practice"]["turns"]
+        self._turns = state["problem_sampler"]["turns"]
         triggered = agent.trigger and (config.trigger.ckpt or state["trigger"]["updates"])
         self._decoding = GenerationConfig("trigger" if triggered else 1.0, temperature=config.reasoner.temperature)
 

@@ -1,7 +1,6 @@
 """Training the language agent: the weaver by supervised learning and by GRPO, then the trigger by GRPO."""
 
 import logging
-from typing import Any
 
 from dreamloom.config.schema import Config
 from dreamloom.config.updates import update_config
@@ -36,16 +35,12 @@ class LanguageTrainer:
         self.references = {name: each.reference for name, each in self.objectives.items() if isinstance(each, Grpo)}
         for name, reference in self.references.items():
             loop.track(f"{name}_reference", reference)
-        loop.track("practice", sampler)
+        loop.track("problem_sampler", sampler)
         loop.describe = lambda: {"step": self.step}
 
     @property
     def step(self) -> int:
         return sum(learner.updates for learner in self.learners.values())
-
-    def restore(self, state: dict[str, Any]) -> None:
-        """Restore a checkpoint. One from before the KL term has no entries for the reference policies."""
-        self.loop.restore({f"{name}_reference": {} for name in self.references} | state)
 
     def run(self) -> None:
         loop = self.loop

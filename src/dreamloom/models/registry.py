@@ -1,8 +1,5 @@
 """The registry of built-in classes by their names in a config. A new model or algorithm takes one entry here."""
 
-import copy
-import inspect
-
 from dreamloom.agents.algorithms.base import Algorithm
 from dreamloom.agents.algorithms.cloning import Cloning
 from dreamloom.agents.algorithms.imagination import Imagination
@@ -12,7 +9,7 @@ from dreamloom.agents.algorithms.ppo import Ppo
 from dreamloom.agents.policies.actor_critic import ActorCritic
 from dreamloom.agents.policies.flow import FlowPolicy
 from dreamloom.agents.policies.soft_actor_critic import SoftActorCritic
-from dreamloom.config.schema import BUILT_SECTIONS, Config
+from dreamloom.config.schema import Config
 from dreamloom.config.targets import Targets, find_class
 from dreamloom.language.modules import KvWeaver, PlainLora, SoftPrompt, Trigger, Weaver
 from dreamloom.language.tasks.base import DynamicTask, StaticTask
@@ -107,17 +104,6 @@ def builtin(section: str) -> dict[str, type]:
     """Return a section's built-in targets, over all recipes."""
     registries = (AUTOENCODERS, IMAGE_AUTOENCODERS, WORLD_MODELS, GENERATORS, POLICIES, WEAVERS, TRIGGERS, TASKS)
     return {name: cls for each in registries if each.section == section for name, cls in each.builtin.items()}
-
-
-def with_newer_params(stored: Config, config: Config) -> Config:
-    """Add the params that a built-in class has gained since a run was stored. Their defaults keep its behaviour."""
-    stored = copy.deepcopy(stored)
-    for name in BUILT_SECTIONS:
-        section = getattr(stored, name)
-        if cls := builtin(name).get(section.target):
-            defaults = {key: each.default for key, each in inspect.signature(cls).parameters.items()}
-            section.params = {key: defaults.get(key) for key in getattr(config, name).params} | section.params
-    return stored
 
 
 def find_algorithm(config: Config) -> type[Algorithm]:

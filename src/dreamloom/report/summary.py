@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dreamloom.config.layers import flatten, read_stored_layer
+from dreamloom.config.layers import flatten
 from dreamloom.core.errors import UserError
 from dreamloom.core.metrics import METRICS
 from dreamloom.report.charts import DAMAGED, Rows, horizon_charts, logged, read_metrics
 from dreamloom.report.results import Result, results_of
 from dreamloom.report.scores import describe_scores
+from dreamloom.training.migrations import read_stored_config
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ class Summary:
         """Read all that is whole, and log the `problems`. `scores` replace those in the folder."""
         if not (path / "config.yaml").is_file():
             raise UserError(f"{path} is not a run: it has no config.yaml. Give a folder that 'dreamloom train' wrote.")
-        settings = dict(flatten(read_stored_layer(path / "config.yaml")))
+        settings = dict(flatten(read_stored_config(path / "config.yaml")))
         scores, problem = read_scores(path) if scores is None else (scores, "")
         rows = read_metrics(path)
         problems = [each for each in (problem, _log_problem(path, rows, scores)) if each]

@@ -18,10 +18,11 @@ from torch import Tensor
 
 from dreamloom.core.errors import UserError, check_version
 from dreamloom.core.files import PARTIAL_PREFIX, atomic, set_aside_path, write_text
+from dreamloom.training.migrations import upgrade_checkpoint
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 EXPORTED_WEIGHTS = "model.safetensors"
 NEWEST = ".newest"  # holds the name of the last checkpoint that was saved
 NUMBERED = "[0-9]{6}|[1-9][0-9]{6,}"
@@ -70,9 +71,10 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         check_version(int(version), FORMAT_VERSION, f"The checkpoint {path}")
         if metadata["crc32"] != _checksum(metadata["state"], tensors):
             raise DamagedError(path)
-        return json.loads(metadata["state"], object_hook=unpack)
+        state = json.loads(metadata["state"], object_hook=unpack)
     except (SafetensorError, KeyError, ValueError, RecursionError):
         raise DamagedError(path) from None
+    return upgrade_checkpoint(state, int(version))
 
 
 class Checkpoints:

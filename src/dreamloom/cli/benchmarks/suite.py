@@ -14,13 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from dreamloom.config.checks import checked
-from dreamloom.config.layers import Layer, changed_keys, parse_overrides, read_layer, to_yaml
+from dreamloom.config.layers import Layer, changed_keys, parse_overrides, to_yaml
 from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
 from dreamloom.report.formatting import number
 from dreamloom.training.folders import Output, has_signature
 from dreamloom.training.loop import stop_signals
+from dreamloom.training.migrations import read_stored_config
 
 logger = logging.getLogger(__name__)
 
@@ -106,7 +107,7 @@ def fix_configs(configs: Mapping[Path, Config]) -> None:
     """Store each folder's config, unless one differs from the stored one, so that a table never mixes two."""
     new = {folder: config for folder, config in configs.items() if not (folder / SETTINGS).exists()}
     for folder, config in configs.items():
-        if folder not in new and (changes := changed_keys(checked(read_layer(folder / SETTINGS)), config)):
+        if folder not in new and (changes := changed_keys(checked(read_stored_config(folder / SETTINGS)), config)):
             named = ", ".join(f"{key} (from {old} to {now})" for key, (old, now) in list(changes.items())[:5])
             advice = "Repeat its settings, or give a new --out."
             raise UserError(f"The benchmark in {folder} cannot change {named}. {advice}")
