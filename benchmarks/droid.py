@@ -15,7 +15,7 @@ import torch
 
 import dreamloom
 from dreamloom.datasets.images.decode import decode_picture
-from dreamloom.report.sheets import write_sheet
+from dreamloom.report.pictures import write_grid
 
 SIZE = (70, 112)
 LAYERS = {"last block": "[-1]", "all 12 blocks": "null"}
@@ -55,7 +55,7 @@ def main() -> None:
             rows.append((label, autoencoder.decode(autoencoder.encode({"image": shown}))["image"].numpy()))
             scores = json.loads((folder / "eval" / "scores.json").read_text())["datasets"]["heldout"]
             table.append([label, *(f"{value:.4g}" for value in scores.values())])
-    write_sheet(args.out / "comparison.png", rows)
+    write_grid(args.out / "comparison.png", rows)
     for line in (["Latent and loss", *scores], ["---"] * (len(scores) + 1), *table):
         print("|", " | ".join(line), "|")
     print("The pictures are in", args.out / "comparison.png")

@@ -23,7 +23,7 @@ from PIL import Image, ImageOps
 
 import dreamloom
 from dreamloom.data.poses import displacement, moved
-from dreamloom.report.sheets import write_sheet
+from dreamloom.report.pictures import write_grid
 
 WALKS, FRAMES, TICS = {"train": 130, "val": 20}, 100, 4
 MAX_SPEED, MAX_TURN = 16.0, np.radians(14)  # map units and radians per step
@@ -157,7 +157,7 @@ def evaluate_plans(run: dreamloom.Run, maze: Maze, data: Path, goals: int, rando
         if len(rows["goal"]) < 8 and not maze.over:
             for name, view in zip(rows, (first, np.asarray(Image.open(picture)), maze.view), strict=True):
                 rows[name].append(view)
-    write_sheet(run.path / "media" / "goals.png", [(name, np.stack(views)) for name, views in rows.items()])
+    write_grid(run.path / "media" / "goals.png", [(name, np.stack(views)) for name, views in rows.items()])
     return {name: [np.mean(each) for each in by_plans.values()] for name, by_plans in distances.items()}
 
 

@@ -19,7 +19,7 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.svm import SVC
 
 import dreamloom
-from dreamloom.report.sheets import write_sheet
+from dreamloom.report.pictures import write_grid
 
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 CAPTIONS = ("a handwritten {}", "the digit {}", "number {}", "a white {}")
@@ -63,7 +63,7 @@ def evaluate_samples(
     closest = distances.reshape(10, -1).argmin(1) + np.arange(10) * SAMPLES_A_DIGIT
     neighbours = resized(pixels[~held][nearest[closest]].reshape(-1, 28, 28).astype(np.uint8), samples.shape[1])
     rows = [("closest sample", samples[closest]), ("its neighbour", neighbours[..., None].repeat(3, 3))]
-    write_sheet(run.path / "media" / "neighbours.png", rows)
+    write_grid(run.path / "media" / "neighbours.png", rows)
     return {
         "read_as_asked": classifier.score(small, np.arange(10).repeat(SAMPLES_A_DIGIT)),
         "classifier_on_heldout": classifier.score(pixels[held] / 255, digits[held]),

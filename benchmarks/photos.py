@@ -25,7 +25,7 @@ from dreamloom.nn.image_metrics import psnr
 from dreamloom.nn.pretrained.embeddings import EncoderEmbedding
 from dreamloom.nn.pretrained.perceptual import EncoderDistance
 from dreamloom.nn.pretrained.vision import IMAGENET, VisionEncoder, as_floats, normalise
-from dreamloom.report.sheets import write_sheet
+from dreamloom.report.pictures import write_grid
 
 SIDE, BATCH, SHOWN, SAMPLES_A_CLASS = 56, 63, 12, 12
 NO_GAN = "gan.loss.disc_weight=0"
@@ -113,7 +113,7 @@ def score_decoders(runs: list[Path], crops: Path, sheet: Path) -> None:
         scores = {"PSNR": mean_psnr(decoded, real), "seam ratio": seam_ratio(decoded, real, view.decoder.patch)}
         scores["perceptual"] = EncoderDistance(networks()[0], 2)(as_floats(decoded), as_floats(real)).mean().item()
         show(run.name, scores | {f"rFD {key}": frechet(each, reference[key]) for key, each in embed(decoded).items()})
-    write_sheet(sheet, [(name, each[:: len(each) // SHOWN].numpy()) for name, each in rows.items()])
+    write_grid(sheet, [(name, each[:: len(each) // SHOWN].numpy()) for name, each in rows.items()])
 
 
 @torch.no_grad()
@@ -129,7 +129,7 @@ def score_samplers(samplers: dict[str, tuple[Path, list[str]]], crops: Path, she
         scores = {f"FD {key}": frechet(each, reference[key]) for key, each in features[-1].items()}
         scores["FD DINOv2 to the teacher"] = frechet(features[-1]["DINOv2"], features[0]["DINOv2"])
         show(name, scores | {"PSNR to the teacher": mean_psnr(rows[name], next(iter(rows.values())))})
-    write_sheet(sheet, [(name, each[:SHOWN].numpy()) for name, each in rows.items()])
+    write_grid(sheet, [(name, each[:SHOWN].numpy()) for name, each in rows.items()])
 
 
 def main() -> None:

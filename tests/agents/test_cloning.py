@@ -17,7 +17,7 @@ from dreamloom.agents.policies.flow import FlowPolicy
 from dreamloom.cli.export import export
 from dreamloom.core.batched import LATENT
 from dreamloom.core.spec import Field, Spec
-from dreamloom.report.ranking import describe_ranking, ranked
+from dreamloom.report.scores import describe_ranking, ranked
 
 SETTINGS = {
     "agent": {"world_model_updates": 60, "policy_updates": 30, "improvement_start": 1, "improved_share": 1.0},

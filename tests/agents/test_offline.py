@@ -13,7 +13,7 @@ from helpers import Crash, assert_same_run, cli, metrics, stored_episodes, train
 
 import dreamloom
 from dreamloom import UserError
-from dreamloom.agents.imagined_rollouts import penalised
+from dreamloom.agents.imagined_env import penalised
 from dreamloom.cli.record import record
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.spaces import Spaces

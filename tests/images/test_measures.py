@@ -13,7 +13,7 @@ from dreamloom.images.reference import Reference
 from dreamloom.nn.image_metrics import Moments, frechet_distance, psnr, ssim
 from dreamloom.nn.pretrained.embeddings import INCEPTION, InceptionEmbedding
 from dreamloom.nn.pretrained.perceptual import VGG_STAGES, Lpips
-from dreamloom.report.table import add_rows
+from dreamloom.report.scores import add_rows
 
 
 def test_psnr_and_ssim_equal_scikit_images():

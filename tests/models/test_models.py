@@ -3,8 +3,7 @@ import pytest
 import torch
 from helpers import window_model, window_state
 
-from dreamloom.agents.imagined_env import ImaginedEnv
-from dreamloom.agents.imagined_rollouts import open_loop
+from dreamloom.agents.imagined_env import ImaginedEnv, open_loop
 from dreamloom.core.batched import LATENT
 from dreamloom.core.interfaces import Prediction
 from dreamloom.core.spec import Field

@@ -10,8 +10,7 @@ from helpers import CPU, prediction_scores, window_model
 from pictures import write_encoder
 
 from dreamloom.agents.conditions import EpisodeConditions, token_rays
-from dreamloom.agents.imagined_env import ImaginedEnv
-from dreamloom.agents.imagined_rollouts import open_loop
+from dreamloom.agents.imagined_env import ImaginedEnv, open_loop
 from dreamloom.core.batched import LATENT, real_key
 from dreamloom.core.interfaces import Prediction
 from dreamloom.core.latent_layout import LatentLayout, Part

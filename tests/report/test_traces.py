@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from dreamloom.report.traces import MAX_DIMENSIONS, draw_traces
+from dreamloom.report.plots import MAX_DIMENSIONS, draw_traces
 
 
 def test_values_that_change_are_drawn_before_constant_ones(tmp_path, monkeypatch):

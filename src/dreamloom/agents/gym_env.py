@@ -20,7 +20,7 @@ from dreamloom.envs.actions import CompositeActionCodec, action_parts
 from dreamloom.envs.codecs import Codec
 from dreamloom.envs.masks import MASK
 from dreamloom.envs.spaces import Spaces
-from dreamloom.report.drawing import draw
+from dreamloom.report.pictures import draw
 
 _METADATA = {"render_modes": ["rgb_array"], "render_fps": 15}
 

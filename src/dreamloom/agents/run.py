@@ -31,8 +31,8 @@ from dreamloom.core.spec import Spec
 from dreamloom.envs.single import Factory
 from dreamloom.models.screen.observing import ObservingPolicy
 from dreamloom.report.charts import agent_charts, loss_charts, read_metrics
-from dreamloom.report.curve import draw_charts
-from dreamloom.report.sheets import check_destination
+from dreamloom.report.pictures import check_destination
+from dreamloom.report.plots import draw_charts
 from dreamloom.report.video import CLIP_SUFFIXES, Views, side_by_side, write_clips
 from dreamloom.training.run import StoredRun
 

@@ -9,8 +9,7 @@ import torch
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.context import RunContext
 from dreamloom.agents.gym_env import LearnedVectorEnv
-from dreamloom.agents.imagined_env import ImaginedEnv
-from dreamloom.agents.imagined_rollouts import penalised
+from dreamloom.agents.imagined_env import ImaginedEnv, penalised
 from dreamloom.agents.initial_states import InitialStates
 from dreamloom.agents.planner import Planner
 from dreamloom.config.schema import Config, navigates

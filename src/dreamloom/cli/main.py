@@ -109,7 +109,7 @@ def score(
 ) -> None:
     """Rank policies by their returns in a run's simulator."""
     from dreamloom.cli.score import score_policies
-    from dreamloom.report.ranking import describe_ranking
+    from dreamloom.report.scores import describe_ranking
 
     _print(lambda: score_policies(run, policies, episodes, seed, trust_code), describe_ranking, as_json)
 

@@ -11,7 +11,7 @@ from dreamloom.agents.run import AgentRun
 from dreamloom.core.errors import UserError
 from dreamloom.core.imports import import_function
 from dreamloom.report.progress import Pace, showing
-from dreamloom.report.ranking import ranked
+from dreamloom.report.scores import ranked
 
 RANDOM = "random"
 

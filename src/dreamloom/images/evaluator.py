@@ -22,8 +22,8 @@ from dreamloom.images.benchmark import ImageBenchmark, ImageModel
 from dreamloom.images.models import ImageModels
 from dreamloom.images.reference import OtherFeatures, Reference
 from dreamloom.nn.pretrained.features import Features
-from dreamloom.report.sheets import write_sheet
-from dreamloom.report.table import add_rows
+from dreamloom.report.pictures import write_grid
+from dreamloom.report.scores import add_rows
 from dreamloom.training.evaluation import Scores, evaluate
 from dreamloom.training.folders import SCORES, writing
 
@@ -143,7 +143,7 @@ class ImageEvaluator:
         rows = []
         for batch in stack_pictures(read).split(COLUMNS) if read else ():
             rows += [("real", batch.numpy()), ("decoded", models.reconstruct(batch).numpy(force=True))]
-        write_sheet(path, rows)
+        write_grid(path, rows)
         return path
 
     def draw_samples(self, models: ImageModels, path: Path) -> Path:
@@ -159,7 +159,7 @@ class ImageEvaluator:
                 samples = [Sample(None, example or None, example)] * COLUMNS
                 numbers = range(row * COLUMNS, (row + 1) * COLUMNS)
                 rows.append((example, models.generate(samples, numbers, seed).numpy(force=True)))
-        write_sheet(path, rows)
+        write_grid(path, rows)
         return path
 
     def contexts(self, count: int, size: tuple[int, int]) -> list[Sample]:

@@ -24,8 +24,8 @@ from dreamloom.images.evaluator import Datasets, ImageEvaluator
 from dreamloom.images.models import ImageModels
 from dreamloom.nn.pretrained.features import Features
 from dreamloom.report.charts import loss_charts, read_metrics
-from dreamloom.report.curve import draw_charts
-from dreamloom.report.sheets import check_destination, write_pictures
+from dreamloom.report.pictures import check_destination, write_pictures
+from dreamloom.report.plots import draw_charts
 from dreamloom.training.run import StoredRun
 
 logger = logging.getLogger(__name__)

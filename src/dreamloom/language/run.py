@@ -21,8 +21,8 @@ from dreamloom.language.evaluation import DialogueBenchmark, QuestionBenchmark
 from dreamloom.language.generator import BatchGenerator
 from dreamloom.language.objectives import in_training
 from dreamloom.report.charts import language_charts, read_metrics
-from dreamloom.report.curve import draw_charts
-from dreamloom.report.transcripts import TRANSCRIPTS
+from dreamloom.report.plots import draw_charts
+from dreamloom.report.summary import TRANSCRIPTS
 from dreamloom.training.evaluation import evaluate
 from dreamloom.training.folders import SCORES, writing
 from dreamloom.training.run import StoredRun

@@ -15,8 +15,7 @@ from dreamloom.report.diagnosis import diagnose
 from dreamloom.report.formatting import clock, number
 from dreamloom.report.plot import interval_plot, plot
 from dreamloom.report.results import plural
-from dreamloom.report.summary import Summary
-from dreamloom.report.transcripts import TRANSCRIPTS, read_examples
+from dreamloom.report.summary import TRANSCRIPTS, Summary, read_examples
 from dreamloom.report.verdict import METHOD, verdict
 
 logger = logging.getLogger(__name__)

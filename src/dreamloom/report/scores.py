@@ -1,11 +1,15 @@
-"""Scores and their baselines as text for the terminal."""
+"""Scores and their baselines as text: for the terminal, and as a CSV file."""
 
-from collections.abc import Callable, Mapping
+import csv
+import io
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dreamloom.core.files import atomic
 from dreamloom.report.charts import read_metrics
 from dreamloom.report.diagnosis import diagnose
+from dreamloom.report.estimates import Estimate, sign_of_difference
 from dreamloom.report.formatting import clock, number, percent
 from dreamloom.report.results import predicted_metrics, results_of
 from dreamloom.report.verdict import METHOD, verdict
@@ -145,3 +149,55 @@ def describe_speed(scores: Mapping[str, Any]) -> str:
                 f"Matmul       {matmul / 1e9:.0f} GFLOP/s in {precision}, of which that is {rate / matmul:.0%}"
             )
     return "\n".join(lines)
+
+
+def ranked(scores: Mapping[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    """Sort the results of `Run.score`, and add each one's 95% interval and the policies that it clearly beats."""
+    estimates = {name: Estimate.of_samples(each["returns"]) for name, each in scores.items()}
+    return [
+        {"policy": name, "interval": own.interval}
+        | {"better_than": [other for other, theirs in estimates.items() if sign_of_difference(own, theirs) > 0]}
+        | scores[name]
+        for name, own in sorted(estimates.items(), key=lambda item: -item[1].value)
+    ]
+
+
+def describe_ranking(result: Mapping[str, Any]) -> str:
+    policies = result["policies"]
+    places = {each["policy"]: place for place, each in enumerate(policies, 1)}
+    rows = [["Policy", "Return", "95% interval", "Clearly above", "Model uncertainty"]]
+    for each in policies:
+        beaten = ", ".join(map(str, sorted(places[name] for name in each["better_than"])))
+        rows.append(
+            [
+                f"{places[each['policy']]}. {each['policy']}",
+                number(each["return_mean"]),
+                " to ".join(map(number, each["interval"])),
+                beaten or "none",
+                number(each["uncertainty"]) if "uncertainty" in each else "no ensemble",
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    note = f"Each played the same {result['episodes']} starts. The intervals leave out the simulator's own errors."
+    return "\n".join([*lines, note])
+
+
+def add_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Add rows, and any new columns. A row replaces an earlier one of the same step and data set."""
+    keys = ("step", "dataset")
+    table: dict[tuple[str, ...], dict[str, Any]] = {}
+    earlier = path.read_bytes().decode("utf-8-sig", "replace") if path.exists() else ""
+    new = [{name: _escape_formula(value) for name, value in row.items()} for row in rows]
+    for index, row in enumerate([*csv.DictReader(io.StringIO(earlier, newline="")), *new]):
+        table[tuple(str(row.get(key, index)) for key in keys)] = row
+    columns = list(dict.fromkeys([*keys, *(name for row in table.values() for name in row)]))
+    with atomic(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, columns)
+        writer.writeheader()
+        writer.writerows(table.values())
+
+
+def _escape_formula(value: Any) -> Any:
+    """Prefix a quote to text that a spreadsheet would evaluate as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value

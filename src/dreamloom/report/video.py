@@ -11,8 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from dreamloom.core.files import atomic
-from dreamloom.report.drawing import as_rgb
-from dreamloom.report.sheets import next_numbered
+from dreamloom.report.pictures import as_rgb, next_numbered
 
 PANEL_HEIGHT, LABEL_HEIGHT, GAP = 320, 28, 4
 FRAMES_PER_SECOND = 15

@@ -8,7 +8,7 @@ from PIL import ImageOps
 
 from dreamloom.core.batched import Observation
 from dreamloom.core.interfaces import State
-from dreamloom.report.drawing import CHART_HEIGHT, CHART_WIDTH, draw
+from dreamloom.report.pictures import CHART_HEIGHT, CHART_WIDTH, draw
 from dreamloom.report.video import write_film
 from dreamloom.studio.messages import image_at
 from dreamloom.studio.snapshots import Snapshot, Stepper

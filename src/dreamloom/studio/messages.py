@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from dreamloom.core.errors import UserError
-from dreamloom.report.drawing import as_rgb
+from dreamloom.report.pictures import as_rgb
 
 MAX_MESSAGE_BYTES = 16_384
 MAX_PNG_PIXELS = 160 * 160  # JPEG is much faster for larger images

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.algorithms.base import Algorithm
-from dreamloom.agents.imagined_rollouts import penalised
+from dreamloom.agents.imagined_env import penalised
 from dreamloom.agents.policies.flow import FlowPolicy
 from dreamloom.config.schema import Config
 from dreamloom.core.batched import Metrics

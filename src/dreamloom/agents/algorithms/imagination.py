@@ -13,7 +13,7 @@ from dreamloom.agents.algorithms.losses import (
     require_log_probability,
     require_state_values,
 )
-from dreamloom.agents.imagined_rollouts import penalised
+from dreamloom.agents.imagined_env import penalised
 from dreamloom.agents.rollout import Trajectory, burn_in, differentiable_rollout, rollout
 from dreamloom.config.schema import Config
 from dreamloom.config.updates import micro_batch_size, update_config

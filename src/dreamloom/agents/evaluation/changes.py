@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dreamloom.agents.agent import Agent
-from dreamloom.agents.imagined_rollouts import open_loop
+from dreamloom.agents.imagined_env import open_loop
 from dreamloom.core.batched import without_padding
 from dreamloom.data.replay import ReplayBuffer, spread
 from dreamloom.training.evaluation import Scores

@@ -19,7 +19,7 @@ from dreamloom.agents.evaluation.changes import ChangeBenchmark
 from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, agent_player
 from dreamloom.agents.evaluation.goals import GoalBenchmark
 from dreamloom.agents.evaluation.prediction import Measure, PredictionBenchmark
-from dreamloom.agents.imagined_rollouts import open_loop
+from dreamloom.agents.imagined_env import open_loop
 from dreamloom.agents.simulator import Simulator
 from dreamloom.config.catalog import RECORDING_RECIPES
 from dreamloom.config.schema import navigates
@@ -32,9 +32,8 @@ from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.names import entry_names
 from dreamloom.nn.image_metrics import ssim
 from dreamloom.nn.pretrained.features import Features
-from dreamloom.report.drawing import as_rgb
-from dreamloom.report.sheets import write_sheet
-from dreamloom.report.traces import draw_traces
+from dreamloom.report.pictures import as_rgb, write_grid
+from dreamloom.report.plots import draw_traces
 from dreamloom.report.video import write_still, write_video
 from dreamloom.training.evaluation import Benchmark, Scores, evaluate
 
@@ -148,7 +147,7 @@ class Evaluator:
             for kind, observation in (("real", real), ("decoded", rebuilt)):
                 label = kind if len(replay.spec.cameras) == 1 else f"{key}: {kind}"
                 rows.append((label, as_rgb(without_padding(observation, key).numpy(force=True))))
-        write_sheet(path, rows)
+        write_grid(path, rows)
         return path
 
     def _measures(self) -> dict[str, Measure]:
