@@ -13,7 +13,7 @@ from dreamloom.agents.conditions import EpisodeConditions, token_rays
 from dreamloom.agents.imagined_env import ImaginedEnv, open_loop
 from dreamloom.core.batched import LATENT, real_key
 from dreamloom.core.interfaces import Prediction
-from dreamloom.core.latent_layout import LatentLayout, Part
+from dreamloom.core.latent_layout import FieldSlice, LatentLayout
 from dreamloom.core.seeds import seeded
 from dreamloom.core.spec import Field, Spec
 from dreamloom.data.navigation import NavigationReplayBuffer
@@ -178,7 +178,7 @@ def test_rays_stay_right_after_resizing_and_padding(tmp_path):
     store = imported(tmp_path / "data", "training.image_size=32")
     padded = ReplayBuffer(store, CPU).observations(np.array([0]))["eye"][0, ..., 0]
     assert padded.shape == (32, 32) and store.field_shapes(0)["eye"] == (16, 32, 3)
-    layout = LatentLayout(store.spec, (64, 1), {"eye": Part(0, 64, (8, 8))})
+    layout = LatentLayout(store.spec, (64, 1), {"eye": FieldSlice(0, 64, (8, 8))})
     brightest = padded.float().view(8, 4, 8, 4).mean((1, 3)).argmax()
     direction, moment = token_rays(layout, store.metadata(0)["calibration"])[brightest].double().numpy().reshape(2, 3)
     np.testing.assert_allclose(direction, (point - origin) / np.linalg.norm(point - origin), atol=1e-5)

@@ -10,7 +10,7 @@ from torch import Tensor
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.rollout import Carry, Trajectory, rollout
 from dreamloom.config.schema import AgentConfig, Config
-from dreamloom.core.batched import Observation, Start, Step, rows_where
+from dreamloom.core.batched import EnvStep, Observation, Start, rows_where
 from dreamloom.core.devices import to_device
 from dreamloom.core.seeds import derive_seed
 from dreamloom.data.recorder import Recorder
@@ -66,7 +66,7 @@ class Collector:
         self.recorder.begin(self._observation | self._env.observation)
         return Start(self._upload(start.frames), to_device(start.mask, self.agent.device))
 
-    def step(self, action: Tensor) -> Step:
+    def step(self, action: Tensor) -> EnvStep:
         action = action.cpu()
         step = self._env.step(action)
         self._observation = self._encode(self._upload(step.observation))

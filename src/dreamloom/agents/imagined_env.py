@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dreamloom.core.batched import LATENT, Observation, Start, Step
+from dreamloom.core.batched import LATENT, EnvStep, Observation, Start
 from dreamloom.core.interfaces import Imagine, Prediction, State, WorldModel, replace_rows
 from dreamloom.core.spec import Field
 
@@ -33,7 +33,7 @@ class ImaginedEnv:
         self._steps = self._done.long()
         return Start(self.transform(frames), mask)
 
-    def step(self, action: Tensor) -> Step:
+    def step(self, action: Tensor) -> EnvStep:
         prediction, state = self.imagine(self.state, self.action.features(action))
         restart, valid = self._done, ~self._done
         self.state = replace_rows(state, restart, self.start)
@@ -42,7 +42,7 @@ class ImaginedEnv:
         truncated = (self._steps >= self.horizon) & ~terminated
         self._done = terminated | truncated
         observation = self.transform({LATENT: self.model.features(self.state)})
-        return Step(observation, prediction.reward * valid, terminated, truncated, restart, valid)
+        return EnvStep(observation, prediction.reward * valid, terminated, truncated, restart, valid)
 
 
 def open_loop(model: WorldModel, state: State, actions: Tensor, steps: Container[int] | None = None) -> Observation:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dreamloom.agents.policies.actor import clip_action, masked
 from dreamloom.agents.policies.actor_critic import ActorCritic
-from dreamloom.core.batched import BatchedEnv, Observation, Start, Step, rows_where
+from dreamloom.core.batched import BatchedEnv, EnvStep, Observation, Start, rows_where
 from dreamloom.nn.distributions import Delta
 
 
@@ -44,7 +44,7 @@ def burn_in(policy: ActorCritic, start: Start) -> Carry:
     return Carry({key: frames[:, -1] for key, frames in start.frames.items()}, state, state)
 
 
-def advance(carry: Carry, state: Tensor, step: Step) -> Carry:
+def advance(carry: Carry, state: Tensor, step: EnvStep) -> Carry:
     return Carry(step.observation, rows_where(step.first, carry.restart_state, state), carry.restart_state)
 
 

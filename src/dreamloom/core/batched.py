@@ -29,7 +29,7 @@ class Start(NamedTuple):
     mask: Tensor  # [B, T], false for frames from before the episode began
 
 
-class Step(NamedTuple):
+class EnvStep(NamedTuple):
     """The result of one action in each row. Every tensor but the observations is [B].
 
     Rows reset automatically, in either of Gymnasium's modes. With same-step autoreset, `observation` begins the
@@ -53,7 +53,7 @@ class Step(NamedTuple):
 class BatchedEnv(Protocol):
     def reset(self) -> Start: ...
 
-    def step(self, action: Tensor) -> Step: ...
+    def step(self, action: Tensor) -> EnvStep: ...
 
 
 def rows_where(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:

@@ -78,6 +78,8 @@ class EncoderInfo:
     has_loss: bool = False  # `loss(pairs)` trains parameters
     frozen_latents: bool = False  # the loss trains only the decoder, and `latent_key` identifies the encoder
     object_slots: bool = False  # the latent is that of `nn.objects`, and `encode` runs in NumPy
+    traceable: bool = True  # false if `encode` runs in NumPy, so that no exported graph can contain it
+    frame_stack: Callable[[tuple[int, int], int], Any] | None = None  # replaces a policy's `FrameStack`
     compact_shape: tuple[int, int] | None = None  # of `encode_compact`, which gives only the rows that a policy needs
     vision_encoder: Any = None  # its frozen pretrained network
 

@@ -12,7 +12,7 @@ from dreamloom.core.batched import Observation, real_key
 from dreamloom.core.spec import Spec
 
 
-class Part(NamedTuple):
+class FieldSlice(NamedTuple):
     """A field's slice of the flattened latent. A camera's is divided evenly among the cells of its grid, row by row."""
 
     start: int
@@ -33,7 +33,7 @@ class Token(NamedTuple):
 class LatentLayout:
     spec: Spec
     shape: tuple[int, int]
-    parts: dict[str, Part]
+    parts: dict[str, FieldSlice]
 
     def tokens(self) -> list[Token]:
         width, found = self.shape[1], []

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dreamloom.core.batched import LATENT, Observation, Step
+from dreamloom.core.batched import LATENT, EnvStep, Observation
 from dreamloom.data.latents import LatentCache
 from dreamloom.data.store import LIFE_LOST, End, EpisodeStore, observation_name
 
@@ -48,7 +48,7 @@ class Recorder:
             self._episodes[row] = None
             self._pending[row].append({name: array[row] for name, array in arrays.items()})
 
-    def add(self, action: Tensor, step: Step) -> None:
+    def add(self, action: Tensor, step: EnvStep) -> None:
         arrays = self._arrays(step.final or step.observation, action, step.reward, step.life_lost)
         flags = zip(step.valid.tolist(), step.terminated.tolist(), step.truncated.tolist(), strict=True)
         for row, (valid, terminated, truncated) in enumerate(flags):

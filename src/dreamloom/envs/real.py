@@ -7,7 +7,7 @@ import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
-from dreamloom.core.batched import Observation, Start, Step
+from dreamloom.core.batched import EnvStep, Observation, Start
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import NonFiniteError
 from dreamloom.envs.actions import CompositeActionCodec
@@ -52,7 +52,7 @@ class RealEnv:
         mask = torch.ones(self.num_envs, 1, dtype=torch.bool, device=self.device)
         return Start({key: value[:, None] for key, value in observation.items()}, mask)
 
-    def step(self, action: Tensor) -> Step:
+    def step(self, action: Tensor) -> EnvStep:
         action = action.cpu()
         if not action.isfinite().all():
             raise NonFiniteError("The policy gave a NaN or an infinity as its action.")
@@ -81,7 +81,7 @@ class RealEnv:
         lost = None
         if before is not None and self._lives is not None:
             lost = to_device(torch.tensor((self._lives < before) & ~first), self.device)
-        return Step._make([self._tensors(observation), *flags, final and self._tensors(final), lost])
+        return EnvStep._make([self._tensors(observation), *flags, final and self._tensors(final), lost])
 
     def close(self) -> None:
         self.env.close()

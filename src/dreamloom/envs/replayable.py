@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dreamloom.core.batched import Observation, Start, Step
+from dreamloom.core.batched import EnvStep, Observation, Start
 from dreamloom.envs.real import RealEnv
 
 
@@ -31,7 +31,7 @@ class ReplayableEnv:
         self._actions, self._checksums = bytearray(), array("q", [_checksum(*self.observation.values())])
         return start
 
-    def step(self, action: Tensor) -> Step:
+    def step(self, action: Tensor) -> EnvStep:
         step = self.env.step(action)
         self.observation = step.observation
         self._actions += action.numpy(force=True).tobytes()

@@ -1,14 +1,17 @@
 """Transformer blocks and position encodings for grids of tokens."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.core.errors import UserError
-from dreamloom.nn.blocks import zeroed
+from dreamloom.nn.blocks import mlp, zeroed
 from dreamloom.nn.rms_norm import rms_norm
 
 Rotation = tuple[Tensor, Tensor]
+TIME_FREQUENCIES = 32
 
 
 def check_heads(width: int, heads: int, key: str, multiple: int = 1) -> None:
@@ -191,3 +194,19 @@ class CausalBlock(_Modulated):
             key, value = torch.cat([cache[:, 0], key], 1), torch.cat([cache[:, 1], value], 1)
         attended = self.attention.attend(query, key, value, rotation, mask).view_as(x)
         return self._with_mlp(torch.addcmul(x, gate, attended), condition), (key, value)
+
+
+class TimeTokens(nn.Module):
+    frequencies: Tensor
+
+    def __init__(self, width: int, count: int) -> None:
+        super().__init__()
+        self.embed = nn.Sequential(mlp(2 * TIME_FREQUENCIES, width, 1), nn.Linear(width, width))
+        self.offsets = nn.Parameter(0.1 * torch.randn(1, count, width)) if count else 0.0
+        self.register_buffer("frequencies", torch.logspace(0, math.log10(200), TIME_FREQUENCIES), persistent=False)
+
+    def forward(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the embedding [..., 1, C] of t [..., 1, 1], and its tokens."""
+        angles = t * self.frequencies
+        embedded = self.embed(torch.cat([angles.sin(), angles.cos()], -1))
+        return embedded, embedded + self.offsets

@@ -9,7 +9,7 @@ import torch
 
 from dreamloom.agents.context import RunContext
 from dreamloom.config.resolve import origin_of
-from dreamloom.core.batched import Step
+from dreamloom.core.batched import EnvStep
 from dreamloom.core.errors import UserError
 from dreamloom.data.recorder import Recorder
 from dreamloom.data.store import EpisodeStore
@@ -73,8 +73,8 @@ class Demonstrations:
         if store.spec != self.spec or store.origin != self.origin or not same_actions:
             raise UserError(f"{folder} holds episodes of another environment or other settings. Use another {OPTION}.")
 
-    def _as_batch(self, step: RealStep) -> Step:
-        return Step(
+    def _as_batch(self, step: RealStep) -> EnvStep:
+        return EnvStep(
             step.observation(self.spec),
             reward=torch.tensor([step.reward]),
             terminated=torch.tensor([step.terminated]),

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from dreamloom.agents.context import RunContext
-from dreamloom.core.batched import Observation, Step
+from dreamloom.core.batched import EnvStep, Observation
 from dreamloom.core.spec import Spec
 from dreamloom.envs.real import RealEnv
 from dreamloom.studio.messages import image_url
@@ -135,7 +135,7 @@ class RealEnvMirror:
         self._renders = False
 
 
-def _reached(step: Step) -> Observation:
+def _reached(step: EnvStep) -> Observation:
     return step.final or step.observation
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.config.schema import EvalConfig
-from dreamloom.core.batched import Observation, Step
+from dreamloom.core.batched import EnvStep, Observation
 from dreamloom.envs.real import RealEnv
 from dreamloom.training.evaluation import QUIET_SECONDS, Scores
 
@@ -21,18 +21,18 @@ logger = logging.getLogger(__name__)
 
 PARALLEL_EPISODES = 16
 
-Player = Callable[[RealEnv], Iterator[Step]]
+Player = Callable[[RealEnv], Iterator[EnvStep]]
 """Resets an environment and yields its steps without end."""
 
 
-def random_player(env: RealEnv) -> Iterator[Step]:
+def random_player(env: RealEnv) -> Iterator[EnvStep]:
     spec, observation = env.spaces.spec, first_observation(env)
     while True:
         yield (step := env.step(spec.action.random(env.num_envs, spec.allowed(observation))))
         observation = step.observation
 
 
-def noop_player(env: RealEnv) -> Iterator[Step]:
+def noop_player(env: RealEnv) -> Iterator[EnvStep]:
     """Take the action nearest to zero, which on Atari is NOOP. Where a mask forbids it, take the first allowed one."""
     codec, spec = env.spaces.action, env.spaces.spec
     action = torch.from_numpy(codec.encode(codec.nearest_to_zero(env.num_envs)))
@@ -51,7 +51,7 @@ def first_observation(env: RealEnv) -> Observation:
 
 
 def agent_player(agent: Agent, deterministic: bool) -> Player:
-    def play(env: RealEnv) -> Iterator[Step]:
+    def play(env: RealEnv) -> Iterator[EnvStep]:
         state = agent.initial_state(env.num_envs)
         observation = agent.encode(first_observation(env))
         while True:

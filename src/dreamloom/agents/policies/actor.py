@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from dreamloom.agents.policies.actor_critic import ActorCritic
-from dreamloom.agents.policies.flow import FlowPolicy
 from dreamloom.core.batched import Observation
 from dreamloom.core.interfaces import State
 from dreamloom.core.spec import Spec
@@ -26,7 +25,7 @@ class PolicyActor:
         return {"policy": self.policy.initial_state(batch)}
 
     def act(self, features: Observation, model_state: State, state: State, deterministic: bool) -> tuple[Tensor, State]:
-        options: dict[str, bool] = {"noisy": not deterministic} if isinstance(self.policy, FlowPolicy) else {}
+        options = {"noisy": not deterministic} if getattr(self.policy, "samples_in_forward", False) else {}
         hidden, memory = self.policy(features, state["policy"], **options)
         distribution = masked(self.policy.distribution(hidden), self.spec.allowed(features))
         return select_action(distribution, deterministic, self.temperature), {"policy": memory}

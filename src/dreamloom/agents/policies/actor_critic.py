@@ -5,12 +5,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from dreamloom.agents.policies.cores import FrameStack, Lstm, ObjectStack
+from dreamloom.agents.policies.cores import FrameStack, Lstm
 from dreamloom.agents.policies.encoders import LatentEncoder, PixelEncoder
 from dreamloom.config.typed import Count, Length
 from dreamloom.core.batched import Observation
 from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Spec
+from dreamloom.models.objects.latent import ObjectStack
 from dreamloom.nn.action_heads import ActionHead
 from dreamloom.nn.blocks import RunningMoments, mlp, zeroed
 

@@ -1,11 +1,7 @@
 """Frame stacks and an LSTM. Each maps features and a state [B, S], initially zero, to an output and a new state."""
 
-import math
-
 import torch
 from torch import Tensor, nn
-
-from dreamloom.models.objects.latent import feature_size, read_objects
 
 
 class FrameStack(nn.Module):
@@ -23,19 +19,6 @@ class FrameStack(nn.Module):
             features if self.size == self.features else torch.cat([features, (features - last) * started, changes], 1)
         )
         return output, torch.cat([torch.ones_like(started), output[:, : -self.features]], 1)
-
-
-class ObjectStack(nn.Module):
-    """The frame stack for object slots, whose features are already scaled."""
-
-    def __init__(self, latent_shape: tuple[int, int], frames: int) -> None:
-        super().__init__()
-        self.shape = (frames, *latent_shape)
-        self.size, self.state_size = feature_size(latent_shape, frames), (frames - 1) * math.prod(latent_shape)
-
-    def forward(self, latent: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        recent = torch.cat([state, latent], 1)
-        return read_objects(recent.unflatten(1, self.shape)).features.T, recent[:, latent.shape[1] :]
 
 
 class Lstm(nn.Module):

@@ -26,7 +26,8 @@ class FlowPolicy(nn.Module):
     an action mostly repeats the observation, as a target position does. Discrete actions become one-hot codes.
     """
 
-    reads_latents = True
+    reads_latents, trained_by = True, "cloning"
+    samples_in_forward = True  # `forward` takes `noisy`, since its distribution has no noise left
 
     def __init__(
         self,

@@ -38,7 +38,7 @@ class Critics(nn.Module):
 class SoftActorCritic(nn.Module):
     """An actor, twin action-value critics and the entropy's temperature. Critics count in units of `reward_scale`."""
 
-    reads_latents = True
+    reads_latents, trained_by = True, "off_policy"
     reward_scale: Tensor
 
     def __init__(

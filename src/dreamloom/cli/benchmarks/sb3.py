@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dreamloom.agents.evaluation.episodes import Player, first_observation
-from dreamloom.core.batched import Observation, Step, rows_where
+from dreamloom.core.batched import EnvStep, Observation, rows_where
 from dreamloom.core.seeds import derive_seed
 from dreamloom.core.spec import Spec
 from dreamloom.envs.old_gym import import_without_notice
@@ -39,7 +39,7 @@ def train_sb3(make_env: Callable[[int, int], RealEnv], seed: int, steps: int, ha
 
 
 def sb3_player(model: Any, deterministic: bool) -> Player:
-    def play(env: RealEnv) -> Iterator[Step]:
+    def play(env: RealEnv) -> Iterator[EnvStep]:
         spec = env.spaces.spec
         inputs = _inputs(spec, first_observation(env))
         while True:

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from dreamloom.config.typed import Count, Fraction, Length, Weight
 from dreamloom.core.batched import Metrics, Observation, real_key, without_padding
-from dreamloom.core.latent_layout import LatentLayout, Part
+from dreamloom.core.latent_layout import FieldSlice, LatentLayout
 from dreamloom.core.spec import Field, Spec
-from dreamloom.models.latent.fields import DiscreteCodec, VectorCodec, plain_codec
+from dreamloom.models.fields import DiscreteCodec, VectorCodec, plain_codec
 from dreamloom.nn.sprites import CELL, SpriteCodec
 
 
@@ -85,7 +85,9 @@ class SmallAutoencoder(nn.Module):
             self.add_module(f"field_{index}", self.parts[key])  # Keys may be invalid as module names.
         starts = [0, *itertools.accumulate(part.size for part in self.parts.values())]
         self.latent_shape = (1, starts[-1])
-        parts = {key: Part(start, part.size) for start, (key, part) in zip(starts, self.parts.items(), strict=False)}
+        parts = {
+            key: FieldSlice(start, part.size) for start, (key, part) in zip(starts, self.parts.items(), strict=False)
+        }
         self.layout = LatentLayout(spec, self.latent_shape, parts)
         self.register_buffer("calibrated", torch.tensor(False))
 

@@ -13,7 +13,7 @@ from dreamloom.core.spec import Spec
 from dreamloom.models.objects import painting
 from dreamloom.models.objects.blobs import CODES, COLOURS, Blobs, Segmenter
 from dreamloom.models.objects.kinds import EDGES
-from dreamloom.models.objects.latent import CHANNELS, LEAN, PLACE, PLACE_UNIT, SIZE, SIZE_UNIT
+from dreamloom.models.objects.latent import CHANNELS, LEAN, PLACE, PLACE_UNIT, SIZE, SIZE_UNIT, ObjectStack
 from dreamloom.models.objects.painting import CELLS, LOOKS, SCENERIES, SIDE, SpriteAtlas
 from dreamloom.models.objects.slots import Slots
 from dreamloom.nn.buffers import Arrays
@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 class ObjectAutoencoder(nn.Module):
     """Encodes one flat-colour camera at full size as object slots. `fit` uses no gradients and takes about a second."""
+
+    latent_format, traceable, frame_stack = "objects", False, ObjectStack
 
     def __init__(self, spec: Spec, slots: Length = 16) -> None:
         super().__init__()

@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 # A slot's channels: presence, box centre relative to the screen's centre, box size, centroid relative to the box.
 PRESENT, PLACE, SIZE, LEAN = slice(0, 1), slice(1, 3), slice(3, 5), slice(5, 7)
@@ -62,3 +62,16 @@ def _neighbours(present: Tensor, y: Tensor, x: Tensor) -> list[Tensor]:
         sums = [weight.sum(0) - 1, *((weight * offset).sum(0) * (2 / radius) for offset in (dy, dx))]
         features.append(torch.stack(sums) * (2 * present))
     return features
+
+
+class ObjectStack(nn.Module):
+    """The frame stack for object slots, whose features are already scaled."""
+
+    def __init__(self, latent_shape: tuple[int, int], frames: int) -> None:
+        super().__init__()
+        self.shape = (frames, *latent_shape)
+        self.size, self.state_size = feature_size(latent_shape, frames), (frames - 1) * math.prod(latent_shape)
+
+    def forward(self, latent: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        recent = torch.cat([state, latent], 1)
+        return read_objects(recent.unflatten(1, self.shape)).features.T, recent[:, latent.shape[1] :]

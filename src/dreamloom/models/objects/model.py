@@ -46,6 +46,7 @@ class ObjectWorldModel(nn.Module):
     low: Tensor
     high: Tensor
     reads_object_slots = True
+    latent_format = "objects"
 
     def __init__(
         self,

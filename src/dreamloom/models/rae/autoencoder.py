@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from dreamloom.config.typed import Count, Fraction, Length, Weight
 from dreamloom.core.batched import LATENT, Metrics, Observation, real_key, without_padding
 from dreamloom.core.errors import UserError
-from dreamloom.core.latent_layout import LatentLayout, Part
+from dreamloom.core.latent_layout import FieldSlice, LatentLayout
 from dreamloom.core.spec import Spec
 from dreamloom.core.weights import load_weights, read_weights, require_tensors
-from dreamloom.models.latent.fields import plain_codec
+from dreamloom.models.fields import plain_codec
 from dreamloom.models.rae.decoder import VitDecoder, from_raev2
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.nn.pretrained.vision import VisionEncoder, as_bytes, as_floats
@@ -156,7 +156,11 @@ class RepresentationAutoencoder(nn.Module):
         self.latent_shape = (sum(self._counts), self.encoder.width)
         parts, start = {}, 0
         for key, part in (self.views | self.others).items():
-            parts[key] = Part(start, part.mean.numel(), part.grid) if isinstance(part, View) else Part(start, part.size)
+            parts[key] = (
+                FieldSlice(start, part.mean.numel(), part.grid)
+                if isinstance(part, View)
+                else FieldSlice(start, part.size)
+            )
             start += parts[key].size
         self.layout = LatentLayout(spec, self.latent_shape, parts)
         self.register_buffer("calibrated", torch.tensor(False))

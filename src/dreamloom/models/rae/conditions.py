@@ -1,15 +1,10 @@
 """A generator's conditioning tokens: the flow time, and a class label or a text."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
-
-from dreamloom.nn.blocks import mlp
-
-TIME_FREQUENCIES = 32
 
 
 @dataclass(frozen=True)
@@ -28,22 +23,6 @@ class Condition(NamedTuple):
 
     def dropped(self, rows: Tensor | bool) -> "Condition":
         return self._replace(given=self.given & (~rows if isinstance(rows, Tensor) else not rows))
-
-
-class TimeTokens(nn.Module):
-    frequencies: Tensor
-
-    def __init__(self, width: int, count: int) -> None:
-        super().__init__()
-        self.embed = nn.Sequential(mlp(2 * TIME_FREQUENCIES, width, 1), nn.Linear(width, width))
-        self.offsets = nn.Parameter(0.1 * torch.randn(1, count, width)) if count else 0.0
-        self.register_buffer("frequencies", torch.logspace(0, math.log10(200), TIME_FREQUENCIES), persistent=False)
-
-    def forward(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the embedding [..., 1, C] of t [..., 1, 1], and its tokens."""
-        angles = t * self.frequencies
-        embedded = self.embed(torch.cat([angles.sin(), angles.cos()], -1))
-        return embedded, embedded + self.offsets
 
 
 class LabelTokens(nn.Module):

@@ -5,11 +5,11 @@ from torch import Tensor, nn
 
 from dreamloom.config.schema import RepaConfig
 from dreamloom.config.typed import Count, Layers, Length, Positive
-from dreamloom.models.rae.conditions import Condition, ConditionSpec, LabelTokens, TextTokens, TimeTokens
+from dreamloom.models.rae.conditions import Condition, ConditionSpec, LabelTokens, TextTokens
 from dreamloom.models.rae.generator import FlowGenerator, Outputs
 from dreamloom.nn.blocks import zeroed
 from dreamloom.nn.flow import Flow
-from dreamloom.nn.transformer import Block, ModulatedBlock, Modulation, RmsNorm, Rope, sincos_positions
+from dreamloom.nn.transformer import Block, ModulatedBlock, Modulation, RmsNorm, Rope, TimeTokens, sincos_positions
 
 
 class FlowTransformer(FlowGenerator):

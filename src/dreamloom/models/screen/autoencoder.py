@@ -42,6 +42,8 @@ LOOK_FRAMES = 800  # the most frames in which one fit looks for new looks
 class ScreenAutoencoder(nn.Module):
     """Separates one flat-colour camera into sprites and scenery. `fit` counts which regions move, without gradients."""
 
+    latent_format, traceable = "screen", False
+
     def __init__(self, spec: Spec, slots: Length = 24) -> None:
         super().__init__()
         if slots > MAX_SPRITES:

@@ -33,6 +33,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
     """
 
     reads_screen = True
+    latent_format = "screen"
 
     def __init__(
         self,

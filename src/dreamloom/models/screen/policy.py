@@ -63,7 +63,7 @@ class SpriteEncoder(nn.Module):
 class SpriteActorCritic(nn.Module):
     """`hidden` is the value and then the head's input. Tracks hold the recent past, so there is no state."""
 
-    reads_latents = True
+    reads_latents, latent_format = True, "screen"
     unit: Tensor
     count: Tensor
 

@@ -9,11 +9,18 @@ from dreamloom.core.batched import Metrics
 from dreamloom.core.interfaces import Batch, Prediction, State
 from dreamloom.core.latent_layout import LatentLayout
 from dreamloom.core.spec import Spec
-from dreamloom.models.rae.conditions import TimeTokens
 from dreamloom.nn.blocks import masked_mean, mlp, snapshot, zeroed
 from dreamloom.nn.flow import Flow, Network
 from dreamloom.nn.outcomes import RewardTerminationHead
-from dreamloom.nn.transformer import CausalBlock, ModulatedBlock, Modulation, RmsNorm, VideoRope, check_heads
+from dreamloom.nn.transformer import (
+    CausalBlock,
+    ModulatedBlock,
+    Modulation,
+    RmsNorm,
+    TimeTokens,
+    VideoRope,
+    check_heads,
+)
 
 OUTCOME_WIDTH = 64
 SCALE_RATE = 0.005
