@@ -22,8 +22,7 @@ from torch import Tensor
 import dreamloom
 from dreamloom.datasets.images.sets import Sample
 from dreamloom.nn.image_metrics import psnr
-from dreamloom.nn.pretrained.embeddings import EncoderEmbedding
-from dreamloom.nn.pretrained.perceptual import EncoderDistance
+from dreamloom.nn.pretrained.features import EncoderDistance, EncoderEmbedding
 from dreamloom.nn.pretrained.vision import IMAGENET, VisionEncoder, as_floats, normalise
 from dreamloom.report.pictures import write_grid
 

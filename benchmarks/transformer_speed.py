@@ -19,8 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from dreamloom.agents.evaluation.speed import MATMUL_SIDE
 from dreamloom.config.schema import RepaConfig
 from dreamloom.core.devices import choose_device, keep_freed_memory, synchronize
-from dreamloom.models.rae.conditions import Condition, ConditionSpec
-from dreamloom.models.rae.generator import NoisyBatch
+from dreamloom.models.rae.generator import Condition, ConditionSpec, NoisyBatch
 from dreamloom.models.rae.transformer import FlowTransformer
 from dreamloom.nn.flow import Flow
 

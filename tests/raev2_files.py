@@ -68,6 +68,18 @@ def decoder_weights():
     return {name: values(name, *shape) + ("norm" in name) for name, shape in shapes.items()}
 
 
+def dinov3_weights():
+    """The state dict of a DINOv3 ViT in its original layout, with two blocks of width 16 and two heads."""
+    block = layer("attn.qkv", 48, 16) | layer("attn.proj", 16, 16) | layer("mlp.fc1", 64, 16) | layer("mlp.fc2", 16, 64)
+    block |= layer("norm1", 16) | layer("norm2", 16) | {"ls1.gamma": (16,), "ls2.gamma": (16,)}
+    shapes = {f"blocks.{index}.{name}": shape for index in (0, 1) for name, shape in block.items()}
+    shapes |= {"cls_token": (1, 1, 16), "storage_tokens": (1, 4, 16), "mask_token": (1, 16)}
+    shapes |= layer("patch_embed.proj", 16, 3, 16, 16) | layer("norm", 16)
+    weights = {name: values(name, *shape) + ("norm" in name) for name, shape in shapes.items()}
+    masks = {f"blocks.{index}.attn.qkv.bias_mask": torch.tensor([1.0, 0, 1]).repeat_interleave(16) for index in (0, 1)}
+    return weights | masks | {"rope_embed.periods": torch.tensor([1.0, 7.0])}
+
+
 def write_release(folder, encoder):
     """Write a decoder, its statistics and a transformer's checkpoint. Returns a sampling config for them."""
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 12}

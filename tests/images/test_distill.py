@@ -14,8 +14,8 @@ from dreamloom.cli.export import export
 from dreamloom.config.layers import flatten
 from dreamloom.config.schema import GuidanceConfig, GuidanceRange, InternalGuidanceRange, RepaConfig
 from dreamloom.images.distillation import StudentObjective
-from dreamloom.models.rae.conditions import Condition, ConditionSpec
 from dreamloom.models.rae.ddt import DecoupledTransformer
+from dreamloom.models.rae.generator import Condition, ConditionSpec
 from dreamloom.models.rae.student import Student
 from dreamloom.models.rae.transformer import FlowTransformer
 from dreamloom.nn.flow import Flow

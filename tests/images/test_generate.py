@@ -30,9 +30,7 @@ from dreamloom import UserError
 from dreamloom.cli.main import app
 from dreamloom.config.schema import GuidanceConfig, GuidanceRange, InternalGuidanceRange, RepaConfig
 from dreamloom.models.rae.autoencoder import Tokenizer
-from dreamloom.models.rae.conditions import Condition, ConditionSpec
-from dreamloom.models.rae.generator import NoisyBatch
-from dreamloom.models.rae.guidance import guided
+from dreamloom.models.rae.generator import Condition, ConditionSpec, NoisyBatch, guided
 from dreamloom.models.rae.transformer import FlowTransformer
 from dreamloom.nn.flow import Flow
 from dreamloom.nn.transformer import Rope

@@ -1,6 +1,8 @@
 """Scores of pictures, against other libraries and closed forms."""
 
 import csv
+import hashlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,10 +11,11 @@ import torch
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from dreamloom import UserError
+from dreamloom.config.schema import ConditioningConfig, Config, FeaturesConfig
 from dreamloom.images.reference import Reference
 from dreamloom.nn.image_metrics import Moments, frechet_distance, psnr, ssim
-from dreamloom.nn.pretrained.embeddings import INCEPTION, InceptionEmbedding
-from dreamloom.nn.pretrained.perceptual import VGG_STAGES, Lpips
+from dreamloom.nn.pretrained.features import INCEPTION, LPIPS_BACKBONES, Features, InceptionEmbedding, Lpips
+from dreamloom.nn.pretrained.vision import IMAGENET, normalise
 from dreamloom.report.scores import add_rows
 
 
@@ -60,7 +63,8 @@ def test_other_weights_than_the_standard_ones_are_not_called_lpips(tmp_path):
     identity = torch.nn.functional.pad(torch.eye(3)[..., None, None], (1, 1, 1, 1))
     parts = {"weight": identity, "bias": torch.zeros(3)}
     torch.save(
-        {f"features.{n}.{k}": v for stage in VGG_STAGES for n in stage for k, v in parts.items()}, tmp_path / "vgg"
+        {f"features.{n}.{k}": v for stage in LPIPS_BACKBONES["vgg"][0] for n in stage for k, v in parts.items()},
+        tmp_path / "vgg",
     )
     torch.save({f"lin{stage}.model.1.weight": torch.ones(1, 3, 1, 1) for stage in range(5)}, tmp_path / "linear")
     distance = Lpips(str(tmp_path / "vgg"), str(tmp_path / "linear"))
@@ -72,6 +76,28 @@ def test_other_weights_than_the_standard_ones_are_not_called_lpips(tmp_path):
     )
     with pytest.raises(UserError, match=r"no weight 'features\.0\.weight'"):
         Lpips(str(tmp_path / "linear"), str(tmp_path / "vgg"))
+
+
+def test_lpips_is_alexnet_s_in_navigation_and_vgg_s_elsewhere(tmp_path, monkeypatch):
+    nn, images = torch.nn, torch.rand(2, 1, 3, 70, 90)
+    stages = [[nn.Conv2d(3, 4, 11, 4, 2)], *([nn.MaxPool2d(3, 2), nn.Conv2d(4, 4, k, 1, k // 2)] for k in (5, 3))]
+    stages = [nn.Sequential(*each, nn.ReLU()) for each in (*stages, *([nn.Conv2d(4, 4, 3, 1, 1)] for _ in "ab"))]
+    alexnet = nn.Sequential(*(layer for stage in stages for layer in stage))
+    linear = {f"lin{stage}.model.1.weight": torch.rand(1, 4, 1, 1) for stage in range(5)}
+    files = [tmp_path / "alexnet", tmp_path / "linear"]
+    torch.save(alexnet.state_dict(prefix="features."), files[0])
+    torch.save(linear, files[1])
+    x, expected = normalise(images.flatten(0, 1), IMAGENET), 0
+    for stage, weight in zip(stages, linear.values(), strict=True):
+        one, other = nn.functional.normalize(x := stage(x), dim=1)
+        expected += ((one - other).square() * weight).sum(1).mean().item()
+    distance = Lpips(*map(str, files))
+    assert (distance.name, distance(*images).item()) == ("perceptual_alex", pytest.approx(expected))
+    hashes = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+    monkeypatch.setitem(LPIPS_BACKBONES, "alex", (LPIPS_BACKBONES["alex"][0], *hashes))
+    for kind, name in (("nwm", "lpips"), ("label", "lpips_alex")):
+        config = Config(conditioning=ConditioningConfig(kind), features=FeaturesConfig(lpips_weights=tuple(files)))
+        assert Features(config, SimpleNamespace(label="", width=1)).perceptual.name == name
 
 
 def test_other_weights_than_the_standard_ones_are_not_called_fid(tmp_path):

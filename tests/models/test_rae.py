@@ -16,9 +16,8 @@ from dreamloom.core.distributed import Distributed
 from dreamloom.core.spec import Field, Spec
 from dreamloom.models.rae.autoencoder import RepresentationAutoencoder, Tokenizer
 from dreamloom.models.rae.decoder import VitDecoder
-from dreamloom.models.rae.discriminator import AUGMENT_DRAWS, Discriminator, augment
-from dreamloom.models.rae.objective import DecoderBatch, decoder_loss
-from dreamloom.nn.pretrained.perceptual import EncoderDistance
+from dreamloom.models.rae.losses import AUGMENT_DRAWS, DecoderBatch, Discriminator, augment, decoder_loss
+from dreamloom.nn.pretrained.features import EncoderDistance
 from dreamloom.nn.pretrained.vision import VisionEncoder, as_floats
 
 

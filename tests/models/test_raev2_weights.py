@@ -10,7 +10,16 @@ import torch
 import torch.nn.functional as F
 from helpers import last_state
 from pictures import numbered, write, write_encoder
-from raev2_files import SIZES, decoder_weights, transformer_weights, values, write_config, write_release, write_walks
+from raev2_files import (
+    SIZES,
+    decoder_weights,
+    dinov3_weights,
+    transformer_weights,
+    values,
+    write_config,
+    write_release,
+    write_walks,
+)
 
 import dreamloom
 from dreamloom import UserError
@@ -21,16 +30,19 @@ from dreamloom.config.schema import (
     GuidanceConfig,
     GuidanceRange,
     InternalGuidanceRange,
+    OptimizerConfig,
     RepaConfig,
+    UpdateConfig,
 )
 from dreamloom.datasets.images.sets import ImageSet
 from dreamloom.datasets.images.source import Problems
-from dreamloom.models.rae.conditions import Condition, ConditionSpec
 from dreamloom.models.rae.ddt import DecoupledTransformer
 from dreamloom.models.rae.ddt_weights import from_raev2
-from dreamloom.models.rae.generator import NoisyBatch
+from dreamloom.models.rae.generator import Condition, ConditionSpec, NoisyBatch
 from dreamloom.nn.flow import Flow
 from dreamloom.nn.pretrained.vision import IMAGENET, VisionEncoder, normalise
+from dreamloom.training.migrations import upgrade_checkpoint
+from dreamloom.training.optim import make_optimizer
 
 
 @pytest.fixture
@@ -86,6 +98,41 @@ def test_tokens_follow_raev2_only_by_its_convention(tmp_path, family):
     assert (ours.tokens(images, [1], (2, 2))[0] - expected).abs().max() > 0.1
 
 
+@pytest.mark.parametrize("name", ["dinov3-vit-l16", "{folder}", "{file}"])
+def test_dinov3_s_original_file_gives_the_tokens_of_its_own_code(tmp_path, name):
+    torch.save(dinov3_weights(), file := tmp_path / "dinov3_vitl16_pretrain_lvd1689m-8aa4cbdd.pth")
+    encoder = VisionEncoder(name.format(folder=tmp_path, file=file), "key", True, str(tmp_path))
+    (tokens,) = encoder.tokens(values("image", 1, 3, 32, 48) + 0.5, [1])
+    assert tokens[0, 4, :4].tolist() == pytest.approx([0.5561, 1.3837, 0.7953, 0.2881], abs=1e-4)
+
+
+def test_an_encoder_file_that_is_unsafe_ambiguous_or_incomplete_is_refused(tmp_path):
+    torch.save(dinov3_weights() | {"extra": Payload(tmp_path / "called")}, tmp_path / "unsafe.pth")
+    torch.save(decoder_weights(), tmp_path / "other.pth")
+    torch.save({key: value for key, value in dinov3_weights().items() if "ls2" not in key}, tmp_path / "cut.pth")
+    messages = {"unsafe.pth": "only a state dict", "other.pth": "no DINOv3", "cut.pth": "lack 2", "": "could mean"}
+    for name, message in messages.items():
+        with pytest.raises(UserError, match=message):
+            VisionEncoder(str(tmp_path / name), "key")
+    assert not (tmp_path / "called").exists()
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "gmuon"])
+def test_an_optimiser_state_from_before_the_frequencies_trained_keeps_its_parameters(optimizer):
+    model = DecoupledTransformer((2, 2), (4, 3), Flow(), ConditionSpec("nwm"), RepaConfig(), **SIZES)
+    config = UpdateConfig(optimizer=OptimizerConfig(optimizer))
+    earlier = [each for name, each in model.named_parameters() if "frequencies" not in name]
+    old, new = make_optimizer(earlier, config), make_optimizer(list(model.parameters()), config)
+    for each in earlier:
+        each.grad = torch.randn_like(each)
+    old.step()
+    state = {"model": model.state_dict(), "optimizer": old.state_dict()["state"]}
+    moments = upgrade_checkpoint({"generator": state}, 1)["generator"]["optimizer"]
+    new.load_state_dict(new.state_dict() | {"state": {int(index): entry for index, entry in moments.items()}})
+    assert len(new.state) == len(earlier) == len(list(model.parameters())) - 2
+    torch.testing.assert_close([new.state[each] for each in earlier], [old.state[each] for each in earlier])
+
+
 def test_a_sampling_config_samples_without_data_or_an_encoder_and_exports(tmp_path, release):
     file = write_config(tmp_path, release, {"stage_1.params.encoder_name": write_encoder(tmp_path / "encoder")})
     (tmp_path / "encoder" / "model.safetensors").unlink()
@@ -126,6 +173,7 @@ def test_a_transformer_fine_tunes_its_own_rows_and_keeps_the_checkpoints_of_its_
     run = dreamloom.train(file, out=tmp_path / "run", progress=False)
     change = (run.world_model.condition.table - transformer_weights()["ctx_embedder.embedding_table.weight"]).abs()
     assert change.amax(1).nonzero().flatten().tolist() == [3, 7] and change.max() < 0.01
+    assert not torch.equal(run.world_model.time.frequencies, transformer_weights()["t_embedder.W"])
     kept = sorted((run.path / "checkpoints").glob("generator-*"))
     assert [path.stem for path in kept] == [f"generator-epoch-000{epoch}" for epoch in (1, 2, 3)]
     assert not list((run.path / "media").glob("samples_*"))

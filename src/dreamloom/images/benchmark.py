@@ -13,8 +13,7 @@ from dreamloom.datasets.images.order import Pick
 from dreamloom.datasets.images.sets import ImageSet, Sample, stack_pictures
 from dreamloom.images.reference import Reference
 from dreamloom.nn.image_metrics import Moments, frechet_distance, psnr, ssim
-from dreamloom.nn.pretrained.embeddings import Embedding
-from dreamloom.nn.pretrained.perceptual import Perceptual
+from dreamloom.nn.pretrained.features import Features
 from dreamloom.nn.pretrained.vision import as_floats
 from dreamloom.training.evaluation import Scores
 
@@ -46,8 +45,7 @@ class ImageBenchmark:
     metrics: Sequence[str]
     count: int
     batch_size: int
-    perceptual: Perceptual
-    embedding: Embedding
+    features: Features
     reference: Reference | None
     dist: Distributed
     kind: ClassVar[Literal["static", "dynamic"]] = "static"
@@ -60,28 +58,28 @@ class ImageBenchmark:
         if not count:  # Every image was unreadable, and has been reported.
             return {"samples": 0}
         sums: dict[str, float] = defaultdict(float)
-        real, reconstructed, generated = (Moments(self.embedding.width) for _ in range(3))
+        real, reconstructed, generated = (Moments(self.features.embedding.width) for _ in range(3))
         for samples, numbers in self._batches(self.images, picks):
             stored = self._stack(samples)
             targets = outputs = as_floats(stored)
             if "rfd" in self.metrics or (paired and not predict):
                 outputs = as_floats(self.model.reconstruct(stored))
                 if "rfd" in self.metrics:
-                    reconstructed.add(self.embedding(outputs))
+                    reconstructed.add(self.features.embedding(outputs))
             if sampler := generate or predict:
                 sampled = as_floats(sampler(samples, numbers))
                 outputs = sampled if predict else outputs
                 if generate:
-                    generated.add(self.embedding(sampled))
+                    generated.add(self.features.embedding(sampled))
             for suffix, predictions in (("", outputs), ("_mean_frame", mean_image.expand_as(targets))):
                 for name, values in self._compare(predictions, targets, paired):
                     sums[name + suffix] += values.cpu().double().sum().item()
             if self.reference is None and (generate or "rfd" in self.metrics):
-                real.add(self.embedding(targets))
+                real.add(self.features.embedding(targets))
         rank_sums = self.dist.gather(dict(sums))
         scores = {name: sum(each.get(name, 0) for each in rank_sums) / count for name in max(rank_sums, key=len)}
         if count > 1 and (generate or "rfd" in self.metrics):
-            target, name = self._target(real), self.embedding.name
+            target, name = self._target(real), self.features.embedding.name
             compared = {f"r{name}": reconstructed, name: generated}
             if self.training:
                 batches = self._batches(self.training, self.training.spread(count))
@@ -97,7 +95,7 @@ class ImageBenchmark:
         if "ssim" in names:
             yield "ssim", ssim(predictions, targets)
         if "perceptual" in names:
-            yield self.perceptual.name, self.perceptual(predictions, targets)
+            yield self.features.perceptual.name, self.features.perceptual(predictions, targets)
 
     def _mean_image(self, picks: Sequence[Pick]) -> tuple[int, Tensor]:
         """Return the number of readable images, and their mean."""
@@ -117,9 +115,9 @@ class ImageBenchmark:
         return self.reference.gaussian
 
     def _moments(self, batches: Iterable[Tensor]) -> Moments:
-        moments = Moments(self.embedding.width)
+        moments = Moments(self.features.embedding.width)
         for targets in batches:
-            moments.add(self.embedding(as_floats(targets)))
+            moments.add(self.features.embedding(as_floats(targets)))
         return moments
 
     def _all_reduce(self, moments: Moments) -> Moments:

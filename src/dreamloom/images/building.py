@@ -9,8 +9,7 @@ from dreamloom.core.errors import UserError
 from dreamloom.images.dataset_info import CAMERA, DatasetInfo
 from dreamloom.images.models import ImageModels
 from dreamloom.models.rae.autoencoder import Tokenizer
-from dreamloom.models.rae.conditions import ConditionSpec
-from dreamloom.models.rae.generator import FlowGenerator
+from dreamloom.models.rae.generator import ConditionSpec, FlowGenerator
 from dreamloom.models.rae.student import Student
 from dreamloom.models.registry import GENERATORS, IMAGE_AUTOENCODERS
 from dreamloom.nn.pretrained.text import TextEncoder
@@ -38,7 +37,9 @@ def build_repa_target(config: Config) -> Tokenizer | None:
     """Return the tokenizer of `repa.target_encoder`, which gives its last block unless its name lists others."""
     if config.recipe == "rae" or not (config.repa.use_repa and config.repa.target_encoder):
         return None
-    encoder = VisionEncoder(config.repa.target_encoder, "repa.target_encoder", raev2=True)
+    encoder = VisionEncoder(
+        config.repa.target_encoder, "repa.target_encoder", True, config.stage_1.params.get("encoder_dir")
+    )
     return Tokenizer(encoder, None if encoder.published else [-1])
 
 

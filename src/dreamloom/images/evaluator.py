@@ -119,8 +119,7 @@ class ImageEvaluator:
                 [ALIASES.get(metric, metric) for metric in options.metrics or ALL_METRICS],
                 options.num_samples or settings.num_samples,
                 settings.batch_size,
-                self.features.perceptual,
-                self.features.embedding,
+                self.features,
                 self._references.get(name),
                 dist,
             )

@@ -18,7 +18,7 @@ from dreamloom.images.evaluator import Datasets, ImageEvaluator
 from dreamloom.images.models import ImageModels
 from dreamloom.images.run import ImageRun
 from dreamloom.images.trainer import ImageTrainer, trains_decoder
-from dreamloom.models.rae.discriminator import Discriminator
+from dreamloom.models.rae.losses import Discriminator
 from dreamloom.nn.pretrained.features import Features
 from dreamloom.report.progress import Progress
 from dreamloom.training.building import pin_networks, pinned

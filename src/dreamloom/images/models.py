@@ -13,8 +13,7 @@ from dreamloom.core.seeds import Draws
 from dreamloom.datasets.images.sets import Sample
 from dreamloom.images.dataset_info import CAMERA, DatasetInfo, caption_of
 from dreamloom.models.rae.autoencoder import RepresentationAutoencoder, View
-from dreamloom.models.rae.conditions import Condition
-from dreamloom.models.rae.generator import FlowGenerator
+from dreamloom.models.rae.generator import Condition, FlowGenerator
 from dreamloom.models.rae.student import Student
 from dreamloom.models.rae.vae import PretrainedVae, VaeView
 from dreamloom.nn.flow import Flow

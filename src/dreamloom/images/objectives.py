@@ -15,11 +15,10 @@ from dreamloom.datasets.images.sets import stack_pictures
 from dreamloom.images.models import ImageModels
 from dreamloom.images.stream import Stream
 from dreamloom.models.rae.autoencoder import Tokenizer, View
-from dreamloom.models.rae.discriminator import AUGMENT_DRAWS, Discriminator
 from dreamloom.models.rae.generator import NoisyBatch
-from dreamloom.models.rae.objective import DecoderBatch, decoder_loss
+from dreamloom.models.rae.losses import AUGMENT_DRAWS, DecoderBatch, Discriminator, decoder_loss
 from dreamloom.models.rae.vae import VaeView
-from dreamloom.nn.pretrained.perceptual import Perceptual
+from dreamloom.nn.pretrained.features import Perceptual
 from dreamloom.nn.pretrained.vision import as_floats
 from dreamloom.training.learner import Objective
 from dreamloom.training.loop import Loop

@@ -19,7 +19,7 @@ from dreamloom.images.objectives import DecoderObjective, GeneratorObjective
 from dreamloom.images.stream import Stream
 from dreamloom.images.tokens import BATCH, Tokens
 from dreamloom.models.rae.autoencoder import Tokenizer
-from dreamloom.models.rae.discriminator import Discriminator
+from dreamloom.models.rae.losses import Discriminator
 from dreamloom.models.rae.vae import VaeView
 from dreamloom.report.progress import Pace, Progress
 from dreamloom.training.loop import Loop, is_due

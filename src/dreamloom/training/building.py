@@ -1,5 +1,6 @@
 """Building steps that all recipes share: checks, the flow, initial weights and absolute paths."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,10 +11,6 @@ from torch import nn
 from dreamloom.config.schema import SECTIONS, Config
 from dreamloom.core.errors import UserError
 from dreamloom.core.weights import load_weights, read_weights
-from dreamloom.models.rae.autoencoder import RepresentationAutoencoder
-from dreamloom.models.rae.ddt import DecoupledTransformer
-from dreamloom.models.rae.ddt_weights import from_raev2, is_raev2
-from dreamloom.models.rae.transformer import FlowTransformer
 from dreamloom.nn.flow import Flow, shift_for
 from dreamloom.training.checkpoints import is_checkpoint, newest_state
 
@@ -51,13 +48,13 @@ def make_flow(config: Config, latent_dim: int) -> Flow:
 
 
 def load_initial_weights(config: Config, modules: Mapping[str, nn.Module], load_encoder: bool = True) -> None:
-    """Load the weights that the config names. `load_encoder` makes a missing encoder fail here, not at first use."""
+    """Load the weights that the config names, through a model's `load_pretrained` and `load_ckpt` if it has them."""
     for name, module in modules.items():
-        if isinstance(module, RepresentationAutoencoder):
-            _ = load_encoder and module.encoder.fingerprint
-            module.load_pretrained()
+        if load_pretrained := getattr(module, "load_pretrained", None):
+            load_pretrained(load_encoder)
         if ckpt := getattr(getattr(config, SECTIONS[name]), "ckpt", None):
-            _load_ckpt(module, name, ckpt)
+            load = getattr(module, "load_ckpt", functools.partial(load_weights, module))
+            load(read_ckpt(name, ckpt), f"{SECTIONS[name]}.ckpt ({ckpt})")
 
 
 def read_ckpt(name: str, ckpt: str) -> Mapping[str, Any]:
@@ -69,19 +66,6 @@ def read_ckpt(name: str, ckpt: str) -> Mapping[str, Any]:
     if name not in state:
         raise UserError(f"{source} is not a run with a trained {name}.")
     return state[name]["ema"]
-
-
-def _load_ckpt(module: nn.Module, name: str, ckpt: str) -> None:
-    weights, source = read_ckpt(name, ckpt), f"{SECTIONS[name]}.ckpt ({ckpt})"
-    if isinstance(module, RepresentationAutoencoder) and "decoder.decoder_embed.weight" in weights:
-        decoder = {key.removeprefix("decoder."): value for key, value in weights.items() if key.startswith("decoder.")}
-        module.load_raev2_decoder(decoder, source)
-    elif is_raev2(weights) and isinstance(module, DecoupledTransformer):
-        load_weights(module, from_raev2(weights, module, source), source)
-    elif is_raev2(weights) and isinstance(module, FlowTransformer):
-        raise UserError(f"{source} holds an RAEv2 transformer. Set stage_2.target=ddt, with its sizes.")
-    else:
-        load_weights(module, weights, source)
 
 
 def pinned(name: Any) -> Any:

@@ -38,6 +38,19 @@ def _checkpoint_1_to_2(state: State) -> None:
         collector["recorder"].setdefault("digest", None)
     for name in {"grpo", "trigger"} & state.keys():
         state.setdefault(f"{name}_reference", {})
+    for name in {"generator", "student"} & state.keys():
+        _add_fourier_parameters(state[name])
+
+
+def _add_fourier_parameters(learner: State) -> None:
+    """Renumber a `ddt`'s optimiser state, since its Fourier frequencies were buffers and are now parameters."""
+    weights, moments = learner.get("model", {}), learner.get("optimizer")
+    if moments and any(name.removeprefix("network.") == "time.frequencies" for name in weights):
+        names = [name for name in weights if name != "settings"]
+        if any("momentum" in entry for entry in moments.values()):  # `gmuon` numbers the matrices first.
+            names.sort(key=lambda name: weights[name].ndim != 2)
+        places = [place for place, name in enumerate(names) if not name.endswith(".frequencies")]
+        learner["optimizer"] = {str(places[int(index)]): entry for index, entry in moments.items()}
 
 
 CONFIG_STEPS: list[Callable[[Layer], None]] = [_config_1_to_2]

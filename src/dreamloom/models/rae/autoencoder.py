@@ -126,12 +126,13 @@ class RepresentationAutoencoder(nn.Module):
         normalization_stat_path: str | None = None,
         convention: Literal["raev2"] | None = None,
         decoder_overlap: Fraction = 0.0,
+        encoder_dir: str | None = None,
     ) -> None:
         super().__init__()
         if not spec.cameras:
             raise UserError("stage_1.target=rae encodes pictures, and there are none. Set env.pixels=true.")
         check_heads(decoder_width, decoder_heads, "stage_1.params.decoder_width and decoder_heads")
-        self.encoder = VisionEncoder(encoder_name, "stage_1.params.encoder_name", raev2=convention == "raev2")
+        self.encoder = VisionEncoder(encoder_name, "stage_1.params.encoder_name", convention == "raev2", encoder_dir)
         self.decoder_path, self.statistics_path = pretrained_decoder_path, normalization_stat_path
         tokenizer, patch = Tokenizer(self.encoder, layers, layer_share), decoder_patch_size or self.encoder.patch
         sizes = (decoder_width, decoder_depth, decoder_heads, decoder_mlp_width or 4 * decoder_width)
@@ -172,11 +173,12 @@ class RepresentationAutoencoder(nn.Module):
         keys = "".join(view.token_key for view in self.views.values())
         return hashlib.sha256(keys.encode() + safetensors.torch.save(buffers)).hexdigest()
 
-    def load_pretrained(self) -> None:
-        """Load RAEv2's decoder and statistics files if they are configured."""
+    def load_pretrained(self, load_encoder: bool = True) -> None:
+        """Load the configured decoder and statistics. `load_encoder` makes a missing encoder fail before any work."""
+        _ = load_encoder and self.encoder.model
         if self.decoder_path:
             source = f"stage_1.params.pretrained_decoder_path ({self.decoder_path})"
-            self.load_raev2_decoder(read_weights(Path(self.decoder_path).expanduser(), source), source)
+            self._load_raev2_decoder(read_weights(Path(self.decoder_path).expanduser(), source), source)
         for view in self.views.values():
             if self.statistics_path:
                 source = f"stage_1.params.normalization_stat_path ({self.statistics_path})"
@@ -189,7 +191,14 @@ class RepresentationAutoencoder(nn.Module):
                         buffer.copy_(stats[name].flatten(1).T)
                 self.calibrated.fill_(not self.others)
 
-    def load_raev2_decoder(self, weights: Mapping[str, Tensor], source: str) -> None:
+    def load_ckpt(self, weights: Mapping[str, Tensor], source: str) -> None:
+        """Load a state dict of this class, or the decoder in one of RAEv2's autoencoder."""
+        if "decoder.decoder_embed.weight" not in weights:
+            return load_weights(self, weights, source)
+        decoder = {key.removeprefix("decoder."): value for key, value in weights.items() if key.startswith("decoder.")}
+        self._load_raev2_decoder(decoder, source)
+
+    def _load_raev2_decoder(self, weights: Mapping[str, Tensor], source: str) -> None:
         """Load a decoder in RAEv2's layout. By its convention, latents without a statistics file are the tokens."""
         require_tensors(weights, source)
         for view in self.views.values():

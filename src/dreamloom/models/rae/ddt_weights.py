@@ -3,13 +3,13 @@
 import logging
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dreamloom.core.errors import UserError
 from dreamloom.core.weights import require_tensors
-from dreamloom.models.rae.ddt import DecoupledTransformer
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def is_raev2(weights: Mapping[str, Tensor]) -> bool:
     return "s_embedder.proj.weight" in weights
 
 
-def from_raev2(weights: Mapping[str, Tensor], model: DecoupledTransformer, source: str) -> dict[str, Tensor]:
+def from_raev2(weights: Mapping[str, Tensor], model: Any, source: str) -> dict[str, Tensor]:
     """Return the weights under `model`'s names. The RoPE tables, and outputs that `model` lacks, are dropped."""
     require_tensors(weights, source)
     unused = tuple(f"{name}." for name in ("early", "aligned") if getattr(model, name) is None)

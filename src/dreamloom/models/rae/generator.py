@@ -1,18 +1,67 @@
-"""The loss and the guided sampler that the flow transformers for images share."""
+"""What the flow transformers for images share: their conditions, their loss and their guided sampler."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.schema import GuidanceConfig, RepaConfig
+from dreamloom.config.schema import GuidanceConfig, GuidanceRange, RepaConfig
 from dreamloom.core.batched import Metrics
 from dreamloom.core.errors import UserError
-from dreamloom.models.rae.conditions import Condition, ConditionSpec
-from dreamloom.models.rae.guidance import guided
 from dreamloom.nn.flow import Flow, Network
 from dreamloom.nn.transformer import check_heads
+
+Guidable = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
+"""Maps x_t, t and whether to use the condition to the full prediction and, if there is one, an early block's."""
+
+
+def guided(network: Guidable, config: GuidanceConfig, conditional: bool) -> Network:
+    """Return a network that predicts weak + scale·(strong − weak) for t in [t_min, t_max], as x or as a velocity.
+
+    Internal guidance takes the early prediction as the weak one, at no further cost. Classifier-free guidance takes a
+    second pass without the condition, in which internal guidance may have a scale of its own.
+    """
+
+    def predict(x_t: Tensor, t: Tensor) -> Tensor:
+        time, ig = t.flatten()[0].item(), config.ig
+
+        def forward(use_condition: bool) -> Tensor:
+            full, early = network(x_t, t, use_condition)
+            scale = ig.scale if use_condition or ig.unconditional_scale is None else ig.unconditional_scale
+            if early is None or not _applies(ig, scale, time):
+                return full.float()
+            return torch.lerp(early.float(), full.float(), scale)
+
+        if conditional and _applies(config.cfg, config.cfg.scale, time):
+            return torch.lerp(forward(False), forward(True), config.cfg.scale)
+        return forward(True)
+
+    return predict
+
+
+def _applies(settings: GuidanceRange, scale: float, time: float) -> bool:
+    return scale != 1 and settings.t_min <= time <= settings.t_max
+
+
+@dataclass(frozen=True)
+class ConditionSpec:
+    kind: Literal["none", "label", "text", "nwm"] = "none"
+    size: int = 0  # the number of classes, or the width of the text encoder
+    time_tokens: int = 1
+    label_tokens: int = 1  # in navigation, the tokens of the move
+
+
+class Condition(NamedTuple):
+    given: Tensor  # [B], false for the rows that are to be unconditional
+    values: Tensor | None = None  # labels [B], encoded texts [B, L, D], or the latents of context frames [B, K, N, C]
+    mask: Tensor | None = None  # [B, L], false for a text's padding
+    move: Tensor | None = None  # [B, 4] in navigation: dx, dy, dyaw and the time to the predicted frame
+
+    def dropped(self, rows: Tensor | bool) -> "Condition":
+        return self._replace(given=self.given & (~rows if isinstance(rows, Tensor) else not rows))
 
 
 class NoisyBatch(NamedTuple):

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from dreamloom.config.schema import Config, GuidanceConfig
 from dreamloom.core.batched import Metrics
 from dreamloom.core.seeds import derive_seed
-from dreamloom.models.rae.conditions import Condition
-from dreamloom.models.rae.generator import FlowGenerator, NoisyBatch
+from dreamloom.models.rae.generator import Condition, FlowGenerator, NoisyBatch
 
 
 class Student(nn.Module):

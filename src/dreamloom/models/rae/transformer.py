@@ -1,15 +1,47 @@
 """A flow transformer for grids of latents: a trunk that reads the condition, and a shallow, wide head."""
 
+from collections.abc import Mapping
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.config.schema import RepaConfig
 from dreamloom.config.typed import Count, Layers, Length, Positive
-from dreamloom.models.rae.conditions import Condition, ConditionSpec, LabelTokens, TextTokens
-from dreamloom.models.rae.generator import FlowGenerator, Outputs
+from dreamloom.core.errors import UserError
+from dreamloom.core.weights import load_weights
+from dreamloom.models.rae.ddt_weights import is_raev2
+from dreamloom.models.rae.generator import Condition, ConditionSpec, FlowGenerator, Outputs
 from dreamloom.nn.blocks import zeroed
 from dreamloom.nn.flow import Flow
 from dreamloom.nn.transformer import Block, ModulatedBlock, Modulation, RmsNorm, Rope, TimeTokens, sincos_positions
+
+
+class LabelTokens(nn.Module):
+    """Embeds class labels. The last row of the table is the learned null label of unconditional samples."""
+
+    def __init__(self, width: int, classes: int, count: int) -> None:
+        super().__init__()
+        self.table = nn.Parameter(0.5 * torch.randn(classes + 1, count, width))
+
+    def forward(self, condition: Condition) -> tuple[Tensor, None]:
+        assert condition.values is not None
+        return self.table.index_select(0, condition.values.where(condition.given, len(self.table) - 1)), None
+
+
+class TextTokens(nn.Module):
+    """Projects encoded texts. An unconditional row gets one learned null token, which also hides the text's length."""
+
+    def __init__(self, width: int, text_width: int) -> None:
+        super().__init__()
+        self.embed = nn.Sequential(nn.LayerNorm(text_width, elementwise_affine=False), nn.Linear(text_width, width))
+        self.null = nn.Parameter(0.5 * torch.randn(width))
+
+    def forward(self, condition: Condition) -> tuple[Tensor, Tensor]:
+        assert condition.values is not None and condition.mask is not None
+        first = torch.arange(condition.mask.shape[1], device=condition.mask.device) == 0
+        tokens = self.embed(condition.values).float().where(condition.given[:, None, None], self.null)
+        return tokens, condition.mask.where(condition.given[:, None], first)
 
 
 class FlowTransformer(FlowGenerator):
@@ -48,6 +80,11 @@ class FlowTransformer(FlowGenerator):
         self.head = nn.ModuleList(ModulatedBlock(head_width, num_heads[1], mlp_ratio, width) for _ in range(depth[1]))
         self.before_output = Modulation(width, head_width, gated=False)
         self.output = nn.Linear(head_width, channels)
+
+    def load_ckpt(self, weights: Mapping[str, Tensor], source: str) -> None:
+        if is_raev2(weights):
+            raise UserError(f"{source} holds an RAEv2 transformer. Set stage_2.target=ddt, with its sizes.")
+        load_weights(self, weights, source)
 
     def forward(self, x_t: Tensor, t: Tensor, condition: Condition) -> Outputs:
         count, (time, time_tokens) = x_t.shape[1], self.time(t)

@@ -24,7 +24,7 @@ class Frozen:
 def fetching(name: str, key: str, extra: str = "images") -> Iterator[Any]:
     """Yield `transformers` with its logging off. Restores the random state afterwards, since loading changes it."""
     transformers = import_extra("transformers", extra, f"{key} ({name})")
-    if not Path(name).is_dir() and name.startswith(("/", ".", "~")):
+    if not Path(name).exists() and name.startswith(("/", ".", "~")):
         raise UserError(f"{key}: there is no folder {name}. Give the model's folder, or its name on Hugging Face.")
     logs = transformers.utils.logging
     verbosity, bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
@@ -52,9 +52,9 @@ def weights_checksums(model: torch.nn.Module) -> list[int]:
     return sorted(zlib.crc32(each.detach().cpu().contiguous().numpy().data) for each in model.parameters())
 
 
-def load_model(cls: Any, name: str, key: str, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
+def load_model(cls: Any, name: str | None, key: str, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
     """Load a frozen model. Missing weights are an error, since they would stay randomly initialised."""
     model, report = cls.from_pretrained(name, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options)
     if missing := sorted(weight for weight in report["missing_keys"] if "pooler" not in weight):
-        raise UserError(f"{key}: the files of '{name}' lack {len(missing)} weight(s), such as {missing[0]}.")
+        raise UserError(f"{key}: the model's files lack {len(missing)} weight(s), such as {missing[0]}.")
     return model.eval().requires_grad_(False)

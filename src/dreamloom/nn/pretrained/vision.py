@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import UserError
 from dreamloom.nn.pretrained.hub import Frozen, fetching, load_model, weights_checksums
-from dreamloom.nn.pretrained.names import parse_name
+from dreamloom.nn.pretrained.raev2 import find_dinov3, load_dinov3, parse_name
 
 IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 SYMMETRIC = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
@@ -68,11 +68,13 @@ class VisionEncoder(Frozen):
     statistics, bicubic resizing without antialiasing, antialiased DINOv2 positions, and its final norms.
     """
 
-    def __init__(self, name: str, key: str, raev2: bool = False) -> None:
+    def __init__(self, name: str, key: str, raev2: bool = False, folder: str | None = None) -> None:
+        """`folder` may have DINOv3's original files, which then replace the download of a model of that name."""
         self.key, self.raev2 = key, raev2
         self.published = None if Path(name).is_dir() else parse_name(name, key)
         self.name = self.published.repository if self.published else name
-        if self.published:
+        self._file = find_dinov3(self.name, key, folder)
+        if self.published and not self._file:
             self.width, self.depth, self.patch = self.published[1:4]
         else:
             config = self._config
@@ -96,6 +98,8 @@ class VisionEncoder(Frozen):
 
     @functools.cached_property
     def model(self) -> Any:
+        if self._file:
+            return load_dinov3(self._file, self.key)
         with fetching(self.name, self.key) as transformers:
             cls = getattr(transformers, FAMILIES[self._config.model_type][0])
             model = load_model(cls, self.name, self.key, config=self._config, attn_implementation="sdpa")
@@ -166,6 +170,8 @@ class VisionEncoder(Frozen):
 
     @functools.cached_property
     def _config(self) -> Any:
+        if self._file:
+            return self.model.config
         with fetching(self.name, self.key) as transformers:
             config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
         config = getattr(config, "vision_config", config)
@@ -180,7 +186,7 @@ class VisionEncoder(Frozen):
 
     @functools.cached_property
     def _statistics(self) -> tuple[Sequence[float], Sequence[float]]:
-        if self.published or self.raev2:  # RAEv2 normalises with ImageNet's for every encoder.
+        if self.published or self.raev2 or self._file:  # RAEv2 normalises with ImageNet's for every encoder.
             return IMAGENET
         with fetching(self.name, self.key) as transformers:
             path = transformers.utils.cached_file(
