@@ -151,6 +151,15 @@ def test_recording_again_adds_new_episodes_and_refuses_another_environment(tmp_p
         record("CartPole-v1", tmp_path, [], 1, None, False)
 
 
+def test_recording_refuses_an_environment_whose_action_bounds_have_changed(tmp_path, monkeypatch):
+    record("Pendulum-v1", tmp_path, ["env.steps=5"], None, None, False)
+    make, before = gym.make, files(tmp_path)
+    monkeypatch.setattr(gym, "make", lambda *args, **kwargs: gym.wrappers.RescaleAction(make(*args, **kwargs), -5, 5))
+    with pytest.raises(UserError, match=r"range of the action is \[-2, 2\], against \[-5, 5\]"):
+        record("Pendulum-v1", tmp_path, ["env.steps=5"], None, None, False)
+    assert files(tmp_path) == before
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from dreamloom import UserError
-from dreamloom.agents.evaluation.atari100k import PUBLISHED, REFERENCE, departures, summarise, table
-from dreamloom.cli.benchmarks.atari100k import run_suite
+from dreamloom.agents.evaluation.atari100k import PUBLISHED, REFERENCE
+from dreamloom.cli.benchmarks.atari100k import departures, run_suite, summarise, table
 from dreamloom.cli.benchmarks.suite import Entry, run_processes
 from dreamloom.config.resolve import read_request, resolve
 from dreamloom.envs.atari import find_rom

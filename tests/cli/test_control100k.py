@@ -11,10 +11,9 @@ from helpers import configured_env
 
 from dreamloom import UserError
 from dreamloom.agents.evaluation.episodes import first_returns
-from dreamloom.cli.benchmarks import usage
-from dreamloom.cli.benchmarks.control100k import _resolve, _tasks, run_baseline, run_suite
-from dreamloom.cli.benchmarks.control_tasks import TASKS
-from dreamloom.cli.benchmarks.sb3 import SingleEnv, sb3_player, train_sb3
+from dreamloom.cli.benchmarks import worker
+from dreamloom.cli.benchmarks.control100k import TASKS, _resolve, _tasks, run_suite
+from dreamloom.cli.benchmarks.sb3 import SingleEnv, run_baseline, sb3_player, train_sb3
 from dreamloom.cli.benchmarks.suite import Entry
 from dreamloom.config.schema import Config
 from dreamloom.envs.make import make_real_env
@@ -72,7 +71,7 @@ def test_mistakes_are_refused_before_anything_is_written(tmp_path, monkeypatch, 
 
 
 def test_finished_runs_are_tabulated_even_if_another_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr("dreamloom.cli.benchmarks.control100k.WORKER", [sys.executable, "-c", "exit('broken')"])
+    monkeypatch.setattr("dreamloom.cli.benchmarks.suite.WORKER", [sys.executable, "-c", "exit('broken')"])
     with pytest.raises(UserError, match=r"1 of 1 runs failed; see .*seed-1\.log"):
         run(tmp_path, tasks="hopper")
     for seed, score in ((1, 0.002), (2, 0.004)):
@@ -104,10 +103,13 @@ def test_a_run_is_measured_and_its_baseline_gets_its_steps_or_its_time(tmp_path,
     run(tmp_path, SHORT)
     entry = Entry("recall", 1, tmp_path)
     ours = entry.read_result()
-    assert ours["score"] == entry.read_scores()["return_mean"] and ours["cpu_minutes"] > 0
+    assert (
+        ours["score"] == json.loads((entry.path / "eval/scores.json").read_text())["return_mean"]
+        and ours["cpu_minutes"] > 0
+    )
     assert ours["peak_gigabytes"] > 0.1 or sys.platform == "win32"
     for minutes, steps in ((ours["cpu_minutes"], 1), (0, 64)):
-        monkeypatch.setattr(usage, "cpu_minutes", lambda minutes=minutes: minutes)
+        monkeypatch.setattr(worker, "cpu_minutes", lambda minutes=minutes: minutes)
         run_baseline("recall", 1, tmp_path)
         assert Entry("recall", 1, tmp_path, "baseline").read_result()["env_steps"] == steps
     monkeypatch.setattr("subprocess.Popen", None)  # Nothing is left to train.
@@ -117,11 +119,11 @@ def test_a_run_is_measured_and_its_baseline_gets_its_steps_or_its_time(tmp_path,
 
 def test_usage_adds_up_over_interrupted_processes(tmp_path, monkeypatch):
     for minutes, size in ((2, 3e9), (0.5, 1e9)):
-        monkeypatch.setattr(usage, "cpu_minutes", lambda minutes=minutes: minutes)
-        monkeypatch.setattr(usage, "peak_memory", lambda size=size: size)
-        with pytest.raises(KeyboardInterrupt), usage.recording_usage(tmp_path / "usage.json"):
+        monkeypatch.setattr(worker, "cpu_minutes", lambda minutes=minutes: minutes)
+        monkeypatch.setattr(worker, "peak_memory", lambda size=size: size)
+        with pytest.raises(KeyboardInterrupt), worker.recording_usage(tmp_path / "usage.json"):
             raise KeyboardInterrupt
-    assert usage.read_usage(tmp_path / "usage.json") == {"cpu_minutes": 2.5, "peak_gigabytes": 3}
+    assert worker.read_usage(tmp_path / "usage.json") == {"cpu_minutes": 2.5, "peak_gigabytes": 3}
 
 
 class Counter(gym.Env):

@@ -459,10 +459,10 @@ class TestDemonstrations:
             ask("demonstration")
         assert set(slider.path.rglob("*")) == before
 
-    def test_a_folder_that_cannot_take_them_is_refused_at_the_start(self, slider, dot):
+    def test_a_folder_that_cannot_take_them_is_refused_at_the_start(self, slider, dot, tmp_path):
         folders = {
-            dot.path / "episodes": "another environment",
-            slider.path / "episodes": "belongs to a run",
+            EpisodeStore.create(tmp_path, dot.ctx.spec).path: "another environment",
+            slider.path / "episodes": "within the run",
             slider.path: "other files.*--demonstrations",
             slider.path / "config.yaml" / "below": "Cannot write",
         }

@@ -7,7 +7,7 @@ import pytest
 
 import dreamloom
 from dreamloom import UserError
-from dreamloom.data.latents import remove_caches
+from dreamloom.data.cache import remove_caches
 from dreamloom.training.folders import FILE, IMPORT, NEW, RUN, SCORES, STAGING, STORE, check_output, writing
 
 STORED = next(folder for folder in Path(__file__).parents if folder.name == "tests") / "stored" / "v1"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.core.distributed import Distributed
-from dreamloom.data.latents import LatentCache, remove_caches
+from dreamloom.data.cache import LatentCache, remove_caches
 from dreamloom.data.replay import ENCODE_BATCH, ReplayBuffer
 from dreamloom.data.store import EpisodeStore
 

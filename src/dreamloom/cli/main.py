@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,10 +13,11 @@ from typing import Annotated, Any
 import typer
 
 import dreamloom
-from dreamloom.cli.failures import TRACEBACK_VARIABLE, explain
 from dreamloom.config import catalog
-from dreamloom.core.errors import UserError
+from dreamloom.core.errors import MAX_CHARACTERS, NO_ROOM, UserError, one_line
 from dreamloom.core.memory import MAX_COUNT, limiting_memory
+
+TRACEBACK_VARIABLE = "DREAMLOOM_TRACEBACK"
 
 app = typer.Typer(
     help="Turn an environment or recordings into a fast, learned simulator and train agents in it.",
@@ -317,13 +319,25 @@ def _print(measure: Callable[[], dict[str, Any]], describe: Callable[[dict[str, 
     print(json.dumps(result) if as_json else describe(result))
 
 
-def main(commands: typer.Typer = app) -> None:
+def _explain(error: Exception) -> tuple[str, int]:
+    """Return the message and the exit status: 2 where the user can remove the cause, and 1 for an unexpected error."""
+    if isinstance(error, UserError):
+        return str(error), 2
+    if isinstance(error, OSError) and error.strerror and (error.filename or error.errno in NO_ROOM):
+        advice = "Free some space, or set TMPDIR" if error.errno in NO_ROOM else "Check its path and permissions"
+        return f"{str(error.filename or 'A file')[:MAX_CHARACTERS]} cannot be used: {error.strerror}. {advice}.", 2
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{frame.filename}, line {frame.lineno}"
+    return f"{one_line(error)} (in {place}). {TRACEBACK_VARIABLE}=1 shows the traceback.", 1
+
+
+def main() -> None:
     try:
         with limiting_memory():
-            commands(prog_name="dreamloom")
+            app(prog_name="dreamloom")
     except Exception as error:
         if os.environ.get(TRACEBACK_VARIABLE, "0") not in ("", "0"):
             raise
-        message, status = explain(error)
+        message, status = _explain(error)
         print(f"Error: {message}", file=sys.stderr)
         sys.exit(status)

@@ -1,7 +1,6 @@
 """Recording episodes of a random or a trained policy into an episode store."""
 
 import dataclasses
-import logging
 import statistics
 from contextlib import closing
 from pathlib import Path
@@ -26,9 +25,8 @@ from dreamloom.report.progress import Pace, showing
 from dreamloom.training.folders import STORE, writing
 from dreamloom.training.trust import mark_trusted
 
-logger = logging.getLogger(__name__)
-
 SETTABLE = ("env.*", "training.global_seed", "training.image_size", "training.device", "agent.*_hold")
+DEFAULTS: Layer = {"env": {"steps": 15_000}, "agent": {"warmup_hold": 2}, "training": {"image_size": 64}}
 
 
 def record(
@@ -38,8 +36,7 @@ def record(
     run = load(policy, trust_code=trust_code) if policy else None
     if run is not None and not (isinstance(run, AgentRun) and run.policy):
         raise UserError(f"The run in {policy} is of the recipe '{run.config.recipe}', which has no policy.")
-    recipe = "atari" if find_rom(env_id) else "control-imagination"  # the one that learns from the store
-    base = run.config if run else resolve({"recipe": recipe}, {"env": {"id": env_id}}, False)
+    base = run.config if run else _random_play(env_id)
     layer: Layer = apply_layer({"env": {"id": env_id, "num_envs": 1}}, interpolate(parse_overrides(overrides)))
     config: Config = checked(apply_layer(dataclasses.asdict(base), layer))
     check_settable(base, config, SETTABLE, "Recording does not use")
@@ -57,8 +54,6 @@ def record(
             raise UserError(f"'{env_id}' has other observations or actions than the policy in {policy} was trained on.")
         store = EpisodeStore.create(out, env.spaces.spec, origin_of(config))
         store.require_undamaged()
-        if store.spec != env.spaces.spec or store.origin != origin_of(config):
-            raise UserError(f"{out} holds episodes of another environment or other settings. Use another --out.")
         mark_trusted(config)
         env.spaces.announce()
         env.seed = derive_seed(config.training.global_seed, "recording", store.chunks)
@@ -85,6 +80,12 @@ def record(
         f"Recorded {store.transitions - before:,} steps and {len(scores)} whole episode(s){score}. "
         f"{out} now holds {store.transitions:,} steps."
     )
+
+
+def _random_play(env_id: str) -> Config:
+    """Return the settings for random play. An Atari game is recorded under its recipe's protocol."""
+    named: Layer = {"env": {"id": env_id}}
+    return resolve({"recipe": "atari"}, named, False) if find_rom(env_id) else checked(apply_layer(DEFAULTS, named))
 
 
 def _fits(own: Spec, learnt: Spec) -> bool:

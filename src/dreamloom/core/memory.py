@@ -42,7 +42,7 @@ class Memory(NamedTuple):
 def machine_memory() -> Memory:
     """Return the memory that all processes share: the machine's with its swap, or a lower cgroup limit."""
     size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
-    own = Memory(size + _proc_bytes("meminfo", "SwapTotal"), "this machine's memory")
+    own = Memory(size + proc_bytes("meminfo", "SwapTotal"), "this machine's memory")
     return min([own, *(Memory(limit, "the cgroup's memory limit") for limit in _cgroup_limits())])
 
 
@@ -53,17 +53,8 @@ def process_memory() -> Memory:
         for kind, used, flag in ((resource.RLIMIT_AS, "VmSize", "v"), (resource.RLIMIT_DATA, "VmData", "d")):
             limit = resource.getrlimit(kind)[0]
             if limit not in (resource.RLIM_INFINITY, _own_cap()):
-                limits.append(Memory(max(limit - _proc_bytes("self/status", used), 0), f"left under ulimit -{flag}"))
+                limits.append(Memory(max(limit - proc_bytes("self/status", used), 0), f"left under ulimit -{flag}"))
     return min(limits)
-
-
-def peak_memory() -> int:
-    """Return this process's largest resident size so far in bytes, or 0 on Windows."""
-    if sys.platform == "win32":
-        return 0
-    # On Linux, ru_maxrss starts at the parent's size, and VmHWM does not.
-    largest = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return _proc_bytes("self/status", "VmHWM") or largest
 
 
 def require_memory(size: float, what: str, keys: Mapping[str, object], memory: Memory | None = None) -> None:
@@ -111,7 +102,7 @@ def _own_cap() -> int:
     return int(machine_memory().size) + UNTOUCHED_BYTES_PER_CORE * (os.cpu_count() or 1)
 
 
-def _proc_bytes(file: str, key: str) -> int:
+def proc_bytes(file: str, key: str) -> int:
     with suppress(OSError):
         if found := re.search(rf"^{key}:\s*(\d+) kB", (PROC / file).read_text(), re.MULTILINE):
             return 1024 * int(found[1])

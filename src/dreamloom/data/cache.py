@@ -1,10 +1,24 @@
-"""An in-memory copy of the observations that training reads again and again."""
+"""Caches with a value for each row of a store: observations in memory, and latents on disk."""
+
+import logging
+import math
+import os
+import re
+from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from dreamloom.core.errors import UserError
+from dreamloom.core.files import sync
+from dreamloom.data.checksums import checksum_path, find_damage, record_checksum
 from dreamloom.data.store import EpisodeStore
 
+logger = logging.getLogger(__name__)
+
 MAX_BYTES = 1_500_000_000
+LARGE_ROW_BYTES = 4096
 
 
 class RowCache:
@@ -34,3 +48,60 @@ class RowCache:
             values[: len(old)] = old
             self._arrays[name] = values, np.pad(filled, (0, len(values) - len(old)))
         return self._arrays[name]
+
+
+class LatentCache:
+    """The float32 latents of a store's first rows under one encoder, which `key` identifies.
+
+    The file can be deleted at any time between runs: missing or damaged latents are encoded again.
+    """
+
+    def __init__(self, store: Path, key: str, shape: tuple[int, ...], rows: int = 0, writes: bool = True) -> None:
+        """Open at most `rows` latents. The process that `writes` checks the file, and truncates it to those."""
+        if not key.isalnum():  # The key comes from a checkpoint, so it must not be a path.
+            raise UserError(f"The checkpoint names the latent cache {key!r}, which is not a valid name.")
+        self.key, self.shape = key, shape
+        self.path = store / "latents" / f"{key}.f32"
+        damage = find_damage(self.path, may_grow=True) if writes and rows else None
+        if damage:
+            logger.warning("%s The lost latents are encoded again.", damage.message)
+            rows = rows if damage.is_cut else 0
+        row_bytes, size = 4 * math.prod(shape), self.path.stat().st_size if self.path.exists() else 0
+        self.rows = min(rows, size // row_bytes)
+        if writes:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.touch()
+            record_checksum(self.path, self.rows * row_bytes, appended=bool(rows) and not damage)
+            os.truncate(self.path, self.rows * row_bytes)
+        self._mapped: np.ndarray = np.empty((0, *shape), "<f4")
+
+    def extend(self, latents: np.ndarray) -> None:
+        with self.path.open("ab") as file:
+            file.write(latents.astype("<f4").tobytes())
+        self.rows += len(latents)
+
+    def read(self, rows: np.ndarray) -> Tensor:
+        if 4 * math.prod(self.shape) >= LARGE_ROW_BYTES:  # Mapped pages would count toward the process's memory.
+            latents = np.empty((rows.size, *self.shape), "<f4")
+            with self.path.open("rb", buffering=0) as file:
+                for row, latent in zip(rows.ravel().tolist(), latents, strict=True):
+                    file.seek(row * latent.nbytes)
+                    if file.readinto(latent.data) != latent.nbytes:
+                        raise UserError(f"The latent cache {self.path} was cut while in use. Run the command again.")
+            return torch.from_numpy(latents.reshape(*rows.shape, *self.shape))
+        if len(self._mapped) != self.rows:
+            self._mapped = np.asarray(np.memmap(self.path, "<f4", "r", shape=(self.rows, *self.shape)))
+        return torch.from_numpy(self._mapped[rows])
+
+    def sync(self) -> None:
+        sync(self.path)
+        record_checksum(self.path, appended=True)
+
+
+def remove_caches(store: Path, kept: LatentCache | None) -> None:
+    """Delete the store's latent caches other than `kept`. Other files in that folder stay."""
+    for path in (store / "latents").glob("*.f32"):
+        is_cache = re.fullmatch("[0-9a-f]{16}", path.stem) or checksum_path(path).exists()
+        if is_cache and (kept is None or path != kept.path):
+            checksum_path(path).unlink(missing_ok=True)
+            path.unlink()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dreamloom.core.batched import LATENT, EnvStep, Observation
-from dreamloom.data.latents import LatentCache
+from dreamloom.data.cache import LatentCache
 from dreamloom.data.store import LIFE_LOST, End, EpisodeStore, observation_name
 
 logger = logging.getLogger(__name__)

@@ -75,7 +75,7 @@ class EpisodeStore:
     def create(
         cls, path: Path, spec: Spec, origin: dict[str, Any] | None = None, verify_from: int | None = None
     ) -> "EpisodeStore":
-        """Open the store at `path`, creating an empty one if needed."""
+        """Open the store at `path` to append episodes of this `spec` and `origin`, creating it if needed."""
         if not (path / "store.json").exists():
             files = (path / "data.bin", path / "index.jsonl")
             if any(file.exists() and file.stat().st_size for file in files):
@@ -88,7 +88,9 @@ class EpisodeStore:
             write_text(path / "store.json", json.dumps(meta))
             record_checksum(path / "store.json")
             record_checksum(path / "index.jsonl")
-        return cls(path, verify_from)
+        store = cls(path, verify_from)
+        store.require_appendable(spec, origin or {})
+        return store
 
     def __len__(self) -> int:
         """The number of episodes, finished or not."""
@@ -158,6 +160,20 @@ class EpisodeStore:
             f"The episode store {self.path} {problem}. Restore the folder from a copy, or train into a new --out, "
             f"where dataset.data_dir={self.path} reads the whole episodes."
         )
+
+    def require_appendable(self, spec: Spec, origin: Mapping[str, Any]) -> None:
+        """Raise `UserError` unless episodes of this `spec` and `origin` would mean the same as the stored ones."""
+        causes = [self.spec.difference(spec)]
+        if bool(origin) != bool(self.origin):
+            causes.append("only one of the two was recorded from an environment")
+        for section, values in self.origin.items():  # A key that a later release added is not compared.
+            given = origin.get(section, {})
+            stated = values if isinstance(values, dict) else {}
+            causes += [f"{section}.{key} differs" for key, value in stated.items() if given.get(key, value) != value]
+        if cause := next(filter(None, causes), None):
+            raise UserError(
+                f"{self.path} holds episodes of another environment or other settings: {cause}. Use another folder."
+            )
 
     def require_undamaged(self) -> None:
         if self.damage:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dreamloom.core.devices import to_device
 from dreamloom.core.distributed import Distributed
-from dreamloom.data.latents import LatentCache
+from dreamloom.data.cache import LatentCache
 from dreamloom.datasets.images.order import Pick
 from dreamloom.datasets.images.sets import ImageSet, Sample, stack_pictures
 from dreamloom.models.rae.autoencoder import View

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from dreamloom.core.metrics import METRICS, parse_row
 from dreamloom.report.results import HUMAN, predicted_metrics, results_of
+from dreamloom.training.logs import METRICS, parse_row
 
 REAL, IMAGINED, THIRD, BASELINE = "#1f6fb2", "#d9822b", "#2e9e6b", "#777777"
 PALETTE = (REAL, IMAGINED, THIRD, "#9b59b6", "#c0392b", "#17a2b8", "#8d6e63", BASELINE)

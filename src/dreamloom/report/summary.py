@@ -9,10 +9,10 @@ from typing import Any
 
 from dreamloom.config.layers import flatten
 from dreamloom.core.errors import UserError
-from dreamloom.core.metrics import METRICS
 from dreamloom.report.charts import DAMAGED, Rows, horizon_charts, logged, read_metrics
 from dreamloom.report.results import Result, results_of
 from dreamloom.report.scores import describe_scores
+from dreamloom.training.logs import METRICS
 from dreamloom.training.migrations import read_stored_config
 
 logger = logging.getLogger(__name__)

@@ -1,6 +1,5 @@
 """Saving play in the real environment to an episode store."""
 
-import json
 import os
 import weakref
 from pathlib import Path
@@ -12,7 +11,7 @@ from dreamloom.config.resolve import origin_of
 from dreamloom.core.batched import EnvStep
 from dreamloom.core.errors import UserError
 from dreamloom.data.recorder import Recorder
-from dreamloom.data.store import EpisodeStore
+from dreamloom.data.store import EpisodeStore, is_store
 from dreamloom.studio.real_env import RealStep
 from dreamloom.training.folders import STORE, check_output, writing
 
@@ -29,7 +28,9 @@ class Demonstrations:
         self.spec, self.origin = ctx.spec, origin_of(ctx.config)
         self.folder = folder.expanduser() if folder else None
         if self.folder:
-            self._check(self.folder)
+            check_output(self.folder, STORE, OPTION)
+            if is_store(self.folder):
+                EpisodeStore(self.folder).require_appendable(self.spec, self.origin)
         elif not ctx.exported and _writable(ctx.path / "demonstrations"):
             self.folder = ctx.path / "demonstrations"
         self._saved: weakref.WeakSet[RealStep] = weakref.WeakSet()
@@ -47,7 +48,6 @@ class Demonstrations:
         if steps[-1] in self._saved:
             raise UserError(f"These steps are already saved in {self.folder}.")
         with writing(self.folder, STORE, OPTION):
-            self._check(self.folder)
             store = EpisodeStore.create(self.folder, self.spec, self.origin)
             first = max((index for index, step in enumerate(steps) if step in self._recorders), default=0)
             recorder = self._recorders.pop(steps[first], None)
@@ -62,16 +62,6 @@ class Demonstrations:
         self._saved.update(steps)
         self._recorders[steps[-1]] = recorder
         return store
-
-    def _check(self, folder: Path) -> None:
-        check_output(folder, STORE, OPTION)
-        if not (folder / "store.json").exists():
-            return
-        store = EpisodeStore(folder)
-        # Stored actions are scaled by the action space's bounds, so those must match too.
-        same_actions = json.dumps(store.spec.spaces["action"]) == json.dumps(self.spec.spaces["action"])
-        if store.spec != self.spec or store.origin != self.origin or not same_actions:
-            raise UserError(f"{folder} holds episodes of another environment or other settings. Use another {OPTION}.")
 
     def _as_batch(self, step: RealStep) -> EnvStep:
         return EnvStep(

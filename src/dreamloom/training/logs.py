@@ -15,10 +15,10 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from dreamloom.core.files import set_aside_path
-from dreamloom.core.metrics import METRICS
 
 logger = logging.getLogger(__name__)
 
+METRICS = "metrics.jsonl"
 EVENTS = Path("tensorboard", "events.out.tfevents.dreamloom")
 
 
@@ -63,6 +63,18 @@ class MetricsLog:
                 kept = path.rename(set_aside_path(self._run, METRICS if name == "lines" else "events.bin"))
                 path.touch()
                 logger.warning("There is no checkpoint, so %s starts over. It was moved to %s", path, kept)
+
+
+def parse_row(line: bytes) -> dict[str, Any] | None:
+    """Return a line's task, step and values, or None if it is damaged."""
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if not (isinstance(row, dict) and isinstance(row.get("task"), str) and type(row.get("step")) is int):
+        return None
+    values = [value for name, value in row.items() if name != "task" and value is not None]
+    return row if all(isinstance(value, int | float) and abs(value) < math.inf for value in values) else None
 
 
 def _record(task: str, step: int, values: Mapping[str, float]) -> bytes:

@@ -1,12 +1,6 @@
-"""The Atari 100k games, and aggregates of human-normalised scores."""
+"""The games of the Atari 100k benchmark, with their published scores."""
 
-import statistics
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
-
-import numpy as np
-
-from dreamloom.config.schema import Config, EnvConfig, EvalConfig
+from dreamloom.config.schema import EnvConfig
 from dreamloom.envs.atari import game_name
 
 # The published scores of random play, a human and DIAMOND (the mean of its five seeds).
@@ -39,82 +33,9 @@ PUBLISHED = {
     "UpNDown": (533.4, 11693.2, 3856.3),
 }
 REFERENCE = {game: scores[:2] for game, scores in PUBLISHED.items()}
-RESAMPLES = 5000
-STEPS, FRAME_SKIP, EPISODES = 100_000, 4, 100
-
-
-class Estimate(NamedTuple):
-    value: float
-    interval: tuple[float, float] | None  # 95%
 
 
 def human_score(env: EnvConfig) -> float | None:
     """Return the published human score, if `env` is one of the games under the benchmark's protocol."""
     by_name = {game.lower(): human for game, (_, human) in REFERENCE.items()}
     return by_name.get(game_name(env.id).lower()) if env.atari_protocol else None
-
-
-def departures(config: Config) -> list[str]:
-    """Name the settings that make scores incomparable with published ones."""
-    fixed = {
-        "env.steps": (config.env.steps, STEPS),
-        "env.action_repeat": (config.env.action_repeat, FRAME_SKIP),
-        "eval.max_episode_steps": (config.eval.max_episode_steps, EvalConfig.max_episode_steps),
-        "eval.episodes": (min(config.eval.episodes, EPISODES), EPISODES),
-    }
-    found = [f"{key} is {value:,}, not {wanted:,}" for key, (value, wanted) in fixed.items() if value != wanted]
-    trained = [name for name in ("stage_1", "stage_2", "policy") if getattr(config, name).ckpt]
-    return found + [f"{name}.ckpt brings in earlier training" for name in trained]
-
-
-def normalised(game: str, score: float) -> float:
-    random, human = REFERENCE[game]
-    return (score - random) / (human - random)
-
-
-def summarise(scores: Mapping[str, Sequence[float]]) -> dict[str, Estimate]:
-    """Aggregate each game's scores by seed: the mean and median over games, and the interquartile mean over runs.
-
-    Intervals come from a stratified bootstrap over seeds (Agarwal et al., 2021), so every game needs two seeds.
-    """
-    games, resampled = [np.array([normalised(game, score) for score in scores[game]]) for game in sorted(scores)], None
-    estimates = _summaries([runs[None] for runs in games])
-    if min(map(len, games)) > 1:
-        random = np.random.default_rng(0)
-        resampled = _summaries([random.choice(runs, (RESAMPLES, len(runs))) for runs in games])
-    return {
-        name: Estimate(value.item(), tuple(np.percentile(resampled[name], (2.5, 97.5)).tolist()) if resampled else None)
-        for name, value in estimates.items()
-    }
-
-
-def table(scores: Mapping[str, Mapping[int, float]], minutes: Mapping[str, Sequence[float]]) -> str:
-    """Format the scores and their aggregates as Markdown tables."""
-    lines = ["| Game | Score | By seed | Random | Human | Normalised | Minutes | DIAMOND |", "|---" * 8 + "|"]
-    for game, by_seed in scores.items():
-        mean = statistics.fmean(by_seed.values())
-        cells = [game, _score(mean), ", ".join(f"{seed}: {_score(score)}" for seed, score in by_seed.items())]
-        cells += [*map(str, REFERENCE[game]), f"{normalised(game, mean):.2f}", f"{max(minutes[game]):.1f}"]
-        lines.append(f"| {' | '.join(cells)} | {PUBLISHED[game][2]} |")
-    lines += ["", f"| Normalised, {len(scores)} of {len(PUBLISHED)} games | Value | 95% interval | DIAMOND |"]
-    lines.append("|---" * 4 + "|")
-    peer = summarise({game: PUBLISHED[game][2:] for game in scores})
-    del peer["interquartile_mean"]  # It needs the score of each seed.
-    for name, (value, interval) in summarise({game: list(each.values()) for game, each in scores.items()}).items():
-        shown = "{:.2f} to {:.2f}".format(*interval) if interval else "needs two seeds of each game"
-        published = f"{peer[name].value:.2f}" if name in peer else ""
-        lines.append(f"| {name.replace('_', ' ').capitalize()} | {value:.2f} | {shown} | {published} |")
-    return "\n".join(lines)
-
-
-def _score(value: float) -> str:
-    """Format with one decimal, as the published scores are, or with two significant digits below 1."""
-    return f"{value:.2g}" if 0 < abs(value) < 1 else f"{value:.1f}"
-
-
-def _summaries(games: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-    """Compute the aggregates for each resample. Each game's array is [resamples, seeds]."""
-    means, runs = np.stack([each.mean(1) for each in games], 1), np.sort(np.concatenate(games, 1), 1)
-    cut = runs.shape[1] // 4
-    middle = runs[:, cut : runs.shape[1] - cut]
-    return {"mean": means.mean(1), "median": np.median(means, 1), "interquartile_mean": middle.mean(1)}

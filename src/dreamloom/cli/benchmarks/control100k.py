@@ -1,71 +1,105 @@
-"""Training the recipe `control` on the tasks of its benchmark, and Stable-Baselines3 beside it."""
+"""The control benchmark: the recipe `control` on fifteen tasks, beside the peers' published scores."""
 
+import dataclasses
+import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dreamloom import api as load
-from dreamloom.agents.evaluation.episodes import EpisodeBenchmark
-from dreamloom.agents.evaluation.evaluator import Evaluator
-from dreamloom.agents.run import AgentRun
-from dreamloom.cli.benchmarks import suite, usage
-from dreamloom.cli.benchmarks.control_table import table
-from dreamloom.cli.benchmarks.control_tasks import GROUPS, TASKS, summarise
-from dreamloom.cli.benchmarks.sb3 import import_sb3, sb3_player, train_sb3
-from dreamloom.cli.benchmarks.suite import Entry
+from dreamloom.cli.benchmarks import sb3, suite, worker
+from dreamloom.cli.benchmarks.suite import Benchmark, Entry, markdown_table
 from dreamloom.config.layers import parse_overrides
 from dreamloom.config.resolve import read_request, resolve
 from dreamloom.config.schema import Config
-from dreamloom.core.errors import UserError, suggest
-from dreamloom.training.folders import writing
+from dreamloom.core.errors import UserError
+from dreamloom.envs import recall
+from dreamloom.report.formatting import number
 
-RECIPE, BASELINE = "control", "baseline"
-WORKER = [sys.executable, "-m", "dreamloom.cli.worker"]
+RECIPE, SIMULATOR_STEPS = "control", 100_000
 # LP_NUM_THREADS=0 makes Mesa's software renderer draw in the calling thread.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "LP_NUM_THREADS": "0"}
+
+Results = Sequence[Mapping[str, Any]]  # one for each run
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """An environment. A task has no learning settings, so the benchmark measures the recipe's defaults."""
+
+    id: str
+    peers: Mapping[str, int] = dataclasses.field(default_factory=dict)  # published scores at SIMULATOR_STEPS
+    action_repeat: int = 1
+    pixels: bool = False
+
+    def overrides(self, with_steps: bool = True) -> list[str]:
+        keys = [f"env.id={self.id}", f"env.action_repeat={self.action_repeat}", *["env.pixels=true"] * self.pixels]
+        return keys + [f"env.steps={SIMULATOR_STEPS // self.action_repeat}"] * with_steps
+
+
+def _state(name: str, *scores: int) -> Task:
+    return Task(f"dm_control/{name}-v0", dict(zip(("TD-MPC2", "SAC"), scores, strict=False)), action_repeat=2)
+
+
+def _pixels(name: str, *scores: int) -> Task:
+    peers = dict(zip(("DreamerV3", "MR.Q", "DrQ-v2"), scores, strict=True))
+    return Task(f"dm_control/{name}-v0", peers, action_repeat=4, pixels=True)
+
+
+def _mujoco(name: str, *scores: int) -> Task:
+    return Task(f"{name}-v5", dict(zip(("DHMBPO", "MBPO", "CrossQ"), scores, strict=True)))
+
+
+GROUPS = {
+    "state": {
+        "walker-walk": _state("walker-walk", 962, 708),
+        "cheetah-run": _state("cheetah-run", 519, 310),
+        "walker-run": _state("walker-run", 723, 340),
+        "cartpole-swingup": _state("cartpole-swingup"),
+    },
+    "pixels": {
+        "walker-walk-pixels": _pixels("walker-walk", 639, 568, 170),
+        "cheetah-run-pixels": _pixels("cheetah-run", 337, 254, 273),
+        "cartpole-swingup-pixels": _pixels("cartpole-swingup", 614, 478, 626),
+        "cup-catch-pixels": _pixels("ball_in_cup-catch", 877, 194, 359),
+    },
+    "mujoco": {
+        "hopper": _mujoco("Hopper", 3399, 3315, 2764),
+        "walker2d": _mujoco("Walker2d", 6457, 3476, 3914),
+        "halfcheetah": _mujoco("HalfCheetah", 9878, 9563, 8112),
+    },
+    "sparse": {
+        "mountaincar": Task("MountainCar-v0"),
+        "minigrid-empty": Task("minigrid:MiniGrid-Empty-Random-6x6-v0"),
+        "minigrid-doorkey": Task("minigrid:MiniGrid-DoorKey-6x6-v0"),
+    },
+    "memory": {"recall": Task(recall.ID)},
+}
+TASKS = {name: task for group in GROUPS.values() for name, task in group.items()}
 
 
 def run_suite(
     overrides: Sequence[str], tasks: str | None, seeds: str, out: Path, jobs: int, baseline: bool, smoke: bool
 ) -> str:
-    """Train the runs that are not finished, and return the table of scores."""
+    """Run `dreamloom control100k`, and return the table of scores."""
     smoke = suite.read_overrides(overrides, "--tasks", "hopper,sparse").get("smoke") is True or smoke
     settings = {name: [*TASKS[name].overrides(with_steps=not smoke), *overrides] for name in _tasks(tasks)}
-    entries = [Entry(name, seed, out) for seed in suite.read_seeds(seeds) for name in settings]
-    configs = {out / name: _resolve(each, smoke) for name, each in settings.items()}
+    benchmark = Benchmark(
+        arguments={name: [RECIPE, *each, *["--smoke"] * smoke] for name, each in settings.items()},
+        configs={name: _resolve(each, smoke) for name, each in settings.items()},
+        variables=ONE_THREAD,
+        result=lambda entry, scores: {"task": entry.task, "random_score": scores["random_return_mean"]},
+        summarise=_report,
+        baseline=[sys.executable, "-m", sb3.__name__] if baseline else (),
+    )
     if baseline:
-        import_sb3()
-    with writing(out, suite.benchmark_output("*/settings.yaml")):
-        suite.fix_configs(configs)
-        _train([entry for entry in entries if not entry.finished], settings, smoke, jobs)
-        if baseline:
-            _train_baselines([entry for entry in entries if entry.finished], jobs)
-        text = _conclude(entries, out)
-        suite.require_finished([*entries, *map(_baseline_of, entries)] if baseline else entries)
-        return text
-
-
-def run_baseline(task: str, seed: int, out: Path) -> None:
-    """Train and score Stable-Baselines3, with the environment, steps, CPU time and evaluation of a finished run."""
-    entry = Entry(task, seed, out)
-    ours, run = entry.read_result("env_steps", "cpu_minutes"), load(entry.path)
-    assert isinstance(run, AgentRun)
-    ctx, settings = run.ctx, run.config.eval
-    model = train_sb3(ctx.make_env, seed, ours["env_steps"], lambda: usage.cpu_minutes() < ours["cpu_minutes"])
-    minutes, player = usage.cpu_minutes(), sb3_player(model, settings.deterministic)
-    returns = EpisodeBenchmark(ctx.make_env, player, settings, Evaluator(ctx, run.agent).seed).agent_returns()
-    result = {"task": task, "seed": seed, "algorithm": type(model).__name__, "score": returns.mean().item()}
-    _baseline_of(entry).write_result(result | {"env_steps": model.num_timesteps, "cpu_minutes": minutes})
+        sb3.import_sb3()
+    return suite.run_benchmark(benchmark, suite.read_seeds(seeds), out, jobs)
 
 
 def _tasks(text: str | None) -> list[str]:
     known = {name: [name] for name in TASKS} | {group: list(tasks) for group, tasks in GROUPS.items()}
-    names = suite.read_list(text, "--tasks") if text is not None else list(TASKS)
-    if unknown := [name for name in names if name.lower() not in known]:
-        advice = suggest(unknown[0].lower(), known) or f" They are: {', '.join(known)}."
-        raise UserError(f"'{unknown[0]}' is not one of the benchmark's tasks or groups.{advice}")
-    return list(dict.fromkeys(task for name in names for task in known[name.lower()]))
+    return list(TASKS) if text is None else suite.read_tasks(suite.read_list(text, "--tasks"), known, "tasks or groups")
 
 
 def _resolve(overrides: Sequence[str], smoke: bool) -> Config:
@@ -78,47 +112,52 @@ def _resolve(overrides: Sequence[str], smoke: bool) -> Config:
     return resolve(request, layer, smoke, traits=[*traits, "with_rewards"])
 
 
-def _train(entries: Sequence[Entry], settings: dict[str, list[str]], smoke: bool, jobs: int) -> None:
-    commands = {}
-    for entry in entries:
-        if not entry.path.exists():  # These files would be those of a run that was deleted.
-            _usage_file(entry).unlink(missing_ok=True)
-            _baseline_of(entry).result.unlink(missing_ok=True)
-        own = [f"training.global_seed={entry.seed}", f"--out={entry.path}", *["--smoke"] * smoke]
-        commands[entry] = [*WORKER, f"--usage={_usage_file(entry)}", "train", RECIPE, *settings[entry.task], *own]
-    suite.run_processes(commands, jobs, ONE_THREAD, _record)
+def _report(entries: Sequence[Entry]) -> tuple[dict[str, Any], str]:
+    def read(entry: Entry, *numbers: str) -> dict[str, Any]:
+        return entry.read_result("env_steps", *numbers) | {"task": entry.task, "seed": entry.seed}
+
+    runs = [read(entry, "random_score", *worker.KEYS) for entry in entries]
+    baselines = [read(entry.baseline) for entry in entries if entry.baseline.finished]
+    tasks = _summarise(runs, baselines)
+    table = markdown_table([{"Task": name} | _cells(task) for name, task in tasks.items()])
+    return {"tasks": tasks, "runs": runs, "baselines": baselines}, table
 
 
-def _train_baselines(entries: Sequence[Entry], jobs: int) -> None:
-    waiting = [each for each in map(_baseline_of, entries) if not each.finished]
-    commands = {each: [*WORKER, BASELINE, each.task, str(each.seed), f"--out={each.suite}"] for each in waiting}
-    suite.run_processes(commands, jobs, ONE_THREAD)
+def _summarise(runs: Results, baselines: Results) -> dict[str, dict[str, Any]]:
+    """Return a row for each task. Scores and steps are means over seeds, and time and memory are maxima."""
+    rows = {}
+    for task in dict.fromkeys(run["task"] for run in runs):
+        own, theirs = ([each for each in results if each["task"] == task] for results in (runs, baselines))
+        row = _over_seeds(own) | {"random_score": statistics.fmean(run["random_score"] for run in own)}
+        row |= {key: max(run[key] for run in own) for key in worker.KEYS}
+        baseline = _over_seeds(theirs) | {"algorithm": theirs[0].get("algorithm", "")} if theirs else None
+        rows[task] = row | {"baseline": baseline, "peers": dict(TASKS[task].peers)}
+    return rows
 
 
-def _baseline_of(entry: Entry) -> Entry:
-    return Entry(entry.task, entry.seed, entry.suite, BASELINE)
+def _over_seeds(runs: Results) -> dict[str, Any]:
+    return {
+        "score": statistics.fmean(run["score"] for run in runs),
+        "by_seed": {run["seed"]: run["score"] for run in runs},
+        "env_steps": round(statistics.fmean(run["env_steps"] for run in runs)),
+    }
 
 
-def _usage_file(entry: Entry) -> Path:
-    return entry.path.with_suffix(".usage.json")
+def _cells(task: Mapping[str, Any]) -> dict[str, str]:
+    baseline = task["baseline"]
+    return {
+        "Score": number(task["score"]),
+        "By seed": _by_seed(task),
+        "Random": number(task["random_score"]),
+        "Steps": number(task["env_steps"]),
+        "CPU minutes": f"{task['cpu_minutes']:.1f}",
+        "Peak GB": f"{task['peak_gigabytes']:.2f}" if task["peak_gigabytes"] else "",
+        "SB3": f"{baseline['algorithm']} {number(baseline['score'])}" if baseline else "",
+        "SB3 by seed": _by_seed(baseline) if baseline else "",
+        "SB3 steps": number(baseline["env_steps"]) if baseline else "",
+        "Published": "; ".join(f"{name} {number(score)}" for name, score in task["peers"].items()),
+    }
 
 
-def _record(entry: Entry) -> None:
-    scores = entry.read_scores()
-    result = {"task": entry.task, "seed": entry.seed, "score": scores["return_mean"]}
-    result |= {"random_score": scores["random_return_mean"], "env_steps": scores["env_steps"]}
-    entry.write_result(result | usage.read_usage(_usage_file(entry)))
-
-
-def _read(entry: Entry, *numbers: str) -> dict[str, Any]:
-    return entry.read_result("env_steps", *numbers) | {"task": entry.task, "seed": entry.seed}
-
-
-def _conclude(entries: Sequence[Entry], out: Path) -> str:
-    """Write the table of the finished runs, so that one failure does not hide the others' scores."""
-    finished = [entry for entry in entries if entry.finished]
-    runs = [_read(each, "random_score", *usage.KEYS) for each in finished]
-    baselines = [_read(each) for each in map(_baseline_of, finished) if each.finished]
-    tasks = summarise(runs, baselines)
-    suite.write_results(out, {"tasks": tasks, "runs": runs, "baselines": baselines}, text := table(tasks))
-    return text
+def _by_seed(summary: Mapping[str, Any]) -> str:
+    return "; ".join(f"{seed}: {number(score)}" for seed, score in summary["by_seed"].items())

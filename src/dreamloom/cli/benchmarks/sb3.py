@@ -1,7 +1,12 @@
-"""Stable-Baselines3 as a baseline, on the same fields and actions as a run's own agent."""
+"""Stable-Baselines3 as a baseline, on the same fields and actions as a run's own agent.
 
+`dreamloom control100k --baseline` starts it as `python -m dreamloom.cli.benchmarks.sb3 TASK SEED SUITE`.
+"""
+
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -9,7 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dreamloom.agents.evaluation.episodes import Player, first_observation
+from dreamloom import api as load
+from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, Player, first_observation
+from dreamloom.agents.evaluation.evaluator import Evaluator
+from dreamloom.agents.run import AgentRun
+from dreamloom.cli.benchmarks import worker
+from dreamloom.cli.benchmarks.suite import Entry
 from dreamloom.core.batched import EnvStep, Observation, rows_where
 from dreamloom.core.seeds import derive_seed
 from dreamloom.core.spec import Spec
@@ -22,6 +32,19 @@ SAC_BUFFER_SIZE = 1_000_000  # its default
 
 def import_sb3() -> Any:
     return import_without_notice("stable_baselines3", "control100k", "--baseline")
+
+
+def run_baseline(task: str, seed: int, out: Path) -> None:
+    """Train and score Stable-Baselines3, with the environment, steps, CPU time and evaluation of a finished run."""
+    entry = Entry(task, seed, out)
+    ours, run = entry.read_result("env_steps", "cpu_minutes"), load(entry.path)
+    assert isinstance(run, AgentRun)
+    ctx, settings = run.ctx, run.config.eval
+    model = train_sb3(ctx.make_env, seed, ours["env_steps"], lambda: worker.cpu_minutes() < ours["cpu_minutes"])
+    minutes, player = worker.cpu_minutes(), sb3_player(model, settings.deterministic)
+    returns = EpisodeBenchmark(ctx.make_env, player, settings, Evaluator(ctx, run.agent).seed).agent_returns()
+    result = {"task": task, "seed": seed, "algorithm": type(model).__name__, "score": returns.mean().item()}
+    entry.baseline.write_result(result | {"env_steps": model.num_timesteps, "cpu_minutes": minutes})
 
 
 def train_sb3(make_env: Callable[[int, int], RealEnv], seed: int, steps: int, has_time: Callable[[], bool]) -> Any:
@@ -89,3 +112,7 @@ def _inputs(spec: Spec, observation: Observation, previous: Tensor | None = None
     if previous is None:
         return frame.repeat(1, STACKED_FRAMES, 1, 1)
     return torch.cat([previous[:, frame.shape[1] :], frame], 1)
+
+
+if __name__ == "__main__":
+    run_baseline(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]))

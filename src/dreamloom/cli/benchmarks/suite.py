@@ -1,4 +1,4 @@
-"""What the benchmark commands share: a folder with a run for each task and seed, each in a process of its own."""
+"""The harness of the benchmark commands: a folder with a run for each task and seed, each in a process of its own."""
 
 import dataclasses
 import json
@@ -7,25 +7,28 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from dreamloom.cli.benchmarks.worker import read_usage
 from dreamloom.config.checks import checked
 from dreamloom.config.layers import Layer, changed_keys, parse_overrides, to_yaml
 from dreamloom.config.schema import Config
-from dreamloom.core.errors import UserError
-from dreamloom.core.files import write_text
+from dreamloom.core.errors import UserError, suggest
+from dreamloom.core.files import set_aside_path, write_text
 from dreamloom.report.formatting import number
-from dreamloom.training.folders import Output, has_signature
+from dreamloom.training.folders import Output, has_signature, writing
 from dreamloom.training.loop import stop_signals
 from dreamloom.training.migrations import read_stored_config
 
 logger = logging.getLogger(__name__)
 
 SETTINGS = "settings.yaml"
+WORKER = [sys.executable, "-m", "dreamloom.cli.benchmarks.worker"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,15 +52,20 @@ class Entry:
         return self.path.with_suffix(".log")
 
     @property
+    def usage(self) -> Path:
+        return self.path.with_suffix(".usage.json")
+
+    @property
+    def baseline(self) -> "Entry":
+        return dataclasses.replace(self, kind="baseline")
+
+    @property
     def result(self) -> Path:
         return self.path / "result.json"
 
     @property
     def finished(self) -> bool:
         return self.result.exists()
-
-    def read_scores(self) -> dict[str, Any]:
-        return json.loads((self.path / "eval" / "scores.json").read_bytes())
 
     def write_result(self, result: Mapping[str, Any]) -> None:
         write_text(self.result, json.dumps(result) + "\n")
@@ -73,9 +81,46 @@ class Entry:
         raise UserError(f"{self.result} is damaged. Move it away to score that run again.")
 
 
-def benchmark_output(settings: str) -> Output:
-    entries = (settings, "results.json", "table.md", "*/*.log")
-    return Output("benchmark", entries, lambda folder: any(map(has_signature, folder.glob(settings))))
+@dataclasses.dataclass(frozen=True)
+class Benchmark:
+    """What a benchmark trains, and how it reports the results."""
+
+    arguments: Mapping[str, Sequence[str]]  # of `dreamloom train`, by task
+    configs: Mapping[str, Config]  # by task, or under "" one for all tasks
+    variables: Mapping[str, str]  # for the environment of each process
+    result: Callable[[Entry, Mapping[str, Any]], dict[str, Any]]  # a run's own keys of result.json, from its scores
+    summarise: Callable[[Sequence[Entry]], tuple[dict[str, Any], str]]  # results.json and table.md
+    baseline: Sequence[str] = ()  # the command that trains a baseline, given a run's task, seed and suite
+
+
+def run_benchmark(benchmark: Benchmark, seeds: Sequence[int], out: Path, jobs: int) -> str:
+    """Train the runs that are not finished, and return the table. A failed run does not hide the others' scores."""
+    entries = [Entry(task, seed, out) for seed in seeds for task in benchmark.arguments]
+    baselines = [entry.baseline for entry in entries if benchmark.baseline]
+    settings = SETTINGS if "" in benchmark.configs else f"*/{SETTINGS}"
+    logs = (str(each.log.relative_to(out)) for each in (*entries, *baselines))
+    written = (settings, "results.json", "table.md", *logs)
+    with writing(out, Output("benchmark", written, lambda folder: any(map(has_signature, folder.glob(settings))))):
+        _store_configs({out / name: config for name, config in benchmark.configs.items()})
+        _train(benchmark, [entry for entry in entries if not entry.finished], jobs)
+        if finished := [entry for entry in entries if entry.finished]:
+            waiting = [entry.baseline for entry in finished if benchmark.baseline and not entry.baseline.finished]
+            commands = {each: [*benchmark.baseline, each.task, str(each.seed), str(out)] for each in waiting}
+            run_processes(commands, jobs, benchmark.variables)
+            results, table = benchmark.summarise(finished)
+            write_text(out / "results.json", json.dumps(results, indent=2) + "\n")
+            write_text(out / "table.md", table + "\n")
+    entries += baselines
+    if failed := [entry for entry in entries if not entry.finished]:
+        raise UserError(f"{len(failed)} of {len(entries)} runs failed; see {failed[0].log}. The same command resumes.")
+    return table
+
+
+def markdown_table(rows: Sequence[Mapping[str, str]]) -> str:
+    """Format rows of cells by column name. A column that no row fills is left out."""
+    columns = [column for column in rows[0] if any(row[column] for row in rows)]
+    lines = [columns, ["---"] * len(columns), *([row[column] for column in columns] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def read_overrides(overrides: Sequence[str], option: str, example: str) -> Layer:
@@ -91,6 +136,15 @@ def read_overrides(overrides: Sequence[str], option: str, example: str) -> Layer
     return layer
 
 
+def read_tasks(names: Sequence[str], known: Mapping[str, Sequence[str]], kind: str) -> list[str]:
+    """Return the tasks that the names stand for, in any letter case. `known` has the tasks of each name."""
+    by_lower_case = {name.lower(): tasks for name, tasks in known.items()}
+    if unknown := [name for name in names if name.lower() not in by_lower_case]:
+        advice = suggest(unknown[0], known) or f" They are: {', '.join(known)}."
+        raise UserError(f"'{unknown[0]}' is not one of the benchmark's {kind}.{advice}")
+    return list(dict.fromkeys(task for name in names for task in by_lower_case[name.lower()]))
+
+
 def read_seeds(text: str) -> list[int]:
     if not all(re.fullmatch("[0-9]{1,9}", seed) for seed in read_list(text, "--seeds")):
         raise UserError(f"--seeds must be whole numbers such as 1,2,3, but is '{text}'.")
@@ -101,18 +155,6 @@ def read_list(text: str, option: str) -> list[str]:
     if not (parts := re.findall(r"[^,;\s]+", text)):
         raise UserError(f"{option} is empty. Give a list with commas.")
     return parts
-
-
-def fix_configs(configs: Mapping[Path, Config]) -> None:
-    """Store each folder's config, unless one differs from the stored one, so that a table never mixes two."""
-    new = {folder: config for folder, config in configs.items() if not (folder / SETTINGS).exists()}
-    for folder, config in configs.items():
-        if folder not in new and (changes := changed_keys(checked(read_stored_config(folder / SETTINGS)), config)):
-            named = ", ".join(f"{key} (from {old} to {now})" for key, (old, now) in list(changes.items())[:5])
-            advice = "Repeat its settings, or give a new --out."
-            raise UserError(f"The benchmark in {folder} cannot change {named}. {advice}")
-    for folder, config in new.items():
-        write_text(folder / SETTINGS, to_yaml(config))
 
 
 def run_processes(
@@ -151,14 +193,33 @@ def run_processes(
                     logger.info("%s: %s", entry, number(entry.read_result()["score"]))
 
 
-def require_finished(entries: Sequence[Entry]) -> None:
-    if failed := [entry for entry in entries if not entry.finished]:
-        raise UserError(f"{len(failed)} of {len(entries)} runs failed; see {failed[0].log}. The same command resumes.")
+def _store_configs(configs: Mapping[Path, Config]) -> None:
+    """Store each folder's config, unless one differs from the stored one, so that a table never mixes two."""
+    new = {folder: config for folder, config in configs.items() if not (folder / SETTINGS).exists()}
+    for folder, config in configs.items():
+        if folder not in new and (changes := changed_keys(checked(read_stored_config(folder / SETTINGS)), config)):
+            named = ", ".join(f"{key} (from {old} to {now})" for key, (old, now) in list(changes.items())[:5])
+            advice = "Repeat its settings, or give a new --out."
+            raise UserError(f"The benchmark in {folder} cannot change {named}. {advice}")
+    for folder, config in new.items():
+        write_text(folder / SETTINGS, to_yaml(config))
 
 
-def write_results(out: Path, results: Mapping[str, Any], table: str) -> None:
-    write_text(out / "results.json", json.dumps(results, indent=2) + "\n")
-    write_text(out / "table.md", table + "\n")
+def _train(benchmark: Benchmark, entries: Sequence[Entry], jobs: int) -> None:
+    def record(entry: Entry) -> None:
+        scores = json.loads((entry.path / "eval" / "scores.json").read_bytes())
+        result = {"seed": entry.seed, "score": scores["return_mean"], "env_steps": scores["env_steps"]}
+        entry.write_result(benchmark.result(entry, scores) | result | read_usage(entry.usage))
+
+    commands = {}
+    for entry in entries:
+        if not entry.path.exists():  # Any usage and baseline are those of a run that is gone.
+            entry.usage.unlink(missing_ok=True)
+            if entry.baseline.finished:
+                entry.baseline.result.rename(set_aside_path(entry.baseline.path, entry.baseline.result.name))
+        own = [f"training.global_seed={entry.seed}", f"--out={entry.path}"]
+        commands[entry] = [*WORKER, str(entry.usage), "train", *benchmark.arguments[entry.task], *own]
+    run_processes(commands, jobs, benchmark.variables, record)
 
 
 def _stop(running: dict[Entry, subprocess.Popen]) -> None:

@@ -1,15 +1,23 @@
-"""Measuring the CPU time and the peak memory of a run, over all the processes that resume it."""
+"""The process of one run of a benchmark: `python -m dreamloom.cli.benchmarks.worker USAGE_FILE COMMAND...`.
+
+It runs a command, and measures the run's CPU time and peak memory over all the processes that resume it.
+"""
 
 import json
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from dreamloom.cli.main import main
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
-from dreamloom.core.memory import peak_memory
+from dreamloom.core.memory import proc_bytes
+
+if sys.platform != "win32":
+    import resource
 
 WRITE_SECONDS = 10  # the most time that goes uncounted when a process is killed
 KEYS = ("cpu_minutes", "peak_gigabytes")
@@ -18,6 +26,15 @@ KEYS = ("cpu_minutes", "peak_gigabytes")
 def cpu_minutes() -> float:
     """Return the user and system time of this process and of its children that have ended."""
     return sum(os.times()[:4]) / 60
+
+
+def peak_memory() -> int:
+    """Return this process's largest resident size so far in bytes, or 0 on Windows."""
+    if sys.platform == "win32":
+        return 0
+    # On Linux, ru_maxrss starts at the parent's size, and VmHWM does not.
+    largest = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return proc_bytes("self/status", "VmHWM") or largest
 
 
 def read_usage(path: Path) -> dict[str, float]:
@@ -49,3 +66,8 @@ def recording_usage(path: Path) -> Iterator[None]:
         ended.set()
         writer.join()
         write()
+
+
+if __name__ == "__main__":
+    with recording_usage(Path(sys.argv.pop(1))):
+        main()
