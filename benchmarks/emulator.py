@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from dreamloom.agents.evaluation.atari100k import FRAME_SKIP, STEPS
+from dreamloom.cli.benchmarks.atari100k import FRAME_SKIP, STEPS
 from dreamloom.envs.atari import SCREEN_HEIGHT, AtariGame, find_rom
 
 COPIES = 20

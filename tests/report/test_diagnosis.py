@@ -9,7 +9,7 @@ import pytest
 from helpers import text_of
 from typer.testing import CliRunner
 
-from dreamloom.agents.evaluation.atari100k import table
+from dreamloom.cli.benchmarks.atari100k import table
 from dreamloom.cli.main import app
 from dreamloom.report.diagnosis import diagnose
 from dreamloom.report.page import write_report

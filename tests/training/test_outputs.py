@@ -56,6 +56,14 @@ def test_a_linked_folder_with_leftovers_is_written_and_cleaned(tmp_path, output)
     assert sorted(path.name for path in (tmp_path / "disk").iterdir()) == [".DS_Store", "a"]
 
 
+def test_a_project_with_a_runs_config_and_its_own_checkpoints_is_no_run(tmp_path):
+    shutil.copy(STORED / "control" / "config.yaml", tmp_path)
+    put(tmp_path / "checkpoints" / "best.pt")
+    with pytest.raises(UserError, match="other files and no run"):
+        check_output(tmp_path, RUN)
+    check_output(tmp_path / "store", IMPORT)
+
+
 def test_a_failed_command_leaves_nothing(tmp_path):
     with pytest.raises(KeyError), writing(tmp_path / "a" / "b", NEW) as folder:
         put(folder / "half")
@@ -87,9 +95,15 @@ def test_resuming_keeps_a_users_other_files(run):
     assert [path.read_text() for path in own] == ["mine"] * 4
 
 
-def test_a_runs_own_folders_take_no_other_output(run):
-    for path, output in ((run, IMPORT), (run / "more", IMPORT), (run / "episodes", STORE), (run / "heldout/a", NEW)):
-        with pytest.raises(UserError, match=r"within the run|other files"):
+def test_a_runs_own_folders_take_no_other_output(run, tmp_path):
+    offline = shutil.copytree(STORED / "video", tmp_path / "offline")  # It has an import.json.
+    for path, output in (
+        (run / "more", IMPORT),
+        (run / "episodes", STORE),
+        (run / "heldout/a", NEW),
+        (offline, IMPORT),
+    ):
+        with pytest.raises(UserError, match="within the run"):
             check_output(path, output)
     check_output(run / "export", NEW)
     check_output(run / "demonstrations", STORE)

@@ -95,7 +95,7 @@ class LanguageRun(StoredRun):
     def _evaluate(self, dist: Distributed, folder: Path | None) -> tuple[dict[str, Any], list[Path]]:
         settings, files = self.config.eval, [folder / TRANSCRIPTS, folder / "scores.json"] if folder else []
         runner = self._open_runner(self._agent)
-        with closing(runner), writing(folder, SCORES, "eval.eval_dir") if folder else nullcontext():
+        with closing(runner), writing(folder, SCORES, "eval.eval_dir") if folder and dist.is_main else nullcontext():
             kind = QuestionBenchmark if runner.questions else DialogueBenchmark
             if settings.kind not in ("all", kind.kind):
                 raise UserError(f"eval.kind is {settings.kind}, but the task is {kind.kind}. Drop eval.kind.")

@@ -42,9 +42,13 @@ def has_signature(file: Path) -> bool:
 
 def is_run(folder: Path) -> bool:
     """Return whether the folder is a run, even one that has lost its config.yaml. An export is not."""
-    if has_signature(folder / "config.yaml"):
-        return (folder / "checkpoints").is_dir() or (folder / "episodes").is_dir()
-    return (folder / "metrics.jsonl").exists() and any(folder.glob(f"checkpoints/{'[0-9]' * 6}.safetensors"))
+    checkpoints = folder / "checkpoints"
+    has_checkpoints = any(checkpoints.glob(f"{'[0-9]' * 6}.safetensors"))
+    has_log = (folder / "metrics.jsonl").exists()
+    if not has_signature(folder / "config.yaml"):
+        return has_checkpoints and has_log
+    just_begun = checkpoints.is_dir() and not any(checkpoints.iterdir())
+    return has_checkpoints or has_log or just_begun or (folder / "episodes" / "store.json").exists()
 
 
 class Output(NamedTuple):
@@ -78,8 +82,9 @@ def check_output(path: Path, output: Output, option: str = "--out") -> None:
     nearest = next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
     if not nearest.exists():
         raise UserError(f"{nearest} is a link to nothing. Give {option} another path.")
-    for folder in (resolved := path.resolve()).parents:
-        if (output is IMPORT or resolved.relative_to(folder).parts[0] in RUN_DATA) and is_run(folder):
+    resolved = path.resolve()
+    for folder in (resolved, *resolved.parents):
+        if (output is IMPORT or any(resolved.is_relative_to(folder / name) for name in RUN_DATA)) and is_run(folder):
             raise UserError(f"{path} lies within the run {folder}. Give {option} a path outside it.")
     if output is FILE and path.is_file():
         if path.is_symlink() or not (has_signature(path) or _is_recorded(path)):
