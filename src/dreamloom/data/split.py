@@ -1,63 +1,156 @@
-"""Copying a store into a run, with some episodes held out."""
+"""Choosing held-out episodes by their content, and copying a store into a run in two parts."""
 
+import hashlib
+import json
+import logging
+import math
 import shutil
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from dreamloom.core.files import PARTIAL_PREFIX, set_aside_path
-from dreamloom.data.store import EpisodeStore
+import numpy as np
+
+from dreamloom.core.files import PARTIAL_PREFIX, set_aside_path, write_text
+from dreamloom.data.store import EpisodeStore, observation_name
+
+logger = logging.getLogger(__name__)
 
 MIN_HELDOUT_ROWS = 17
+TRAINED = "trained.json"
+ALL_ROWS = 2**31
 
-Segment = tuple[int, int, int]  # episode, start row, stop row (exclusive)
-
-
-def copy_split(source: EpisodeStore, train: Path, heldout: Path, share: float) -> None:
-    """Copy `source` into two stores. `train` is renamed into place last, so its presence marks a complete copy."""
-    for path, segments in zip((heldout, train), _split(source, share), strict=True):
-        partial = path.with_name(PARTIAL_PREFIX + path.name)
-        shutil.rmtree(partial, ignore_errors=True)
-        if path.exists():  # The source may no longer have these episodes.
-            path.rename(set_aside_path(path.parent, path.name))
-        if segments:
-            store = EpisodeStore.create(partial, source.spec, source.origin)
-            for segment in segments:
-                _copy(source, store, *segment)
-            store.sync()
-            partial.rename(path)
+Trained = Mapping[str, int]  # how many of an episode's first rows were trained on, by hash
 
 
-def _split(source: EpisodeStore, share: float) -> tuple[list[Segment], list[Segment]]:
-    """Return the (held-out, training) segments. Each set of a mix is split on its own."""
-    sets: dict[tuple[int, float], list[Segment]] = defaultdict(list)
-    for number in filter(source.length, range(len(source))):
-        mix = source.metadata(number).get("mix", {})
-        sets[mix.get("set", 0), mix.get("heldout", share)].append((number, 0, source.length(number) + 1))
-    splits = [_split_set(source, whole, own_share) for (_, own_share), whole in sets.items()]
-    return [each for heldout, _ in splits for each in heldout], [each for _, train in splits for each in train]
+class Segment(NamedTuple):
+    store: EpisodeStore
+    episode: int
+    start: int = 0
+    stop: int = ALL_ROWS
+    metadata: Mapping[str, Any] = {}  # is added to the episode's own
 
 
-def _split_set(source: EpisodeStore, whole: list[Segment], share: float) -> tuple[list[Segment], list[Segment]]:
-    """Hold out the data's own split, or a share of the episodes, or a lone episode's end."""
-    heldout = [each for each in whole if source.metadata(each[0]).get("heldout")]
-    if len(heldout) in (0, len(whole)):
-        count = min(max(round(share * len(whole)), 1), len(whole) - 1) if share else 0
-        heldout = [whole[1 + index * (len(whole) - 1) // count] for index in range(count)]  # never the first
-    number, _, rows = whole[0]
-    if share and len(whole) == 1 and rows >= 4:
-        cut = max(rows - max(round(share * rows), min(MIN_HELDOUT_ROWS, rows // 2)), 2)
-        return [(number, cut, rows)], [(number, 0, cut)]
-    return heldout, sorted(set(whole) - set(heldout))
+def short_hash(*parts: bytes | np.ndarray) -> str:
+    return hashlib.sha256(b"".join(each if isinstance(each, bytes) else each.tobytes() for each in parts)).hexdigest()[:16]
 
 
-def _copy(source: EpisodeStore, store: EpisodeStore, number: int, start: int, stop: int) -> None:
-    copied, row = None, 0
-    for arrays, end in source.pieces(number):
-        first, row = row, row + len(arrays["action"])
-        if row > start and first < stop:
-            kept = {name: values[max(start - first, 0) : stop - first] for name, values in arrays.items()}
-            if copied is None:
-                kept["action"][0] = kept["reward"][0] = 0
-            cut_short = stop <= min(row, source.length(number))
-            metadata = source.metadata(number) if copied is None else None
-            copied = store.append(kept, copied, "truncated" if cut_short else end, metadata=metadata)
+def trained_rows(store: EpisodeStore) -> dict[str, int]:
+    """Return the hashes by which a later run recognises this store's episodes. They reveal no names or content."""
+    trained: dict[str, int] = {}
+    for number, rows in _episode_rows(store).items():
+        metadata = store.metadata(number)
+        trained = merge_trained(trained, {_prefix_hashes(store, number, rows)[-1]: len(rows)})
+        if "digest" in metadata:
+            trained = merge_trained(trained, {metadata["digest"]: metadata.get("rows", [0, ALL_ROWS])[1]})
+    return trained
+
+
+def merge_trained(trained: dict[str, int], more: Trained) -> dict[str, int]:
+    """Add `more` to `trained`, and return it."""
+    trained.update({key: max(rows, trained.get(key, 0)) for key, rows in more.items()})
+    return trained
+
+
+def copy_split(source: EpisodeStore, run: Path, share: float, trained: Trained) -> None:
+    """Write the run's `heldout`, `trained.json` and `episodes`. The last marks a complete copy.
+
+    Nothing in `trained`, which describes the data of the initial weights, is held out.
+    """
+    heldout, training = _split(source, share, trained)
+    if (run / "heldout").exists():  # The source may no longer have these episodes.
+        (run / "heldout").rename(set_aside_path(run, "heldout"))
+    if heldout:
+        copy_segments(heldout, run / f"{PARTIAL_PREFIX}heldout").path.rename(run / "heldout")
+    elif share:
+        logger.warning("No episode can be held out: the data is too short, or the initial weights trained on all of it.")
+    store = copy_segments(training, run / f"{PARTIAL_PREFIX}episodes")
+    write_text(run / TRAINED, json.dumps(merge_trained(trained_rows(store), trained), sort_keys=True))
+    store.path.rename(run / "episodes")
+
+
+def copy_segments(segments: list[Segment], path: Path) -> EpisodeStore:
+    """Write a store at the temporary `path`, with an episode for each segment."""
+    shutil.rmtree(path, ignore_errors=True)
+    store = EpisodeStore.create(path, segments[0].store.spec, segments[0].store.origin)
+    for source, number, start, stop, added in segments:
+        copied, row = None, 0
+        for arrays, end in source.pieces(number):
+            first, row = row, row + len(arrays["action"])
+            if row > start and first < stop:
+                kept = {name: values[max(start - first, 0) : stop - first] for name, values in arrays.items()}
+                if copied is None:
+                    kept["action"][0] = kept["reward"][0] = 0
+                cut_short = stop <= min(row, source.length(number))
+                metadata = {**source.metadata(number), **added} if copied is None else None
+                copied = store.append(kept, copied, "truncated" if cut_short else end, metadata=metadata)
+    store.sync()
+    return store
+
+
+def _split(store: EpisodeStore, share: float, trained: Trained) -> tuple[list[Segment], list[Segment]]:
+    """Return the held-out and the training segments. Episodes with one identity always end up on one side.
+
+    An identity is a hash, read as a number in [0, 1), and is held out if that is below the set's share. This depends on
+    no other episode, so adding episodes never moves a trained one. Marks in the data take the place of the share.
+    """
+    copies: dict[str, list[int]] = defaultdict(list)
+    sets: dict[tuple[int, float], dict[str, bool]] = defaultdict(dict)  # whether each identity is marked as held out
+    seen: dict[str, int] = defaultdict(int)  # the number of its first rows that were trained on
+    for number, rows in _episode_rows(store).items():
+        metadata, hashes = store.metadata(number), _prefix_hashes(store, number, rows)
+        digest = metadata.get("digest") or short_hash(hashes[-1].encode(), store.read("action", rows))
+        start, mix = metadata.get("rows", [0])[0], metadata.get("mix", {})
+        identity = short_hash(f"{digest} {start}".encode())
+        copies[identity].append(number)
+        seen[identity] = max(seen[identity], trained.get(digest, 0) - start, *(trained.get(each, 0) for each in hashes))
+        marks = sets[mix.get("set", 0), mix.get("heldout", share)]
+        marks[identity] = marks.get(identity) or bool(metadata.get("heldout"))
+    held, cuts = set[str](), dict[str, int]()
+    for (_, own_share), marks in sets.items():
+        unseen = sorted(identity for identity in marks if not seen[identity])
+        if moved := sum(marked and bool(seen[identity]) for identity, marked in marks.items()):
+            logger.warning("The initial weights trained on %d episode(s) that the data holds out. They train.", moved)
+        if any(map(marks.get, unseen)) and not all(marks.values()):
+            held.update(filter(marks.get, unseen))
+        elif own_share and len(marks) > 1:
+            held.update(unseen[: max(sum(int(identity, 16) < own_share * 2**64 for identity in marks), 1)])
+    for (_, own_share), marks in sets.items():
+        if held.issuperset(marks):  # Every set needs an episode to train on.
+            held.remove(max(marks, key=lambda identity: (not marks[identity], identity)))
+        if own_share and len(marks) == 1:  # A lone episode's end is held out.
+            (identity,) = marks
+            length, *others = {store.length(number) + 1 for number in copies[identity]}
+            cut = max(length - max(round(own_share * length), min(MIN_HELDOUT_ROWS, length // 2)), 2, seen[identity])
+            if cut <= length - 2 and not others:
+                cuts[identity] = cut
+    heldout, training = list[Segment](), list[Segment]()
+    for number, identity in sorted((number, identity) for identity in copies for number in copies[identity]):
+        if cut := cuts.get(identity, 0):
+            start, stop = store.metadata(number).get("rows", [0, ALL_ROWS])
+            training.append(Segment(store, number, 0, cut, {"rows": [start, start + cut]}))
+            heldout.append(Segment(store, number, cut, ALL_ROWS, {"rows": [start + cut, stop]}))
+        else:
+            (heldout if identity in held else training).append(Segment(store, number))
+    return heldout, training
+
+
+def _episode_rows(store: EpisodeStore) -> dict[int, np.ndarray]:
+    """Return the row numbers of each episode that has a step."""
+    episodes = store.episode_numbers()
+    rows = np.split(np.argsort(episodes, kind="stable"), np.bincount(episodes).cumsum())
+    return {number: each for number, each in enumerate(rows) if len(each) > 1}
+
+
+def _prefix_hashes(store: EpisodeStore, number: int, rows: np.ndarray) -> list[str]:
+    """Return a chain of hashes of the stored observations at steps 0, 1, 4, 9, ….
+
+    They identify episodes that have no digest, and an episode's beginning. A vector's order does not count.
+    """
+    steps = rows[np.arange(math.isqrt(len(rows) - 1) + 1) ** 2]
+    fields: Iterable[np.ndarray] = (store.read(observation_name(key), steps) for key in store.field_shapes(number))
+    hashes = [""]
+    for values in zip(*(np.sort(each) if each.ndim == 2 else each for each in fields), strict=True):
+        hashes.append(short_hash(hashes[-1].encode(), *sorted(each.tobytes() for each in values)))
+    return hashes[1:]

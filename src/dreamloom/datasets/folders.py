@@ -20,6 +20,11 @@ def natural_order(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()) + "\0" + name
 
 
+def is_heldout(name: str) -> bool:
+    """Return whether a folder or a split with this name holds validation or test data."""
+    return SPLITS.get(name.lower(), "train") != "train"
+
+
 def split_in(name: str) -> str:
     """Return the split in a path such as `validation/data-0.arrow` or `data/train-00000.parquet`, or else `train`."""
     return next((SPLITS[word] for word in reversed(re.findall(r"[a-z]+", name.lower())) if word in SPLITS), "train")

@@ -35,14 +35,15 @@ class Calibrations:
             if not np.allclose(pose[:3, :3].T @ pose[:3, :3], np.eye(3), atol=0.02) or pose[3:, :3].any():
                 raise Unreadable(path, f"the camera_to_world of '{camera}' must be a rotation and a position")
             height, width = stated.get("size", original)
-            intrinsics = _resized(intrinsics, stored[1] / width, stored[0] / height)
-        return {"intrinsics": intrinsics.tolist(), "camera_to_world": pose[:3].tolist()}
+            resized = resized_intrinsics(intrinsics, (height, width), stored)
+        return {"intrinsics": resized, "camera_to_world": pose[:3].tolist()}
 
 
 def _file_in(folder: Path) -> Path | None:
     return next((path for path in folder.glob("[cC]*") if path.name.lower() == FILE and path.is_file()), None)
 
 
-def _resized(intrinsics: np.ndarray, scale_x: float, scale_y: float) -> np.ndarray:
+def resized_intrinsics(intrinsics: np.ndarray, old: tuple[int, ...], new: tuple[int, ...]) -> list[list[float]]:
     """Return the intrinsics after resizing: x' = scale · (x + ½) − ½, as pixel centres are integers in OpenCV."""
-    return np.array([[scale_x, 0, (scale_x - 1) / 2], [0, scale_y, (scale_y - 1) / 2], [0, 0, 1]]) @ intrinsics
+    scale_y, scale_x = new[0] / old[0], new[1] / old[1]
+    return ([[scale_x, 0, (scale_x - 1) / 2], [0, scale_y, (scale_y - 1) / 2], [0, 0, 1]] @ intrinsics).tolist()

@@ -1,6 +1,10 @@
-"""Writing a surveyed data set into an episode store. The source is never changed."""
+"""Writing a scanned data set into an episode store, and opening such a store. The source is never changed."""
 
+import copy
 import itertools
+import torch
+from collections.abc import Iterable
+from dreamloom.envs.spaces import Spaces
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -12,79 +16,153 @@ import numpy as np
 
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
+from dreamloom.data.files import Unreadable
 from dreamloom.data.poses import POSE
 from dreamloom.data.recorder import CHUNK_ROWS
-from dreamloom.data.store import End, EpisodeStore, observation_name
-from dreamloom.datasets.files import Unreadable
-from dreamloom.datasets.recordings.survey import DatasetScan, Found
+from dreamloom.data.store import End, EpisodeStore, is_store, observation_name
+from dreamloom.recordings.survey import DatasetScan, ScannedEpisode, fitted, observation_space
+from dreamloom.recordings.calibration import resized_intrinsics
+from dreamloom.envs import layout
+from PIL import Image
+import dataclasses
+from collections import Counter
+from collections.abc import Container
 
 REPORT = "import.json"
 CHUNK_BYTES = 2**23
+EDITED = "episodes were edited, or are read with other settings"
+
+
+class ImportedStore(EpisodeStore):
+    """A store as a data set. Its spec, metadata and pieces have the frames shrunk as an import at `image_size` would.
+
+    The `heldout` store of a run comes with it.
+    """
+
+    def __init__(self, path: Path, verify_from: int | None, image_size: int = 0, heldout: Path | None = None) -> None:
+        super().__init__(path, verify_from)
+        self.heldout = ImportedStore(heldout, verify_from, image_size) if heldout else None
+        self.parts = [self, self.heldout] if self.heldout else [self]
+        self._sizes: list[dict[str, tuple[int, ...]]] = [{} for _ in range(len(self))]  # of the cameras to shrink
+        for number in range(len(self) if image_size else 0):
+            shapes = super().field_shapes(number)
+            for key, original in super().metadata(number).get("source_sizes", {}).items():
+                if max(size := fitted(original, image_size)) < max(shapes[key][:2]):
+                    self._sizes[number][key] = (*size, shapes[key][2])
+        self.is_shrunk = any(any(part._sizes) for part in self.parts)
+        if self.is_shrunk:
+            every = (part.field_shapes(number) for part in self.parts for number in range(len(part)))
+            small = Spaces(observation_space(every), layout.rebuild(self.spec.spaces["action"])).spec
+            described = self.spec.spaces | {"observation": small.spaces["observation"]}
+            self.spec = dataclasses.replace(self.spec, observations=small.observations, spaces=described)
+
+    @property
+    def fingerprint(self) -> str:
+        return " ".join(str(part.digest(part.chunks)) for part in self.parts)
+
+    def field_shapes(self, number: int) -> dict[str, tuple[int, ...]]:
+        return super().field_shapes(number) | self._sizes[number]
+
+    def metadata(self, number: int) -> dict[str, Any]:
+        metadata, shapes = copy.deepcopy(super().metadata(number)), super().field_shapes(number)
+        for key, shape in self._sizes[number].items():
+            if camera := metadata["calibration"].get(key):
+                camera["intrinsics"] = resized_intrinsics(np.array(camera["intrinsics"]), shapes[key], shape)
+        return metadata
+
+    def pieces(self, number: int) -> Iterator[tuple[dict[str, np.ndarray], End | None]]:
+        for arrays, end in super().pieces(number):
+            for key, (height, width, _) in self._sizes[number].items():
+                frames = torch.from_numpy(arrays[observation_name(key)]).movedim(3, 1).float()
+                frames = torch.nn.functional.interpolate(frames, (height, width), mode="area")
+                arrays[observation_name(key)] = frames.round().byte().movedim(1, 3).numpy()
+            yield arrays, end
+
+
+def describe_change(stores: list[EpisodeStore], source: ImportedStore | DatasetScan, skipped: Container[str]) -> str:
+    """Name the episodes that were added to the source, removed or changed in length since `stores` were made."""
+
+    def lengths(parts: Iterable[EpisodeStore]) -> Counter[str]:
+        rows = Counter[str]()
+        for part in parts:
+            for number in filter(part.length, range(len(part))):
+                rows[part.metadata(number).get("name", "the recorded steps")] += part.length(number) + 1
+        return rows
+
+    old, new = lengths(stores), lengths(source.parts) if isinstance(source, ImportedStore) else Counter[str]()
+    new.update({each.metadata["name"]: each.frames for each in source.episodes} if isinstance(source, DatasetScan) else {})
+    changes = {
+        "added": [name for name in new if name not in old and name not in skipped],
+        "removed": [name for name in old if name not in new],
+        "of another length": [name for name in old if new.get(name, old[name]) != old[name]],
+    }
+    return "; ".join(f"{len(names):,} episode(s) {how}, such as {names[0]}" for how, names in changes.items() if names)
 
 
 def read_report(store: Path) -> dict[str, Any] | None:
     """Return the store's import report, or None if it was not imported."""
     try:
         return dict(json.loads((store / REPORT).read_bytes()))
-    except FileNotFoundError:
+    except FileNotScannedEpisodeError:
         return None
     except (ValueError, TypeError):
         raise UserError(f"{store / REPORT} is damaged. Restore it from a copy, or import again.") from None
 
 
-def import_episodes(survey: DatasetScan, out: Path, tick: Callable[[int, int], None]) -> EpisodeStore:
+def import_episodes(scan: DatasetScan, out: Path, tick: Callable[[int, int], None]) -> EpisodeStore:
     """Write the episodes, resuming after the last complete one. Calls `tick(frames done, total)` after each chunk."""
     report = read_report(out)
-    if (report and report.get("listing") != survey.fingerprint) or (not report and (out / "store.json").exists()):
-        raise UserError(f"{out} holds other episodes than {survey.path}, or used other settings. Use a new --out.")
+    if is_store(out) and (report or {}).get("listing") != scan.fingerprint:
+        change = report and report.get("finished") and describe_change([EpisodeStore(out)], scan, report["skipped"])
+        raise UserError(f"{out} holds other episodes than {scan.path}: {change or EDITED}. Use a new --out.")
 
     def write_report(finished: bool) -> None:
-        header = {"format": survey.format, "listing": survey.fingerprint, "finished": finished}
-        problems = {"skipped": survey.skipped, "warnings": list(survey.warnings), "account": survey.account.to_json()}
+        header = {"format": scan.format, "listing": scan.fingerprint, "finished": finished}
+        problems = {"skipped": scan.skipped, "warnings": list(scan.warnings), "account": scan.account.to_json()}
         write_text(out / REPORT, json.dumps(header | problems))
 
     write_report(finished=False)
-    store = EpisodeStore.create(out, survey.spec, verify_from=0)
+    store = EpisodeStore.create(out, scan.spec, verify_from=0)
     store.repair()
     if len(store) and store.end(len(store) - 1) is None:
         store.drop_last()
     written = {store.metadata(number)["name"] for number in range(len(store))}
-    total = sum(found.frames for found in survey.episodes)
-    for found in survey.episodes:
-        if found.metadata["name"] not in written:
+    total = sum(scanned.frames for scanned in scan.episodes)
+    for scanned in scan.episodes:
+        if scanned.metadata["name"] not in written:
             before = len(store)
             try:
-                _write_episode(survey, found, store, lambda: tick(store.rows, total))
+                _write_episode(scan, scanned, store, lambda: tick(store.rows, total))
             except Unreadable as error:
                 if len(store) > before:
                     store.drop_last()
-                survey.skip(found.entry, found.metadata["name"], error, found.strict)
+                scan.skip(scanned.entry, scanned.metadata["name"], error, scanned.strict)
     if not len(store):
-        raise survey.nothing_readable(survey.path)
+        raise scan.nothing_readable(scan.path)
     store.sync()
     write_report(finished=True)
     return store
 
 
-def _write_episode(survey: DatasetScan, found: Found, store: EpisodeStore, tick: Callable[[], None]) -> None:
-    recording, fields, codec = found.entry.open(), survey.spec.observations, survey.spaces.action
+def _write_episode(scan: DatasetScan, scanned: ScannedEpisode, store: EpisodeStore, tick: Callable[[], None]) -> None:
+    recording, fields, codec = scanned.entry.open(), scan.spec.observations, scan.spaces.action
     steps, frames = recording.steps, recording.frames
-    if frames != found.frames:
-        raise Unreadable(found.entry.path, "it changed during the import")
-    actions = codec.encode(survey.joined_actions(recording).reshape(frames - 1, *codec.shape))
+    if frames != scanned.frames:
+        raise Unreadable(scanned.entry.path, "it changed during the import")
+    actions = codec.encode(scan.actions(recording).reshape(frames - 1, *codec.shape))
     if codec.field.classes and not ((actions >= 0) & (actions < codec.field.classes)).all():
-        raise Unreadable(found.entry.path, f"an action lies outside {survey.spaces.action_space}")
+        raise Unreadable(scanned.entry.path, f"an action lies outside {scan.spaces.action_space}")
     rewards = np.zeros(frames - 1) if steps.rewards is None else steps.rewards
     arrays = {"action": np.pad(actions, ((1, 0), (0, 0))), "reward": np.pad(rewards, (1, 0)).astype(np.float32)}
-    for name, values in steps.vectors.items():
+    for name, values in scan.vectors(steps).items():
         arrays[observation_name(name)] = values.astype(np.int64 if fields[name].classes else np.float32)
     if steps.poses is not None:
         arrays[POSE] = steps.poses
-    sizes = {name: (found.shapes[name][0], found.shapes[name][1]) for name in recording.cameras}
+    sizes = {name: (scanned.shapes[name][0], scanned.shapes[name][1]) for name in recording.cameras}
     pictures = {observation_name(name): camera.frames(sizes[name]) for name, camera in recording.cameras.items()}
-    rows = min(max(CHUNK_BYTES // sum(map(math.prod, found.shapes.values())), 1), CHUNK_ROWS)
+    rows = min(max(CHUNK_BYTES // sum(map(math.prod, scanned.shapes.values())), 1), CHUNK_ROWS)
     episode = None
-    end: End = "terminated" if steps.terminated else "truncated"
+    end: End = "terminated" if scanned.terminated else "truncated"
     with ThreadPoolExecutor(max(len(pictures), 1)) as cameras:
 
         def next_chunk() -> dict[str, Future[np.ndarray]]:
@@ -95,7 +173,7 @@ def _write_episode(survey: DatasetScan, found: Found, store: EpisodeStore, tick:
             chunk, last = {name: each.result() for name, each in pending.items()}, start + rows >= frames
             pending = {} if last else next_chunk()  # Decode the next chunk while this one is written.
             chunk |= {name: values[start : start + rows] for name, values in arrays.items()}
-            episode = store.append(chunk, episode, end if last else None, "import", None if start else found.metadata)
+            episode = store.append(chunk, episode, end if last else None, "import", None if start else scanned.metadata)
             tick()
 
 
