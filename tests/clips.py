@@ -165,7 +165,7 @@ def write_robots(folder, episodes=12, length=16):
         for camera, size in sizes[number % 3].items():
             write_video(path / f"{camera}.mp4", [bar(place, size) for place in places])
         if number < episodes - 1:
-            names = ["push", "grip"][: 1 + number % 2]
+            names = ["action_push", "action_grip"][: 1 + number % 2]
             write_json(path / "actions.json", dict(zip(names, actions.T.tolist(), strict=False)))
     pose = np.eye(4).tolist()
     front = {"intrinsics": [[20, 0, 15.5], [0, 20, 7.5], [0, 0, 1]], "camera_to_world": pose}

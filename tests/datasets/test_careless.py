@@ -78,11 +78,11 @@ DROID = {"texts": ["é"], "videos": [{"video_path": "0.mp4"}], "action.joint": [
 MOVED, ASKED, STILL = ([[0.5, 1], [2, 3]], "", []), [("Où, là?", "1"), ("b", "2")], [[], []]
 READERS = {
     "run.yaml": (read_request, "recipe: atari\nenv:\n  id: é\n", {"recipe": "atari", "env": {"id": "é"}}),
-    "a.csv": (beside_video, "x,é\n0.5,1\n2,3\n", MOVED),
+    "a.csv": (beside_video, "action_x,action_é\n0.5,1\n2,3\n", MOVED),
     "A.CSV": (beside_video, "Action_0;Action_é\n0,5;1\n2;3\n", MOVED),
-    "a.tsv": (beside_video, "x\té\n0.5\t1\n2\t3\n", MOVED),
-    "a.jsonl": (beside_video, '{"x": 0.5, "é": 1}\n{"x": 2, "é": 3}\n', MOVED),
-    "a.JSON": (beside_video, '{"X": [0.5, 2],\n"é": [1, 3]}\n', MOVED),
+    "a.tsv": (beside_video, "action_x\taction_é\n0.5\t1\n2\t3\n", MOVED),
+    "a.jsonl": (beside_video, '{"action_x": 0.5, "action_é": 1}\n{"action_x": 2, "action_é": 3}\n', MOVED),
+    "a.JSON": (beside_video, '{"Action_X": [0.5, 2],\n"action_é": [1, 3]}\n', MOVED),
     "a.TXT": (beside_video, "ouvre\nla porte é\n", (STILL, "ouvre la porte é", [])),
     "Calibration.JSON": (
         beside_video,

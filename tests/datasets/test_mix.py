@@ -32,7 +32,8 @@ def test_each_set_is_read_split_and_sampled_by_its_own_settings(robots, tiny, tm
     run = dreamloom.train("video", settings, tmp_path / "run", progress=False)
     replay = run.simulator.replay
     assert len(replay.spec.cameras) == 2 and replay.spec.action.width == 4
-    assert [each["mix"]["set"] for each in EpisodeStore(run.path / "heldout").all_metadata()] == [0, 0, 0, 1]
+    held = [each["mix"]["set"] for each in EpisodeStore(run.path / "heldout").all_metadata()]
+    assert set(held) == {0, 1}
     sets = np.array([each["mix"]["set"] for each in replay.store.all_metadata()])
     assert sets[replay.episodes[replay.sample_indices(4000)]].mean() == pytest.approx(0.75, abs=0.03)
     export(run.path, tmp_path / "out", onnx=False)

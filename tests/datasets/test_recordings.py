@@ -238,10 +238,10 @@ class TestLeRobot:
     def test_rows_beyond_an_episodes_frames_do_not_show_the_next_ones(self, tmp_path, lost, last):
         data = write_lerobot(tmp_path / "data", 2, 8)
         path = next(data.glob("meta/episodes/*/*.parquet"))
-        write_parquet(
-            path, pq.read_table(path).to_pydict() | {f"videos/{self.CAMERA}/to_timestamp": [0.8 - lost / 10, 1.6]}
-        )
-        assert shown(imported(data), 0, self.CAMERA) == (last or list(range(8, 16)))
+        cut, key = 0.8 - lost / 10, f"videos/{self.CAMERA}"
+        spans = {f"{key}/from_timestamp": [0, cut], f"{key}/to_timestamp": [cut, cut + 0.8]}
+        write_parquet(path, pq.read_table(path).to_pydict() | spans)
+        assert shown(imported(data), 0, self.CAMERA) == (last or list(range(5, 13)))
         assert ("lacks some" if last else "episode 0 runs from") in inspect(data, [])["warnings"][0]
 
     def test_the_quirks_of_converted_sets(self, tmp_path):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import shutil
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from dreamloom.agents.algorithms.ppo import Ppo
 from dreamloom.agents.building import build_agent, navigation_spec, resolve_config
 from dreamloom.agents.collector import replaced_keys
 from dreamloom.agents.context import RunContext
-from dreamloom.agents.offline import READER_KEYS, Dataset, open_dataset
+from dreamloom.agents.offline import READER_KEYS, Dataset, open_dataset, prepare_episodes, stored_image_size
 from dreamloom.agents.run import AgentRun
 from dreamloom.agents.simulator import check_planner
 from dreamloom.agents.trainer import AgentTrainer
@@ -27,17 +26,14 @@ from dreamloom.config.schema import MODEL_SECTIONS, Config, freeze, navigates
 from dreamloom.core.devices import choose_device
 from dreamloom.core.distributed import launched_rank
 from dreamloom.core.errors import UserError
-from dreamloom.core.files import PARTIAL_PREFIX
 from dreamloom.core.seeds import derive_seed, set_seed
-from dreamloom.data.split import copy_split
 from dreamloom.data.store import EpisodeStore
-from dreamloom.datasets.recordings.importer import REPORT, import_episodes
 from dreamloom.datasets.recordings.survey import DatasetScan
 from dreamloom.envs.make import check_copies, make_real_env
 from dreamloom.envs.single import FROM_PYTHON
 from dreamloom.models.registry import WORLD_MODELS, find_algorithm
 from dreamloom.nn.pretrained.features import Features
-from dreamloom.report.progress import Pace, Progress
+from dreamloom.report.progress import Progress
 from dreamloom.training.job import Request
 from dreamloom.training.loop import Loop
 from dreamloom.training.trust import require_trusted_env
@@ -65,7 +61,6 @@ OWN_KEYS = {
     Ppo: ("replayed_share", "termination_penalty"),
     Cloning: ("improvement_start", "improved_share", "candidates"),
 }
-IMPORT_FOLDER = PARTIAL_PREFIX + "import"
 
 
 class AgentJob:
@@ -118,15 +113,8 @@ class AgentJob:
                 # `check_resume` found no damage up to the checkpoint, and later steps are collected again.
                 saved = state["collector"]["recorder"]["chunks"] if state else 0
                 EpisodeStore.create(path / "episodes", self.ctx.spec, origin_of(self.config), saved).repair()
-            elif self.source is not None and loop.dist.is_main and not (path / "episodes").exists():
-                store = self.source
-                if isinstance(store, DatasetScan):
-                    store = import_episodes(store, path / IMPORT_FOLDER, Pace(progress, "importing frames"))
-                copy_split(store, path / "episodes", path / "heldout", self.config.dataset.heldout)
-            if loop.dist.is_main and (path / IMPORT_FOLDER).exists():
-                if (path / IMPORT_FOLDER / REPORT).exists():
-                    (path / IMPORT_FOLDER / REPORT).replace(path / REPORT)
-                shutil.rmtree(path / IMPORT_FOLDER)
+            elif self.source is not None and loop.dist.is_main:
+                prepare_episodes(self.source, self.config, path, progress)
             loop.dist.wait()
             if self.source is not None and state is None:
                 loop.end_stage("import", 0)
@@ -155,14 +143,6 @@ def _verified(store: Path) -> EpisodeStore:
     return EpisodeStore(store, verify_from=None if launched_rank() else 0)
 
 
-def _own_episodes(run: Path) -> EpisodeStore:
-    """Open an offline run's copy of its training episodes."""
-    store = _verified(run / "episodes")
-    if store.damage:
-        raise UserError(f"{' '.join(store.damage)} Restore {store.path} from a copy, or train into a new --out.")
-    return store
-
-
 def _unused_keys(config: Config, source: Dataset | None, resumed: bool) -> tuple[str, ...]:
     read = [*READ_OFFLINE] if source else []
     read += READER_KEYS if isinstance(source, DatasetScan) or resumed else ()
@@ -187,8 +167,7 @@ def _configure(request: Request) -> tuple[RunContext, Dataset | None]:
     if succession and request.stored is None and (cause := succession.earlier_key(asked)):
         logger.info("%s is set, so the defaults are those of the recipe %s.", cause, succession.earlier)
     if config.dataset.is_set:
-        copied = request.stored is not None and (path / "episodes").exists()
-        source = _own_episodes(path) if copied else open_dataset(config, request.progress, launched_rank() > 0)
+        source = open_dataset(config, request.progress, launched_rank() > 0, path if request.stored else None)
         spec, metadata = source.spec, source.all_metadata()
         stated = only_origin(source.origin) if isinstance(source, EpisodeStore) else {}
         recorded = stated.get("env", {}).get("id")
@@ -207,6 +186,9 @@ def _configure(request: Request) -> tuple[RunContext, Dataset | None]:
     traits = {"with_cameras": spec.cameras, "model_free": config.agent.model_free, "offline": source is not None}
     traits |= {"without_cameras": not spec.cameras, "with_rewards": rewarded}
     config = request.resolve([name for name, applies in traits.items() if applies], origin)
+    if source and request.stored is None:
+        explicit = "image_size" in asked.get("training", {})
+        config.training.image_size = stored_image_size(source, config.training.image_size, explicit)
     if source and origin and named is None:
         require_trusted_env(config.env, source.path, request.trust_code)
     if issubclass(find_algorithm(config), Cloning):

@@ -1,15 +1,10 @@
 """The data of an offline run: opening `dataset.data_dir`, and importing and splitting it into the run."""
 
-import dataclasses
 import json
 import logging
 import shutil
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from dreamloom.config.layers import read_layer, section_of
 from dreamloom.config.mix import leaves
@@ -17,12 +12,19 @@ from dreamloom.config.schema import MODEL_SECTIONS, Config
 from dreamloom.core.distributed import launched_rank
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import PARTIAL_PREFIX, write_text
-from dreamloom.data.files import Unreadable, read_json
-from dreamloom.data.folders import walk
 from dreamloom.data.split import TRAINED, Segment, copy_segments, copy_split, merge_trained, short_hash, trained_rows
 from dreamloom.data.store import EpisodeStore, is_store
-from dreamloom.recordings.importer import EDITED, REPORT, ImportedStore, describe_change, import_episodes, read_report
-from dreamloom.recordings.survey import DatasetScan
+from dreamloom.datasets.files import Unreadable, read_json
+from dreamloom.datasets.folders import walk
+from dreamloom.datasets.recordings.importer import (
+    EDITED,
+    REPORT,
+    ImportedStore,
+    describe_change,
+    import_episodes,
+    read_report,
+)
+from dreamloom.datasets.recordings.survey import DatasetScan
 from dreamloom.report.progress import Pace, Progress
 
 logger = logging.getLogger(__name__)
@@ -62,7 +64,9 @@ def open_dataset(config: Config, progress: Progress, quiet: bool = False, run: P
         raise UserError(f"The episode store {store.path} holds no {'whole steps' if store.damage else 'steps yet'}.")
     inferred = Counter(name for each in store.all_metadata() for name in each.get("model_labelled", ()))
     for name, count in inferred.items():
-        store.warnings.append(f"The {name}s of {count:,} episode(s) were inferred by 'data label' from the next frames.")
+        store.warnings.append(
+            f"The {name}s of {count:,} episode(s) were inferred by 'data label' from the next frames."
+        )
         if not quiet:
             logger.warning("%s Scores on them are optimistic.", store.warnings[-1])
     return store
@@ -162,4 +166,5 @@ def _file_times(config: Config) -> str:
         path = Path(leaf.data_dir or "").expanduser()
         folders = walk(path) if path.is_dir() else [next(walk(path.parent))]  # A video's table lies beside it.
         files += [folder / name for folder, names, _ in folders for name in names]
-    return short_hash(*(f"{each} {each.stat().st_size} {each.stat().st_mtime_ns}".encode(errors="replace") for each in files if each.is_file()))
+    stats = [(file, file.stat()) for file in files if file.is_file()]
+    return short_hash(ascii([(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats]).encode())

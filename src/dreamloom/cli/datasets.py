@@ -21,7 +21,7 @@ from dreamloom.models.registry import TASKS
 from dreamloom.report.progress import Pace, Progress, showing
 from dreamloom.training.folders import IMPORT, writing
 
-READER_DEFAULTS: Layer = {"recipe": "video-transformer"}  # Programs rely on its `training.image_size`.
+READER_DEFAULTS: Layer = {"recipe": "video"}
 SETTABLE = (*READER_KEYS, "dataset.strict", "training.image_size")
 SETTABLE_FOR_PICTURES = tuple(
     f"dataset.{key}" for key in ("type", "split*", "subsets", "params.*_column", "heldout", "strict")
@@ -43,13 +43,7 @@ def inspect(path: Path, overrides: Overrides) -> dict[str, Any]:
             return _inspect_pictures(path, overrides)
         except NoPictures:
             raise error from None
-    if isinstance(dataset, DatasetScan):
-        report = {"warnings": list(dataset.warnings), "account": dataset.account.to_json()}
-        return _summary(dataset, dataset.format, [each.frames for each in dataset.episodes], report)
-    frames = [dataset.length(number) + 1 for number in range(len(dataset))]
-    report = read_report(dataset.path) or {}
-    warnings = [*dataset.warnings, *report.get("warnings", [])]
-    return _summary(dataset, "dreamloom", frames, report | {"warnings": warnings})
+    return _summary(dataset)
 
 
 def import_dataset(path: Path, out: Path, overrides: Overrides) -> str:
@@ -57,11 +51,11 @@ def import_dataset(path: Path, out: Path, overrides: Overrides) -> str:
     config = reader_config(path, overrides)
     check_apart(path, out)
     with showing() as progress, writing(out, IMPORT):
-        survey = open_dataset(config, progress)
-        if not isinstance(survey, DatasetScan):
+        scan = open_dataset(config, progress)
+        if not isinstance(scan, DatasetScan):
             raise UserError(f"{path} is an episode store already. Give it as dataset.data_dir.")
-        store = import_episodes(survey, out, Pace(progress, "importing frames"))
-    skipped = f" {len(survey.skipped):,} were skipped, and {out / REPORT} says why." if survey.skipped else ""
+        store = import_episodes(scan, out, Pace(progress, "importing frames"))
+    skipped = f" {len(scan.skipped):,} were skipped, and {out / REPORT} says why." if scan.skipped else ""
     return f"{out} holds {len(store):,} episode(s) of {store.rows:,} frames in all.{skipped}"
 
 
@@ -111,12 +105,16 @@ def _resolve(request: Layer, overrides: Overrides, settable: tuple[str, ...], re
     return config
 
 
-def _summary(dataset: Dataset, form: str, frames: list[int], report: dict[str, Any]) -> dict[str, Any]:
-    metadata, spec = dataset.all_metadata(), dataset.spec
+def _summary(dataset: Dataset) -> dict[str, Any]:
+    spec, report = dataset.spec, dict[str, Any]()
     if isinstance(dataset, DatasetScan):
-        keys = [found.shapes for found in dataset.episodes]
+        form, metadata, report["account"] = dataset.format, dataset.all_metadata(), dataset.account.to_json()
+        frames, keys = [each.frames for each in dataset.episodes], [each.shapes for each in dataset.episodes]
     else:
-        keys = [dataset.field_shapes(number) for number in range(len(dataset))]
+        form, report = "dreamloom", read_report(dataset.path) or {}
+        episodes = [(part, number) for part in dataset.parts for number in range(len(part))]
+        metadata = [part.metadata(n) | ({"heldout": True} if part is dataset.heldout else {}) for part, n in episodes]
+        frames, keys = [part.length(n) + 1 for part, n in episodes], [part.field_shapes(n) for part, n in episodes]
     fields = {
         key: {
             "shape": list(field.shape),
@@ -141,7 +139,7 @@ def _summary(dataset: Dataset, form: str, frames: list[int], report: dict[str, A
         "with_rewards": sum(each.get("rewarded", True) for each in metadata),
         "with_text": sum(bool(each.get("text")) for each in metadata),
         "with_poses": sum("spacing" in each for each in metadata),
-        "heldout": sum(each.get("heldout", False) for each in metadata),
+        "heldout": sum(bool(each.get("heldout")) for each in metadata),
         "account": report.get("account", {}),
-        "warnings": report.get("warnings", []),
+        "warnings": [*dataset.warnings, *report.get("warnings", [])],
     }

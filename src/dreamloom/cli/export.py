@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 
 from dreamloom import api as load
+from dreamloom.agents.offline import write_trained
 from dreamloom.agents.onnx import Exportable, Graph, PolicyStep, model_step, write_graph
 from dreamloom.agents.run import AgentRun
 from dreamloom.api import read_config
@@ -81,6 +82,8 @@ def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> N
         logger.warning("The run has trained on since it was scored, so the export has no scores.")
         scores = {}
     write_checkpoint(folder / EXPORTED_WEIGHTS, kept)
+    if isinstance(run, AgentRun):
+        write_trained(run.path, folder)
     write_text(folder / "config.yaml", to_yaml(config))
     if scores:
         write_text(folder / "eval" / "scores.json", json.dumps(scores, indent=2) + "\n")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Discrete
 
-from dreamloom.agents.offline import open_dataset
+from dreamloom.agents.offline import as_store, open_dataset
 from dreamloom.cli.datasets import SETTABLE, check_apart, reader_config
 from dreamloom.config.layers import Overrides
 from dreamloom.config.schema import Config
@@ -22,8 +22,6 @@ from dreamloom.core.spec import Field, Spec
 from dreamloom.data.replay import ReplayBuffer
 from dreamloom.data.store import EpisodeStore
 from dreamloom.datasets.images.decode import CorruptError, decode_picture
-from dreamloom.datasets.recordings.importer import import_episodes
-from dreamloom.datasets.recordings.survey import DatasetScan
 from dreamloom.envs import layout
 from dreamloom.models.warp.latent_actions import LatentActionModel
 from dreamloom.nn.pretrained.features import Features
@@ -51,8 +49,7 @@ def label_dataset(path: Path, out: Path, overrides: Overrides, actions: int, goa
             raise UserError(f"Every episode of {path} has actions already. To add rewards, give --goal.")
         pictures = {key: _read_goal(goal, source.spec.observations[key]) for key in source.spec.cameras if goal}
         with tempfile.TemporaryDirectory(dir=folder) as name:
-            if isinstance(source, DatasetScan):
-                source = import_episodes(source, Path(name) / "import", Pace(progress, "importing frames"))
+            source = as_store(source, Path(name) / "import", progress)
             replay = ReplayBuffer(source, choose_device(config.training.device), cached=False)
             camera, spec, columns, notes = _shared_camera(source), source.spec, {}, []
             if unlabelled:

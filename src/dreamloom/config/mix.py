@@ -21,6 +21,7 @@ def leaves(config: DatasetConfig, key: str, share: float = 1.0) -> Iterator[tupl
         inherited = {
             name: getattr(config, name) for name in INHERITED if getattr(child, name) == getattr(defaults, name)
         }
-        own = {name: value for name, value in vars(child.params).items() if value != getattr(defaults.params, name)}
+        params = dataclasses.asdict(child.params)
+        own = {name: value for name, value in params.items() if value != getattr(defaults.params, name)}
         inherited["params"] = dataclasses.replace(config.params, **own)
         yield from leaves(dataclasses.replace(child, **inherited), f"{key}.mix[{index}]", share * child.weight / total)

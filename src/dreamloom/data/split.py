@@ -33,7 +33,8 @@ class Segment(NamedTuple):
 
 
 def short_hash(*parts: bytes | np.ndarray) -> str:
-    return hashlib.sha256(b"".join(each if isinstance(each, bytes) else each.tobytes() for each in parts)).hexdigest()[:16]
+    content = b"".join(each if isinstance(each, bytes) else each.tobytes() for each in parts)
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def trained_rows(store: EpisodeStore) -> dict[str, int]:
@@ -64,7 +65,7 @@ def copy_split(source: EpisodeStore, run: Path, share: float, trained: Trained) 
     if heldout:
         copy_segments(heldout, run / f"{PARTIAL_PREFIX}heldout").path.rename(run / "heldout")
     elif share:
-        logger.warning("No episode can be held out: the data is too short, or the initial weights trained on all of it.")
+        logger.warning("Nothing can be held out: the data is too short, or the initial weights trained on all of it.")
     store = copy_segments(training, run / f"{PARTIAL_PREFIX}episodes")
     write_text(run / TRAINED, json.dumps(merge_trained(trained_rows(store), trained), sort_keys=True))
     store.path.rename(run / "episodes")
@@ -126,7 +127,7 @@ def _split(store: EpisodeStore, share: float, trained: Trained) -> tuple[list[Se
             if cut <= length - 2 and not others:
                 cuts[identity] = cut
     heldout, training = list[Segment](), list[Segment]()
-    for number, identity in sorted((number, identity) for identity in copies for number in copies[identity]):
+    for number, identity in sorted((number, key) for key in copies for number in copies[key]):
         if cut := cuts.get(identity, 0):
             start, stop = store.metadata(number).get("rows", [0, ALL_ROWS])
             training.append(Segment(store, number, 0, cut, {"rows": [start, start + cut]}))

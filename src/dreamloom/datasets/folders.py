@@ -1,7 +1,9 @@
 """Walking the folders of a data set, of pictures or of recordings."""
 
+import itertools
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -20,9 +22,26 @@ def natural_order(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()) + "\0" + name
 
 
-def is_heldout(name: str) -> bool:
-    """Return whether a folder or a split with this name holds validation or test data."""
-    return SPLITS.get(name.lower(), "train") != "train"
+def folder_splits(folders: Iterable[str]) -> dict[str, str | None]:
+    """Return "train", "val", "test" or None for each relative POSIX folder. The innermost split on its path counts.
+
+    A name such as `val` or `val2017` is a split. One such as `seg_test` is only beside its like, such as `seg_train`.
+    """
+
+    def candidates(folder: str) -> Iterator[tuple[str, str, bool]]:
+        for part in re.finditer(r"[^/]+", folder):
+            for word in re.finditer(r"[a-z]+", part[0].lower()):
+                if word[0] in SPLITS:
+                    rest = f"{part[0][: word.start()]}*{part[0][word.end() :]}"
+                    yield SPLITS[word[0]], folder[: part.start()] + rest, bool(re.fullmatch(r"\*\d*", rest))
+
+    found, siblings = {folder: list(candidates(folder)) for folder in folders}, defaultdict(set)
+    for split, pattern, _ in itertools.chain(*found.values()):
+        siblings[pattern].add(split)
+    return {
+        folder: next((split for split, pattern, plain in each[::-1] if plain or len(siblings[pattern]) > 1), None)
+        for folder, each in found.items()
+    }
 
 
 def split_in(name: str) -> str:

@@ -1,9 +1,10 @@
 """Resampling cameras and action tables of different rates onto one sequence of frames."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from dreamloom.data.split import short_hash
 from dreamloom.datasets.files import Unreadable
 from dreamloom.datasets.recordings.recording import LAST_ACTIONS, ReaderContext, Recording, Steps
 from dreamloom.datasets.recordings.tables import ActionTable
@@ -14,27 +15,47 @@ MISMATCH = 0.1  # the largest relative difference between two durations that sti
 
 
 def from_videos(
-    timelines: Mapping[str, Timeline], table: ActionTable | None, videos: Videos, reading: ReaderContext
+    timelines: Mapping[str, Timeline], table: ActionTable | None, videos: Videos, context: ReaderContext, part: int = 0
 ) -> Recording:
-    """Return an episode resampled to a constant rate: `dataset.params.fps`, or else that of the slowest camera."""
+    """Return an episode resampled to a constant rate: `dataset.params.fps`, or else that of the slowest camera.
+
+    `part` selects one of `table.episodes`. Cameras of depth are left out.
+    """
+    for name in [name for name, each in timelines.items() if each.is_depth]:
+        if len(timelines) == 1:
+            raise Unreadable(timelines[name].path, "it holds depth, which is no camera")
+        context.warn(f"The depth camera {name} is left out, since 8 bits do not hold it.")
+        timelines = {key: each for key, each in timelines.items() if key != name}
     shortest, longest = (pick(timelines.values(), key=lambda each: each.times[-1]) for pick in (min, max))
     slowest = min(timelines.values(), key=lambda each: each.fps)
-    seconds, fps = shortest.times[-1], reading.params.fps or slowest.fps
-    if longest.times[-1] - seconds > max(MISMATCH * seconds, 2.5 / slowest.fps):
+    seconds, fps = shortest.times[-1], context.params.fps or slowest.fps
+    if not lengths_match(timelines.values()):
         reason = f"it lasts {seconds:.1f} s, and {longest.path.name} of the same episode {longest.times[-1]:.1f} s"
         raise Unreadable(shortest.path, f"{reason}. If each file is an episode, set dataset.params.episodes=files")
-    times = even_times(seconds + 0.5 / max(slowest.fps, fps), fps)
+    times, bounds = even_times(seconds + 0.5 / max(slowest.fps, fps), fps), np.array([-np.inf, np.inf])
+    if table and table.rows:
+        row_times, rows = _row_times(table, table.rows, slowest, context), table.episodes[part]
+        edges = np.r_[-np.inf, row_times[1:], np.inf][[rows.start, rows.stop]]
+        bounds = edges - 0.49 * min(_period(row_times, np.inf), 1 / slowest.fps)
+        times = times[slice(*times.searchsorted(bounds))]
     if len(times) < 2:
         raise Unreadable(shortest.path, f"it is too short for two frames at {fps:g} a second")
-    cameras = {name: videos.camera(name, each, each.nearest(times)) for name, each in timelines.items()}
-    recording = Recording(len(times), cameras, fps=fps, text=table.text if table else "")
-    recording.files = [each.path for each in timelines.values()]
+    recording = Recording(len(times), {}, fps=fps, text=table.text if table else "")
+    for name, each in timelines.items():
+        recording.cameras[name] = videos.camera(
+            name, each, each.nearest(times), slice(*each.times.searchsorted(bounds))
+        )
+        recording.files.append(each.path)
     if table and table.rows:
-        recording.steps = steps_at(table, _row_times(table, table.rows, slowest, reading), times)
-        for name, values in table.vectors.items():
-            row_times = _row_times(table, len(values), slowest, reading)
-            recording.steps.vectors[name] = values[_latest_rows(row_times, times)]
+        recording.steps = steps_at(table.select(rows), row_times[rows], times)
+        for name, values in table.state.items():
+            recording.steps.state[name] = values[_latest_rows(_row_times(table, len(values), slowest, context), times)]
     return recording
+
+
+def lengths_match(timelines: Collection[Timeline]) -> bool:
+    seconds = [each.times[-1] for each in timelines]
+    return bool(np.ptp(seconds) <= max(MISMATCH * min(seconds), 2.5 / min(each.fps for each in timelines)))
 
 
 def even_times(seconds: float, fps: float) -> np.ndarray:
@@ -62,6 +83,8 @@ def steps_at(table: ActionTable, row_times: np.ndarray, times: np.ndarray) -> St
         step = np.searchsorted(times, row_times[: len(rewards)] + 0.49 * min(period, row_period), "right") - 1
         steps.rewards = np.bincount(step.clip(0, len(rows) - 1), rewards, len(rows))
     steps.terminated = table.terminated
+    columns = (*table.actions.values(), *table.state.values())
+    steps.digest = short_hash(*sorted(each.tobytes() for each in columns)).encode() if columns else b""
     return steps
 
 
@@ -81,9 +104,9 @@ def _fitting_unit(times: np.ndarray, duration: float) -> float:
     return next((unit for unit in (1e-3, 1e-6, 1e-9, 86400) if 0.5 < np.ptp(times) * unit / duration < 2), 1.0)
 
 
-def _row_times(table: ActionTable, rows: int, video: Timeline, reading: ReaderContext) -> np.ndarray:
+def _row_times(table: ActionTable, rows: int, video: Timeline, context: ReaderContext) -> np.ndarray:
     """Return the time of each of the first `rows` rows, in seconds from the video's first frame."""
-    duration, rate = video.times[-1], reading.params.action_rate or table.rate
+    duration, rate = video.times[-1], context.params.action_rate or table.rate
     frames, ticks = len(video.times), np.append(video.times, duration + 1 / video.fps)
     if table.times is not None and len(table.times) - rows in (0, 1):
         times = table.times[:rows] * (table.time_unit or _fitting_unit(table.times, duration))
@@ -94,7 +117,7 @@ def _row_times(table: ActionTable, rows: int, video: Timeline, reading: ReaderCo
     elif rate and rows == table.rows:
         times = np.arange(rows) / rate
         if 0 < len(table.gaps) < rows - 1:  # An empty line after every row is only the file's line ending.
-            reading.warn(f"{table.path}: {table.gaps[0]} is empty. If it lacks an action, the later ones are early.")
+            context.warn(f"{table.path}: {table.gaps[0]} is empty. If it lacks an action, the later ones are early.")
     else:
         count = max(-(-rows // frames), 1)
         if table.gaps and count * (frames - 1) <= rows + len(table.gaps) <= count * frames:

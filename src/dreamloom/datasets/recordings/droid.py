@@ -19,37 +19,39 @@ def is_droid(folder: Path) -> bool:
     return (folder / "annotation").is_dir() and any(map(_names_videos, _annotations(folder)[:8]))
 
 
-def read_droid(root: Path, reading: ReaderContext) -> Source:
+def read_droid(root: Path, context: ReaderContext) -> Source:
     videos = Videos()
-    entries = [Entry(path, functools.partial(_open, root, path, videos, reading)) for path in _annotations(root)]
+    entries = [Entry(path, functools.partial(_open, root, path, videos, context)) for path in _annotations(root)]
     return Source("droid", entries)
 
 
-def _open(root: Path, path: Path, videos: Videos, reading: ReaderContext) -> Recording:
+def _open(root: Path, path: Path, videos: Videos, context: ReaderContext) -> Recording:
     annotation, timelines = read_json(path), {}
     with as_unreadable(path, KeyError, TypeError):
         files = [inside(root, each["video_path"], path) for each in annotation["videos"]]
     for file in files:
-        if reading.wants(file.stem) and not file.exists():
-            reading.warn(f"{path} names {file}, which is missing. The episode goes without that camera.")
-        elif reading.wants(file.stem):
+        if context.wants(file.stem) and not file.exists():
+            context.damaged(
+                Unreadable(path, f"it names {file}, which is missing. The episode goes without that camera")
+            )
+        elif context.wants(file.stem):
             timelines[file.stem] = videos.timeline(file)
     if not timelines:
         raise Unreadable(path, f"none of its cameras ({', '.join(file.stem for file in files)}) is there and wanted")
     source, columns = Table(path), {}
     for name, values in annotation.items():
-        if name in ("states", "texts", *(reading.params.action_keys or ())) or role_of(name) == "action":
+        if name in ("states", "texts", *(context.params.action_keys or ())) or role_of(name) == "action":
             columns[name] = values
         elif name in ("videos", *_LENGTHS):
             source.account.use("columns", "metadata", name)
         else:
             source.account.skip("columns", "not modelled", name)
-    table = from_columns(columns, source, reading)
-    frames, states = min(len(each.stamps) for each in timelines.values()), len(table.vectors.get("state", ()))
+    table = from_columns(columns, source, context)
+    frames, states = min(len(each.stamps) for each in timelines.values()), len(table.state.get("state", ()))
     for key, length in zip(_LENGTHS, (frames, states, table.rows), strict=True):
         if length and annotation.get(key, length) != length:
-            reading.warn(f"{path} gives a {key} of {annotation[key]}, and the data's is {length}.")
-    recording = from_videos(timelines, table, videos, reading)
+            context.warn(f"{path} gives a {key} of {annotation[key]}, and the data's is {length}.")
+    recording = from_videos(timelines, table, videos, context)
     recording.account = table.account
     recording.files.append(path)
     return recording

@@ -73,7 +73,7 @@ def _open_demo(path: Path, name: str, heldout: bool, reading: ReaderContext) -> 
     recording = from_arrays(path, observations, arrays, rate, reading)
     recording.text, recording.heldout, steps = as_text(texts), heldout, recording.steps
     # `dones` may be set at the end of every episode, so only an end with a reward is taken to be terminal.
-    steps.terminated &= steps.rewards is None or bool(steps.rewards[-1])
+    steps.terminated = (steps.rewards is None or bool(steps.rewards[-1])) and steps.terminated is not False
     return recording
 
 

@@ -1,32 +1,29 @@
 """Writing a scanned data set into an episode store, and opening such a store. The source is never changed."""
 
 import copy
+import dataclasses
 import itertools
-import torch
-from collections.abc import Iterable
-from dreamloom.envs.spaces import Spaces
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
-from dreamloom.data.files import Unreadable
 from dreamloom.data.poses import POSE
 from dreamloom.data.recorder import CHUNK_ROWS
 from dreamloom.data.store import End, EpisodeStore, is_store, observation_name
-from dreamloom.recordings.survey import DatasetScan, ScannedEpisode, fitted, observation_space
-from dreamloom.recordings.calibration import resized_intrinsics
+from dreamloom.datasets.files import Unreadable
+from dreamloom.datasets.recordings.calibration import resized_intrinsics
+from dreamloom.datasets.recordings.survey import DatasetScan, ScannedEpisode, fitted, observation_space
 from dreamloom.envs import layout
-from PIL import Image
-import dataclasses
-from collections import Counter
-from collections.abc import Container
+from dreamloom.envs.spaces import Spaces
 
 REPORT = "import.json"
 CHUNK_BYTES = 2**23
@@ -90,7 +87,9 @@ def describe_change(stores: list[EpisodeStore], source: ImportedStore | DatasetS
         return rows
 
     old, new = lengths(stores), lengths(source.parts) if isinstance(source, ImportedStore) else Counter[str]()
-    new.update({each.metadata["name"]: each.frames for each in source.episodes} if isinstance(source, DatasetScan) else {})
+    new.update(
+        {each.metadata["name"]: each.frames for each in source.episodes} if isinstance(source, DatasetScan) else {}
+    )
     changes = {
         "added": [name for name in new if name not in old and name not in skipped],
         "removed": [name for name in old if name not in new],
@@ -103,7 +102,7 @@ def read_report(store: Path) -> dict[str, Any] | None:
     """Return the store's import report, or None if it was not imported."""
     try:
         return dict(json.loads((store / REPORT).read_bytes()))
-    except FileNotScannedEpisodeError:
+    except FileNotFoundError:
         return None
     except (ValueError, TypeError):
         raise UserError(f"{store / REPORT} is damaged. Restore it from a copy, or import again.") from None

@@ -1,6 +1,7 @@
 """The folder `meta` of a LeRobot data set: its features, episodes, tasks, splits and file names."""
 
 import contextlib
+import itertools
 import re
 import string
 from collections import Counter
@@ -10,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from dreamloom.core.errors import UserError
 from dreamloom.core.imports import import_extra
 from dreamloom.datasets.files import Unreadable, as_unreadable, inside, parse_json, read_json, read_text
-from dreamloom.datasets.folders import SPLITS
+from dreamloom.datasets.folders import SPLITS, natural_order
 from dreamloom.datasets.recordings.recording import ReaderContext, Source
 
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError, OverflowError)
@@ -23,8 +25,8 @@ Episode = dict[str, Any]
 class Metadata:
     """Reads the metadata and compares it with the files. What it uses and skips is recorded in `source`."""
 
-    def __init__(self, root: Path, reading: ReaderContext, source: Source) -> None:
-        self.root, self.reading, self.source, self.path = root, reading, source, root / "meta" / "info.json"
+    def __init__(self, root: Path, context: ReaderContext, source: Source) -> None:
+        self.root, self.context, self.source, self.path = root, context, source, root / "meta" / "info.json"
         self.errors = (import_extra("pyarrow", "video", "A LeRobot data set").ArrowException, *MALFORMED)
         self.parquet = import_extra("pyarrow.parquet", "video", "A LeRobot data set")
         self.info = read_json(self.path)
@@ -41,17 +43,33 @@ class Metadata:
         if not 0 < self.fps < np.inf:
             raise Unreadable(self.path, f"its fps is {self.fps}")
         for name in self.depth:
-            reading.warn(f"{self.path}: the depth camera {name} is left out, since 8 bits do not hold it.")
+            context.warn(f"{self.path}: the depth camera {name} is left out, since 8 bits do not hold it.")
             source.account.skip("columns", "depth", name)
         self.shares_files = (root / "meta/episodes").is_dir() or (is_v3 and not (root / "meta/episodes.jsonl").exists())
         self.only_videos: dict[str, Path] = {}  # by camera, where the list of episodes had to be rebuilt
         self.episodes = self._read_episodes()
-        self.longest = max((each.get("length", 0) for each in self.episodes), default=0)
+        with as_unreadable(root / "meta/episodes", *MALFORMED):
+            self.next_starts = self._next_starts()
         self.heldout, self.tasks = self._read_splits(), self._read_tasks()
 
     def video_info(self, name: str) -> dict[str, Any]:
         """Return what `info.json` states of a video, under the current key or the older one."""
         return dict(self.features[name].get("video_info") or {}) | dict(self.features[name].get("info") or {})
+
+    def component_names(self, key: str, width: int) -> list[str]:
+        """Return the names that `info.json` gives to the numbers of an action or a state, or [] if it gives none."""
+        own = (each for name, each in self.features.items() if name.lower() in (key, f"observation.{key}", f"{key}s"))
+        names = next(own, {}).get("names")
+        if isinstance(names, dict):  # {"motors": [...]}, or each name with its index
+            lists = [each for each in names.values() if isinstance(each, list)]
+            names = (
+                list(itertools.chain(*lists))
+                if lists
+                else sorted(names, key=lambda name: natural_order(str(names[name])))
+            )
+        if not (isinstance(names, list) and len(names) == len(set(map(str, names))) == width):
+            return []
+        return [str(name) if key in ("action", "state") else f"{key}.{name}" for name in names]
 
     def file(self, template: str, episode: dict[str, Any], prefix: str, camera: str = "") -> Path:
         """Fill in a path template of `info.json`. `str.format` would follow attributes and pad to any width."""
@@ -86,7 +104,7 @@ class Metadata:
             return True
         is_picture = self.features[name]["dtype"] in ("video", "image") or len(shape) > 1
         named = "depth" in name.lower() and not re.search("rgb|colou?r", name.lower())
-        return is_picture and named and (1 in shape or name not in (self.reading.params.cameras or ()))
+        return is_picture and named and (1 in shape or name not in (self.context.params.cameras or ()))
 
     def _read_episodes(self) -> list[Episode]:
         meta = self.root / "meta"
@@ -104,7 +122,7 @@ class Metadata:
         if errors and not episodes:
             raise Unreadable(errors[0].path, f"{errors[0].reason}. The recording may have been interrupted")
         for error in errors:
-            self.reading.damaged(Unreadable(error.path, f"{error.reason}. The recording may have been interrupted"))
+            self.context.damaged(Unreadable(error.path, f"{error.reason}. The recording may have been interrupted"))
         self._compare_totals(episodes)
         return [episodes[number] for number in sorted(episodes)]
 
@@ -147,7 +165,7 @@ class Metadata:
             totals["frames"] = sum(each["length"] for each in episodes.values())
         for unit, listed in totals.items():
             if (total := self.info.get(f"total_{unit}", listed)) != listed:
-                self.reading.warn(f"{self.path} counts {total} {unit}, and {listed} are listed.")
+                self.context.warn(f"{self.path} counts {total} {unit}, and {listed} are listed.")
         if self.shares_files:
             stored = list(self.stored)
         else:
@@ -155,9 +173,29 @@ class Metadata:
             stored = [int(name[1]) for name in names if name]
         if unlisted := sorted(set(stored) - set(episodes)):
             count = f"{len(unlisted)} episode(s) in {self.root / 'data'}, such as episode {unlisted[0]},"
-            self.reading.warn(f"{count} are left out, as the metadata does not list them.")
+            self.context.warn(f"{count} are left out, as the metadata does not list them.")
         for number in unlisted:
             self.source.account.skip("episodes", "not listed in the metadata", f"episode {number}")
+
+    def _next_starts(self) -> dict[tuple[str, int], float]:
+        """Return when the next episode begins in the same video, by camera and episode. Refuses overlapping ones."""
+        starts: dict[tuple[str, int], float] = {}
+        for name in filter(self.context.wants, self.cameras):
+            spans, key = [], f"videos/{name}/"
+            for each in [each for each in self.episodes if each.get(key + "from_timestamp") is not None]:
+                start = float(each[key + "from_timestamp"])
+                stop = min(each.get(key + "to_timestamp") or np.inf, start + each.get("length", 1) / self.fps)
+                file = each.get(key + "chunk_index", 0), each.get(key + "file_index", 0)
+                spans.append((file, start, each["episode_index"], stop))
+            for (file, _, first, stop), (other_file, start, second, _) in itertools.pairwise(sorted(spans)):
+                if file == other_file and start < stop - 0.5 / self.fps:
+                    problem = f"episode {first} and episode {second} both claim the video of {name} at {start:.2f} s"
+                    raise UserError(
+                        f"In {self.root / 'meta/episodes'}, {problem}. Merge or convert the data set again."
+                    )
+                if file == other_file:
+                    starts[name, first] = start
+        return starts
 
     def _read_splits(self) -> set[int]:
         heldout, numbers = set(), [episode["episode_index"] for episode in self.episodes]
@@ -165,7 +203,7 @@ class Metadata:
         for name, span in splits.items() if isinstance(splits, dict) else ():
             ends = re.fullmatch(r"(\d{1,12}):(\d{1,12})", str(span))
             if not ends or int(ends[2]) > max(numbers, default=0) + 1:
-                self.reading.warn(f"{self.path} gives '{name}' the episodes {span}, but there are {len(numbers)}.")
+                self.context.warn(f"{self.path} gives '{name}' the episodes {span}, but there are {len(numbers)}.")
             if ends and SPLITS.get(name.lower(), "train") != "train":
                 heldout |= {number for number in numbers if int(ends[1]) <= number < int(ends[2])}
         return heldout
@@ -176,6 +214,6 @@ class Metadata:
         errors: list[Unreadable] = []
         rows = self._read_rows(path, errors) if path.exists() else []
         for error in errors:
-            self.reading.damaged(error)
+            self.context.damaged(error)
         with as_unreadable(path, *MALFORMED):
             return {row["task_index"]: row.get("task", row.get("__index_level_0__")) for row in rows}

@@ -1,17 +1,20 @@
 """Plain videos: one file for each episode, or one folder for each episode with a file for each camera."""
 
+import contextlib
 import functools
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from dreamloom.core.errors import UserError
 from dreamloom.datasets.files import Unreadable, read_json, read_text
 from dreamloom.datasets.folders import SPLITS
 from dreamloom.datasets.pairing import folded
 from dreamloom.datasets.recordings import tables
-from dreamloom.datasets.recordings.align import from_videos
+from dreamloom.datasets.recordings.align import from_videos, lengths_match
 from dreamloom.datasets.recordings.calibration import FILE as CALIBRATION
 from dreamloom.datasets.recordings.captions import Captions, is_caption_list, text_in
 from dreamloom.datasets.recordings.recording import Entry, ReaderContext, Recording, Source, as_text
@@ -25,6 +28,9 @@ TEXT_SUFFIXES = (".txt", ".caption")
 _TEXT_FOLDERS = ("captions", "texts", "prompts", "metas", "labels", "annotations")
 _KIND_FOLDERS = ("videos", "clips", "actions", *_TEXT_FOLDERS)
 _SIDECAR_ENDING = re.compile(rf"({'|'.join(map(re.escape, SUFFIXES))})?([._ -](action|caption|prompt|text)s?)?$")
+_CLIP_NAME = re.compile(r"(?<![a-z])(clip|ep|episode|take|demo|run|trial|rec|recording|seg|segment|part)[\W_]?\d")
+_VIEWS = "cam|camera|view|wrist|front|top|side|left|right|head|hand|ego|base|overhead|rear|back|rgb|exterior|gripper"
+_CAMERA_NAME = re.compile(rf"(.*[\W_])?(({_VIEWS})([\W_]\D*)?|\D*(cam|camera|view|image|img)[\W_]?\d*([\W_]\D*)?)")
 
 Folders = Mapping[Path, list[Path]]
 
@@ -35,10 +41,16 @@ class _Episode(NamedTuple):
     sidecars: list[Path]  # its tables and texts
 
 
-def read_videos(root: Path, folders: Folders, reading: ReaderContext) -> Source:
+def read_videos(root: Path, folders: Folders, context: ReaderContext) -> Source:
     """Pair the videos with their tables and texts. `folders` maps each folder of no other format to its files."""
-    clips = {folder: found for folder, files in folders.items() if (found := list(filter(is_video, files)))}
-    source = Source("videos", [])
+    source, videos, clips = Source("videos", []), Videos(), dict[Path, list[Path]]()
+    for path in filter(is_video, itertools.chain(*folders.values())):
+        if (_is_depth(path) or (path.parent != root and _is_depth(path.parent))) and path.stem not in (
+            context.params.cameras or ()
+        ):
+            context.warn("Videos named as depth are left out, since 8 bits do not hold it. Rename any that are not.")
+        else:
+            clips.setdefault(path.parent, []).append(path)
     if not clips:
         return source
     sidecars: dict[tuple[Path, str], list[Path]] = {}
@@ -58,12 +70,14 @@ def read_videos(root: Path, folders: Folders, reading: ReaderContext) -> Source:
             # In the top folder, where there are few tables to try, a table of any name may be a list.
             is_top_table = folder == root and path.suffix.lower() in tables.SUFFIXES and role_of(path.stem) != "action"
             if path not in paired and (is_caption_list(path) or is_top_table):
-                _read_captions(captions, path, _pairing_folder(folder, root), reading)
+                _read_captions(captions, path, _pairing_folder(folder, root), context)
     source.files, lists = captions.files, set(captions.files)
     if captions.unmatched:
         count, example = len(captions.unmatched), captions.unmatched[0]
-        reading.warn(f"{count:,} caption(s) name no video, or several, such as {example}.")
-    kind = reading.params.episodes or ("folders" if _folders_are_episodes(root, clips, folders, by_video) else "files")
+        context.warn(f"{count:,} caption(s) name no video, or several, such as {example}.")
+    names = {path.stem for path in by_video}
+    kind = context.params.episodes or ("folders" if names & set(context.params.cameras or ()) - {CAMERA} else None)
+    kind = kind or ("folders" if _folders_are_episodes(root, clips, folders, by_video, videos) else "files")
     episodes = []
     for folder, paths in clips.items():
         own = [path for path in _sidecars(folders[folder]) if path not in lists]
@@ -73,40 +87,47 @@ def read_videos(root: Path, folders: Folders, reading: ReaderContext) -> Source:
         else:
             shared = [path for path in own if role_of(path.stem) in ("action", "text") and path not in paired]
             episodes += [_Episode(path, {CAMERA: path}, by_video[path] + shared * (len(paths) == 1)) for path in paths]
-    videos = Videos()
     for each in episodes:
-        files = [*each.cameras.values(), *each.sidecars]
-        source.entries.append(Entry(each.path, functools.partial(_open, each, captions, videos, reading), files=files))
+        files, count = [*each.cameras.values(), *each.sidecars], 1
+        with contextlib.suppress(Unreadable):  # It is raised again when the episode is opened.
+            count = max((len(table.episodes) for table in _read_tables(each, context)), default=1)
+        for part in range(count):
+            opener = functools.partial(_open, each, part, captions, videos, context)
+            source.entries.append(Entry(each.path, opener, f"episode {part + 1}" if count > 1 else "", files))
     return source
 
 
-def _read_captions(captions: Captions, path: Path, base: Path, reading: ReaderContext) -> None:
+def _read_captions(captions: Captions, path: Path, base: Path, context: ReaderContext) -> None:
     try:
         captions.read(path, base)
     except Unreadable as error:
         if is_caption_list(path):
-            reading.damaged(error)
+            context.damaged(error)
 
 
-def _open(episode: _Episode, captions: Captions, videos: Videos, reading: ReaderContext) -> Recording:
-    cameras = {name: file for name, file in episode.cameras.items() if reading.wants(name)}
+def _read_tables(episode: _Episode, context: ReaderContext) -> list[tables.ActionTable]:
+    files = _action_tables(episode.sidecars, next(iter(episode.cameras.values())))
+    named = [file for file in files if role_of(file.stem) == "action"]
+    return [tables.read_actions(file, context) for file in named or files]
+
+
+def _open(episode: _Episode, part: int, captions: Captions, videos: Videos, context: ReaderContext) -> Recording:
+    cameras = {name: file for name, file in episode.cameras.items() if context.wants(name)}
     if not cameras:
         raise Unreadable(episode.path, f"it has none of dataset.params.cameras. It has: {', '.join(episode.cameras)}")
     timelines = {name: videos.timeline(file) for name, file in cameras.items()}
-    files = _action_tables(episode.sidecars, next(iter(cameras.values())))
-    named = [file for file in files if role_of(file.stem) == "action"]
-    found = [tables.read_actions(file, reading) for file in named or files]
+    found = _read_tables(episode, context)
     filled = [table for table in found if table.rows]
     if filled[1:]:
         raise Unreadable(filled[1].path, f"{filled[0].path.name} is a table for the same video. Keep one of them")
-    recording = from_videos(timelines, filled[0] if filled else None, videos, reading)
+    recording = from_videos(timelines, filled[0] if filled else None, videos, context, part)
     recording.files += [table.path for table in found if table.rows or table.text]
     listed = [captions.texts.get(path) for path in (episode.path, *cameras.values())]
     recording.text = as_text([table.text for table in found]) or _sidecar_text(episode, recording) or as_text(listed)
     for table in found:
         recording.account.merge(table.account)
         if table.path not in recording.files:
-            reading.warn(f"{table.path} holds no actions.")
+            context.warn(f"{table.path} holds no actions.")
             recording.files.append(table.path)
     recording.actions_are_classes = all((values == values.round()).all() for values in recording.steps.actions.values())
     return recording
@@ -129,18 +150,33 @@ def _sidecar_text(episode: _Episode, recording: Recording) -> str:
     return ""
 
 
-def _folders_are_episodes(root: Path, clips: Folders, folders: Folders, by_video: Folders) -> bool:
-    """Return whether a folder's videos are the cameras of one episode: they share a table, or their names recur."""
+def _folders_are_episodes(root: Path, clips: Folders, folders: Folders, by_video: Folders, videos: Videos) -> bool:
+    """Return whether a folder's videos are the cameras of one episode. Refuses files that could be either."""
     if any(_action_tables(beside, video) for video, beside in by_video.items()):
         return False
     if max(map(len, clips.values())) > MAX_CAMERAS:
         return False
     if any(role_of(path.stem) == "action" for folder in clips for path in folders[folder]):
         return True
-    if any(folder == root or folder.name.lower() in SPLITS for folder in clips):
+    names = Counter(path.stem.lower() for paths in clips.values() for path in paths)
+    if any(folder == root or folder.name.lower() in SPLITS for folder in clips) or max(names.values()) == 1:
         return False
-    names = Counter(path.stem for paths in clips.values() for path in paths)
-    return len(names) <= MAX_CAMERAS and max(names.values()) > 1
+    if not (shared := [paths for paths in clips.values() if paths[1:]]):
+        return len(names) <= MAX_CAMERAS
+    if len(names) > MAX_CAMERAS or any(map(_CLIP_NAME.search, names)):
+        return False
+    if all(map(_CAMERA_NAME.fullmatch, names)):
+        return True
+    with contextlib.suppress(Unreadable):
+        if not any(lengths_match([videos.timeline(path) for path in paths]) for paths in shared):
+            return False
+    problem = f"The videos in {shared[0][0].parent}, such as {shared[0][0].name} and {shared[0][1].name}, may be"
+    advice = "Set dataset.params.episodes=folders for the first, or dataset.params.episodes=files for the second"
+    raise UserError(f"{problem} the cameras of one episode, or separate episodes. {advice}.")
+
+
+def _is_depth(path: Path) -> bool:
+    return bool(re.search(r"(^|[\W_])depths?([\W_]?(maps?|\d+))?$", path.stem.lower()))
 
 
 def _action_tables(sidecars: list[Path], video: Path) -> list[Path]:

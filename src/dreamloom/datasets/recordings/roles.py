@@ -20,7 +20,8 @@ _ROLES = {
     "truncated": r"(\w+_)?(trunc|truncated|truncations?|timeouts?)",
     "done": r"(next_|is_)?dones?",
     "success": r"(next_|is_)?success",
-    "counter": r"|index|idx|id|row|no|nr|(time_?)?steps?(_(id|idx|index))?|episode(_(id|idx|index))?|unnamed_0"
+    "episode": r"episode(_(id|idx|index))?",
+    "counter": r"|index|idx|id|row|no|nr|(time_?)?steps?(_(id|idx|index))?|unnamed_0"
     r"|index_level_0|is_first|is_last|discount|date|dt|duration(_\w+)?|(\w+_)?time(_\w+)?",
     "state": r"(observation_)?(environment_)?states?(_.*|\d+)?|obs(ervations?)?(_?\d+)?",
     "next_state": r"next_(states?|obs(ervations?)?)(_.*|\d+)?",  # As an action, it would leak the future.
@@ -43,9 +44,9 @@ def time_unit(name: str) -> float | None:
     return next((unit for unit, pattern in _TIME_UNITS.items() if re.fullmatch(pattern, last)), None)
 
 
-def names_keys(name: str) -> bool:
-    """Return whether a column of words with this name holds actions, as `key` or `button` does."""
-    return role_of(name) == "action" or bool(re.fullmatch(_KEYS, _words(name)))
+def names_keys(name: str, numeric: bool) -> bool:
+    """Return whether a column is named as a key or a button. One of words may also be named as a command or a move."""
+    return bool(re.fullmatch(r"(\w+_)?(keys?|buttons?)(_\w+)?" if numeric else _KEYS, _words(name)))
 
 
 def names_notes(name: str) -> bool:

@@ -15,19 +15,19 @@ from gymnasium import spaces
 from dreamloom.config.mix import leaves
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.core.errors import UserError
-from dreamloom.data.account import Inventory
-from dreamloom.data.files import Unreadable, as_unreadable
-from dreamloom.data.folders import is_heldout
 from dreamloom.data.poses import step_length_p90
 from dreamloom.data.split import short_hash
+from dreamloom.datasets.account import Inventory
+from dreamloom.datasets.files import Unreadable, as_unreadable
+from dreamloom.datasets.folders import folder_splits
+from dreamloom.datasets.recordings.calibration import Calibrations
+from dreamloom.datasets.recordings.cells import MAX_CLASSES
+from dreamloom.datasets.recordings.diamond import CAMERA as LONE_CAMERA
+from dreamloom.datasets.recordings.find import find_sources
+from dreamloom.datasets.recordings.leftovers import account_for_files
+from dreamloom.datasets.recordings.recording import Entry, ReaderContext, Recording, Size, Source, Steps
 from dreamloom.envs.codecs import MIN_IMAGE_SIDE
 from dreamloom.envs.spaces import Spaces
-from dreamloom.recordings.calibration import Calibrations
-from dreamloom.recordings.cells import MAX_CLASSES
-from dreamloom.recordings.diamond import CAMERA as LONE_CAMERA
-from dreamloom.recordings.find import find_sources
-from dreamloom.recordings.leftovers import account_for_files
-from dreamloom.recordings.recording import Entry, ReaderContext, Recording, Size, Source, Steps
 
 logger = logging.getLogger(__name__)
 
@@ -136,7 +136,9 @@ class DatasetScan:
             return steps.vectors
         new = f"state_{len(self._states) + 1}" if self._states else "state"
         field = next((name for name, known in self._states.items() if known == widths), new)
-        return steps.vectors | {field: np.hstack([steps.state[part] for part in self._states.setdefault(field, widths)])}
+        return steps.vectors | {
+            field: np.hstack([steps.state[part] for part in self._states.setdefault(field, widths)])
+        }
 
     def _ordered_actions(self, steps: Steps) -> dict[ActionKey, np.ndarray]:
         actions = {}
@@ -161,25 +163,26 @@ class DatasetScan:
             formats = "videos, LeRobot, DROID, robomimic, ALOHA, Diffusion Policy, Minari, DIAMOND and NWM data"
             advice = f"dreamloom reads {formats}; see docs/recordings.md"
             raise NoRecordings(f"{path} holds no recordings and is not an episode store. {found} {advice}.")
-        total = sum(len(source.entries) for source in sources)
+        paths = [entry.path for source in sources for entry in source.entries]
+        folders = {each: (each if each.is_dir() else each.parent).relative_to(root).as_posix() for each in paths}
+        splits = folder_splits(folders.values())
         for source in sources:
             self._account.merge(source.account)
             self._used.update(source.files)
             groups: dict[Path | None, list[ScannedEpisode]] = {}  # A file of many episodes is a data set of its own.
             for entry in source.entries:
-                parts = entry.path.relative_to(root).parts
-                name = ", ".join(filter(None, ["/".join(parts), entry.part])) or "."
+                name = ", ".join(filter(None, ["/".join(entry.path.relative_to(root).parts), entry.part])) or "."
                 metadata: dict[str, Any] = {"name": f"set {mix['set']}: {name}", "mix": mix} if mix else {"name": name}
                 group = groups.setdefault(entry.path if entry.part and source.format != "videos" else None, [])
                 try:
                     recording = entry.open()
-                    metadata["heldout"] = recording.heldout or any(map(is_heldout, parts))
+                    metadata["heldout"] = recording.heldout or splits[folders[entry.path]] in ("val", "test")
                     self._compare_states(recording.steps, name, group[0] if group else None)
                     group.append(self._scan_episode(entry, recording, metadata, calibrations, strict))
                     self.episodes.append(group[-1])
                 except Unreadable as error:
                     self.skip(entry, metadata["name"], error, strict)
-                tick(done, total)
+                tick(done, len(paths))
                 done += 1
             for group in groups.values():
                 _settle_endings(group, params.done)

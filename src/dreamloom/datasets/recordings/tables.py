@@ -1,5 +1,7 @@
 """Action tables: choosing the actions, rewards, times and states among a file's columns."""
 
+import dataclasses
+import itertools
 import re
 import zipfile
 from collections.abc import Mapping
@@ -9,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dreamloom.core.errors import suggest
+from dreamloom.core.errors import UserError, suggest
 from dreamloom.datasets import tables
 from dreamloom.datasets.account import Inventory
 from dreamloom.datasets.files import Unreadable, as_unreadable, check_bytes, read_json, read_json_lines
@@ -31,52 +33,67 @@ class ActionTable:
     account: Inventory
     gaps: list[str]  # the empty lines between its rows
     actions: dict[str, np.ndarray] = field(default_factory=dict)  # [R, A] by name
-    vectors: dict[str, np.ndarray] = field(default_factory=dict)  # [R, D] by name
+    state: dict[str, np.ndarray] = field(default_factory=dict)  # [R, D] by part
     rewards: np.ndarray | None = None
     ends: dict[str, np.ndarray] = field(default_factory=dict)  # bool [R] by role
     times: np.ndarray | None = None
     time_unit: float | None = None  # in seconds; None if the table does not give it
     frames: np.ndarray | None = None  # the video frame of each row
     rate: float | None = None
+    starts: set[int] = field(default_factory=set)  # the rows that begin another episode
     text: str = ""
 
     @property
     def rows(self) -> int:
-        columns = [*self.actions.values(), *([] if self.rewards is None else [self.rewards]), *self.vectors.values()]
+        columns = [*self.actions.values(), *([] if self.rewards is None else [self.rewards]), *self.state.values()]
         return len(columns[0]) if columns else 0
 
     @property
-    def terminated(self) -> bool:
-        """Whether the episode reached a terminal state. `done` is also set by a time limit."""
+    def terminated(self) -> bool | None:
+        """Whether the last row reaches a terminal state. None if only `done` says so, which a time limit sets too."""
         last = {role: bool(flags[-1]) for role, flags in self.ends.items()}
-        return last.get("terminated", last.get("done", False) and not last.get("truncated"))
+        if "terminated" in last or not last.get("done"):
+            return last.get("terminated", False)
+        return not last["truncated"] if "truncated" in last else last.get("success") or None
+
+    @property
+    def episodes(self) -> list[slice]:
+        starts = sorted(row for row in self.starts if row < self.rows)
+        return list(itertools.starmap(slice, itertools.pairwise([0, *starts, self.rows])))
+
+    def select(self, rows: slice) -> "ActionTable":
+        """Return the actions, rewards and ends of one of `episodes`."""
+        rows = slice(rows.start, None) if rows.stop == self.rows else rows  # Some columns may have one more row.
+        actions, ends = ({name: each[rows] for name, each in columns.items()} for columns in (self.actions, self.ends))
+        rewards = None if self.rewards is None else self.rewards[rows]
+        return dataclasses.replace(self, actions=actions, ends=ends, rewards=rewards)
 
 
-def read_actions(path: Path, reading: ReaderContext) -> ActionTable:
+def read_actions(path: Path, context: ReaderContext) -> ActionTable:
     """Arrays and JSON may hold columns of different lengths and single values, so they are not read as rows."""
     suffix = path.suffix.lower()
     if suffix in (".npz", ".npy"):
-        return from_columns(_read_arrays(path), tables.Table(path), reading)
+        return from_columns(_read_arrays(path), tables.Table(path), context)
     if suffix in (".json", ".jsonl", ".ndjson"):
         value = read_json_lines(path) if tables.holds_json_lines(path) else read_json(path)
-        return from_columns(_columns_of(value), tables.Table(path), reading)
-    source = tables.read_table(path, (*_USUAL_NAMES, *(reading.params.action_keys or ())), numeric=True)
+        return from_columns(_columns_of(value), tables.Table(path), context)
+    source = tables.read_table(path, (*_USUAL_NAMES, *(context.params.action_keys or ())), numeric=True)
     if not source.rows:
         raise Unreadable(path, "it has no row of numbers")
-    columns = _columns_of(source.rows)
-    if not source.has_header:
-        columns = {UNNAMED: np.hstack(list(map(Cells(columns, source).numbers, columns)))}
-    return from_columns(columns, source, reading)
+    return from_columns(_columns_of(source.rows), source, context)
 
 
-def from_columns(columns: Mapping[str, Any], source: tables.Table, reading: ReaderContext) -> ActionTable:
+def from_columns(columns: Mapping[str, Any], source: tables.Table, context: ReaderContext) -> ActionTable:
     """Assign the columns to roles by name, and account for each."""
-    return _Columns(columns, source, reading).table
+    return _Columns(columns, source, context).table
 
 
 class _Columns:
-    def __init__(self, columns: Mapping[str, Any], source: tables.Table, reading: ReaderContext) -> None:
-        self.columns, self.cells, self.reading = columns, Cells(columns, source), reading
+    def __init__(self, columns: Mapping[str, Any], source: tables.Table, context: ReaderContext) -> None:
+        names = [name for name in columns if role_of(name) != "counter"]
+        if names and all(map(str.isdecimal, names)) and not (source.has_header and context.params.action_keys):
+            columns = {UNNAMED: np.hstack(list(map(Cells(columns, source).numbers, names)))}  # They have no names.
+        self.columns, self.cells, self.context = columns, Cells(columns, source), context
         self.table = table = ActionTable(source.path, source.account, source.gaps)
         self.kinds = {name: self.cells.kind(name) for name in columns}
         self.unused = dict.fromkeys(columns, "")  # with the reason, if there is a particular one
@@ -119,14 +136,14 @@ class _Columns:
             if key in self.table.actions:
                 raise Unreadable(self.table.path, f"it has two columns named '{key}'")
             if self.kinds[name] == "words":
-                self.table.actions[key] = self.cells.classes(name, self.reading.action_words.setdefault(key, []))
+                self.table.actions[key] = self.cells.classes(name, self.context.action_words.setdefault(key, []))
             else:
                 self.table.actions[key] = self.cells.numbers(name)
             self._use(name, "actions")
 
     def _action_names(self) -> list[str]:
-        """Return `action_keys`, or else `action`, or else `action_*`, or else the columns without another role."""
-        if (keys := self.reading.params.action_keys) is not None:
+        """Return `action_keys`, or else `action`, or else `action_*`, or else the columns named as keys."""
+        if (keys := self.context.params.action_keys) is not None:
             header = tables.Table(self.table.path, list(self.columns))
             for key in keys:
                 if header.find([key]) is None:
@@ -135,31 +152,20 @@ class _Columns:
                     raise Unreadable(self.table.path, f"{problem}.{advice}")
             return [header.find([key]) or key for key in keys]
         blank = [name for name, kind in self.kinds.items() if kind == "empty" and len(self.columns[name])]
-        for name in [name for name in blank if role_of(name) in ("reward", "state", None) and not names_notes(name)]:
-            self.reading.warn(f"The column '{name}' is left out where it is empty.")
+        for name in [name for name in blank if role_of(name) in ("reward", "state")]:
+            self.context.warn(f"The column '{name}' is left out where it is empty.")
         named = self._with_role("action") + [name for name in blank if role_of(name) == "action"]
         if named := [name for name in named if name.lower() in ("action", "actions")] or named:
             return named
-        others = self._with_role(None)
-        chosen = [name for name in others if self.kinds[name] == "numbers" or self._holds_classes(name)]
-        if chosen and not any(self.kinds[name] == "numbers" or names_keys(name) for name in self.columns):
-            problem = f"'{chosen[0]}' may be a column's name or the first action"
-            raise Unreadable(self.table.path, f"{problem}. Name that column 'action' in the first line")
-        for name in others:
-            if name not in chosen and not names_notes(name):
-                self.reading.warn(f"The column '{name}' is left out as text. dataset.params.action_keys can choose it.")
-        return chosen
-
-    def _holds_classes(self, name: str) -> bool:
-        """Return whether a column of words without a role is an action: it is named like one, or full and varying."""
-        if self.kinds[name] != "words" or names_notes(name):
-            return False
-        values = self.columns[name]
-        is_tabular = all(isinstance(each, list) and len(each) == len(values) for each in self.columns.values())
-        return names_keys(name) or (is_tabular and all(values) and len(set(values)) > 1)
+        others = [name for name in self._with_role(None) if self.kinds[name] != "text" and not names_notes(name)]
+        if all(names_keys(name, self.kinds[name] == "numbers") for name in others):
+            return others
+        problem = f"{self.table.path} has no column named 'action' or 'action_*', and any of these may be one"
+        advice = "Choose with dataset.params.action_keys=[NAME,…], where [] means none, or rename them"
+        raise UserError(f"{problem}: {', '.join(others[:50])}. {advice}.")
 
     def _read_states(self) -> None:
-        """Concatenate the states. Parts such as `state.joints` are left out if there is a whole `state`."""
+        """Read the states. Parts such as `state.joints` are left out if there is a whole `state`."""
         names = self._with_role("state")
         states = {name: self.cells.numbers(name) for name in names if self.kinds[name] == "numbers"}
         for name, values in list(states.items()):
@@ -168,12 +174,11 @@ class _Columns:
                 del states[name]
                 self.unused[name] = "parts of the state"
                 if not {each.tobytes() for each in values.T} <= {each.tobytes() for each in whole.T}:
-                    self.reading.warn(f"The column '{name}' is left out as a part of the state, but its values differ.")
-        if len(set(map(len, states.values()))) > 1:
-            self.reading.warn(f"The state is left out, as the lengths of {', '.join(states)} differ.")
-            self.unused |= dict.fromkeys(states, "states of different lengths")
-        elif states:
-            self.table.vectors["state"] = np.hstack([states[self._use(name, "state")] for name in states])
+                    self.context.warn(f"The column '{name}' is left out as a part of the state, but its values differ.")
+        for name, values in states.items():
+            is_only_whole = len(states) == 1 and re.fullmatch(r"(?i)(observation.)?states?|obs(ervations?)?", name)
+            self.table.state["state" if is_only_whole else name.lower()] = values
+            self._use(name, "state")
 
     def _read_times(self) -> None:
         table = self.table
@@ -198,9 +203,11 @@ class _Columns:
         for role in END_ROLES:
             if (flags := self._scalars(role, "ends")) is not None:
                 self.table.ends[role] = flags != 0
-                if role != "success" and (np.diff(flags) < 0).any():
-                    row = (np.diff(flags) < 0).argmax() + 1
-                    self.reading.warn(f"{self.table.path} ends an episode in data row {row}, but is read as one.")
+                if role != "success":
+                    self.table.starts.update(np.flatnonzero((flags[:-1] != 0) & (flags[1:] == 0)) + 1)
+        for name in self._with_role("episode")[:1]:
+            labels = np.array(list(map(str, self.columns[self._use(name, "ends")])))
+            self.table.starts.update(np.flatnonzero((labels[1:] != labels[:-1]) & (labels[1:] != "")) + 1)
 
     def _read_text(self) -> None:
         for name in [name for name in self.unused if role_of(name) == "text"]:

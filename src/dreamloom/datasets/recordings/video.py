@@ -1,6 +1,7 @@
 """Frames from video files, chosen by their timestamps."""
 
 import re
+import zlib
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -32,11 +33,13 @@ class Timeline(NamedTuple):
 
     path: Path
     shape: tuple[int, int, int]  # upright, in square pixels
-    quarter_turns: int
+    orientation: tuple[bool, int, int]  # whether to transpose a frame, then the step along its rows and its columns
     codec: str
     stamps: np.ndarray  # each frame's time in `unit` seconds, ascending
     unit: float
     stamped: bool  # false where frames have no times of their own and are counted instead
+    checksums: np.ndarray  # of each frame's packet
+    is_depth: bool  # one channel of more than 8 bits
 
     @property
     def times(self) -> np.ndarray:
@@ -75,8 +78,8 @@ class Videos:
                 self._timelines[path] = _probe(path, container)
         return self._timelines[path]
 
-    def camera(self, name: str, timeline: Timeline, numbers: np.ndarray) -> Camera:
-        """Return a camera of the frames with these indices, which must not decrease."""
+    def camera(self, name: str, timeline: Timeline, numbers: np.ndarray, span: slice = slice(None)) -> Camera:
+        """Return a camera of the frames with these indices, which must not decrease. `span` is the episode's frames."""
 
         def frames(size: Size) -> Iterator[np.ndarray]:
             decoder = self._decoders.pop(name, None)
@@ -89,39 +92,52 @@ class Videos:
                         self._decoders[name] = decoder
                     yield picture
 
-        return Camera(timeline.shape, frames)
+        return Camera(timeline.shape, frames, digest=timeline.checksums[span].tobytes())
 
 
 class _Decoder:
     """Decodes one video, forward only. The file is closed when the decoder is deleted."""
 
     def __init__(self, timeline: Timeline) -> None:
-        self.timeline, self.number, self._frame = timeline, -1, None
+        self.timeline, self.number, self._is_corrupt = timeline, -1, False
         self._container, self._scaler = _open(timeline.path), VideoReformatter()
         self._stream = _video_stream(timeline.path, self._container)
         self._stream.thread_type = "AUTO"
-        self._frames = self._container.decode(self._stream)
+        self._stream.codec_context.options = {"err_detect": "crccheck+bitstream+buffer+explode"}
+        self._frames = self._decode()
 
     def __del__(self) -> None:
         if hasattr(self, "_container"):  # PyAV's reference cycles would keep it open until garbage collection.
             self._container.close()
 
     def picture(self, number: int, size: Size) -> np.ndarray:
+        """Return an upright frame. A corrupt or lost frame also spoils the frames after it, up to the next keyframe."""
         timeline, stamps = self.timeline, self.timeline.stamps
         if timeline.stamped and number - self.number > SEEK_FRAMES and "mov" in self._container.format.name:
             self._container.seek(int(stamps[number - SEEK_FRAMES // 10]), stream=self._stream)
-            self._frames = self._container.decode(self._stream)
-        while self.number < number:
-            frame = self._frame = next(self._frames, None)
-            if frame is None:
-                raise Unreadable(timeline.path, f"it is cut or damaged at frame {self.number + 1} of {len(stamps)}")
+            self._frames = self._decode()
+        while self.number < number and (frame := next(self._frames, None)):
             check_size(timeline.path, frame.height, frame.width)
-            known = timeline.stamped and frame.pts is not None
-            self.number = int(stamps.searchsorted(frame.pts, "right")) - 1 if known else self.number + 1
-        height, width = size[::-1] if timeline.quarter_turns % 2 else size
-        assert self._frame is not None
+            self._frame, expected, known = frame, self.number + 1, timeline.stamped and frame.pts is not None
+            self.number = int(stamps.searchsorted(frame.pts, "right")) - 1 if known else expected
+            self._is_corrupt = frame.is_corrupt or (
+                not frame.key_frame and (self._is_corrupt or self.number > expected)
+            )
+        if self.number != number or self._is_corrupt:
+            raise Unreadable(timeline.path, f"it is cut or damaged at frame {number + 1} of {len(stamps)}")
+        transposed, rows, columns = timeline.orientation
+        height, width = size[::-1] if transposed else size
         picture = self._scaler.reformat(self._frame, width, height, "rgb24", interpolation="AREA").to_ndarray()
-        return np.rot90(picture, timeline.quarter_turns) if timeline.quarter_turns else picture
+        return (picture.swapaxes(0, 1) if transposed else picture)[::rows, ::columns]
+
+    def _decode(self) -> Iterator[av.VideoFrame]:
+        """Yield the frames that can be decoded. Only timestamps can show which are missing."""
+        for packet in self._container.demux(self._stream):
+            try:
+                yield from packet.decode()
+            except av.InvalidDataError:
+                if not self.timeline.stamped:
+                    raise
 
 
 def is_video(path: Path) -> bool:
@@ -147,29 +163,41 @@ def _video_stream(path: Path, container: Any) -> Any:
 
 
 def _probe(path: Path, container: Any) -> Timeline:
-    stream, first, stamps, packets = _video_stream(path, container), None, [], 0
+    stream, first, stamps, checksums, packets = _video_stream(path, container), None, [], [], 0
     if not stream.width:
         raise Unreadable(path, f"its frames are damaged, or have a side above the limit of {LONGEST_SIDE}")
     check_size(path, stream.height, stream.width)
     stream.codec_context.thread_count = 1
     for packet in container.demux(stream):
-        if first is None:  # The rotation is available only on a decoded frame.
+        if packet.is_corrupt:
+            raise Unreadable(path, f"it is cut or damaged at frame {packets + 1}")
+        if first is None:  # The display matrix is available only on a decoded frame.
             first = next(iter(packet.decode()), None)
-        if packet.size and not packet.is_corrupt:
-            packets += 1
-            stamps += [] if packet.is_discard else [packet.pts]
+        packets += bool(packet.size)
+        if packet.size and not packet.is_discard:
+            stamps.append(packet.pts)
+            checksums.append(zlib.crc32(packet))
     if first is None or len(stamps) < 2:
         raise Unreadable(path, "it has fewer than two frames")
     # An AVI has decoding times, not presentation times.
     stamped = None not in stamps and len(set(stamps)) == len(stamps) and container.format.name != "avi"
     unit = float(stream.time_base if stamped else 1 / (stream.average_rate or stream.guessed_rate or Fraction(25)))
-    turns, width = round(first.rotation / 90) % 4, round(first.width * (stream.sample_aspect_ratio or 1))
+    orientation, width = _orientation(first), round(first.width * (stream.sample_aspect_ratio or 1))
     check_size(path, first.height, width)
-    shape = (width, first.height, 3) if turns % 2 else (first.height, width, 3)
-    ordered = np.sort(stamps) if stamped else np.arange(len(stamps))
-    timeline = Timeline(path, shape, turns, stream.codec_context.codec.canonical_name, ordered, unit, stamped)
+    shape = (width, first.height, 3) if orientation[0] else (first.height, width, 3)
+    ordered, codec = np.sort(stamps) if stamped else np.arange(len(stamps)), stream.codec_context.codec.canonical_name
+    is_depth = [each.bits > 8 for each in first.format.components] == [True]
+    timeline = Timeline(path, shape, orientation, codec, ordered, unit, stamped, np.array(checksums, "<u4"), is_depth)
     _check_complete(timeline, container, stream, packets)
     return timeline
+
+
+def _orientation(frame: av.VideoFrame) -> tuple[bool, int, int]:
+    """Read the display matrix, by which a player shows the pixel (x, y) at (ax + cy, bx + dy)."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
+    down, across = (b, c) if abs(b) > abs(a) else (d, a)
+    return abs(b) > abs(a), -1 if down < 0 else 1, -1 if across < 0 else 1
 
 
 def _check_complete(timeline: Timeline, container: Any, stream: Any, packets: int) -> None:
