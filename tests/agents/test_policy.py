@@ -9,7 +9,7 @@ from toys import Counting
 from dreamloom.agents.algorithms.losses import actor_critic_loss, clip_bootstrap_values, lambda_returns
 from dreamloom.agents.policies.actor import select_action
 from dreamloom.agents.policies.actor_critic import ActorCritic
-from dreamloom.agents.policies.cores import FrameStack, Lstm
+from dreamloom.agents.policies.layers import FrameStack, Lstm
 from dreamloom.agents.rollout import Trajectory, burn_in, rollout
 from dreamloom.config.schema import AgentConfig
 from dreamloom.core.batched import LATENT, Start

@@ -9,7 +9,7 @@ from dreamloom.api import models_of_runs
 from dreamloom.config.layers import parse_overrides
 from dreamloom.images.job import ImageJob
 from dreamloom.models.rae.decoder import VitDecoder
-from dreamloom.nn.rms_norm import rms_norm
+from dreamloom.nn.transformer import rms_norm
 from dreamloom.training.job import Request
 
 

@@ -17,8 +17,8 @@ from dreamloom.config.defaults import SUCCESSIONS
 from dreamloom.core.interfaces import WorldModel
 from dreamloom.data import cache
 from dreamloom.models.joint.camera import shifted
+from dreamloom.models.joint.fields import KNEE
 from dreamloom.models.joint.model import JointWorldModel
-from dreamloom.models.joint.plain import KNEE
 
 EVERY_KIND = spaces.Dict(
     arm=spaces.Box(-2, 2, (3,)),

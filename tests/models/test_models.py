@@ -8,8 +8,8 @@ from dreamloom.core.batched import LATENT
 from dreamloom.core.interfaces import Prediction
 from dreamloom.core.spec import Field
 from dreamloom.nn.blocks import RunningMoments
+from dreamloom.nn.outcomes import TwoHot
 from dreamloom.nn.sprites import POSITION_RANGE, SpriteCodec
-from dreamloom.nn.two_hot import TwoHot
 
 
 def test_a_sprite_moves_by_as_many_pixels_as_its_position_says():

@@ -6,7 +6,7 @@ import torch
 from dreamloom.models.screen import packing
 from dreamloom.models.screen.latent import ScreenLayout
 from dreamloom.models.screen.scenery import Causes, SceneryDynamics, summarise
-from dreamloom.models.screen.scrolling import SHIFTS, scrolling
+from dreamloom.models.screen.tiles import SHIFTS, scrolling
 
 
 def noise(*shape):

@@ -24,8 +24,7 @@ from dreamloom.models.screen.latent import CHANNELS, LOOK, POSITION, SOURCE
 from dreamloom.models.screen.model import ScreenWorldModel
 from dreamloom.models.screen.regions import CODES, COLOUR, find_regions
 from dreamloom.models.screen.scenery import summarise
-from dreamloom.models.screen.tracking import MAX_HIDDEN, advance, match
-from dreamloom.models.screen.tracks import HIDDEN, LAST_MOVE, TRACK
+from dreamloom.models.screen.tracks import HIDDEN, LAST_MOVE, MAX_HIDDEN, TRACK, advance, match
 
 SPEC = Spec({"screen": Field("image", (44, 52, 3))}, Field("discrete", (1,), (3,)))
 

@@ -22,9 +22,9 @@ from dreamloom.config.defaults import SUCCESSIONS
 from dreamloom.config.layers import parse_overrides
 from dreamloom.config.resolve import resolve
 from dreamloom.core.batched import real_key
-from dreamloom.models.warp.augmentation import Augmentation
 from dreamloom.models.warp.model import WarpWorldModel
-from dreamloom.models.warp.motion import optical_flow, scaled, shrunk, warp
+from dreamloom.models.warp.renderer import Augmentation, optical_flow
+from dreamloom.nn.pixels import scaled, shrunk, warp
 
 
 def texture(random, size):

@@ -23,7 +23,7 @@ from dreamloom.data.replay import ReplayBuffer
 from dreamloom.data.store import EpisodeStore
 from dreamloom.datasets.images.decode import CorruptError, decode_picture
 from dreamloom.envs import layout
-from dreamloom.models.warp.latent_actions import LatentActionModel
+from dreamloom.models.latent_actions import LatentActionModel
 from dreamloom.nn.pretrained.features import Features
 from dreamloom.nn.pretrained.vision import as_floats
 from dreamloom.report.formatting import percent

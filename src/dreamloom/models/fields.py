@@ -8,14 +8,11 @@ from dreamloom.nn.blocks import masked_mean
 
 
 class VectorCodec(nn.Module):
-    mean: Tensor
-    std: Tensor
-
     def __init__(self, field: Field) -> None:
         super().__init__()
         self.size = field.width
-        self.register_buffer("mean", torch.zeros(self.size))
-        self.register_buffer("std", torch.ones(self.size))
+        self.mean = nn.Buffer(torch.zeros(self.size))
+        self.std = nn.Buffer(torch.ones(self.size))
 
     def calibrate(self, values: Tensor, mask: Tensor | None) -> None:
         mask = torch.ones_like(values, dtype=torch.bool) if mask is None else mask

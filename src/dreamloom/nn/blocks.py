@@ -22,23 +22,8 @@ def zeroed(layer: Layer) -> Layer:
     return layer
 
 
-class ResidualBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.branch = nn.Sequential(nn.GroupNorm(1, inputs), nn.SiLU(), nn.Conv2d(inputs, outputs, 3, padding=1))
-        self.skip = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.skip(x) + self.branch(x)
-
-
 class RunningMoments(nn.Module):
     """Standardises each feature by a running mean and std, in which the nth batch has weight max(1 / n, `rate`)."""
-
-    mean: Tensor
-    variance: Tensor
-    std: Tensor
-    count: Tensor
 
     def __init__(
         self, shape: tuple[int, ...], rate: float, averaged_in_ema: bool = False, shared_floor: bool = True
@@ -46,16 +31,16 @@ class RunningMoments(nn.Module):
         """`shared_floor` suits features in one unit: it keeps each std above 1% of their mean std."""
         super().__init__()
         self.rate, self.averaged_in_ema, self.shared_floor = rate, averaged_in_ema, shared_floor
-        self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("variance", torch.ones(shape))
-        self.register_buffer("std", torch.ones(shape))
-        self.register_buffer("count", torch.zeros(()))
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.variance = nn.Buffer(torch.ones(shape))
+        self.std = nn.Buffer(torch.ones(shape))
+        self.count = nn.Buffer(torch.zeros(()))
 
     @torch.no_grad()
     def update(self, x: Tensor) -> None:
         """Add a batch to the statistics. The buffers change in place, as CUDA graphs require."""
         x = x.reshape(-1, *self.mean.shape).float()
-        self.count += 1
+        self.count.add_(1)
         weight = self.count.reciprocal().clamp(min=self.rate)
         mean = x.mean(0)
         between = (1 - weight) * (mean - self.mean).square()

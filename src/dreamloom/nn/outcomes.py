@@ -1,12 +1,60 @@
-"""A world model's reward and termination head."""
+"""A world model's reward and termination head, with DreamerV3's two-hot regression for rewards of unknown scale."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.core.batched import Metrics
 from dreamloom.core.interfaces import Batch
 from dreamloom.nn.blocks import mlp
-from dreamloom.nn.two_hot import TwoHot
+from dreamloom.nn.distributions import MultiCategorical
+
+
+def split_between(bins: Tensor, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Return the indices of the two bins around each x and their weights, stacked along `dim`."""
+    x = x.clamp(bins[0], bins[-1]).contiguous()
+    above = torch.bucketize(x, bins).clamp(1, len(bins) - 1)
+    share = (x - bins[above - 1]) / (bins[above] - bins[above - 1])
+    return torch.stack([above - 1, above], dim), torch.stack([1 - share, share], dim)
+
+
+class TwoHot(nn.Module):
+    """Encodes a target as weights on the two bins around it, so that the expected bin equals the expected target.
+
+    Bins lie at ±(2ᵘ − 1) units for evenly spaced u. The unit is the mean magnitude of the first nonzero targets, which
+    makes learning the same at any scale, and puts sign-clipped targets exactly on bins.
+    """
+
+    def __init__(self, octaves: int = 12, per_octave: int = 2) -> None:
+        super().__init__()
+        u = torch.arange(-octaves * per_octave, octaves * per_octave + 1) / per_octave
+        self.bins = nn.Buffer(u.sign() * (2 ** u.abs() - 1))
+        self.unit = nn.Buffer(torch.zeros(()))
+        self.seen = nn.Buffer(torch.zeros(len(u), dtype=torch.bool))
+
+    @property
+    def size(self) -> int:
+        return len(self.bins)
+
+    def loss(self, logits: Tensor, target: Tensor) -> Tensor:
+        """Return each target's cross-entropy. In training, also sets `unit` once and marks the used bins in `seen`."""
+        if self.training:
+            typical = target.abs().sum() / target.count_nonzero().clamp(min=1)
+            self.unit.copy_(self.unit.where(self.unit > 0, typical))
+        pair, weights = split_between(self.bins, target / self.unit.where(self.unit > 0, 1.0), -1)
+        if self.training:
+            self.seen.logical_or_(torch.zeros_like(self.bins).index_add(0, pair.flatten(), weights.flatten()) > 0)
+        return -(F.log_softmax(logits.float(), -1).gather(-1, pair) * weights).sum(-1)
+
+    def mean(self, logits: Tensor) -> Tensor:
+        """Return the expectation over the `seen` bins. A probability of 1e-5 on a far bin would dominate it."""
+        return (F.softmax(logits.float().masked_fill(~self.seen, -1e4), -1) * (self.bins * self.unit)).sum(-1)
+
+    def sample(self, logits: Tensor) -> Tensor:
+        """Sample a bin if all targets so far lay on bins, as 0 and ±1 do. Else return the mean, to avoid rounding."""
+        index = MultiCategorical(logits.float().masked_fill(~self.seen, -1e4), (self.size,)).sample()[..., 0]
+        between_bins = (self.seen[1:] & self.seen[:-1]).any()
+        return self.mean(logits).where(between_bins, self.bins[index] * self.unit)
 
 
 class RewardTerminationHead(nn.Module):

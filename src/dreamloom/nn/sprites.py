@@ -21,11 +21,6 @@ class SpriteCodec(nn.Module):
     standardised differences from the background, [B, H, W, C], with H and W divisible by `CELL`.
     """
 
-    grid: Tensor
-    offsets: Tensor
-    middle: Tensor
-    last: Tensor
-
     def __init__(self, shape: tuple[int, int, int], sprites: int, code: int, side: int) -> None:
         super().__init__()
         height, width, colours = self.shape = shape
@@ -51,9 +46,10 @@ class SpriteCodec(nn.Module):
         self.half_extent = (max(height, width) - CELL) / 2  # pixels from the centre to grid coordinate 1
         self.row_stride = (width + side) * colours  # the row stride of the image, padded by half a window on each side
         offsets = torch.arange(side + 1)[:, None] * self.row_stride + torch.arange((side + 1) * colours)
-        grid = (cells - last / 2) / self.half_extent
-        for name, value in {"grid": grid, "offsets": offsets.flatten(), "middle": last / 2, "last": last}.items():
-            self.register_buffer(name, value, persistent=False)
+        self.grid = nn.Buffer((cells - last / 2) / self.half_extent, persistent=False)
+        self.offsets = nn.Buffer(offsets.flatten(), persistent=False)
+        self.middle = nn.Buffer(last / 2, persistent=False)
+        self.last = nn.Buffer(last, persistent=False)
 
     def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Return latents [B, sprites, 2 + code] and the mean spatial variance of the attention."""

@@ -1,6 +1,7 @@
 """Transformer blocks and position encodings for grids of tokens."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,10 +9,11 @@ from torch import Tensor, nn
 
 from dreamloom.core.errors import UserError
 from dreamloom.nn.blocks import mlp, zeroed
-from dreamloom.nn.rms_norm import rms_norm
 
 Rotation = tuple[Tensor, Tensor]
 TIME_FREQUENCIES = 32
+
+RMS_EPS = 1e-6
 
 
 def check_heads(width: int, heads: int, key: str, multiple: int = 1) -> None:
@@ -36,37 +38,17 @@ def sincos_positions(grid: tuple[int, int], width: int) -> Tensor:
 class Rope(nn.Module):
     """2-D rotary position embedding (RoPE): half of a head's channel pairs rotate by column, and half by row."""
 
-    angles: Tensor
-
     def __init__(self, grid: tuple[int, int], head_width: int, period: float = 100.0) -> None:
         super().__init__()
-        self.register_buffer("angles", torch.cat(_grid_angles(grid, head_width // 4, period), 1), persistent=False)
+        self.angles = nn.Buffer(torch.cat(_grid_angles(grid, head_width // 4, period), 1), persistent=False)
 
     def forward(self, tokens: int) -> Rotation:
         """Return the rotation of `tokens` tokens. Those after the grid have no position and are not rotated."""
-        return _rotation(F.pad(self.angles, (0, 0, 0, tokens - len(self.angles))))
+        return rotation_by(F.pad(self.angles, (0, 0, 0, tokens - len(self.angles))))
 
 
-class VideoRope(nn.Module):
-    """3-D RoPE: a quarter of a head's channel pairs each rotate by row, column and frame, and a quarter do not."""
-
-    angles: Tensor
-    frame_angles: Tensor
-
-    def __init__(self, cells: Tensor, head_width: int) -> None:
-        """`cells` [M, 2] has each token's row and column."""
-        super().__init__()
-        count = head_width // 8
-        frequencies = 20.0 ** -(torch.arange(count) / count)
-        self.register_buffer("angles", F.pad((cells[..., None] * frequencies).flatten(1), (0, 2 * count)), False)
-        self.register_buffer("frame_angles", F.pad(frequencies, (2 * count, count)), False)
-
-    def forward(self, frames: int) -> Rotation:
-        times = torch.arange(frames, device=self.frame_angles.device)[:, None, None]
-        return _rotation((self.angles + times * self.frame_angles).flatten(0, 1))
-
-
-def _rotation(angles: Tensor) -> Rotation:
+def rotation_by(angles: Tensor) -> Rotation:
+    """Return the cosines and signed sines that rotate channel pairs by `angles` [N, C / 2]."""
     cos, sin = angles[:, None].cos(), angles[:, None].sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
@@ -164,7 +146,9 @@ class Modulation(nn.Module):
         return torch.addcmul(shift, self.norm(x), 1 + scale), *gate
 
 
-class _Modulated(nn.Module):
+class ModulatedBlock(nn.Module):
+    """A transformer block whose attention and MLP are each modulated by a condition (adaLN-Zero)."""
+
     def __init__(self, width: int, heads: int, mlp_ratio: float, condition_width: int) -> None:
         super().__init__()
         self.attention, self.mlp = Attention(width, heads, qk_norm=True), SwiGlu(width, mlp_ratio)
@@ -174,39 +158,56 @@ class _Modulated(nn.Module):
         normed, gate = self.before_mlp(x, condition)
         return torch.addcmul(x, gate, self.mlp(normed))
 
-
-class ModulatedBlock(_Modulated):
     def forward(self, x: Tensor, condition: Tensor, rotation: Rotation, mask: Tensor | None = None) -> Tensor:
         normed, gate = self.before_attention(x, condition)
         return self._with_mlp(torch.addcmul(x, gate, self.attention(normed, rotation, mask)), condition)
 
 
-class CausalBlock(_Modulated):
-    """An adaLN block over frames [B, T, M, C] with conditions [B, T, 1, C] and a key-value cache of earlier frames."""
-
-    def forward(
-        self, x: Tensor, condition: Tensor, rotation: Rotation, mask: Tensor, cache: Tensor | None
-    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """Return the output, and all keys and values. Keys are cached before RoPE, so positions can restart at 0."""
-        normed, gate = self.before_attention(x, condition)
-        query, key, value = self.attention.project(normed.flatten(1, 2))
-        if cache is not None:
-            key, value = torch.cat([cache[:, 0], key], 1), torch.cat([cache[:, 1], value], 1)
-        attended = self.attention.attend(query, key, value, rotation, mask).view_as(x)
-        return self._with_mlp(torch.addcmul(x, gate, attended), condition), (key, value)
-
-
 class TimeTokens(nn.Module):
-    frequencies: Tensor
-
     def __init__(self, width: int, count: int) -> None:
         super().__init__()
         self.embed = nn.Sequential(mlp(2 * TIME_FREQUENCIES, width, 1), nn.Linear(width, width))
         self.offsets = nn.Parameter(0.1 * torch.randn(1, count, width)) if count else 0.0
-        self.register_buffer("frequencies", torch.logspace(0, math.log10(200), TIME_FREQUENCIES), persistent=False)
+        self.frequencies = nn.Buffer(torch.logspace(0, math.log10(200), TIME_FREQUENCIES), persistent=False)
 
     def forward(self, t: Tensor) -> tuple[Tensor, Tensor]:
         """Return the embedding [..., 1, C] of t [..., 1, 1], and its tokens."""
         angles = t * self.frequencies
         embedded = self.embed(torch.cat([angles.sin(), angles.cos()], -1))
         return embedded, embedded + self.offsets
+
+
+def rms_norm(x: Tensor, gain: Tensor | None = None) -> Tensor:
+    """Return gain · x / √(mean(x²) + 1e-6) over the last dimension. `gain` is [C]."""
+    if x.is_cpu and x.requires_grad and x.dtype == torch.float32 and not torch.compiler.is_compiling():
+        return _RmsNorm.apply(x, gain)
+    normed = (
+        x * _inverse_rms(x) if x.is_cpu else F.rms_norm(x, x.shape[-1:], eps=RMS_EPS)
+    )  # The CPU has no fused kernel.
+    return normed if gain is None else normed * gain
+
+
+def _inverse_rms(x: Tensor) -> Tensor:
+    return (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1] + RMS_EPS).rsqrt()
+
+
+class _RmsNorm(torch.autograd.Function):
+    """RMSNorm with a backward pass for the CPU that reads its tensors fewer times than autograd's."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor | None) -> Tensor:
+        scale = _inverse_rms(x)
+        ctx.save_for_backward(x, scale, gain)
+        return x * scale if gain is None else (x * scale).mul_(gain)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Run LayerNorm's fused kernel with a mean of 0, and add back its centring term scale · mean(gain · grad)."""
+        x, scale, gain = ctx.saved_tensors
+        grad, wanted = grad.contiguous(), [True, gain is not None, False]
+        x_grad, gain_grad, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, x.shape[-1:], torch.zeros_like(scale), scale.contiguous(), gain, None, wanted
+        )
+        total = grad.sum(-1, keepdim=True) if gain is None else torch.mv(grad.flatten(0, -2), gain).view(scale.shape)
+        return x_grad.add_(total * scale, alpha=1 / x.shape[-1]), gain_grad

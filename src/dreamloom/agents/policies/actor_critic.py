@@ -1,19 +1,19 @@
 """The actor and critic networks. Their loss is in `losses`."""
 
+import math
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from dreamloom.agents.policies.cores import FrameStack, Lstm
-from dreamloom.agents.policies.encoders import LatentEncoder, PixelEncoder
+from dreamloom.agents.policies.layers import FrameStack, Lstm, PixelEncoder
 from dreamloom.config.typed import Count, Length
-from dreamloom.core.batched import Observation
+from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Spec
 from dreamloom.models.objects.latent import ObjectStack
-from dreamloom.nn.action_heads import ActionHead
 from dreamloom.nn.blocks import RunningMoments, mlp, zeroed
+from dreamloom.nn.heads import ActionHead
 
 
 class ActorCritic(nn.Module):
@@ -38,9 +38,10 @@ class ActorCritic(nn.Module):
         if not conv_channels:
             raise UserError("policy.params.conv_channels must have at least one entry.")
         self.reads_latents = input == "latent"
-        self.encoder = LatentEncoder(latent_shape) if self.reads_latents else PixelEncoder(spec, conv_channels, width)
+        self.encoder = None if self.reads_latents else PixelEncoder(spec, conv_channels, width)
+        features = self.encoder.size if self.encoder else math.prod(latent_shape)
         objects &= self.reads_latents
-        self.stack = ObjectStack(latent_shape, frames) if objects else FrameStack(self.encoder.size, frames)
+        self.stack = ObjectStack(latent_shape, frames) if objects else FrameStack(features, frames)
         self.inputs = None if objects else RunningMoments((self.stack.size,), rate=0.01, averaged_in_ema=True)
         self.lstm = Lstm(self.stack.size, width) if core == "lstm" else None
         size = (self.lstm or self.stack).size
@@ -55,7 +56,8 @@ class ActorCritic(nn.Module):
 
     def forward(self, observation: Observation, state: Tensor) -> tuple[Tensor, Tensor]:
         """Return the hidden features that `distribution` and `value` read, and the next state."""
-        stacked, recent = self.stack(self.encoder(observation).float(), state[:, : self.stack.state_size])
+        features = self.encoder(observation) if self.encoder else observation[LATENT].flatten(1)
+        stacked, recent = self.stack(features.float(), state[:, : self.stack.state_size])
         stacked = self.inputs(stacked) if self.inputs else stacked
         if self.lstm is None:
             return stacked, recent

@@ -1,15 +1,15 @@
 """A policy that generates chunks of actions by flow matching, as in Diffusion Policy and π0."""
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.agents.policies.cores import FrameStack
-from dreamloom.agents.policies.encoders import LatentEncoder
+from dreamloom.agents.policies.layers import FrameStack
 from dreamloom.config.typed import Count, Length
-from dreamloom.core.batched import Observation, Start, rows_where
+from dreamloom.core.batched import LATENT, Observation, Start, rows_where
 from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Spec
 from dreamloom.nn.blocks import RunningMoments, masked_mean, mlp, zeroed
@@ -45,8 +45,7 @@ class FlowPolicy(nn.Module):
             raise UserError(f"policy.params.executed ({executed}) must be at most policy.params.chunk ({chunk}).")
         self.action, self.chunk, self.executed, self.frames = spec.action, chunk, executed, frames
         self.flow = Flow(t_eps=0.5, pure_noise_share=0.1, num_steps=steps)
-        self.encoder = LatentEncoder(latent_shape)
-        self.stack, size = FrameStack(self.encoder.size, frames), chunk * spec.action.width
+        self.stack, size = FrameStack(math.prod(latent_shape), frames), chunk * spec.action.width
         self.inputs, self.residuals, self.returns = (
             RunningMoments(shape, rate=0.01, averaged_in_ema=True) for shape in ((self.stack.size,), (size,), ())
         )
@@ -63,7 +62,7 @@ class FlowPolicy(nn.Module):
 
     def forward(self, observation: Observation, state: Tensor, noisy: bool = False) -> tuple[Tensor, Tensor]:
         """Return the features followed by the action, and the next state. Unless `noisy`, the flow starts at zero."""
-        features, recent = self.stack(self.encoder(observation).float(), state[:, : self.stack.state_size])
+        features, recent = self.stack(observation[LATENT].flatten(1).float(), state[:, : self.stack.state_size])
         queue = state[:, self.stack.state_size :].unflatten(1, (self.executed, -1))
         new = F.pad(self.generate(features, noisy)[:, : self.executed], (1, 0), value=1.0)
         queue = rows_where(queue[:, 0, 0] > 0, queue, new)
@@ -81,8 +80,7 @@ class FlowPolicy(nn.Module):
         """Return the frame stack's output at the last of a world model's recent frames."""
         state = self.initial_state(len(history.mask))[:, : self.stack.state_size]
         for t in range(history.mask.shape[1])[-self.frames :]:
-            latent = self.encoder({key: frames[:, t] for key, frames in history.frames.items()})
-            features, advanced = self.stack(latent.float(), state)
+            features, advanced = self.stack(history.frames[LATENT][:, t].flatten(1).float(), state)
             state = rows_where(history.mask[:, t], advanced, state)
         return features
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from dreamloom.config.typed import Count, Fraction, Length
 from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.spec import Spec
-from dreamloom.nn.action_heads import ActionHead
 from dreamloom.nn.blocks import mlp, zeroed
+from dreamloom.nn.heads import ActionHead
 
 CRITICS = 2
 VALUE_GAIN = 10.0  # Values reach 1 / (1 − γ) reward units, which a plain output layer would take long to grow to.
@@ -39,7 +39,6 @@ class SoftActorCritic(nn.Module):
     """An actor, twin action-value critics and the entropy's temperature. Critics count in units of `reward_scale`."""
 
     reads_latents, trained_by = True, "off_policy"
-    reward_scale: Tensor
 
     def __init__(
         self,
@@ -59,7 +58,7 @@ class SoftActorCritic(nn.Module):
         inputs, outputs = (size, 1 + spec.action.width) if spec.action.classes else (size + spec.action.width, 1)
         self.critic = Critics(inputs, width, depth, outputs)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(0.1)))
-        self.register_buffer("reward_scale", torch.ones(()))
+        self.reward_scale = nn.Buffer(torch.ones(()))
 
     def initial_state(self, batch: int) -> Tensor:
         return torch.zeros(batch, 0, device=self.reward_scale.device)

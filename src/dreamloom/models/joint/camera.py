@@ -42,15 +42,11 @@ class Renorm(nn.Module):
     A batch holds few sequences, so its own statistics would shift each code by about a third of its spread.
     """
 
-    mean: Tensor
-    variance: Tensor
-    count: Tensor
-
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("variance", torch.ones(size))
-        self.register_buffer("count", torch.zeros(()))
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.variance = nn.Buffer(torch.ones(size))
+        self.count = nn.Buffer(torch.zeros(()))
 
     def forward(self, x: Tensor, update: bool) -> Tensor:
         if not update:
@@ -58,7 +54,7 @@ class Renorm(nn.Module):
         mean = x.mean(0)
         variance = (x - mean).square().mean(0) + 1e-6
         with torch.no_grad():
-            self.count += 1
+            self.count.add_(1)
             weight = (3 / (self.count + 2)).clamp(min=0.1)
             self.mean.lerp_(mean, weight)
             self.variance.lerp_((x - self.mean).square().mean(0), weight)
@@ -74,12 +70,6 @@ class Camera(nn.Module):
     where a predicted code blurs, so they draw the frame if their positions explain nearly as much of it as the code.
     """
 
-    background: Tensor
-    variance: Tensor
-    count: Tensor
-    code_error: Tensor
-    drawing_error: Tensor
-
     def __init__(
         self, fields: dict[str, Field], image_size: int, size: int, channels: int, sprites: int, shift: int
     ) -> None:
@@ -92,9 +82,9 @@ class Camera(nn.Module):
         self.grid = (self.sides[0] // PATCH, self.sides[1] // PATCH)
         cells, values = (self.sides[0] // STRIDE, self.sides[1] // STRIDE, 2 * channels), (self.colours + 1) * PATCH**2
         self.frame_size, self.summary_size = math.prod(self.sides), THUMBNAIL**2 * self.colours
-        self.register_buffer("background", torch.zeros(*self.grid, values))
-        self.register_buffer("variance", torch.ones(2))  # of the frames and of their changes
-        self.register_buffer("count", torch.zeros(()))
+        self.background = nn.Buffer(torch.zeros(*self.grid, values))
+        self.variance = nn.Buffer(torch.ones(2))  # of the frames and of their changes
+        self.count = nn.Buffer(torch.zeros(()))
         self.encoder = nn.Sequential(
             *(nn.Linear(values, channels), nn.ReLU(inplace=True)),
             *(Resample(channels, channels), nn.ReLU(inplace=True)),
@@ -114,8 +104,8 @@ class Camera(nn.Module):
         self.sprites = SpriteCodec((height, width, self.colours), sprites, SPRITE_CODE, side) if sprites else None
         if sprites:
             self.appearance = nn.Sequential(mlp(2 * sprites, 64, 2), zeroed(nn.Linear(64, SPRITE_CODE * sprites)))
-        for name in ("code_error", "drawing_error"):  # running means, relative to the variance
-            self.register_buffer(name, torch.ones(()))
+        self.code_error = nn.Buffer(torch.ones(()))  # running means, relative to the variance
+        self.drawing_error = nn.Buffer(torch.ones(()))
 
     def read(self, observation: Observation) -> Tensor:
         """Return the frames as patches [..., H / 4, W / 4, C, 16], at the modelled size."""
@@ -206,7 +196,7 @@ class Camera(nn.Module):
         return torch.cat([frames.expand(self.colours * PATCH**2), changes.expand(PATCH**2)]).sqrt()
 
     def _update(self, values: Tensor) -> None:
-        self.count += 1
+        self.count.add_(1)
         weight, values = self.count.reciprocal().clamp(min=RATE), values[:: max(len(values) // 16, 1)]
         # Unlike a mean, a median has no trace of moving objects.
         self.background.lerp_(values.sort(0).values[len(values) // 2], weight)

@@ -18,9 +18,6 @@ from dreamloom.nn.sprites import CELL, SpriteCodec
 class _Camera(nn.Module):
     """A sprite codec for one camera. It runs at `image_size` or below, and decodes to the camera's own size."""
 
-    background: Tensor
-    scale: Tensor
-
     def __init__(self, field: Field, image_size: int, sprites: int, code: int, sprite_size: float) -> None:
         super().__init__()
         self.field = field
@@ -29,8 +26,8 @@ class _Camera(nn.Module):
         side = 2 * max(round(sprite_size * max(height, width) / 2), 1)
         self.codec = SpriteCodec((height, width, field.shape[2]), sprites, code, side)
         self.size = self.codec.size
-        self.register_buffer("background", torch.zeros(self.codec.shape))
-        self.register_buffer("scale", torch.tensor(64.0))
+        self.background = nn.Buffer(torch.zeros(self.codec.shape))
+        self.scale = nn.Buffer(torch.tensor(64.0))
 
     def calibrate(self, frames: Tensor, real: Tensor | None) -> None:
         """Estimate the background as the per-pixel median, which unlike the mean has no trace of moving objects."""
@@ -62,8 +59,6 @@ class _Camera(nn.Module):
 class SmallAutoencoder(nn.Module):
     """Encodes cameras as sprites, standardises vectors and one-hot encodes discrete values. Only cameras train."""
 
-    calibrated: Tensor
-
     def __init__(
         self,
         spec: Spec,
@@ -89,7 +84,7 @@ class SmallAutoencoder(nn.Module):
             key: FieldSlice(start, part.size) for start, (key, part) in zip(starts, self.parts.items(), strict=False)
         }
         self.layout = LatentLayout(spec, self.latent_shape, parts)
-        self.register_buffer("calibrated", torch.tensor(False))
+        self.calibrated = nn.Buffer(torch.tensor(False))
 
     @torch.no_grad()
     def calibrate(self, sample: Observation) -> None:

@@ -10,12 +10,13 @@ from dreamloom.core.batched import Metrics
 from dreamloom.core.interfaces import Batch, Prediction
 from dreamloom.core.spec import Spec
 from dreamloom.nn.blocks import RunningMoments, mlp
-from dreamloom.nn.ensemble import Ensemble
 from dreamloom.nn.flow import Flow, Network
 from dreamloom.nn.outcomes import RewardTerminationHead
 
 # Scales the action inputs, whose effect would otherwise be learnt slowly among hundreds of latent inputs.
 ACTION_GAIN = 3.0
+
+ENSEMBLE_WIDTH = 128
 
 
 class MlpWorldModel(nn.Module):
@@ -24,9 +25,6 @@ class MlpWorldModel(nn.Module):
     The flow generates the standardised change of the latent. The outcome head reads the trunk and the flow's
     estimate of that change, so the reward is consistent with the sampled frame.
     """
-
-    low: Tensor
-    high: Tensor
 
     def __init__(
         self,
@@ -48,8 +46,8 @@ class MlpWorldModel(nn.Module):
         size = math.prod(latent_shape)
         self.noise_shape = (size,)
         self.change = RunningMoments((size,), rate=0.002)
-        self.register_buffer("low", torch.full((size,), math.inf))
-        self.register_buffer("high", torch.full((size,), -math.inf))
+        self.low = nn.Buffer(torch.full((size,), math.inf))
+        self.high = nn.Buffer(torch.full((size,), -math.inf))
         inputs = context * (size + spec.action.width)
         self.trunk = mlp(inputs, width, depth)
         self.condition = nn.Linear(width, head_width)
@@ -107,3 +105,35 @@ class MlpWorldModel(nn.Module):
     def _denoiser(self, features: Tensor) -> Network:
         condition = self.condition(features)
         return lambda x_t, t: self.head(condition + self.noisy_input(torch.cat([x_t, t], 1)))
+
+
+class Ensemble(nn.Module):
+    """Estimates uncertainty by the disagreement of several MLPs, as in Plan2Explore (Sekar et al., 2020).
+
+    Each predicts the mean change of the latent, so they disagree where data is missing but not on noise.
+    """
+
+    def __init__(self, inputs: int, outputs: int, members: int) -> None:
+        super().__init__()
+        members = max(members, 2)
+        self.members = nn.ModuleList(
+            nn.Sequential(mlp(inputs, ENSEMBLE_WIDTH, 2), nn.Linear(ENSEMBLE_WIDTH, outputs)) for _ in range(members)
+        )
+        self.usual = RunningMoments((), rate=0.02)  # of the log disagreement on training data
+
+    def loss(self, inputs: Tensor, change: Tensor) -> Tensor:
+        predictions = self._predict(inputs)
+        if self.training:
+            self.usual.update(_log_disagreement(predictions))
+        return (predictions - change).square().mean()
+
+    def uncertainty(self, inputs: Tensor) -> Tensor:
+        """Return max(0, d − mean − std), where d is the log disagreement and its moments are of the training data."""
+        return (_log_disagreement(self._predict(inputs)) - self.usual.mean - self.usual.std).relu()
+
+    def _predict(self, inputs: Tensor) -> Tensor:
+        return torch.stack([member(inputs) for member in self.members]).float()
+
+
+def _log_disagreement(predictions: Tensor) -> Tensor:
+    return 0.5 * ((predictions - predictions.mean(0)).square().mean((0, 2)) + 1e-12).log()

@@ -10,14 +10,12 @@ from dreamloom.config.typed import Length
 from dreamloom.core.batched import Observation, without_padding
 from dreamloom.core.devices import to_device
 from dreamloom.core.spec import Spec
+from dreamloom.models.flat_screens import ADVICE, Arrays, frame_bytes, only_camera, require_flat
 from dreamloom.models.objects import painting
 from dreamloom.models.objects.blobs import CODES, COLOURS, Blobs, Segmenter
-from dreamloom.models.objects.kinds import EDGES
 from dreamloom.models.objects.latent import CHANNELS, LEAN, PLACE, PLACE_UNIT, SIZE, SIZE_UNIT, ObjectStack
 from dreamloom.models.objects.painting import CELLS, LOOKS, SCENERIES, SIDE, SpriteAtlas
-from dreamloom.models.objects.slots import Slots
-from dreamloom.nn.buffers import Arrays
-from dreamloom.nn.flat import ADVICE, frame_bytes, only_camera, require_flat
+from dreamloom.models.objects.slots import EDGES, Slots
 
 logger = logging.getLogger(__name__)
 

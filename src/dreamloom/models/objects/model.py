@@ -10,7 +10,6 @@ from dreamloom.config.typed import Count, Length, Positive, Weight
 from dreamloom.core.batched import Metrics
 from dreamloom.core.interfaces import Batch, Prediction
 from dreamloom.core.spec import Spec
-from dreamloom.models.latent.model import ACTION_GAIN
 from dreamloom.models.objects.latent import (
     CHANGE_UNITS,
     CHANNELS,
@@ -22,8 +21,7 @@ from dreamloom.models.objects.latent import (
     read_objects,
 )
 from dreamloom.nn.blocks import mlp
-from dreamloom.nn.outcomes import RewardTerminationHead
-from dreamloom.nn.two_hot import split_between
+from dreamloom.nn.outcomes import RewardTerminationHead, split_between
 
 _POSITIVE_MOVES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 18, 20, 22, 24)
 MOVES = (*(-pixels for pixels in reversed(_POSITIVE_MOVES)), 0, *_POSITIVE_MOVES)
@@ -31,6 +29,7 @@ ABSENT, MOVED, PLACED = range(3)
 # Output sizes per slot: transition type, move along y and x, change of shape, and the whole state if PLACED.
 OUTPUTS = (3, 2 * len(MOVES), 4, CHANNELS - 1)
 SHAPE_WEIGHT = 0.3
+ACTION_GAIN = 3.0  # Without it, the effect of actions is learnt slowly among hundreds of other inputs.
 
 
 class ObjectWorldModel(nn.Module):
@@ -41,10 +40,6 @@ class ObjectWorldModel(nn.Module):
     exploits pixel-exact predictions that fail in the real game.
     """
 
-    moves: Tensor
-    units: Tensor
-    low: Tensor
-    high: Tensor
     reads_object_slots = True
     latent_format = "objects"
 
@@ -65,10 +60,10 @@ class ObjectWorldModel(nn.Module):
         self.trunk = mlp(feature_size(latent_shape, context) + context * spec.action.width, width, depth)
         self.head = nn.Linear(width, sum(OUTPUTS) * self.slots)
         self.outcome = RewardTerminationHead(width + 6 * self.slots, max(width // 2, 1))
-        self.register_buffer("moves", torch.tensor(MOVES) / PLACE_UNIT, persistent=False)
-        self.register_buffer("units", torch.tensor(CHANGE_UNITS)[:, None, None], persistent=False)
-        self.register_buffer("low", torch.full((CHANNELS - 1, self.slots, 1), math.inf))
-        self.register_buffer("high", torch.full((CHANNELS - 1, self.slots, 1), -math.inf))
+        self.moves = nn.Buffer(torch.tensor(MOVES) / PLACE_UNIT, persistent=False)
+        self.units = nn.Buffer(torch.tensor(CHANGE_UNITS)[:, None, None], persistent=False)
+        self.low = nn.Buffer(torch.full((CHANNELS - 1, self.slots, 1), math.inf))
+        self.high = nn.Buffer(torch.full((CHANNELS - 1, self.slots, 1), -math.inf))
 
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         """Return the loss on the last transition of sequences of `context` + 1 frames."""

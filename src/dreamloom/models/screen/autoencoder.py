@@ -12,8 +12,7 @@ from dreamloom.core.batched import Observation, without_padding
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Spec
-from dreamloom.models.screen.backdrop import COVER_LEVELS, count_covers
-from dreamloom.models.screen.grouping import Statistics, count_contacts
+from dreamloom.models.flat_screens import ADVICE, Arrays, frame_bytes, only_camera, require_flat
 from dreamloom.models.screen.latent import (
     BASE,
     CHANNELS,
@@ -27,12 +26,18 @@ from dreamloom.models.screen.latent import (
     ScreenLatent,
     ScreenLayout,
 )
-from dreamloom.models.screen.layers import Layers, separate
-from dreamloom.models.screen.looks import COLOURS, SIDE, Looks, draw_sprites
-from dreamloom.models.screen.motion import BUCKETS, TABLES, count_moves
-from dreamloom.models.screen.regions import CODES, extend_palette, find_regions
-from dreamloom.nn.buffers import Arrays
-from dreamloom.nn.flat import ADVICE, frame_bytes, only_camera, require_flat
+from dreamloom.models.screen.prototypes import COLOURS, SIDE, Looks, draw_sprites
+from dreamloom.models.screen.regions import (
+    BUCKETS,
+    CODES,
+    COVER_LEVELS,
+    TABLES,
+    count_covers,
+    count_moves,
+    extend_palette,
+    find_regions,
+)
+from dreamloom.models.screen.separation import Layers, Statistics, count_contacts, separate
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from dreamloom.models.screen.latent import CELL, ScreenLayout
 from dreamloom.models.screen.packing import Packing
-from dreamloom.models.screen.scrolling import SHIFTS
-from dreamloom.models.screen.tiles import changed_tiles, read_tiles
+from dreamloom.models.screen.tiles import SHIFTS, changed_tiles, read_tiles
 from dreamloom.models.screen.tracks import cell_features
 from dreamloom.nn.blocks import masked_mean, mlp
 
@@ -24,21 +23,17 @@ WIDTH = 48
 class Cuts(nn.Module):
     """Predicts a cut for the frame as a whole, and draws a stored scene. Tiles that chose alone would mix scenes."""
 
-    planes: Tensor
-    cells: Tensor
-    rates: Tensor  # the share of the cuts to each scene in which each cell changed
-    uses: Tensor
-    shifts: Tensor
-
     def __init__(self, layout: ScreenLayout, cause: int) -> None:
         super().__init__()
         self.layout, count = layout, layout.rows * layout.columns
         self.network = nn.Sequential(mlp(cause + 4 * len(range(0, count, SAMPLE)), WIDTH, 2), nn.Linear(WIDTH, SCENES))
-        self.register_buffer("planes", torch.zeros(SCENES, *layout.plane))
-        self.register_buffer("cells", torch.full((SCENES, count), -1.0))
-        self.register_buffer("rates", torch.zeros(SCENES, count))
-        self.register_buffer("uses", torch.zeros(SCENES))
-        self.register_buffer("shifts", torch.tensor(SHIFTS), persistent=False)
+        self.planes = nn.Buffer(torch.zeros(SCENES, *layout.plane))
+        self.cells = nn.Buffer(torch.full((SCENES, count), -1.0))
+        self.rates = nn.Buffer(
+            torch.zeros(SCENES, count)
+        )  # the share of the cuts to each scene in which each cell changed
+        self.uses = nn.Buffer(torch.zeros(SCENES))
+        self.shifts = nn.Buffer(torch.tensor(SHIFTS), persistent=False)
 
     def forward(self, cells: Tensor, cause: Tensor, otherwise: Tensor) -> Tensor:
         """Return the planes after a step from `cells`: a scene where a cut is likely, and else `otherwise`."""

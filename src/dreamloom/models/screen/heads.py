@@ -1,12 +1,13 @@
-"""The distributions of a sprite's next look and move, and of the changes to the cells around it."""
+"""The output layers for sprites: the next prototype and move, the changes to nearby cells, and which is the player."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.models.screen.latent import BASE, LOOKS, pack, unpack
-from dreamloom.models.screen.packing import Packing
-from dreamloom.nn.blocks import zeroed
+from dreamloom.models.screen.latent import BASE, LOOK, LOOKS, POSITION, SHAPE, pack, unpack
+from dreamloom.models.screen.packing import Packing, used_slots
+from dreamloom.models.screen.tracks import HIDDEN, LAST_LOOK, LOOK_FEATURES, look_features
+from dreamloom.nn.blocks import mlp, zeroed
 
 REACH = 24  # the largest move, in pixels
 MOVES = 2 * REACH + 1
@@ -14,6 +15,8 @@ KEY = 32
 GROUP = 16  # classes
 HINTS = 3  # moves that get a learned bonus: the last one, its opposite and the one before
 NEAR = 3  # cells along each side of the scenery that a sprite reads and changes
+
+PLAYER_WIDTH, PLAYER_GAIN = 24, 4.0
 
 
 def draw(logits: Tensor, uniform: Tensor) -> Tensor:
@@ -96,3 +99,31 @@ class CellHead(nn.Module):
 
     def _amounts(self, events: Tensor) -> Tensor:
         return self.amounts(events).float().unflatten(1, (-1, 4))
+
+
+class PlayerFinder(nn.Module):
+    """Scores each track by its look and place. The world model's sensitivity to actions is the target."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_look = nn.Parameter(torch.zeros(LOOKS))
+        self.network = nn.Sequential(
+            mlp(LOOK_FEATURES + 3, PLAYER_WIDTH, 1), zeroed(nn.Linear(PLAYER_WIDTH, 1, bias=False))
+        )
+
+    @torch.no_grad()
+    def forward(self, tracks: Tensor) -> Tensor:
+        """Return the player's slot, [B, 1]."""
+        return self._scores(tracks[:, : used_slots(tracks[..., LOOK] > 0)]).argmax(1, keepdim=True).float()
+
+    def loss(self, tracks: Tensor, control: Tensor) -> Tensor:
+        """`control` [B, K] is how much the actions matter to each of the first K tracks."""
+        shares = control / (control.sum(1, keepdim=True) + control.sum(1).mean() + 1e-8)
+        return -(shares * self._scores(tracks[:, : control.shape[1]]).log_softmax(1)).sum(1).mean()
+
+    def _scores(self, padded: Tensor) -> Tensor:
+        packing = Packing(padded[..., LOOK] > 0)
+        tracks = packing.take(padded).T.contiguous()
+        inputs = torch.cat([look_features(tracks[SHAPE]), tracks[POSITION] / 32 - 3, tracks[HIDDEN, None]])
+        looks = self.by_look[tracks[LOOK].long()] + self.by_look[tracks[LAST_LOOK].long()]
+        return packing.put(PLAYER_GAIN * (self.network(inputs.T).float() + looks[:, None]), -1e4)[..., 0]

@@ -11,12 +11,22 @@ from dreamloom.config.typed import Count, Length, Positive, Weight
 from dreamloom.core.batched import LATENT, Metrics, Observation
 from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel
 from dreamloom.core.spec import Spec
+from dreamloom.models.screen.heads import PlayerFinder
 from dreamloom.models.screen.latent import BASE, CHANNELS, LOOK, POSITION, SOURCE, ScreenLatent, ScreenLayout
-from dreamloom.models.screen.player import PlayerFinder
 from dreamloom.models.screen.scenery import Causes, SceneryDynamics, summarise
 from dreamloom.models.screen.sprites import BIRTHS, DRAWS, EVENT, Events, Reading, SpriteDynamics
-from dreamloom.models.screen.tracking import advance, match
-from dreamloom.models.screen.tracks import HIDDEN, HISTORY, OVERVIEW, TRACK, VIEW, Scene, cell_features, cells_around
+from dreamloom.models.screen.tracks import (
+    HIDDEN,
+    HISTORY,
+    OVERVIEW,
+    TRACK,
+    VIEW,
+    Scene,
+    advance,
+    cell_features,
+    cells_around,
+    match,
+)
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.nn.outcomes import RewardTerminationHead
 

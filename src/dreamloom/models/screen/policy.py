@@ -25,8 +25,8 @@ from dreamloom.models.screen.tracks import (
     offset_features,
     track_features,
 )
-from dreamloom.nn.action_heads import ActionHead
 from dreamloom.nn.blocks import mlp, snapshot, zeroed
+from dreamloom.nn.heads import ActionHead
 
 SCENERY = 48  # features
 
@@ -64,8 +64,6 @@ class SpriteActorCritic(nn.Module):
     """`hidden` is the value and then the head's input. Tracks hold the recent past, so there is no state."""
 
     reads_latents, latent_format = True, "screen"
-    unit: Tensor
-    count: Tensor
 
     def __init__(self, spec: Spec, width: Count = 192, depth: Length = 2, sprite_width: Count = 64) -> None:
         super().__init__()
@@ -73,8 +71,8 @@ class SpriteActorCritic(nn.Module):
         self.head = ActionHead(spec.action, "tanh_normal", "state", None)
         self.layers = nn.ModuleList(nn.Linear(width if index else self.encoder.size, width) for index in range(depth))
         self.output = zeroed(nn.Linear(width, 1 + self.head.size))
-        self.register_buffer("unit", torch.ones(()))
-        self.register_buffer("count", torch.zeros(()))
+        self.unit = nn.Buffer(torch.ones(()))
+        self.count = nn.Buffer(torch.zeros(()))
 
     def initial_state(self, batch: int) -> Tensor:
         return torch.zeros(batch, 0, device=self.unit.device)
@@ -94,7 +92,7 @@ class SpriteActorCritic(nn.Module):
     def adapt(self, hidden: Tensor, returns: Tensor | None) -> Tensor:
         """Move the values' unit toward the size of `returns`, and return it."""
         if returns is not None:
-            self.count += 1
+            self.count.add_(1)
             self.unit.lerp_(returns.square().mean().sqrt() + 1e-2, self.count.reciprocal().clamp(min=0.01))
         return self.unit
 

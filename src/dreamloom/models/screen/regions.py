@@ -1,4 +1,7 @@
-"""Cutting a frame into *regions*: connected pixels of one colour."""
+"""Segmenting a frame into *regions*, which are connected pixels of one colour, and counting how regions move.
+
+*Backdrop* regions are pieces of ground or wall. They only seem to move, as sprites cut them off.
+"""
 
 from typing import NamedTuple
 
@@ -12,6 +15,23 @@ ROW, START, STOP, CODE, REGION = range(5)  # the columns of a run, which is a st
 TOP, LEFT, BOTTOM, RIGHT, AREA, COLOUR = range(6)  # the columns of a region
 
 native = njit(cache=True, nogil=True, error_model="numpy")
+
+BUCKETS = 2**15
+LEVELS = 3  # Regions are counted by colour alone, by colour and rough size, and by colour and band of rows.
+TABLES = LEVELS + 2  # They are also counted by their exact place, under two hashes, since one would often collide.
+RESTING_STEPS = 300  # A region that leaves its place less often than this is scenery while it is there.
+MAX_SIDE = 56  # A larger region is scenery.
+MAX_MOVE = 24  # pixels in one step
+MAX_ALIKE = 8  # More regions of one colour or size than this, with the same shift, are likely scenery that scrolls.
+PRIOR_RATE, PRIOR_STEPS = 0.25, 6.0
+RESHAPING = 0.25  # the evidence of a region that changes in place
+MAX_COMPARED = 1024  # changed regions in a pair of frames
+
+COVER_LEVELS = 2  # by colour, and by colour and rough size
+COVER_ROWS = 12  # rows above and below a region
+# On average a sprite's colour fills less than this share of those rows: if it never moves, and if it always does.
+RESTING_COVER, MOVING_COVER = 0.04, 0.24
+PRIOR_REGIONS = 3.0
 
 
 class Regions(NamedTuple):
@@ -101,3 +121,136 @@ def find_regions(frame: np.ndarray, palette: np.ndarray) -> Regions:
         boxes[region, LEFT], boxes[region, RIGHT] = min(boxes[region, LEFT], start), max(boxes[region, RIGHT], stop)
         boxes[region, AREA] += stop - start
     return Regions(runs, boxes[:count])
+
+
+@native
+def bucket(first: int, second: int) -> int:
+    return ((first * 40503 + second) * 2654435761 >> 13) & (BUCKETS - 1)
+
+
+@native
+def bucket_at(boxes: np.ndarray, region: int, level: int) -> int:
+    height, width = boxes[region, BOTTOM] - boxes[region, TOP], boxes[region, RIGHT] - boxes[region, LEFT]
+    detail = 0
+    if level == 1:
+        detail = int(np.sqrt(height)) * 64 + int(np.sqrt(width))
+    elif level == 2:
+        detail = (boxes[region, TOP] + boxes[region, BOTTOM]) // 32
+    elif level >= LEVELS:
+        detail = bucket(bucket(boxes[region, TOP] + 512 * level, boxes[region, LEFT]), height * 64 + width)
+    return bucket(boxes[region, COLOUR], detail)
+
+
+@native
+def is_small(boxes: np.ndarray, region: int) -> bool:
+    return max(boxes[region, BOTTOM] - boxes[region, TOP], boxes[region, RIGHT] - boxes[region, LEFT]) <= MAX_SIDE
+
+
+@native
+def move_rates(boxes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Estimate in what share of steps each region moves. `counts` [TABLES, BUCKETS, 2] holds moves and steps.
+
+    The colour's rate is the prior of the other two, and the higher of those counts. So a player that rests in an
+    unusual pose or place is still a sprite, and a score in the player's colour is not.
+    """
+    rates = np.zeros(len(boxes), np.float32)
+    for region in range(len(boxes)):
+        prior, rests = PRIOR_RATE, True
+        for level in range(LEVELS, TABLES):
+            index = bucket_at(boxes, region, level)
+            rests &= counts[level, index, 1] > RESTING_STEPS * (counts[level, index, 0] + 1)
+        for level in range(LEVELS * (is_small(boxes, region) and not rests)):
+            index = bucket_at(boxes, region, level)
+            rate = (counts[level, index, 0] + PRIOR_STEPS * prior) / (counts[level, index, 1] + PRIOR_STEPS)
+            if level:
+                rates[region] = max(rates[region], rate)
+            else:
+                prior = rate
+    return rates
+
+
+@native
+def _changed(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return the small regions that have no equal among `others`. Both lists are ordered by their top row."""
+    changed, start = np.zeros(len(boxes), np.bool_), 0
+    for region in range(len(boxes)):
+        while start < len(others) and others[start, TOP] < boxes[region, TOP]:
+            start += 1
+        changed[region], other = is_small(boxes, region), start
+        while changed[region] and other < len(others) and others[other, TOP] == boxes[region, TOP]:
+            differences = 0
+            for column in (LEFT, BOTTOM, RIGHT, COLOUR):
+                differences += others[other, column] != boxes[region, column]
+            changed[region], other = differences > 0, other + 1
+    return np.flatnonzero(changed)[:MAX_COMPARED]
+
+
+@native
+def _moves(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Return each region's evidence of having moved, from 0 to 1.
+
+    Opposite edges must move the same way, so that a changing digit or a half-covered wall counts little.
+    """
+    gone, come = _changed(before, after), _changed(after, before)
+    shifts, moves = np.zeros(len(gone), np.int64), np.zeros(len(before), np.float32)
+    for index, region in enumerate(gone):
+        best = 2.0 * MAX_MOVE
+        for other in come:
+            if before[region, COLOUR] == after[other, COLOUR]:
+                top, left = after[other, TOP] - before[region, TOP], after[other, LEFT] - before[region, LEFT]
+                bottom = after[other, BOTTOM] - before[region, BOTTOM]
+                right = after[other, RIGHT] - before[region, RIGHT]
+                growth = abs(np.log2((after[other, AREA] + 2) / (before[region, AREA] + 2)))
+                distance = max(abs(top + bottom), abs(left + right)) / 2
+                cost = distance + 2 * (abs(top - bottom) + abs(left - right))
+                if cost < best and distance <= MAX_MOVE and growth < 1:
+                    best, shifts[index] = cost, top * 256 + left
+                    moves[region] = 1.0 if top * bottom > 0 or left * right > 0 else RESHAPING
+    for index, region in enumerate(gone):
+        alike = 0
+        for place, other in enumerate(gone):
+            similar = before[other, COLOUR] == before[region, COLOUR] or before[other, AREA] == before[region, AREA]
+            alike += similar and shifts[place] == shifts[index]
+        moves[region] *= min(1.0, MAX_ALIKE / alike) ** 4
+    return moves
+
+
+@native
+def count_moves(clip: np.ndarray, palette: np.ndarray, counts: np.ndarray) -> None:
+    """Add the steps of one clip [T, H, W, 3] to `counts`."""
+    after = find_regions(clip[0], palette).boxes
+    for t in range(1, len(clip)):
+        before, after = after, find_regions(clip[t], palette).boxes
+        moves = _moves(before, after)
+        for region in range(len(before)):
+            for level in range(TABLES * is_small(before, region)):
+                index = bucket_at(before, region, level)
+                counts[level, index, 0] += moves[region]
+                counts[level, index, 1] += 1
+
+
+@native
+def count_covers(regions: Regions, covers: np.ndarray) -> None:
+    """Add each small region's cover to `covers` [COVER_LEVELS, BUCKETS, 2], which holds their sum and number."""
+    runs, boxes = regions
+    starts = np.searchsorted(runs[:, ROW].copy(), np.arange(runs[-1, ROW] + COVER_ROWS + 2))
+    for region in range(len(boxes)):
+        if is_small(boxes, region):
+            own = total = 0
+            for run in range(
+                starts[max(boxes[region, TOP] - COVER_ROWS, 0)], starts[boxes[region, BOTTOM] + COVER_ROWS]
+            ):
+                total += runs[run, STOP] - runs[run, START]
+                own += (runs[run, STOP] - runs[run, START]) * (runs[run, CODE] == boxes[region, COLOUR])
+            for level in range(COVER_LEVELS):
+                covers[level, bucket_at(boxes, region, level), 0] += own / total
+                covers[level, bucket_at(boxes, region, level), 1] += 1
+
+
+@native
+def is_backdrop(boxes: np.ndarray, region: int, rate: float, covers: np.ndarray) -> bool:
+    cover = 0.0
+    for level in range(COVER_LEVELS):
+        index = bucket_at(boxes, region, level)
+        cover = (covers[level, index, 0] + PRIOR_REGIONS * cover) / (covers[level, index, 1] + PRIOR_REGIONS)
+    return cover > RESTING_COVER + rate * (MOVING_COVER - RESTING_COVER)

@@ -10,15 +10,22 @@ from dreamloom.core.batched import Metrics
 from dreamloom.models.screen.cuts import Cuts
 from dreamloom.models.screen.latent import BASE, CELL, SPOT_REACH, ScreenLayout
 from dreamloom.models.screen.packing import Packing
-from dreamloom.models.screen.scrolling import SHIFTS, STEPS, agreed_shifts, brightness, scrolling
-from dreamloom.models.screen.successors import CODES, EVIDENCE, Recalled, TileMemory
 from dreamloom.models.screen.tiles import (
     EARLIER,
+    EVIDENCE,
+    SCROLL_STEPS,
+    SHIFTS,
     SIDES,
+    TILE_CODES,
+    Recalled,
+    TileMemory,
+    agreed_shifts,
+    brightness,
     changed_tiles,
     join_tiles,
     neighbours,
     read_tiles,
+    scrolling,
     split_tiles,
 )
 from dreamloom.models.screen.tracks import OFFSET_FEATURES, digits, offset_features
@@ -63,24 +70,22 @@ def summarise(scenery: Tensor) -> Tensor:
 class SceneryDynamics(nn.Module):
     """One network reads each tile with its surroundings, its nearest sprite and how its row and column scrolled."""
 
-    shifts: Tensor
-
     def __init__(self, layout: ScreenLayout, event: int, summary: int) -> None:
         super().__init__()
         self.layout = layout
         window = (CELL + 2 * MARGIN[0]) * (CELL + 2 * MARGIN[1])
         self.pixels, self.places = nn.Linear(window, WIDTH), zeroed(nn.Embedding(layout.rows * layout.columns, WIDTH))
         self.scroll, self.frame = (
-            nn.Linear(len(STEPS), 2 * WIDTH, bias=False),
+            nn.Linear(len(SCROLL_STEPS), 2 * WIDTH, bias=False),
             nn.Linear(summary + 4, WIDTH, bias=False),
         )
         self.event, self.cause = nn.Linear(event, CAUSE), nn.Linear(CAUSE + OFFSET_FEATURES, WIDTH, bias=False)
         self.changed, self.trunk = nn.Linear(1 + len(SIDES), WIDTH, bias=False), mlp(WIDTH, WIDTH, 2)
         self.operation = nn.Linear(WIDTH, REPLACE + 1)
         self.operation.bias.data[0] = 8
-        self.query, self.keys = nn.Linear(WIDTH, KEY + EVIDENCE), zeroed(nn.Embedding(CODES, KEY))
+        self.query, self.keys = nn.Linear(WIDTH, KEY + EVIDENCE), zeroed(nn.Embedding(TILE_CODES, KEY))
         self.memory, self.cuts = TileMemory(), Cuts(layout, summary + 4)
-        self.register_buffer("shifts", torch.tensor(SHIFTS), persistent=False)
+        self.shifts = nn.Buffer(torch.tensor(SHIFTS), persistent=False)
 
     def forward(self, earlier: Tensor, scenery: Tensor, causes: Causes) -> Tensor:
         """Return the likeliest next planes [B, H, W].

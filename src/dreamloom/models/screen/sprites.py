@@ -68,9 +68,6 @@ class Events(NamedTuple):
 class SpriteDynamics(nn.Module):
     """A track is read with its nearest neighbours, its offset from the player and the cells around it."""
 
-    shapes: Tensor
-    zones: Tensor
-
     def __init__(self, height: int, width: int, action_width: int, size: int, depth: int, input_noise: float) -> None:
         super().__init__()
         self.screen, self.input_noise = (height, width), input_noise
@@ -87,7 +84,7 @@ class SpriteDynamics(nn.Module):
 
         grid = [math.ceil(side / (2 * REACH)) for side in self.screen]
         centres = ((torch.arange(count) + 0.5) * side // count for count, side in zip(grid, self.screen, strict=True))
-        self.register_buffer("zones", torch.cartesian_prod(*centres), persistent=False)
+        self.zones = nn.Buffer(torch.cartesian_prod(*centres), persistent=False)
         self.births = nn.Sequential(mlp(size, size, 1), nn.Linear(size, BIRTHS + 1 + len(self.zones)))
         self.zone_codes = nn.Embedding(len(self.zones), size)
         self.child = mlp(2 * size, size, 1)
@@ -95,7 +92,7 @@ class SpriteDynamics(nn.Module):
 
         self.event, self.event_looks = nn.Linear(size + 4, EVENT), zeroed(nn.Embedding(2 * LOOKS, EVENT))
         self.cells, self.view_cells = CellHead(EVENT, NEAR), CellHead(size + EVENT, VIEW)
-        self.register_buffer("shapes", torch.zeros(LOOKS, 4))  # of the looks that training has seen
+        self.shapes = nn.Buffer(torch.zeros(LOOKS, 4))  # of the looks that training has seen
 
     def read(self, scene: Scene, cells: Tensor, action: Tensor, noisy: bool = False) -> Reading:
         """`cells` are [B, rows, columns], and `action` is the one about to be taken."""

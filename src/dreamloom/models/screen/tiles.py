@@ -1,14 +1,30 @@
-"""*Tiles*, which are the pixels of one cell of scenery."""
+"""*Tiles*, which are the pixels of one cell of scenery, and how they change: by scrolling or by replacement."""
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from dreamloom.core.devices import constant
-from dreamloom.models.screen.latent import CELL, ScreenLayout
+from dreamloom.models.screen.latent import BASE, CELL, ScreenLayout
 
 SIDES = (-1, 0), (0, -1), (0, 1), (1, 0)
 EARLIER = (-1, 0), (0, -1), (-1, -1), (-1, 1)  # the neighbours that come first in reading order
+
+SCROLL = 12  # the most pixels in a step
+SCROLL_STEPS = [step for size in range(1, SCROLL + 1) for step in (-size, size)]
+SHIFTS = [(0, 0), *((0, step) for step in SCROLL_STEPS), *((step, 0) for step in SCROLL_STEPS)]
+LEADING_TILES = 2  # the surest ones, which decide whether a frame scrolls
+
+TILE_CODES = 2048  # stored tiles. Code 0 stands for none.
+MAX_VOTES = 8
+ROWS, WAYS = 8192, 10  # of the table of successors
+LISTS = 2  # rows for each tile: one for any place, and one for its cell
+FINGERPRINTS = 1_000_003
+CONTEXTS = 10  # the tile alone; with its cell, each side or all; with the upper, the left or all earlier changes
+COUNTERS, COUNT_DECAY = 262_139, 0.9995
+EVIDENCE = 4 * CONTEXTS + len(EARLIER)
 
 
 def read_tiles(layout: ScreenLayout, planes: Tensor, frame: Tensor, cell: Tensor, shifts: Tensor) -> Tensor:
@@ -39,3 +55,109 @@ def neighbours(grid: Tensor, offsets: tuple[tuple[int, int], ...], frame: Tensor
     width = grid.shape[2] + 2
     steps = constant([(1 + y) * width + 1 + x for y, x in offsets], grid).long()
     return F.pad(grid, (1, 1, 1, 1)).flatten(1)[frame[:, None], (cell + cell // grid.shape[2] * 2)[:, None] + steps]
+
+
+def scrolling(before: Tensor, after: Tensor) -> Tensor:
+    """Return how much better than standing still each shift explains each row and column of cells, [B, R + C, 24]."""
+    found, both = [], brightness(torch.stack([before, after]))
+    order = constant([SCROLL - step for step in (0, *SCROLL_STEPS)], both).long()
+    for old, new in (both.unflatten(2, (-1, CELL)).mean(3), both.mT.unflatten(2, (-1, CELL)).mean(3)):
+        wrapped = old[..., torch.arange(-SCROLL, old.shape[2] + SCROLL, device=old.device) % old.shape[2]]
+        errors = (wrapped.unfold(2, old.shape[2], 1) - new[:, :, None]).abs().mean(3)[..., order]
+        found.append(3 * ((errors[..., :1] - errors[..., 1:]) / (errors[..., :1] + errors[..., 1:] + 1e-4)).relu())
+    return torch.cat(found, 1)
+
+
+def agreed_shifts(chances: Tensor) -> Tensor:
+    """Return each tile's place in `SHIFTS`, from the probabilities [B, R, C, shifts].
+
+    Tiles that chose alone would tear the picture. So a frame scrolls or does not, and a row has one shift.
+    """
+    stay, shifts = chances[..., 0], chances[..., 1:]
+    moves, by_row = shifts.sum(3), shifts.mean(2, keepdim=True)
+    leading = moves.flatten(1).topk(min(LEADING_TILES, moves.shape[1] * moves.shape[2]), 1).values
+    scrolls = leading.mean(1)[:, None, None]
+    overall = by_row.mean(1, keepdim=True)
+    across, down = (by_row + overall)[..., : len(SCROLL_STEPS)], 2 * overall.expand_as(by_row)[..., len(SCROLL_STEPS) :]
+    shift = 1 + torch.cat([across, down], 3).argmax(3)
+    return (shift * ((scrolls > 0.5) & (2 * moves > scrolls * (stay + moves)))).flatten()
+
+
+def brightness(planes: Tensor) -> Tensor:
+    """Return one number for each colour, from 0 to about 3. The unequal weights keep most colours apart."""
+    high = (planes * (1 / BASE)).floor()
+    return (planes - (BASE - 1.7) * high + (0.6 - 1.7 * BASE) * (high * (1 / BASE)).floor()) / BASE
+
+
+class Recalled(NamedTuple):
+    """What the memory knows of N tiles."""
+
+    contexts: Tensor  # [N, CONTEXTS], as hashes
+    codes: Tensor  # [N, S] of its successors, with 0 in unused places
+    evidence: Tensor  # [N, S, EVIDENCE]
+
+
+class TileMemory(nn.Module):
+    """Hash tables of the tiles that others turned into, of each tile's *successors*, and of how often those came.
+
+    Successors are counted in several contexts, as a compressor would. So one example teaches which digit comes next.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tiles = nn.Buffer(torch.zeros(TILE_CODES, CELL**2))
+        self.votes = nn.Buffer(torch.zeros(TILE_CODES))
+        self.successors = nn.Buffer(
+            torch.zeros(ROWS, WAYS, dtype=torch.int32)
+        )  # each a context × TILE_CODES + the later tile's code
+        self.counts = nn.Buffer(torch.zeros(COUNTERS))
+        self.multipliers = nn.Buffer((torch.arange(CELL**2) + 17) ** 5 % FINGERPRINTS, persistent=False)
+
+    def fingerprint(self, tiles: Tensor) -> Tensor:
+        """Hash tiles [..., CELL²]."""
+        return (tiles.long() * self.multipliers).sum(-1) % FINGERPRINTS
+
+    def recall(self, before: Tensor, after: Tensor, frame: Tensor, cell: Tensor) -> Recalled:
+        """Look up N cells of the fingerprints `before` [B, R, C]. Of `after`, only `EARLIER` neighbours are read."""
+        own = before.flatten(1)[frame, cell, None]
+        sides = neighbours(before, SIDES, frame, cell) * self.multipliers[:4]
+        changes = neighbours(after - before, EARLIER, frame, cell) * self.multipliers[4:8]
+        every = sides.sum(1, keepdim=True)
+        parts = [cell[:, None], sides, every, sides[:, :2] + changes[:, :2], every + changes.sum(1, keepdim=True)]
+        others = torch.cat(parts, 1).abs() + self.multipliers[8 : 7 + CONTEXTS]
+        contexts = torch.cat([own, (own * 7919 + others) % FINGERPRINTS], 1)
+        entries = self.successors[_row(contexts[:, :LISTS])].long()
+        codes = (entries % TILE_CODES * (entries // TILE_CODES == contexts[:, :LISTS, None])).flatten(1)
+        counts = self.counts[_counter(contexts[:, None], codes[..., None])] * (codes[..., None] > 0)
+        changed, stayed = counts.sum(1, keepdim=True) + 1, self.counts[_counter(contexts, 0)][:, None]
+        evidence = [counts / (counts + 0.3), (counts + 1).log() / 3, counts / changed, counts / (changed + stayed)]
+        evidence.append((changes != 0).float()[:, None].expand(-1, LISTS * WAYS, -1))
+        return Recalled(contexts, codes, torch.cat(evidence, 2))
+
+    def add(self, contexts: Tensor, after: Tensor, weights: Tensor, stayed: Tensor) -> None:
+        """Count N tiles that `stayed` or turned into `after` [N, CELL²]. Those of weight 0 are ignored.
+
+        Each code keeps its majority tile (Boyer and Moore, 1981). A new successor may evict the rarest one.
+        """
+        code = (self.fingerprint(after) % (TILE_CODES - 1) + 1) * ((weights > 0) & ~stayed)
+        self.votes.index_add_(0, code, 2.0 * (self.tiles[code] == after).all(1) - 1)
+        vacant = code * (self.votes[code] <= 0)
+        self.tiles[vacant] = after
+        self.votes.index_fill_(0, vacant, 1)  # Assigning a number would wait for a GPU.
+        self.votes.clamp_(max=MAX_VOTES)
+        stored = (self.tiles[code] == after).all(1) & (code > 0)
+        row, entry = _row(contexts[:, :LISTS]) * stored[:, None], contexts[:, :LISTS] * TILE_CODES + code[:, None]
+        held = self.successors[row].long()
+        worth = self.counts[held % COUNTERS].where(held > 0, -1).where(held != entry[..., None], -2)
+        self.successors[row, worth.argmin(2)] = entry.int()
+        amounts = (weights * (stored | stayed)).repeat_interleave(CONTEXTS)
+        self.counts.mul_(COUNT_DECAY).index_add_(0, _counter(contexts, code[:, None]).flatten(), amounts)
+
+
+def _row(context: Tensor) -> Tensor:
+    """Row 0 is left to take the writes that are to be ignored."""
+    return context % (ROWS - 1) + 1
+
+
+def _counter(context: Tensor, code: Tensor | int) -> Tensor:
+    return (context * TILE_CODES + code) % COUNTERS

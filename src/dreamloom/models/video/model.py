@@ -12,15 +12,7 @@ from dreamloom.core.spec import Spec
 from dreamloom.nn.blocks import masked_mean, mlp, snapshot, zeroed
 from dreamloom.nn.flow import Flow, Network
 from dreamloom.nn.outcomes import RewardTerminationHead
-from dreamloom.nn.transformer import (
-    CausalBlock,
-    ModulatedBlock,
-    Modulation,
-    RmsNorm,
-    TimeTokens,
-    VideoRope,
-    check_heads,
-)
+from dreamloom.nn.transformer import ModulatedBlock, Modulation, RmsNorm, Rotation, TimeTokens, check_heads, rotation_by
 
 OUTCOME_WIDTH = 64
 SCALE_RATE = 0.005
@@ -34,9 +26,6 @@ class VideoTransformer(nn.Module):
     M counts tokens here: one for each cell of a camera, and one for each other field.
     """
 
-    rows: Tensor
-    channels: Tensor
-    change_sums: Tensor
     update_seconds = 0.3
 
     def __init__(
@@ -66,9 +55,9 @@ class VideoTransformer(nn.Module):
         channels = torch.zeros(len(tokens), size, dtype=torch.bool)
         for index, token in enumerate(tokens):
             channels[index, token.channels] = True
-        self.register_buffer("rows", torch.tensor([token.row for token in tokens]), persistent=False)
-        self.register_buffer("channels", channels, persistent=False)
-        self.register_buffer("change_sums", torch.zeros(2, size))  # per channel: squared change, count
+        self.rows = nn.Buffer(torch.tensor([token.row for token in tokens]), persistent=False)
+        self.channels = nn.Buffer(channels, persistent=False)
+        self.change_sums = nn.Buffer(torch.zeros(2, size))  # per channel: squared change, count
         cells = torch.tensor([token.cell for token in tokens])
         self.rope, self.head_rope = (VideoRope(cells, w // h) for w, h in zip(hidden_size, num_heads, strict=True))
         self.places = nn.Parameter(0.5 * torch.randn(1, len(tokens), width))  # embeds camera and position
@@ -217,3 +206,34 @@ class VideoTransformer(nn.Module):
 def _stack_cache(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
     """Stack each block's keys and values into a cache [B, blocks, 2, tokens, heads, C]."""
     return torch.stack([each.float() for pair in pairs for each in pair], 1).unflatten(1, (-1, 2))
+
+
+class VideoRope(nn.Module):
+    """3-D RoPE: a quarter of a head's channel pairs each rotate by row, column and frame, and a quarter do not."""
+
+    def __init__(self, cells: Tensor, head_width: int) -> None:
+        """`cells` [M, 2] has each token's row and column."""
+        super().__init__()
+        count = head_width // 8
+        frequencies = 20.0 ** -(torch.arange(count) / count)
+        self.angles = nn.Buffer(F.pad((cells[..., None] * frequencies).flatten(1), (0, 2 * count)), persistent=False)
+        self.frame_angles = nn.Buffer(F.pad(frequencies, (2 * count, count)), persistent=False)
+
+    def forward(self, frames: int) -> Rotation:
+        times = torch.arange(frames, device=self.frame_angles.device)[:, None, None]
+        return rotation_by((self.angles + times * self.frame_angles).flatten(0, 1))
+
+
+class CausalBlock(ModulatedBlock):
+    """An adaLN block over frames [B, T, M, C] with conditions [B, T, 1, C] and a key-value cache of earlier frames."""
+
+    def forward(  # type: ignore[override]
+        self, x: Tensor, condition: Tensor, rotation: Rotation, mask: Tensor, cache: Tensor | None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """Return the output, and all keys and values. Keys are cached before RoPE, so positions can restart at 0."""
+        normed, gate = self.before_attention(x, condition)
+        query, key, value = self.attention.project(normed.flatten(1, 2))
+        if cache is not None:
+            key, value = torch.cat([cache[:, 0], key], 1), torch.cat([cache[:, 1], value], 1)
+        attended = self.attention.attend(query, key, value, rotation, mask).view_as(x)
+        return self._with_mlp(torch.addcmul(x, gate, attended), condition), (key, value)

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from dreamloom.core.batched import Observation, real_key, without_padding
 from dreamloom.core.spec import Field, Spec
-from dreamloom.models.warp.layers import Conv, depth_to_space
-from dreamloom.models.warp.motion import scaled, shrunk
 from dreamloom.nn.blocks import RunningMoments, mlp, snapshot, zeroed
+from dreamloom.nn.pixels import Conv, depth_to_space, scaled, shrunk
 
 SKETCH_SIDE, CELL, CHANNELS = 64, 8, 32
 RATE = 0.002
@@ -36,17 +35,14 @@ def has_field(observation: Observation, key: str, dims: int) -> Tensor:
 class Sketcher(nn.Module):
     """One camera's encoder and decoder. Both work on the difference from the camera's mean frame."""
 
-    sums: Tensor
-    count: Tensor
-
     def __init__(self, field: Field, width: int) -> None:
         super().__init__()
         *sides, channels = field.shape
         shrink = min(SKETCH_SIDE / max(sides), 1)
         self.grid = [max(round(side * shrink / CELL), 1) for side in sides]
         self.size, cells = [CELL * side for side in self.grid], math.prod(self.grid) * CHANNELS
-        self.register_buffer("sums", torch.zeros(channels, *self.size))
-        self.register_buffer("count", torch.zeros(()))
+        self.sums = nn.Buffer(torch.zeros(channels, *self.size))
+        self.count = nn.Buffer(torch.zeros(()))
         self.encoder = nn.Sequential(
             *(Conv(channels, CHANNELS // 2, 4, 2), nn.SiLU(), Conv(CHANNELS // 2, CHANNELS, 4, 2), nn.SiLU()),
             *(nn.Flatten(), nn.Linear(cells, width)),

@@ -9,12 +9,11 @@ from dreamloom.core.batched import Metrics, Observation, real_key, rows_where, w
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel, replace_rows
 from dreamloom.core.spec import Spec
-from dreamloom.models.warp.augmentation import Augmentation
 from dreamloom.models.warp.autoencoder import RATE, SketchAutoencoder, as_field, as_floats, has_field
-from dreamloom.models.warp.motion import scaled
-from dreamloom.models.warp.renderer import Renderer
+from dreamloom.models.warp.renderer import Augmentation, Renderer
 from dreamloom.nn.blocks import RunningMoments, masked_mean, mlp, snapshot, zeroed
 from dreamloom.nn.outcomes import RewardTerminationHead
+from dreamloom.nn.pixels import scaled
 
 DRAWN_STEPS = 2  # frames of each sequence that the losses on pixels cover
 CODE_NOISE, PATH_NOISE, TARGET_GRADIENT = 0.1, 0.3, 0.3

@@ -8,13 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.core.spec import Spec
-from dreamloom.models.warp.layers import Block, Conv, depth_to_space
-from dreamloom.models.warp.motion import box_blur, coordinates, optical_flow, scaled, warp
 from dreamloom.nn.blocks import mlp, zeroed
+from dreamloom.nn.pixels import Conv, ConvBlock, coordinates, depth_to_space, scaled, warp
 
 STRIDE, MULTIPLE = 4, 16  # pixels in a cell of the finest features, and of the coarsest
 SOURCE_LOGITS = (1.0, 1.0, -1.0, -2.0, -1.0)  # at the start: copied, warped, blurred, much blurred, sketched
 OUTPUTS = (2, 1, 1, len(SOURCE_LOGITS), 3)  # flow, the shares of the affine and the observed flow, mix, detail
+LEVELS, ITERATIONS, WINDOW = 3, 2, 5
+DAMPING = 2e-4  # added to the squared image gradients, so that flat regions keep the coarser level's flow
+
+LEAST_CROP = 0.7  # of each side
+INVERTED_SHARE = 0.25
 
 
 class Ports(nn.Module):
@@ -44,8 +48,8 @@ class Renderer(nn.Module):
         self.motion = Conv(4, channels, 1)
         self.shrink = nn.ModuleList(Conv(fine, coarse, 2, 2) for fine, coarse in itertools.pairwise(widths))
         self.enlarge = nn.ModuleList(Conv(coarse, fine, 1) for fine, coarse in itertools.pairwise(widths))
-        self.read = nn.ModuleList(Block(each) for each in widths[1:])
-        self.write = nn.ModuleList(Block(each, width) for each in widths)
+        self.read = nn.ModuleList(ConvBlock(each) for each in widths[1:])
+        self.write = nn.ModuleList(ConvBlock(each, width) for each in widths)
         self.head = zeroed(Conv(channels, sum(OUTPUTS), 1))
         self.head.bias.data.split(OUTPUTS)[3].copy_(torch.tensor(SOURCE_LOGITS))
 
@@ -120,3 +124,48 @@ def _compose(frame: Tensor, low: Tensor, sketched: Tensor, flow: Tensor, mix: Te
     high = frame - scaled(low, size)
     output = torch.addcmul(torch.addcmul(scaled(mixed, size), copied, high), moved, warp(high, scaled(flow, size)))
     return torch.addcmul(output, drawn, sketched - scaled(sketched_low, size))
+
+
+def box_blur(images: Tensor, side: int) -> Tensor:
+    return F.avg_pool2d(F.pad(images, (side // 2,) * 4, mode="replicate"), side, 1)
+
+
+@torch.no_grad()
+def optical_flow(frame: Tensor, previous: Tensor) -> Tensor:
+    """Return the flow that warps `previous` to `frame`, by pyramidal Lucas–Kanade."""
+    pair = torch.stack([frame.mean(1), previous.mean(1)], 1)
+    flow = torch.zeros_like(pair[:, :, :1, :1])
+    for level in reversed(range(LEVELS)):
+        height, width = (max(side >> level, 1) for side in pair.shape[2:])
+        (now, before), flow = scaled(pair, (height, width)).chunk(2, 1), scaled(flow, (height, width))
+        edged = F.pad(now, (1, 1, 1, 1), mode="replicate")
+        dx, dy = (edged[..., 1:-1, 2:] - edged[..., 1:-1, :-2]) / 2, (edged[..., 2:, 1:-1] - edged[..., :-2, 1:-1]) / 2
+        xx, xy, yy = box_blur(torch.cat([dx * dx + DAMPING, dx * dy, dy * dy + DAMPING], 1), WINDOW).chunk(3, 1)
+        for _ in range(ITERATIONS):
+            ex, ey = box_blur(torch.cat([dx, dy], 1) * (now - warp(before, flow)), WINDOW).chunk(2, 1)
+            x, y = ((each / (xx * yy - xy * xy)).clamp(-1, 1) for each in (yy * ex - xy * ey, xx * ey - xy * ex))
+            flow = flow + torch.cat([x * (2 / width), y * (2 / height)], 1)
+    return flow
+
+
+class Augmentation:
+    """One draw for each of B sequences, applied to its images [B, T, C, H, W] of any size."""
+
+    def __init__(self, batch: int, channels: int, device: torch.device) -> None:
+        draws, colours = torch.rand(batch, 6, device=device), torch.rand(2, batch, channels, device=device)
+        self.mirror = 1 - 2.0 * (draws[:, :1] < 0.5)
+        side = LEAST_CROP + (1 - LEAST_CROP) * draws[:, 1:2]
+        self._scale = torch.cat([side * self.mirror, side], 1)[..., None, None]
+        self._shift = ((2 * draws[:, 2:4] - 1) * (1 - side))[..., None, None]
+        self._order = colours[0].argsort(1)[:, None, :, None, None]
+        gain = (0.6 + 0.5 * draws[:, 4:5]) * (0.85 + 0.3 * colours[1])
+        inverted = (draws[:, 5:] < INVERTED_SHARE).float()
+        self._gain, self._offset = (each[:, None, :, None, None] for each in (gain * (1 - 2 * inverted), inverted))
+
+    def crop(self, images: Tensor) -> Tensor:
+        grid = torch.addcmul(self._shift, coordinates(images), self._scale).movedim(1, 3)
+        cropped = F.grid_sample(images.flatten(1, 2), grid, padding_mode="border", align_corners=False)
+        return cropped.view(images.shape)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return torch.addcmul(self._offset, self.crop(images).gather(2, self._order.expand_as(images)), self._gain)

@@ -4,9 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.models.warp.layers import Block, Conv, depth_to_space
-from dreamloom.models.warp.motion import coordinates, scaled, shrunk, warp
 from dreamloom.nn.blocks import zeroed
+from dreamloom.nn.pixels import Conv, ConvBlock, coordinates, depth_to_space, scaled, shrunk, warp
 
 SIDE, WIDTH, STRIDE = 64, 32, 4
 TEMPERATURE = 0.02  # in units of a step's log error
@@ -25,7 +24,9 @@ class LatentActionModel(nn.Module):
         *sides, channels = shape
         self.size = [STRIDE * max(round(side * min(SIDE / max(sides), 1) / STRIDE), 1) for side in sides]
         self.heads = actions - 1
-        self.trunk = nn.Sequential(Conv(channels, WIDTH, 2 * STRIDE, STRIDE), nn.SiLU(), Block(WIDTH), Block(WIDTH))
+        self.trunk = nn.Sequential(
+            Conv(channels, WIDTH, 2 * STRIDE, STRIDE), nn.SiLU(), ConvBlock(WIDTH), ConvBlock(WIDTH)
+        )
         self.affine = nn.Parameter(torch.randn(self.heads, 2, 3) * torch.tensor([0.1, 0.1, 0.3]))
         self.flow = zeroed(Conv(WIDTH, 3 * self.heads, 1))
         self.paint = zeroed(Conv(WIDTH, self.heads * STRIDE**2 * channels, 1))

@@ -1,13 +1,49 @@
-"""Warping and optical flow. A flow [B, 2, H, W] holds each pixel's offset to its source, as x and y in half sides."""
+"""Layers and operations on images: convolutions on [B, H, W, C], and resizing and warping of [B, C, H, W].
+
+A flow [B, 2, H, W] holds each pixel's offset to its source, as x and y in units of half a side.
+"""
 
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-LEVELS, ITERATIONS, WINDOW = 3, 2, 5
-DAMPING = 2e-4  # added to the squared image gradients, so that flat regions keep the coarser level's flow
+from dreamloom.nn.blocks import zeroed
+
+
+class Conv(nn.Linear):
+    """A convolution whose weight is a matrix, so that Muon trains it. It divides each side by `stride`."""
+
+    def __init__(self, inputs: int, outputs: int, size: int = 3, stride: int = 1) -> None:
+        super().__init__(size * size * inputs, outputs)
+        self.size, self.stride = size, stride
+
+    def forward(self, input: Tensor) -> Tensor:
+        kernel = self.weight.unflatten(1, (self.size, self.size, -1)).movedim(3, 1)
+        padding = (self.size - self.stride) // 2
+        return F.conv2d(input.movedim(3, 1), kernel, self.bias, self.stride, padding).movedim(1, 3)
+
+
+class ConvBlock(nn.Module):
+    """A residual block. With a `condition` width, a vector scales and shifts its hidden channels (FiLM)."""
+
+    def __init__(self, width: int, condition: int = 0) -> None:
+        super().__init__()
+        self.first, self.second = Conv(width, width), zeroed(Conv(width, width))
+        self.film = zeroed(nn.Linear(condition, 2 * width)) if condition else None
+
+    def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
+        hidden = self.first(F.layer_norm(x, x.shape[3:]))
+        if self.film is not None:
+            scale, shift = self.film(condition)[:, None, None].chunk(2, 3)
+            hidden = torch.addcmul(shift, hidden, 1 + scale)
+        return x + self.second(F.silu(hidden))
+
+
+def depth_to_space(x: Tensor, factor: int) -> Tensor:
+    """Rearrange [B, H, W, factor² · C] to [B, factor · H, factor · W, C]."""
+    return x.unflatten(3, (factor, factor, -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
 
 
 def coordinates(like: Tensor) -> Tensor:
@@ -39,27 +75,5 @@ def _resampling(old: int, new: int, device: torch.device) -> Tensor:
     return weights / weights.sum(1, keepdim=True)
 
 
-def box_blur(images: Tensor, side: int) -> Tensor:
-    return F.avg_pool2d(F.pad(images, (side // 2,) * 4, mode="replicate"), side, 1)
-
-
 def warp(images: Tensor, flow: Tensor) -> Tensor:
     return F.grid_sample(images, (coordinates(flow) + flow).movedim(1, 3), padding_mode="border", align_corners=False)
-
-
-@torch.no_grad()
-def optical_flow(frame: Tensor, previous: Tensor) -> Tensor:
-    """Return the flow that warps `previous` to `frame`, by pyramidal Lucas–Kanade."""
-    pair = torch.stack([frame.mean(1), previous.mean(1)], 1)
-    flow = torch.zeros_like(pair[:, :, :1, :1])
-    for level in reversed(range(LEVELS)):
-        height, width = (max(side >> level, 1) for side in pair.shape[2:])
-        (now, before), flow = scaled(pair, (height, width)).chunk(2, 1), scaled(flow, (height, width))
-        edged = F.pad(now, (1, 1, 1, 1), mode="replicate")
-        dx, dy = (edged[..., 1:-1, 2:] - edged[..., 1:-1, :-2]) / 2, (edged[..., 2:, 1:-1] - edged[..., :-2, 1:-1]) / 2
-        xx, xy, yy = box_blur(torch.cat([dx * dx + DAMPING, dx * dy, dy * dy + DAMPING], 1), WINDOW).chunk(3, 1)
-        for _ in range(ITERATIONS):
-            ex, ey = box_blur(torch.cat([dx, dy], 1) * (now - warp(before, flow)), WINDOW).chunk(2, 1)
-            x, y = ((each / (xx * yy - xy * xy)).clamp(-1, 1) for each in (yy * ex - xy * ey, xx * ey - xy * ex))
-            flow = flow + torch.cat([x * (2 / width), y * (2 / height)], 1)
-    return flow

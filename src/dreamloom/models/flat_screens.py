@@ -1,7 +1,10 @@
-"""What the autoencoders for flat-colour screens require of their input."""
+"""What the autoencoders for flat-colour screens share: the checks of their input, and NumPy arrays as buffers."""
+
+from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Spec
@@ -25,3 +28,24 @@ def require_flat(frames: np.ndarray, target: str) -> None:
 
 def frame_bytes(frames: Tensor) -> np.ndarray:
     return (frames.round().clamp(0, 255).byte() if frames.is_floating_point() else frames).numpy(force=True)
+
+
+class Arrays(nn.Module):
+    """Stores a named tuple of NumPy arrays as buffers, for checkpoints. They stay on the CPU on any device."""
+
+    def __init__(self, template: Any) -> None:
+        super().__init__()
+        self.tuple_type = type(template)
+        for name, array in template._asdict().items():
+            self.register_buffer(name, torch.from_numpy(array))
+
+    def get(self) -> Any:
+        """Return the arrays, which share their memory with the buffers."""
+        return self.tuple_type(*(buffer.numpy(force=True) for buffer in self.buffers()))
+
+    def set(self, arrays: Any) -> None:
+        for buffer, array in zip(self.buffers(), arrays, strict=True):
+            buffer.copy_(torch.from_numpy(array))
+
+    def _apply(self, *_: Any, **__: Any) -> "Arrays":
+        return self

@@ -1,13 +1,12 @@
-"""The codebook of *looks*, which are typical sprites, and drawing sprites over the scenery."""
+"""The codebook of *prototypes*, which are typical sprites, and drawing sprites over the scenery."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from dreamloom.models.screen.latent import BASE, LOOK, SOURCE
-from dreamloom.models.screen.layers import Layers
-from dreamloom.models.screen.motion import MAX_SIDE
-from dreamloom.models.screen.regions import CODES, native
+from dreamloom.models.screen.regions import CODES, MAX_SIDE, native
+from dreamloom.models.screen.separation import Layers
 
 CANDIDATES = 1024
 MIN_GAIN = 2e-4  # the least fall of the mean distance for which a look is added
