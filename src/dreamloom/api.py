@@ -225,7 +225,8 @@ def _run(request: Request) -> tuple[Run, str]:
         if dist.is_main:
             files.append(write_report([Summary.read(path, scores)], path / "report.html"))
         if tracker:
-            tracker.conclude(scores, files)
+            media = Summary.read(path, scores).media(config.wandb.with_data)
+            tracker.conclude(scores, [*media, *(file for file in files if file.stem == "learning_curve")])
     return run, "\n".join([describe_scores(scores, path), f"The run is in {path}:", *(f"  {file}" for file in files)])
 
 

@@ -21,6 +21,7 @@ from dreamloom.cli.main import app
 from dreamloom.report.charts import read_metrics, stage_seconds
 from dreamloom.report.results import results_of
 from dreamloom.report.verdict import verdict
+from dreamloom.training.tracking import COLLECT_NOTHING
 
 pytestmark = pytest.mark.slow
 
@@ -104,9 +105,10 @@ def test_the_joint_model_exports_and_plays(tmp_path, name, caplog):
     latents = run.simulator.model.features(run.simulator.sample_initial(5))[:, None]
     inputs = {"latents": latents, "actions": torch.rand(5, 1, run.ctx.spec.action.width)}
     inputs["noise"] = torch.randn(5, *run.world_model.info.noise_shape)
-    for found, wanted in zip(
-        run_onnx(out / "world_model.onnx", **inputs), run.world_model.predict(**inputs), strict=False
-    ):
+    expected = run.world_model.imagine({"latent": latents.flatten(1)}, inputs["actions"][:, 0], noise=inputs["noise"])[
+        0
+    ]
+    for found, wanted in zip(run_onnx(out / "world_model.onnx", **inputs), expected, strict=False):
         np.testing.assert_allclose(found, wanted, atol=1e-4)
 
     env, policy = gym.make(f"toys:{name}-v0"), run.make_policy(deterministic=True)
@@ -183,7 +185,7 @@ def test_weights_and_biases_gets_the_metrics_offline_and_leaves_the_callers_run_
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
     settings = QUICK | {"wandb": {"enabled": True, "mode": "offline", "project": "loom-test"}}
     run = train_control(tmp_path / "run", settings)
-    with wandb.init(mode="offline", dir=tmp_path, settings=wandb.Settings(console="off")) as callers:
+    with wandb.init(mode="offline", dir=tmp_path, settings=wandb.Settings(**COLLECT_NOTHING)) as callers:
         train_control(tmp_path / "run", settings | {"env.steps": 300})
         assert wandb.run is callers
         wandb.log({"still_open": 1})

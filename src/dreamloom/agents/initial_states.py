@@ -29,7 +29,7 @@ class InitialStates:
     fps: float | None
     usual_move: tuple[Tensor, Tensor] | None  # in navigation, the planner's prior
     observations: Observation | None = None  # in place of latents, for a model that trains its own encoder
-    rewarded: bool = True  # whether any episode has rewards
+    rewarded: bool | None = None  # whether any episode has rewards; None if an export does not say
 
     @classmethod
     def of(cls, replay: ReplayBuffer, agent: Agent) -> "InitialStates":

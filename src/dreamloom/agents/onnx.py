@@ -16,14 +16,13 @@ from torch import Tensor, nn
 from dreamloom.agents.agent import MODEL, Agent
 from dreamloom.agents.policies.actor import masked
 from dreamloom.agents.simulator import Simulator
-from dreamloom.core.batched import LATENT
-from dreamloom.core.interfaces import Batch, WorldModel
+from dreamloom.core.batched import LATENT, Observation
+from dreamloom.core.interfaces import Batch
+from dreamloom.core.spec import Spec
 from dreamloom.data.store import observation_name
 from dreamloom.envs.actions import CompositeActionCodec, action_parts
 from dreamloom.envs.codecs import BoxActionCodec, Codec
 from dreamloom.envs.spaces import Spaces
-from dreamloom.models.joint.model import JointWorldModel
-from dreamloom.models.window import WindowModel
 
 TRACED_BATCH = 2
 PREDICTED = (
@@ -67,10 +66,7 @@ class PolicyStep(Exportable):
     def __init__(self, agent: Agent, spaces: Spaces) -> None:
         super().__init__()
         self.agent, self.codec, self.parts = agent, spaces.action, nn.ModuleDict(agent.modules)
-        self.example = {}
-        for key, field in agent.spec.observations.items():
-            pixels = torch.randint(256, (TRACED_BATCH, *field.shape)).to(field.dtype)
-            self.example[observation_name(key)] = pixels if field.kind == "image" else field.random(TRACED_BATCH)
+        self.example = {observation_name(key): value for key, value in _random_observation(agent.spec).items()}
         compact = agent.encoder_info.compact_shape
         if compact or (agent.encoder_info.object_slots and agent.policy.reads_latents):  # NumPy cannot be traced.
             self.example = {"latent": torch.rand(TRACED_BATCH, *(compact or agent.autoencoder.latent_shape)).round()}
@@ -81,7 +77,7 @@ class PolicyStep(Exportable):
             )
         state = agent.initial_state(TRACED_BATCH)
         self.packed = {}  # the shape of each tensor that is flattened into `state`
-        if compact or isinstance(agent.world_model, JointWorldModel):  # Their state starts at zero, like a policy's.
+        if agent.world_model is not None and agent.world_model.info.starts_at_zero:
             self.packed = {name: value.shape[1:] for name, value in state.items() if value.numel()}
             state = {"policy": torch.cat([state[name].flatten(1) for name in self.packed], 1)}
         self.example |= {"state": state.pop("policy")} | state
@@ -124,80 +120,61 @@ def _in_units(action: Tensor, codec: Codec) -> list[Tensor]:
     return [action.reshape(-1, *codec.shape)]
 
 
-class StateStep(Exportable):
-    """`WorldModel.imagine`, with the state's tensors as inputs and outputs."""
+class ModelStep(Exportable):
+    """`WorldModel.imagine`. The inputs are the state's tensors, or with `info.from_window` only latents and actions."""
 
     file = "world_model.onnx"
     outputs: tuple[str, ...] = ("latent", "reward", "termination")
-    purpose = f"From the model's state and an action to the next state, {PREDICTED}"
 
     def __init__(self, simulator: Simulator) -> None:
         super().__init__()
-        self.model, action = simulator.model, simulator.ctx.spec.action
-        state = {MODEL + name: value.contiguous() for name, value in simulator.sample_initial(TRACED_BATCH).items()}
-        self.example = state | {"action": action.features(action.random(TRACED_BATCH))} | _noise(self.model)
-        self.outputs += tuple(f"next_{name}" for name in state)
+        agent, action = simulator.agent, simulator.ctx.spec.action
+        self.model, self.dynamics = simulator.model, agent.modules["world_model"]
+        if len(simulator.initial_states.latents):
+            state = simulator.sample_initial(TRACED_BATCH)
+        else:
+            state = agent.model_state_at(_random_observation(agent.spec))
+        shape = self.model.info.noise_shape
+        noise = {"noise": torch.randn(TRACED_BATCH, *shape)} if shape else {}
+        self.scene, self.empty = list(agent.scene), {}  # Tensors without entries cannot be inputs.
+        if self.model.info.from_window is None:
+            self.purpose = f"From the model's state and an action to the next state, {PREDICTED}"
+            self.outputs += tuple(f"next_{MODEL}{name}" for name in state)
+            inputs = {MODEL + name: value for name, value in state.items()}
+            inputs |= {"action": action.features(action.random(TRACED_BATCH))} | noise
+        else:
+            self.purpose = f"From the last latents, and the action taken at each, to the next latent, {PREDICTED}"
+            frames, mask = self.model.history(state)
+            taken = action.features(action.random(mask.numel())).unflatten(0, mask.shape)
+            inputs = {"latents": frames[LATENT] + 0.1 * torch.randn_like(frames[LATENT]), "actions": taken} | noise
+            if agent.scene:
+                inputs["mask"] = torch.ones_like(mask)
+                inputs |= {name: value.repeat_interleave(TRACED_BATCH, 0) for name, value in agent.scene.items()}
+                self.purpose += " `mask` is false for frames from before the episode. The rest is the episode's scene."
+            self.empty = {name: value for name, value in inputs.items() if not value.numel()}
+        self.example = {name: value.contiguous() for name, value in inputs.items() if name not in self.empty}
 
     def compute(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        state = {name.removeprefix(MODEL): value for name, value in inputs.items() if name.startswith(MODEL)}
-        prediction, next_state = self.model.imagine(state, inputs["action"], noise=inputs.get("noise"))
-        return *prediction[:3], *(next_state[name] for name in state)
-
-
-class WindowStep(Exportable):
-    """`start` and `imagine` of a `WindowModel`, so that the caller keeps only latents and actions."""
-
-    file, outputs = StateStep.file, StateStep.outputs
-    purpose = f"From the last latents, and the action taken at each, to the next latent, {PREDICTED}"
-
-    def __init__(self, simulator: Simulator) -> None:
-        super().__init__()
-        self.model, self.dynamics = simulator.model, simulator.agent.modules["world_model"]
-        initial, context, action = simulator.initial_states, self.model.info.context, simulator.ctx.spec.action
-        batch = initial.batch(torch.arange(TRACED_BATCH) % len(initial.latents), context, action.width)
-        taken = action.features(action.random(TRACED_BATCH * context)).unflatten(0, (TRACED_BATCH, context))
-        inputs = {"latents": batch.latents + 0.1 * torch.randn(batch.latents.shape), "actions": taken}
-        inputs |= _noise(self.model)
-        if batch.scene:
-            inputs |= {"mask": torch.ones(batch.mask.shape, dtype=torch.bool)} | batch.scene
-            self.purpose += " `mask` is false for frames from before the episode. The rest is the episode's scene."
-        self.scene = list(batch.scene)
-        self.empty = {name: value for name, value in inputs.items() if not value.numel()}
-        self.example = {name: value.contiguous() for name, value in inputs.items() if value.numel()}
-
-    def compute(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        from_window, noise = self.model.info.from_window, inputs.get("noise")
+        if from_window is None:
+            state = {name.removeprefix(MODEL): value for name, value in inputs.items() if name.startswith(MODEL)}
+            prediction, next_state = self.model.imagine(state, inputs["action"], noise=noise)
+            return *prediction[:3], *(next_state[name] for name in state)
         latents = inputs["latents"]
         inputs |= {name: value.new_zeros(latents.shape[0], *value.shape[1:]) for name, value in self.empty.items()}
         actions = inputs["actions"]
         mask = inputs.get("mask", torch.ones_like(latents[:, :, 0, 0], dtype=torch.bool))
-        context = Batch.context(latents, actions[:, :-1], mask, {name: inputs[name] for name in self.scene})
-        return self.model.imagine(self.model.start(context), actions[:, -1], noise=inputs.get("noise"))[0][:3]
+        window = Batch.context(latents, actions[:, :-1], mask, {name: inputs[name] for name in self.scene})
+        return self.model.imagine(from_window(window), actions[:, -1], noise=noise)[0][:3]
 
 
-class LatentStep(Exportable):
-    """`JointWorldModel.predict`, with the ports of a `WindowStep`."""
-
-    file, outputs, purpose = WindowStep.file, WindowStep.outputs, WindowStep.purpose
-
-    def __init__(self, simulator: Simulator) -> None:
-        super().__init__()
-        self.model, action = simulator.agent.world_model, simulator.ctx.spec.action
-        latents = self.model.features(simulator.sample_initial(TRACED_BATCH))[:, None]
-        taken = action.features(action.random(TRACED_BATCH))[:, None]
-        self.example = {"latents": latents.contiguous(), "actions": taken} | _noise(self.model)
-
-    def compute(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        return self.model.predict(**inputs)[:3]
-
-
-def model_step(simulator: Simulator) -> Exportable:
-    if isinstance(simulator.model, JointWorldModel):
-        return LatentStep(simulator)
-    return (WindowStep if isinstance(simulator.model, WindowModel) else StateStep)(simulator)
-
-
-def _noise(model: WorldModel) -> dict[str, Tensor]:
-    return {"noise": torch.randn(TRACED_BATCH, *model.info.noise_shape)} if model.info.noise_shape else {}
+def _random_observation(spec: Spec) -> Observation:
+    return {
+        key: torch.randint(256, (TRACED_BATCH, *field.shape)).to(field.dtype)
+        if field.kind == "image"
+        else field.random(TRACED_BATCH)
+        for key, field in spec.observations.items()
+    }
 
 
 @torch.no_grad()

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import logging
 import math
+from contextlib import closing
 
 import torch
 
@@ -19,7 +21,12 @@ from dreamloom.core.devices import device_memory
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Imagine, State, WorldModel
 from dreamloom.core.memory import require_memory
+from dreamloom.core.seeds import seeded
 from dreamloom.data.replay import ReplayBuffer
+
+logger = logging.getLogger(__name__)
+
+REAL_RESETS = 16
 
 
 def latent_bytes(agent: Agent) -> int:
@@ -65,14 +72,37 @@ class Simulator:
         return InitialStates.of(self.ctx.stored_replay(self.agent), self.agent)
 
     def sample_initial(self, count: int) -> State:
-        """Sample model states at the beginnings of episodes."""
-        if not len(self.initial_states.latents):
-            raise UserError(
-                f"{self.ctx.path} was exported without starting frames. Give the simulator an observation with "
-                "env.reset(options={'observation': ...}), or export the run again with --starting-frames."
-            )
-        chosen = torch.randint(len(self.initial_states.latents), (count,))
-        return self.model.start(self.initial_states.batch(chosen, self.model.info.context, self.ctx.spec.action.width))
+        """Sample model states at the beginnings of episodes: stored ones, or else those of the real environment."""
+        if stored := len(self.initial_states.latents):
+            chosen, width = torch.randint(stored, (count,)), self.ctx.spec.action.width
+            return self.model.start(self.initial_states.batch(chosen, self.model.info.context, width))
+        chosen = torch.randint(REAL_RESETS, (count,))
+        return self.agent.model_state_at({key: value[chosen] for key, value in self._real_starts.items()})
+
+    @functools.cached_property
+    def _real_starts(self) -> Observation:
+        refusal = (
+            f"{self.ctx.path} was exported without starting frames. Give the simulator an observation with "
+            "env.reset(options={'observation': ...}), or export the run again with --starting-frames."
+        )
+        if not self.ctx.config.env.id:
+            raise UserError(refusal)
+        logger.info("The export has no starting frames, so the real environment is reset %d times.", REAL_RESETS)
+        starts = []
+        try:
+            with seeded(0), closing(self.ctx.make_env(1, 0)) as env:
+                for seed in range(REAL_RESETS):
+                    env.seed = seed
+                    starts.append(env.reset().frames)
+        except UserError as error:
+            raise UserError(f"{refusal} The real environment cannot give any: {error}") from None
+        return {key: torch.cat([start[key][:1, 0] for start in starts]) for key in starts[0]}
+
+    @property
+    def rewarded(self) -> bool:
+        """Whether any training episode had rewards."""
+        first = self.initial_states
+        return bool(first.scene.get("rewarded", torch.ones(1)).any()) if first.rewarded is None else first.rewarded
 
     def sample_starts(self, count: int) -> State:
         """Sample model states from anywhere in the stored episodes, as training does. Compact ones cannot be drawn."""

@@ -7,25 +7,22 @@ import re
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
-
-from dreamloom import api as load
+from dreamloom import api
 from dreamloom.agents.offline import write_trained
-from dreamloom.agents.onnx import Exportable, Graph, PolicyStep, model_step, write_graph
+from dreamloom.agents.onnx import Exportable, Graph, ModelStep, PolicyStep, write_graph
 from dreamloom.agents.run import AgentRun
-from dreamloom.api import read_config
 from dreamloom.config.checks import matches
 from dreamloom.config.layers import flatten, to_yaml
 from dreamloom.config.schema import BUILT_SECTIONS, SECTIONS, Config
 from dreamloom.config.sharing import LEFT_OUT, PRETRAINED, left_out, shareable
 from dreamloom.config.targets import find_class
+from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
 from dreamloom.core.imports import import_extra
 from dreamloom.core.seeds import seeded
-from dreamloom.envs import atari
 from dreamloom.models.registry import builtin
 from dreamloom.report.page import render
-from dreamloom.report.summary import Summary, read_scores
+from dreamloom.report.summary import Summary, is_public, read_scores, shareable_scores
 from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, write_checkpoint
 from dreamloom.training.folders import NEW, writing
 from dreamloom.training.local_models import remember_folders
@@ -36,74 +33,102 @@ logger = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4
 KEPT = ("spec", "env_steps", "seconds", "dataset_info", "step", "dataset_digests", "problem_sampler")
-PUBLIC_SIMULATORS = ("gymnasium", "gymnasium_robotics", "ale_py", "minigrid", "dreamloom")  # packages
 
 
 def export(
     path: str | Path, out: Path, onnx: bool = True, trust_code: bool = False, starting_frames: bool = False
 ) -> list[Path]:
-    """Write an export and return its files. None appears in `out` until all are written."""
+    """Write an export, log what is inside, and return its files. None appears in `out` until all are written."""
     with writing(out, NEW) as folder:
-        run = load(path, ["training.device=cpu"], trust_code=trust_code)
+        run = api.load(path, ["training.device=cpu"], trust_code=trust_code)
         if onnx and isinstance(run, AgentRun):
             import_extra("onnxscript", "export", "Writing ONNX (--no-onnx does without)")
         with seeded(0):
-            _write(run, folder, onnx, starting_frames or _is_public_simulator(run.config))
+            contents = _write(run, folder, onnx, starting_frames)
         files = [out / file.relative_to(folder) for file in folder.rglob("*") if file.is_file()]
     if not trust_code:  # The export names the code that the run named, without its private arguments.
-        mark_trusted(read_config(out, trust_code=True))
+        mark_trusted(api.read_config(out, trust_code=True))
+    logger.info("%s", contents.strip())
     return sorted(files)
 
 
-def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> None:
-    targets = {name: getattr(run.config, name).target for name in BUILT_SECTIONS}
-    classes = {name: find_class(target, name, builtin(name), (object,)) for name, target in targets.items() if target}
-    state, config = run.read_checkpoint(), shareable(run.config, classes)
-    config.training.device, config.eval.eval_model = "auto", False
-    scores, problem = read_scores(run.path)
-    if problem:
-        logger.warning("%s The export has no scores.", problem)
-        scores = {}
-    kept: dict[str, Any] = {name: state[name] for name in KEPT if name in state} | {"skipped": {"reasons": []}}
-    scores.pop("examples", None)
+def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> str:
+    """Write the files, and return the list of what they hold."""
+    modules = (
+        [part for model in run.agent.modules.values() for part in model.modules()] if isinstance(run, AgentRun) else []
+    )
+    stored, means = (
+        {getattr(part, name, "") for part in modules} - {""} for name in ("stored_pictures", "mean_picture")
+    )
+    if stored and run.config.dataset.is_set and not starting_frames:
+        raise UserError(
+            f"This run's models store pictures from its recordings ({'; '.join(sorted(stored))}), and do not work "
+            "without them. If frames of the recordings may be shared, pass --starting-frames."
+        )
+    kept, config = _checkpoint(run), _config(run)
+    steps: list[Exportable] = []
+    starts = None
+    if isinstance(run, AgentRun):
+        if run.world_model is not None:
+            starts = run.simulator.initial_states
+            starts = starts if starting_frames or is_public(run.config) else starts.without_frames()
+            kept["starts"] = starts.state_dict()
+            steps.append(ModelStep(run.simulator))
+        write_trained(run.path, folder)
+        steps += [PolicyStep(run.agent, run.ctx.spaces)] if run.policy is not None else []
+    write_checkpoint(folder / EXPORTED_WEIGHTS, kept)
+    write_text(folder / "config.yaml", to_yaml(config))
+    inferred = Summary(run.path, run.config, read_scores(run.path)[0], {}, []).inferred if run.path.is_dir() else []
+    if scores := _scores(run.path, kept["seconds"]):
+        scores |= {"model_labelled": inferred} if inferred else {}
+        write_text(folder / "eval" / "scores.json", json.dumps(scores, indent=2) + "\n")
+    settings = dict(flatten(dataclasses.asdict(run.config)))
+    if folders := {key: settings[key] for key in left_out(config) if matches(key, PRETRAINED)}:
+        remember_folders(folder, folders)
+    has_text = "text" in (config.conditioning.type, kept.get("dataset_info", {}).get("condition"))
+    names = [config.stage_1.params.get("encoder_name", ""), config.conditioning.text_encoder.model_name * has_text]
+    names += [config.reasoner.model_name, config.weaver.params.get("model_name"), config.stage_1.params.get("vae_type")]
+    card = {
+        "run": Summary.read(folder),
+        "text": _as_text,
+        "weights": sum(value.numel() for name in SECTIONS if name in kept for value in kept[name]["ema"].values()),
+        "starts": starts,
+        "pictures": sorted(stored | means),
+        "inferred": inferred,
+        "needed": [*(f"env.kwargs.{name}" for name in config.env.required_kwargs), *left_out(config)],
+        "fetched": [name for name in names if name and name != LEFT_OUT],
+        "graphs": [graph for step in steps if onnx and (graph := _graph(step, folder))],
+    }
+    write_text(folder / "README.md", render("card.md", **card))
+    return render("contents.md", **card | {"text": str})
+
+
+def _checkpoint(run: StoredRun) -> dict[str, Any]:
+    state = run.read_checkpoint()
+    kept = {name: state[name] for name in KEPT if name in state} | {"skipped": {"reasons": []}}
     if "dataset_info" in kept:
         kept["dataset_info"] = kept["dataset_info"] | {"examples": []}
     for name in (name for name in SECTIONS if name in state):
         given = bool(getattr(getattr(run.config, SECTIONS[name]), "ckpt", None))
         kept[name] = {"ema": state[name]["ema"], "updates": state[name]["updates"] or int(given)}
-    steps: list[Exportable] = []
-    if isinstance(run, AgentRun):
-        if run.world_model is not None:
-            starts = run.simulator.initial_states
-            kept["starts"] = (starts if starting_frames else starts.without_frames()).state_dict()
-            steps.append(model_step(run.simulator))
-        steps += [PolicyStep(run.agent, run.ctx.spaces)] if run.policy is not None else []
-    if scores and abs(scores.get("train_seconds", 0) - state["seconds"]) > 1e-6:
-        logger.warning("The run has trained on since it was scored, so the export has no scores.")
-        scores = {}
-    write_checkpoint(folder / EXPORTED_WEIGHTS, kept)
-    if isinstance(run, AgentRun):
-        write_trained(run.path, folder)
-    write_text(folder / "config.yaml", to_yaml(config))
-    if scores:
-        write_text(folder / "eval" / "scores.json", json.dumps(scores, indent=2) + "\n")
-    has_text = "text" in (config.conditioning.type, state.get("dataset_info", {}).get("condition"))
-    names = [config.stage_1.params.get("encoder_name", ""), config.conditioning.text_encoder.model_name * has_text]
-    names += [config.reasoner.model_name, config.weaver.params.get("model_name"), config.stage_1.params.get("vae_type")]
-    fetched = [name for name in names if name]
-    settings = dict(flatten(dataclasses.asdict(run.config)))
-    if folders := {key: settings[key] for key in left_out(config) if matches(key, PRETRAINED)}:
-        remember_folders(folder, folders)
-        logger.warning("On another machine, the export needs the folder of its model as %s.", ", ".join(folders))
-    card = {
-        "run": Summary.read(folder),
-        "recipe": config.recipe,
-        "weights": sum(value.numel() for name in SECTIONS if name in kept for value in kept[name]["ema"].values()),
-        "playable": run.world_model is not None,
-        "fetched": [_as_text(name) for name in fetched if name != LEFT_OUT],
-        "graphs": [graph for step in steps if onnx and (graph := _graph(step, folder))],
-    }
-    write_text(folder / "README.md", render("card.md", text=_as_text, **card))
+    return kept
+
+
+def _config(run: StoredRun) -> Config:
+    targets = {name: getattr(run.config, name).target for name in BUILT_SECTIONS}
+    classes = {name: find_class(target, name, builtin(name), (object,)) for name, target in targets.items() if target}
+    config = shareable(run.config, classes)
+    config.training.device, config.eval.eval_model = "auto", False
+    return config
+
+
+def _scores(path: Path, seconds: float) -> dict[str, Any]:
+    scores, problem = read_scores(path)
+    if scores and abs(scores["train_seconds"] - seconds) > 1e-6:
+        problem = "The run has trained on since it was scored."
+    if problem:
+        logger.warning("%s The export has no scores.", problem)
+    return {} if problem else shareable_scores(scores)
 
 
 def _graph(step: Exportable, folder: Path) -> Graph | None:
@@ -119,17 +144,6 @@ def _graph(step: Exportable, folder: Path) -> Graph | None:
     if graph.difference is not None and not graph.difference <= TOLERANCE:
         logger.warning("On random input, %s differs from torch by %.2g.", step.file, graph.difference)
     return graph
-
-
-def _is_public_simulator(config: Config) -> bool:
-    """Whether anyone can make the run's first frames: it played in a known simulator, with no text in its kwargs."""
-    module, _, name = config.env.id.rpartition(":")
-    if config.dataset.is_set or not all(isinstance(value, int | float) for value in config.env.kwargs.values()):
-        return False
-    if not module and (name.startswith("dm_control/") or (config.env.atari_protocol and atari.find_rom(name))):
-        return True
-    entry = gym.registry[name].entry_point if name in gym.registry and not module else module
-    return re.split(r"[.:]", entry.__module__ if callable(entry) else str(entry))[0] in PUBLIC_SIMULATORS
 
 
 def _as_text(value: object) -> str:

@@ -165,6 +165,10 @@ def play(
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Several are compared.")],
     out: Annotated[Path | None, _out("By default report.html: in the run, or for several here.")] = None,
+    with_data: Annotated[
+        bool,
+        typer.Option("--with-data", help="Embed frames, values and texts of the run's data, which may be private."),
+    ] = False,
 ) -> None:
     """Write one HTML file that shows a run, or compares several."""
     from dreamloom.report.page import write_report
@@ -179,7 +183,7 @@ def report(
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out must be a folder or a file that ends in .html, but is {out}.")
     with writing(out, FILE), showing():
-        print(write_report(summaries, out))
+        print(write_report(summaries, out, with_data))
 
 
 @app.command()

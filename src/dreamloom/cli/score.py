@@ -21,7 +21,7 @@ def score_policies(path: str, names: Sequence[str], episodes: int, seed: int, tr
     run = load(path, trust_code=trust_code)
     if not isinstance(run, AgentRun):
         raise UserError(f"{path} is a run of the recipe '{run.config.recipe}', which has no simulator to score in.")
-    if not run.simulator.initial_states.rewarded:
+    if not run.simulator.rewarded:
         raise UserError(f"The recordings of {path} have no rewards. Add some with 'dreamloom data label --goal'.")
     policies, scores = {name: _policy(name, run, seed, trust_code) for name in names}, {}
     with showing() as progress:

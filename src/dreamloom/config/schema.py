@@ -429,6 +429,7 @@ class WandbConfig(Section):
     project: str = "dreamloom"
     entity: str | None = None
     name: str | None = None
+    with_data: bool = False
     mode: Literal["online", "offline"] | None = None
 
 

@@ -4,12 +4,12 @@ Numbers and switches are shared. Text is shared only if it is a key's default, o
 value of a key that is listed here, so a key that is added later is private until it is listed.
 """
 
-import copy
 import dataclasses
 import inspect
 import re
 import typing
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,37 +38,39 @@ def shareable(config: Config, classes: Mapping[str, type] | None = None) -> Conf
 
     `classes` gives the class of each section with `params`, whose constructor declares defaults and choices.
     """
-    config = copy.deepcopy(config)
     env, dataset = config.env, config.dataset
-    env.required_kwargs, env.kwargs = sorted({*env.required_kwargs, *env.kwargs}), {}
-    dataset.data_dir, dataset.mix = LEFT_OUT if dataset.mix else dataset.data_dir, None
-    config.wandb, config.eval.datasets = WandbConfig(), {}
+    config = replace(
+        config,
+        env=replace(env, required_kwargs=sorted({*env.required_kwargs, *env.kwargs}), kwargs={}),
+        dataset=replace(dataset, data_dir=LEFT_OUT if dataset.mix else dataset.data_dir, mix=None),
+        eval=replace(config.eval, datasets={}),
+        wandb=WandbConfig(),
+    )
     allowed = [*NAMES, *(f"{name}.params.*" for name in MODEL_SECTIONS if getattr(config, name).target.isidentifier())]
     on_hub = (*PRETRAINED, *(["dataset.data_dir"] if config.task.target else []))  # Only tasks read from the Hub.
 
     def shared(key: str, value: Any, parameter: inspect.Parameter | None) -> Any:
         if matches(key, UNNEEDED):
             return None
-        texts = set(filter(None, _texts(value))) - _declared(parameter)
+        texts = set(filter(None, texts_in(value))) - _declared(parameter)
         if matches(key, on_hub):
             public = all(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) and not Path(text).exists() for text in texts)
         else:
             public = not texts or matches(key, allowed)
         return value if public else [LEFT_OUT] if isinstance(value, list) else LEFT_OUT
 
-    def visit(section: Any, prefix: str) -> None:
-        for name, parameter in _parameters(type(section)).items():
-            value = getattr(section, name)
-            if dataclasses.is_dataclass(value):
-                visit(value, f"{prefix}{name}.")
-            elif isinstance(value, dict) and name in ("params", "training"):
-                own = _parameters((classes or {}).get(prefix[:-1], object))
-                value |= {key: shared(f"{prefix}{name}.{key}", each, own.get(key)) for key, each in value.items()}
-            else:
-                setattr(section, name, shared(prefix + name, value, parameter))
+    def visit(value: Any, key: str, parameter: inspect.Parameter | None) -> Any:
+        if dataclasses.is_dataclass(value):
+            fields = _parameters(type(value)).items()
+            return type(value)(
+                **{name: visit(getattr(value, name), f"{key}.{name}".lstrip("."), each) for name, each in fields}
+            )
+        if isinstance(value, dict) and key.endswith((".params", ".training")):
+            own = _parameters((classes or {}).get(key.removesuffix(".params"), object))
+            return {name: shared(f"{key}.{name}", each, own.get(name)) for name, each in value.items()}
+        return shared(key, value, parameter)
 
-    visit(config, "")
-    return config
+    return visit(config, "", None)
 
 
 def left_out(config: Config) -> list[str]:
@@ -87,12 +89,12 @@ def _parameters(cls: type) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(cls).parameters
 
 
-def _texts(value: Any) -> Iterator[str]:
+def texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list | tuple):
         for each in value.values() if isinstance(value, dict) else value:
-            yield from _texts(each)
+            yield from texts_in(each)
 
 
 def _declared(parameter: inspect.Parameter | None) -> set[str]:
@@ -102,4 +104,4 @@ def _declared(parameter: inspect.Parameter | None) -> set[str]:
         arguments = typing.get_args(hint)
         return list(arguments) if typing.get_origin(hint) is typing.Literal else list(map(choices, arguments))
 
-    return set(_texts([parameter.default, choices(parameter.annotation)])) if parameter else set()
+    return set(texts_in([parameter.default, choices(parameter.annotation)])) if parameter else set()

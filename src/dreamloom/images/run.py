@@ -105,6 +105,7 @@ class ImageRun(StoredRun):
         for reasons in dist.gather(evaluator.datasets.problems.reasons):
             self._skipped |= reasons
         scores = results["ema"] | self._progress | {"skipped": len(self._skipped)}
+        scores["condition"] = self._models["ema"].info.condition
         if examples := self._models["ema"].info.examples:
             scores["examples"] = examples
         if "raw" in results:

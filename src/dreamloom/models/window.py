@@ -26,6 +26,7 @@ class WindowModel(WorldModel):
         self._samples_rewards = "sample_reward" in arguments
         self.info = ModelInfo(
             context=dynamics.context,
+            from_window=self.start,
             sequence_length=getattr(dynamics, "window", dynamics.context + 1),
             trains_every_step=hasattr(dynamics, "window"),
             noise_shape=getattr(dynamics, "noise_shape", None) if "noise" in arguments else None,

@@ -15,18 +15,11 @@ from dreamloom.report.diagnosis import diagnose
 from dreamloom.report.formatting import clock, number
 from dreamloom.report.plot import interval_plot, plot
 from dreamloom.report.results import plural
-from dreamloom.report.summary import TRANSCRIPTS, Summary, read_examples
+from dreamloom.report.summary import MEDIA, TRANSCRIPTS, Summary, is_public, read_examples
 from dreamloom.report.verdict import METHOD, verdict
 
 logger = logging.getLogger(__name__)
 
-MEDIA = {
-    "prediction.mp4": "Held-out episodes beside the model's prediction from the same actions",
-    "prediction.png": "Real frames above predicted ones, at a few steps",
-    "samples.png": "Samples",
-    "reconstructions.png": "Pictures through the autoencoder",
-    "traces.png": "Real and predicted values",
-}
 STAGES = {"explore": "random play", "collect": "play", "model_free": "model-free learning", "calibrate": "calibration"}
 STAGES |= {"weaver": "weaver, supervised", "grpo": "weaver, by GRPO"}
 # Autoescaping keeps text from a run or its data from becoming markup.
@@ -45,43 +38,41 @@ def render(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(template).render(values)
 
 
-def write_report(runs: Sequence[Summary], path: Path) -> Path:
-    write_text(path, _render_run(runs[0]) if len(runs) == 1 else _render_comparison(runs))
+def write_report(runs: Sequence[Summary], path: Path, with_data: bool = False) -> Path:
+    """Write the page. Frames, values and texts of private data are embedded only `with_data`."""
+    write_text(path, _render_run(runs[0], with_data) if len(runs) == 1 else _render_comparison(runs))
     return path
 
 
 def _learning_charts(run: Summary) -> list[Chart]:
     if run.is_language:
         return language_charts(run.rows)
-    return agent_charts(run.rows, run.scores, int(run.settings.get("agent.horizon", 1))) + loss_charts(run.rows)
+    return agent_charts(run.rows, run.scores, run.config.agent.horizon) + loss_charts(run.rows)
 
 
-def _is_inside(run: Summary, file: Path) -> bool:
-    """Return whether `file` resolves to a file inside the run. A symlink could embed the user's other files."""
-    return file.is_file() and file.resolve().is_relative_to(run.path.resolve())
+def _without_paths(run: Summary, problems: Sequence[str]) -> list[str]:
+    return [each.replace(str(run.path), run.name) if run.path.parent.parts else each for each in problems]
 
 
-def _render_run(run: Summary) -> str:
-    media = []
-    for name, caption in MEDIA.items():
-        if _is_inside(run, file := run.path / "media" / name):
-            kind = "video/mp4" if file.suffix == ".mp4" else "image/png"
-            media.append((caption, kind, base64.b64encode(file.read_bytes()).decode()))
-    stages = {STAGES.get(name, name.replace("_", " ")): took for name, took in stage_seconds(run.rows).items()}
-    file = run.path / "eval" / TRANSCRIPTS
-    transcripts, problem = read_examples(file) if _is_inside(run, file) else ([], "")
+def _render_run(run: Summary, with_data: bool) -> str:
+    shows_data, file = with_data or is_public(run.config), run.path / "eval" / TRANSCRIPTS
+    transcripts, problem = read_examples(file) if run.holds(file) else ([], "")
     if problem:
         logger.warning("%s", problem)
+    media = run.media(with_data)
+    stages = {STAGES.get(name, name.replace("_", " ")): took for name, took in stage_seconds(run.rows).items()}
     return render(
         "run.html",
-        problems=[*run.problems, problem] if problem else run.problems,
+        problems=_without_paths(run, [*run.problems, problem] if problem else run.problems),
         run=run,
         diagnosis=diagnose(run.scores, run.rows),
         learning=_learning_charts(run),
         horizons=horizon_charts(run.scores),
-        media=media,
+        media=[(MEDIA[file.name], file.suffix, base64.b64encode(file.read_bytes()).decode()) for file in media],
         stages={name: took for name, took in stages.items() if took > 0.002 * sum(stages.values())},
-        transcripts=transcripts,
+        transcripts=transcripts if shows_data else [],
+        shows_data=shows_data and bool(media or transcripts),
+        hides_data=not shows_data and bool(transcripts or media != run.media(with_data=True)),
     )
 
 
@@ -90,7 +81,7 @@ def _render_comparison(runs: Sequence[Summary]) -> str:
     comparisons = compare_groups(groups)
     return render(
         "runs.html",
-        problems=[problem for run in runs for problem in run.problems],
+        problems=[problem for run in runs for problem in _without_paths(run, run.problems)],
         runs=runs,
         groups=groups,
         comparisons=comparisons,

@@ -1,14 +1,27 @@
 """A run's config, scores, metrics and transcripts, read without importing any code that the config names."""
 
+import contextlib
+import dataclasses
+import functools
 import json
 import logging
+import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+
+from dreamloom.config.catalog import IMAGE_RECIPES, LANGUAGE_RECIPES
+from dreamloom.config.checks import checked
 from dreamloom.config.layers import flatten
+from dreamloom.config.schema import Config
+from dreamloom.config.sharing import left_out, shareable, texts_in
 from dreamloom.core.errors import UserError
+from dreamloom.data.store import EpisodeStore
+from dreamloom.envs import atari
 from dreamloom.report.charts import DAMAGED, Rows, horizon_charts, logged, read_metrics
 from dreamloom.report.results import Result, results_of
 from dreamloom.report.scores import describe_scores
@@ -19,13 +32,21 @@ logger = logging.getLogger(__name__)
 
 TRANSCRIPTS = "transcripts.jsonl"
 SHOWN = 8
+PUBLIC_SIMULATORS = ("gymnasium", "gymnasium_robotics", "ale_py", "minigrid", "dreamloom")  # packages
+MEDIA = {
+    "prediction.mp4": "Held-out episodes beside the model's prediction from the same actions",
+    "prediction.png": "Real frames above predicted ones, at a few steps",
+    "samples.png": "Samples",
+    "reconstructions.png": "Pictures through the autoencoder",
+    "traces.png": "Real and predicted values",
+}
 EPISODE_KEYS, TURN_KEYS = {"success", "return"}, {"user", "cut_off", "invalid"}
 
 
 @dataclass
 class Summary:
     path: Path
-    settings: dict[str, Any]  # the config by dotted keys
+    config: Config
     scores: dict[str, Any]  # empty until the run has finished
     rows: Rows
     problems: list[str]  # damage to the run's files
@@ -35,13 +56,22 @@ class Summary:
         """Read all that is whole, and log the `problems`. `scores` replace those in the folder."""
         if not (path / "config.yaml").is_file():
             raise UserError(f"{path} is not a run: it has no config.yaml. Give a folder that 'dreamloom train' wrote.")
-        settings = dict(flatten(read_stored_config(path / "config.yaml")))
+        config = checked(read_stored_config(path / "config.yaml"))
         scores, problem = read_scores(path) if scores is None else (scores, "")
         rows = read_metrics(path)
         problems = [each for each in (problem, _log_problem(path, rows, scores)) if each]
         for each in problems:
             logger.warning("%s", each)
-        return cls(path, settings, scores, rows, problems)
+        return cls(path, config, scores, rows, problems)
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """The whole config by dotted keys. It may be private, so pages show only `shared_settings`."""
+        return dict(flatten(dataclasses.asdict(self.config)))
+
+    @functools.cached_property
+    def shared_settings(self) -> dict[str, Any]:
+        return dict(flatten(dataclasses.asdict(shareable(self.config))))
 
     @property
     def name(self) -> str:
@@ -49,20 +79,68 @@ class Summary:
 
     @property
     def is_language(self) -> bool:
-        return self.settings.get("recipe") == "memory"
+        return self.config.recipe in LANGUAGE_RECIPES
 
     @property
     def is_offline(self) -> bool:
-        return "env_steps" not in self.scores or any(map(self.settings.get, ("dataset.data_dir", "dataset.mix")))
+        return "env_steps" not in self.scores or self.config.dataset.is_set
 
     @property
     def title(self) -> str:
-        data = self.settings.get("dataset.data_dir")
-        names = (self.settings.get(key) for key in ("task.params.name", "env.id", "task.target"))
-        return Path(str(data)).name if data else str(next(filter(None, names), "a mix of data sets"))
+        """The task's name. A data set has none, since the name of its folder may be private."""
+        if self.config.dataset.is_set:
+            return (
+                "Problems" if self.is_language else "Pictures" if self.config.recipe in IMAGE_RECIPES else "Recordings"
+            )
+        names = (self.shared_settings.get(key) for key in ("task.params.name", "env.id", "task.target", "recipe"))
+        return str(next(filter(None, names), ""))
+
+    @functools.cached_property
+    def inferred(self) -> list[str]:
+        """Which of "action" and "reward" `data label` inferred in some training episode."""
+        with contextlib.suppress(UserError):  # Without a readable store, as in an export, the scores say.
+            episodes = EpisodeStore(self.path / "episodes").all_metadata() if self.config.dataset.is_set else []
+            return sorted({name for metadata in episodes for name in metadata.get("model_labelled", ())})
+        return list(self.scores.get("model_labelled", ()))
+
+    def media(self, with_data: bool) -> list[Path]:
+        """Return the files of `MEDIA` that exist. Those that show private data need `with_data`."""
+        shows_data = with_data or is_public(self.config)
+        only_samples = self.scores.get("condition") in ("none", "label")  # Other samples come with captions or frames.
+        files = [self.path / "media" / name for name in MEDIA if shows_data or (name == "samples.png" and only_samples)]
+        return list(filter(self.holds, files))
+
+    def holds(self, file: Path) -> bool:
+        """Return whether `file` resolves to a file inside the run. A symlink could share the user's other files."""
+        return file.is_file() and file.resolve().is_relative_to(self.path.resolve())
 
     def results(self) -> list[Result]:
         return results_of(self.scores)
+
+
+def is_public(config: Config) -> bool:
+    """Whether anyone can make what the run saw: it has no data set, and only known simulators and tasks.
+
+    A user's own environment may be a real robot, and text among `env.kwargs` may name a private scene.
+    """
+    env, private = config.env, [key for key in left_out(shareable(config)) if key.startswith("task.")]
+    if config.dataset.is_set or private or not (config.task.target or "none").isidentifier():
+        return False
+    if not all(isinstance(value, int | float) for value in env.kwargs.values()):
+        return False
+    if not env.id:
+        return bool(config.task.target)
+    module, _, name = env.id.rpartition(":")
+    if not module and (name.startswith("dm_control/") or (env.atari_protocol and atari.find_rom(name))):
+        return True
+    entry = gym.registry[name].entry_point if name in gym.registry and not module else module
+    return re.split(r"[.:]", entry.__module__ if callable(entry) else str(entry))[0] in PUBLIC_SIMULATORS
+
+
+def shareable_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the scores without text from the data, such as the captions of the samples."""
+    listed = {key: value for key, value in scores.items() if key in ("split", "condition", "model_labelled")}
+    return {key: value for key, value in scores.items() if not any(texts_in(value))} | listed
 
 
 def read_scores(run: Path) -> tuple[dict[str, Any], str]:

@@ -8,9 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from dreamloom.config.schema import Config
+from dreamloom.config.sharing import shareable
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
 from dreamloom.core.imports import import_extra
+
+# By default W&B sends the host's name, the command line, paths, the git state, packages, code and system metrics.
+COLLECT_NOTHING = {
+    **dict.fromkeys(
+        ("x_disable_meta", "x_disable_stats", "x_disable_machine_info", "disable_git", "disable_code"), True
+    ),
+    **dict.fromkeys(("x_save_requirements", "save_code"), False),
+    "console": "off",
+    "host": "",
+}
 
 
 def import_wandb() -> Any:
@@ -54,8 +65,8 @@ def tracking(config: Config, run: Path) -> Iterator[Tracker]:
             resume="allow",
             reinit="create_new",
             dir=run,
-            config=dataclasses.asdict(config),
-            settings=wandb.Settings(console="off", quiet=True),
+            config=dataclasses.asdict(shareable(config)),
+            settings=wandb.Settings(quiet=True, **COLLECT_NOTHING),
         )
     except wandb.Error as error:
         raise UserError(

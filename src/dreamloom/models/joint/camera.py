@@ -70,6 +70,8 @@ class Camera(nn.Module):
     where a predicted code blurs, so they draw the frame if their positions explain nearly as much of it as the code.
     """
 
+    mean_picture = "each camera's mean frame"
+
     def __init__(
         self, fields: dict[str, Field], image_size: int, size: int, channels: int, sprites: int, shift: int
     ) -> None:

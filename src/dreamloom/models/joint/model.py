@@ -67,6 +67,8 @@ class JointWorldModel(WorldModel, nn.Module):
             burn_in=self.encoder.context - 1,
             feature_shape=self.encoder.latent_shape,
             trains_encoder=True,
+            from_window=_state_from_window,
+            starts_at_zero=True,
             noise_shape=self.encoder.latent_shape,
             update_seconds=0.05 if spec.cameras else 0.007,
             autoencoder=self.encoder,
@@ -182,3 +184,7 @@ class JointWorldModel(WorldModel, nn.Module):
     def _units(self) -> Tensor:
         """Return the unit in which each continuous entry's change is predicted: its std for a vector, else 1."""
         return F.pad(self.changes.std.clamp(min=1e-3), (0, self.continuous - len(self.changes.std)), value=1.0)
+
+
+def _state_from_window(window: Batch) -> State:
+    return {"latent": window.latents[:, -1].flatten(1)}

@@ -18,6 +18,8 @@ from dreamloom.nn.sprites import CELL, SpriteCodec
 class _Camera(nn.Module):
     """A sprite codec for one camera. It runs at `image_size` or below, and decodes to the camera's own size."""
 
+    stored_pictures = "each camera's median frame"
+
     def __init__(self, field: Field, image_size: int, sprites: int, code: int, sprite_size: float) -> None:
         super().__init__()
         self.field = field

@@ -24,6 +24,7 @@ class ObjectAutoencoder(nn.Module):
     """Encodes one flat-colour camera at full size as object slots. `fit` uses no gradients and takes about a second."""
 
     latent_format, traceable, frame_stack = "objects", False, ObjectStack
+    stored_pictures = "backgrounds and sprites cut from frames"
 
     def __init__(self, spec: Spec, slots: Length = 16) -> None:
         super().__init__()

@@ -52,6 +52,7 @@ class Tokenizer:
 class View(nn.Module):
     """The autoencoder of one camera. *Tokens* are the tokenizer's output, and *latents* are standardised tokens."""
 
+    mean_picture = "the mean of the pictures' tokens"
     mean: Tensor
     variance: Tensor
 

@@ -48,6 +48,7 @@ class ScreenAutoencoder(nn.Module):
     """Separates one flat-colour camera into sprites and scenery. `fit` counts which regions move, without gradients."""
 
     latent_format, traceable = "screen", False
+    stored_pictures = "sprites cut from frames"
 
     def __init__(self, spec: Spec, slots: Length = 24) -> None:
         super().__init__()

@@ -23,6 +23,8 @@ WIDTH = 48
 class Cuts(nn.Module):
     """Predicts a cut for the frame as a whole, and draws a stored scene. Tiles that chose alone would mix scenes."""
 
+    stored_pictures = "whole scenes and tiles of them"
+
     def __init__(self, layout: ScreenLayout, cause: int) -> None:
         super().__init__()
         self.layout, count = layout, layout.rows * layout.columns

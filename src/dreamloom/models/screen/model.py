@@ -72,6 +72,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
             feature_shape=(1, self.layout.slots * TRACK + sum(Scene.other_sizes(self.action_width))),
             noise_shape=self.noise_shape,
             burn_in=context - 1,
+            starts_at_zero=True,
             choose_whole=self._choose_whole,
             update_seconds=0.15,
             batch_share=functools.partial(_batch_share, self.layout, crowd),

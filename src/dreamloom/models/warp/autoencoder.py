@@ -35,6 +35,8 @@ def has_field(observation: Observation, key: str, dims: int) -> Tensor:
 class Sketcher(nn.Module):
     """One camera's encoder and decoder. Both work on the difference from the camera's mean frame."""
 
+    mean_picture = "each camera's mean frame, at a small size"
+
     def __init__(self, field: Field, width: int) -> None:
         super().__init__()
         *sides, channels = field.shape
