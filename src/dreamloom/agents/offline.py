@@ -30,7 +30,8 @@ from dreamloom.report.progress import Pace, Progress
 logger = logging.getLogger(__name__)
 
 READER_KEYS = tuple(
-    f"dataset.params.{key}" for key in ("episodes", "cameras", "action_keys", "action_rate", "fps", "done")
+    f"dataset.params.{key}"
+    for key in ("episodes", "cameras", "action_keys", "action_rate", "fps", "done", "fill_missing_chunks")
 )
 SOURCE = "source.json"
 

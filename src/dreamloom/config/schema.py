@@ -258,6 +258,7 @@ class DatasetParams(Section):
     action_keys: list[str] | None = None
     action_rate: Positive | None = None
     done: Literal["terminated", "truncated"] | None = None
+    fill_missing_chunks: bool = False
     fps: Annotated[float, Bounds("between 0.001 and 1000", 0.001, 1000)] | None = None
     context_size: Length = 4
     len_traj_pred: Count = 8

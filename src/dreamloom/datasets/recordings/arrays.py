@@ -1,142 +1,181 @@
-"""An episode that is stored as arrays with one row for each step, as in HDF5 and zarr."""
+"""Reading an episode that a layout describes as arrays: its cameras, state, actions, rewards and ending."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from dreamloom.datasets.files import Unreadable, as_rows, check_bytes
-from dreamloom.datasets.images.decode import picture_from
+from dreamloom.core.errors import suggest
+from dreamloom.datasets.account import Inventory
+from dreamloom.datasets.files import Unreadable, as_rows
+from dreamloom.datasets.recordings import pictures
 from dreamloom.datasets.recordings.align import even_times, steps_at
-from dreamloom.datasets.recordings.pictures import picture_camera
-from dreamloom.datasets.recordings.recording import Camera, ReaderContext, Recording, Size, check_size
+from dreamloom.datasets.recordings.array_files import Array
+from dreamloom.datasets.recordings.recording import Camera, Entry, ReaderContext, Recording
 from dreamloom.datasets.recordings.roles import role_of
-from dreamloom.datasets.recordings.tables import END_ROLES, from_columns
-from dreamloom.datasets.tables import Table
-from dreamloom.envs.codecs import MIN_IMAGE_SIDE
+from dreamloom.datasets.recordings.tables import ActionTable
 
-BLOCK_BYTES = 2**23
 WIDEST_STATE = 512  # numbers in a row of one array. Wider ones are point clouds, sounds and the like.
 
-
-class Rows(NamedTuple):
-    """An array that stays on disk."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    read: Callable[[int, int], np.ndarray]  # the rows from a start to a stop; raises `Unreadable`
-    opencv_jpeg: bool = False  # whether each row is a JPEG that OpenCV wrote from an RGB frame, so as BGR
-
-    def part(self, first: int, last: int) -> "Rows":
-        def read(start: int, stop: int) -> np.ndarray:
-            return self.read(first + start, min(first + stop, last))
-
-        return self._replace(shape=(last - first, *self.shape[1:]), read=read)
-
-    def followed_by(self, other: "Rows") -> "Rows":
-        length = self.shape[0]
-
-        def read(start: int, stop: int) -> np.ndarray:
-            own = [self.read(start, stop)] if start < length else []
-            return np.concatenate(own + ([other.read(max(start - length, 0), stop - length)] if stop > length else []))
-
-        return self._replace(shape=(length + other.shape[0], *self.shape[1:]), read=read)
+Arrays = dict[str, Array]
 
 
-def is_step_column(name: str, reading: ReaderContext) -> bool:
-    """Return whether an array is an action, a reward or an end, and so no observation."""
-    keys = [key.casefold() for key in reading.params.action_keys or ()]
-    return role_of(name) in ("action", "reward", *END_ROLES) or name.casefold() in keys
+@dataclass
+class Episode:
+    """Where a layout keeps one episode. Row t of `columns` is the action taken at observation t, and its result.
+
+    The observations have as many rows as the actions, or one more. Columns get their roles from their names.
+    """
+
+    name: str  # empty if the episode is the whole file
+    observations: Arrays
+    columns: Arrays
+    next_observations: Arrays = field(default_factory=dict)  # Their last row is the final observation.
+    action_keys: Sequence[str] = ()  # by default `action`, or else all columns that are named as actions
+    action_name: str = "action"  # under which the column `action` or `actions` is stored
+    rate: float | None = None
+    text: str = ""
+    heldout: bool | None = None
+    discrete: bool = False  # whether integer and one-hot actions are classes
+    upside_down: bool = False
+    bgr_jpegs: bool = False
+    nonzero: str = ""  # a part of the state that is all zeros only in rows that were never written
+    file_cameras: dict[str, Callable[[np.ndarray], Camera]] = field(default_factory=dict)  # given the rows to show
+    files: list[Path] = field(default_factory=list)  # of those cameras
 
 
-def from_arrays(
-    path: Path, observations: Mapping[str, Rows], others: Mapping[str, Rows], rate: float | None, reading: ReaderContext
+def read_episodes(episodes: list[tuple[Path, Episode]], context: ReaderContext) -> list[Entry]:
+    """Return the entries of one data set, in which each camera has one scale."""
+
+    @functools.cache
+    def levels(camera: str) -> tuple[float, float]:
+        arrays = (each.observations[camera] for _, each in episodes if camera in each.observations)
+        return pictures.black_and_white(array for array in arrays if array.dtype != np.uint8)
+
+    return [
+        Entry(path, functools.partial(_read, path, each, levels, context), each.name, [path, *each.files])
+        for path, each in episodes
+    ]
+
+
+def _read(
+    path: Path, episode: Episode, levels: Callable[[str], tuple[float, float]], context: ReaderContext
 ) -> Recording:
-    """Return the episode. Observations have as many rows as the actions among `others`, or one more."""
-    source = Table(path)
-    columns = {name: _whole(path, name, rows) for name, rows in others.items() if is_step_column(name, reading)}
-    for name in others:
-        if name not in columns:
-            source.account.skip("columns", "not modelled", name)
-    table = from_columns(columns, source, reading)
-    cameras, states = {}, {}
-    for name, rows in observations.items():
-        if reason := _why_unused(name, rows, reading):
-            table.account.skip("columns", reason, name)
-            if "depth" in name.lower():
-                reading.warn(f"The depth '{name}' is left out, since 8 bits do not hold it.")
-        elif _is_camera(rows):
-            cameras[name] = rows
-            table.account.use("columns", "cameras", name)
-        else:
-            states[name] = rows
-            table.account.use("columns", "state", name)
-    lengths = {name: rows.shape[0] for name, rows in (cameras | states).items()}
-    if not lengths:
-        raise Unreadable(path, f"it has no usable camera or state among: {', '.join(observations) or 'no arrays'}")
-    frames = max(lengths.values())
-    if min(lengths.values()) < frames or (table.rows and frames - table.rows not in (0, 1)):
+    table = _read_columns(path, episode, context)
+    cameras, state = _sort_observations(episode, table.account, context)
+    file_cameras = {name: camera for name, camera in episode.file_cameras.items() if context.wants(name)}
+    if not (cameras or state or file_cameras):
+        raise Unreadable(path, f"it has no usable camera or state among: {', '.join(episode.observations) or 'none'}")
+    parts = {name: [episode.observations[name]] for name in cameras + state}
+    if all(name in episode.next_observations for name in parts):
+        parts = {name: [*each, episode.next_observations[name][-1:]] for name, each in parts.items()}
+    lengths = {name: sum(map(len, each)) for name, each in parts.items()}
+    frames = max(lengths.values(), default=table.rows + 1)
+    if min(lengths.values(), default=frames) < frames or (table.rows and frames - table.rows not in (0, 1)):
         counts = ", ".join(f"{name} {count}" for name, count in (lengths | {"actions": table.rows}).items())
         raise Unreadable(path, f"its arrays have different numbers of rows: {counts}")
-    rate = reading.params.action_rate or rate
-    fps = rate and min(reading.params.fps or rate, rate)
+    rate = context.params.action_rate or episode.rate
+    fps = rate and min(context.params.fps or rate, rate)
     times = even_times((frames - 0.5) / (rate or 1), fps or 1)
     if len(times) < 2:
         raise Unreadable(path, "it is too short for two frames" + (f" at {fps:g} fps" if fps else ""))
     chosen = (times * (rate or 1)).round().astype(int).clip(max=frames - 1)
-    recording = Recording(len(times), {name: _camera(path, name, rows, chosen) for name, rows in cameras.items()})
-    recording.fps, recording.account, recording.files = fps, table.account, [path]
+    recording = Recording(len(times), {name: camera(chosen) for name, camera in file_cameras.items()}, fps=fps)
+    recording.text, recording.heldout = episode.text, episode.heldout
+    recording.files, recording.account = [path, *episode.files], table.account
+    for name in cameras:
+        own = functools.partial(levels, name)
+        recording.cameras[name] = pictures.array_camera(
+            parts[name], chosen, own, episode.upside_down, episode.bgr_jpegs
+        )
     if table.rows:
         recording.steps = steps_at(table, np.arange(table.rows) / (rate or 1), times)
-    if states:
-        parts = [as_rows(_whole(path, name, rows), path, name) for name, rows in states.items()]
-        recording.steps.vectors["state"] = np.hstack(parts)[chosen]
+        recording.steps.terminated = _terminated(episode.columns, table, context)
+        recording.actions_are_classes = episode.discrete and all(a.dtype == int for a in table.actions.values())
+    for name in state:
+        values = as_rows(np.concatenate([part.read() for part in parts[name]]), path, name)
+        if name == episode.nonzero and values.any() and not values[-1].any():
+            raise Unreadable(path, f"the last rows of '{name}' were never written, as after an interrupted recording")
+        recording.steps.state[name] = values[chosen]
     return recording
 
 
-def _why_unused(name: str, rows: Rows, reading: ReaderContext) -> str | None:
-    if not rows.shape or not math.prod(rows.shape) or rows.dtype.kind not in "biuf":
-        return "empty or not numbers"
-    if "depth" in name.lower():
-        return "depth"
-    if _is_camera(rows):
-        return None if reading.wants(name) else "not in dataset.params.cameras"
-    if role_of(name) in ("time", "frame", "counter", "next_state"):
-        return "counters and other bookkeeping"
-    return f"more than {WIDEST_STATE} numbers in a row" if math.prod(rows.shape[1:]) > WIDEST_STATE else None
-
-
-def _is_camera(rows: Rows) -> bool:
-    sides = sorted(rows.shape[1:])
-    return rows.opencv_jpeg or (len(sides) == 3 and sides[0] in (1, 3, 4) and sides[1] >= MIN_IMAGE_SIDE)
-
-
-def _whole(path: Path, name: str, rows: Rows) -> np.ndarray:
-    if not rows.shape:
-        raise Unreadable(path, f"'{name}' must have a row for each step")
-    check_bytes(path, math.prod(rows.shape) * rows.dtype.itemsize)
-    return rows.read(0, rows.shape[0])
-
-
-def _camera(path: Path, name: str, rows: Rows, chosen: np.ndarray) -> Camera:
-    check_bytes(path, row_bytes := math.prod(rows.shape[1:]) * rows.dtype.itemsize)
-    if rows.opencv_jpeg:
-        camera = picture_camera(
-            chosen.tolist(), lambda row: rows.read(row, row + 1).tobytes(), lambda row: f"{path}, {name}, frame {row}"
+def _read_columns(path: Path, episode: Episode, context: ReaderContext) -> ActionTable:
+    """Read the actions and rewards, and account for all columns."""
+    table, columns = ActionTable(path, Inventory(), []), episode.columns
+    named = [name for name in columns if role_of(name) == "action"]
+    keys = episode.action_keys or [name for name in named if name.lower() in ("action", "actions")] or named
+    purposes, folded = {}, {name.casefold(): name for name in columns}
+    for key in keys if context.params.action_keys is None else context.params.action_keys:
+        if (name := folded.get(key.casefold())) is None:
+            advice = suggest(key, columns) or f" It has: {', '.join(columns)}."
+            raise Unreadable(path, f"it has no column '{key}', which dataset.params.action_keys names.{advice}")
+        values, purposes[name] = as_rows(columns[name].read(), path, name), "actions"
+        if episode.discrete and values.shape[1] > 1 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
+            values = values.argmax(1)[:, None]
+        elif episode.discrete and columns[name].dtype.kind in "biu":
+            values = values.astype(int)
+        table.actions[episode.action_name if name.lower() in ("action", "actions") else name.lower()] = values
+    for name in [name for name in columns if role_of(name) == "reward"][:1]:
+        table.rewards, purposes[name] = as_rows(columns[name].read(), path, name).ravel(), "rewards"
+    lengths = {len(columns[name]) for name in purposes} | ({len(table.rewards)} if table.rewards is not None else set())
+    if len(lengths) > 1:
+        raise Unreadable(
+            path, f"its columns {', '.join(purposes)} must have equally many rows, with one reward in each"
         )
-        return camera._replace(frames=lambda size: (frame[..., ::-1] for frame in camera.frames(size)))
-    colours = 2 if rows.shape[3] <= 4 else 0  # a frame's axis
-    height, width = np.delete(rows.shape[1:], colours).tolist()
-    check_size(path, height, width)
-    block_rows = max(BLOCK_BYTES // row_bytes, 1)
+    for name in columns:
+        if name in purposes or role_of(name) in ("terminated", "truncated", "done"):
+            table.account.use("columns", purposes.get(name, "ends"), name)
+        else:
+            table.account.skip("columns", "not modelled", name)
+    return table
 
-    def frames(size: Size) -> Iterator[np.ndarray]:
-        start, block = 0, np.zeros(0)
-        for row in chosen.tolist():
-            if row >= start + len(block):
-                start, block = row, rows.read(row, row + block_rows)
-            yield picture_from(np.moveaxis(block[row - start], colours, 2), size)
 
-    return Camera((height, width, 3), frames)
+def _terminated(columns: Arrays, table: ActionTable, context: ReaderContext) -> bool | None:
+    """Return whether the episode reached a terminal state, or None if it has only a `done` that a time limit sets too.
+
+    That `done` marks a success if it is held for several rows, or comes with the reward of a task that pays only there.
+    """
+    roles = {"discount" if name == "discount" else role_of(name): name for name in columns if len(columns[name])}
+    flags = {
+        role: as_rows(columns[roles[role]][-2:].read(), table.path, roles[role]).any(1)
+        for role in roles.keys() & {"terminated", "truncated", "done", "discount"}
+    }
+    if "terminated" in flags:
+        return bool(flags["terminated"][-1])
+    if "discount" in flags:
+        return not flags["discount"][-1]
+    if "done" not in flags or not flags["done"][-1]:
+        return False
+    if "truncated" in flags:
+        return not flags["truncated"][-1]
+    rewards = np.zeros(1) if table.rewards is None else table.rewards
+    is_success = flags["done"].sum() > 1 or (rewards[-1] > 0 and not rewards[:-1].any())
+    return True if is_success and not context.params.done else None
+
+
+def _sort_observations(episode: Episode, account: Inventory, context: ReaderContext) -> tuple[list[str], list[str]]:
+    """Return the names of the cameras and of the parts of the state, and account for all observations."""
+    used: dict[str, list[str]] = {"cameras": [], "state": []}
+    for name, array in sorted(episode.observations.items()):
+        width, is_chosen = math.prod(array.shape[1:]), name in (context.params.cameras or ())
+        is_picture = pictures.is_picture(array)
+        if pictures.is_depth_or_labels(name) if is_picture else array.shape[2:] and "depth" in name.lower():
+            reason = "depth or segmentation"
+            context.warn(f"'{name}' is left out, since depth and segmentation are not cameras.")
+        elif is_picture and (is_chosen or not pictures.may_be_depth(name, array)):
+            reason = "cameras" if context.wants(name) else "not in dataset.params.cameras"
+        elif not len(array) or not width or array.dtype.kind not in "biuf":
+            reason = "empty or not numbers"
+        elif role_of(name) in ("time", "frame", "counter", "next_state"):
+            reason = "counters and other bookkeeping"
+        else:
+            reason = "state" if width <= WIDEST_STATE else f"more than {WIDEST_STATE} numbers in a row"
+            if is_picture and width > WIDEST_STATE:
+                context.warn(f"'{name}' may be depth, and is left out. If it is a camera, set dataset.params.cameras.")
+        (account.use if reason in used else account.skip)("columns", reason, name)
+        used.get(reason, []).append(name)
+    return used["cameras"], used["state"]

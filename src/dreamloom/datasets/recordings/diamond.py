@@ -1,4 +1,7 @@
-"""DIAMOND's episodes: `dataset/{train,test}/**/N.pt`, each a dict of tensors."""
+"""DIAMOND's episodes: `dataset/{train,test}/**/N.pt`, each a dict of tensors.
+
+Row t has an observation, the action taken at it, and the reward and `end` after that. A time limit sets only `trunc`.
+"""
 
 import functools
 import pickle

@@ -1,13 +1,16 @@
-"""Minari data sets, read with `minari`."""
+"""Minari data sets, read with `minari`. An episode has T + 1 observations, and action t is taken at observation t."""
 
 import contextlib
 import functools
+import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from dreamloom.core.errors import UserError
 from dreamloom.core.imports import import_extra
 from dreamloom.datasets.files import Unreadable, as_rows, as_unreadable, check_fetched, read_json
+from dreamloom.datasets.recordings.pictures import is_depth_or_labels
 from dreamloom.datasets.recordings.recording import (
     Entry,
     ReaderContext,
@@ -21,6 +24,8 @@ from dreamloom.datasets.recordings.recording import (
 from dreamloom.envs.actions import CompositeActionCodec
 from dreamloom.envs.spaces import Spaces
 
+logger = logging.getLogger(__name__)
+
 MAX_EPISODES = 10_000_000
 _STEP_COLUMNS = ("actions", "rewards", "terminations", "truncations")
 _DATA_FILES = ("main_data.hdf5", "0/*.arrow", "0/*.parquet")
@@ -31,7 +36,7 @@ def is_minari(folder: Path) -> bool:
     return (folder / "metadata.json").is_file() and any(any(folder.glob(pattern)) for pattern in _DATA_FILES)
 
 
-def read_minari(folder: Path, reading: ReaderContext) -> Source:
+def read_minari(folder: Path, context: ReaderContext) -> Source:
     path = folder / "metadata.json"
     metadata = read_json(path)
     if not (isinstance(metadata, dict) and {"observation_space", "action_space"} <= metadata.keys()):
@@ -47,32 +52,40 @@ def read_minari(folder: Path, reading: ReaderContext) -> Source:
     spaces = Spaces(storage.observation_space, storage.action_space)
     if isinstance(spaces.action, CompositeActionCodec):
         raise Unreadable(path, "its actions are a Dict or a Tuple. Save them as one Box or one discrete space")
-    if unwanted := [name for name in spaces.spec.cameras if not reading.wants(name)]:
+    for name in (depths := list(filter(is_depth_or_labels, spaces.spec.cameras))):
+        context.warn(f"'{name}' is left out, since depth and segmentation are not cameras.")
+    if unwanted := [name for name in spaces.spec.cameras if name in depths or not context.wants(name)]:
         keys = [name for name in spaces.codecs if name not in unwanted]
         spaces = Spaces(storage.observation_space, storage.action_space, keys)
     for name in spaces.spec.cameras:
         check_size(path, *spaces.spec.observations[name].shape[:2])
     if spaces.unusable:
-        reading.warn(f"{path}: left out, as dreamloom cannot learn from it: observation {', '.join(spaces.unusable)}.")
+        context.warn(f"{path}: left out, as dreamloom cannot learn from it: observation {', '.join(spaces.unusable)}.")
     entries = [
         Entry(folder, functools.partial(_open, folder, storage, n, spaces), f"episode {n}") for n in range(count)
     ]
     source = Source("minari", entries, spaces, [path])
     account_for_columns(source.account, [*spaces.parts, *_STEP_COLUMNS], [*spaces.codecs, *_STEP_COLUMNS])
-    _compare_totals(storage, metadata, source, reading)
+    _compare_totals(storage, metadata, source, context)
+    with contextlib.suppress(LookupError, TypeError, ValueError):  # It need not name an environment.
+        name = json.loads(metadata["env_spec"])["id"]
+        advice = "and as env.kwargs any arguments in its env_spec"
+        logger.info(
+            "%s was recorded in %s. To score a policy there, train with env.id=%s, %s.", path, name, name, advice
+        )
     return source
 
 
-def _compare_totals(storage: Any, metadata: dict[str, Any], source: Source, reading: ReaderContext) -> None:
+def _compare_totals(storage: Any, metadata: dict[str, Any], source: Source, context: ReaderContext) -> None:
     """Warn of episodes beyond the stated count, as an interrupted recording leaves, and of a wrong `total_steps`."""
     path, count = source.files[0], len(source.entries)
     with contextlib.suppress(Exception):  # Each damaged episode is reported when it is opened.
         steps = sum(each["total_steps"] for each in storage.get_episode_metadata(range(count)))
         if metadata.get("total_steps", steps) != steps:
-            reading.warn(f"{path} counts {metadata['total_steps']} steps, and its episodes have {steps}.")
+            context.warn(f"{path} counts {metadata['total_steps']} steps, and its episodes have {steps}.")
     with contextlib.suppress(Exception):  # Minari raises for an episode that is not there.
         next(iter(storage.get_episodes([count])))
-        reading.warn(f"{path} counts {count} episodes, and there are more. The others are left out.")
+        context.warn(f"{path} counts {count} episodes, and there are more. The others are left out.")
         source.account.skip("episodes", "not listed in the metadata", f"episode {count} and any after it")
 
 

@@ -1,4 +1,7 @@
-"""Navigation data: a folder a trajectory with `traj_data.pkl`, or RAEv2's Arrow table with a row a frame."""
+"""Navigation data: a folder a trajectory with `traj_data.pkl`, or RAEv2's Arrow table with a row a frame.
+
+Pose t is that of frame t, and action t is the displacement from it to pose t + 1.
+"""
 
 import functools
 from pathlib import Path
@@ -27,17 +30,16 @@ from dreamloom.datasets.recordings.recording import (
 
 CAMERA, POSES, NAMES = "image", "traj_data.pkl", "traj_names.txt"
 _TABLE_COLUMNS = ("traj_id", "frame_idx", *POSE_COLUMNS)
-TABLE_SUFFIXES = (".arrow", ".parquet")
 
 
-def read_trajectories(root: Path, folders: list[Path], lists: list[Path], reading: ReaderContext) -> Source:
+def read_trajectories(root: Path, folders: list[Path], lists: list[Path], context: ReaderContext) -> Source:
     """`lists` are the files `SPLIT/traj_names.txt` below `root`. NWM's `data_splits/NAME` is also found beside it."""
     source, absolute = Source("nwm", []), root.absolute()
     if not folders:
         return source
     for parent in absolute.parents[:2]:
         lists = lists or sorted((parent / "data_splits" / absolute.name).glob(f"*/{NAMES}"))
-    splits = _read_splits(folders, lists, reading)
+    splits = _read_splits(folders, lists, context)
     source.files = lists
     for folder in folders:
         heldout = bool(splits.get(folder, set()) - {"train"})
@@ -45,7 +47,7 @@ def read_trajectories(root: Path, folders: list[Path], lists: list[Path], readin
     return source
 
 
-def _read_splits(folders: list[Path], lists: list[Path], reading: ReaderContext) -> dict[Path, set[str]]:
+def _read_splits(folders: list[Path], lists: list[Path], context: ReaderContext) -> dict[Path, set[str]]:
     """Return the splits that list each folder. A list in `NAME/SPLIT` applies to the data set `NAME`, if present."""
     splits: dict[Path, set[str]] = {}
     for path in lists:
@@ -56,32 +58,38 @@ def _read_splits(folders: list[Path], lists: list[Path], reading: ReaderContext)
         for folder in listed:
             splits.setdefault(folder, set()).add(split_in(path.parent.name))
         if missing := sorted(names - {folder.name for folder in listed}):
-            reading.warn(f"{path} lists {len(missing):,} trajectories that are not there, such as {missing[0][:80]}.")
+            context.warn(f"{path} lists {len(missing):,} trajectories that are not there, such as {missing[0][:80]}.")
     if lists and (unlisted := [folder for folder in folders if folder not in splits]):
-        reading.warn(f"{len(unlisted):,} trajectories are in no {NAMES} and are trained on, such as {unlisted[0]}.")
+        context.warn(f"{len(unlisted):,} trajectories are in no {NAMES} and are trained on, such as {unlisted[0]}.")
     if shared := [folder for folder, names in splits.items() if "train" in names and len(names) > 1]:
-        reading.warn(f"{len(shared):,} trajectories are in several splits and are held out, such as {shared[0]}.")
+        context.warn(f"{len(shared):,} trajectories are in several splits and are held out, such as {shared[0]}.")
     return splits
 
 
-def is_nwm_table(path: Path) -> bool:
+def tables_among(files: list[Path]) -> list[Path]:
+    """Return a folder's Arrow and Parquet files, if one of them holds trajectories."""
+    tables = [file for file in files if file.suffix.lower() in (".arrow", ".parquet")]
+    return tables if any(map(_has_trajectories, tables)) else []
+
+
+def _has_trajectories(path: Path) -> bool:
     """Return whether the schema has `traj_id`. It is at the start of an Arrow file, and the end of a Parquet one."""
     with as_unreadable(path), path.open("rb") as file:
         file.seek(max(path.stat().st_size - 2**16, 0) if path.suffix.lower() == ".parquet" else 0)
         return b"traj_id" in file.read(2**16)
 
 
-def read_tables(folder: Path, paths: list[Path], reading: ReaderContext) -> list[Source]:
+def read_tables(folder: Path, paths: list[Path], context: ReaderContext) -> list[Source]:
     """Return one source for each split in the files' names."""
     import_extra("pyarrow", "video", "An Arrow data set")
     splits: dict[str, list[str]] = {}
     for name in without_by_products(folder, [path.name for path in paths]):
         splits.setdefault(split_in(name), []).append(name)
-    return [_read_table(folder, names, reading, split) for split, names in splits.items()]
+    return [_read_table(folder, names, context, split) for split, names in splits.items()]
 
 
-def _read_table(folder: Path, files: list[str], reading: ReaderContext, split: str) -> Source:
-    table = _Table(folder, files, reading.params, buffer=0)
+def _read_table(folder: Path, files: list[str], context: ReaderContext, split: str) -> Source:
+    table = _Table(folder, files, context.params, buffer=0)
     for path, reason in table.damaged.items():  # Any trajectory may have had rows in it.
         check_fetched(Path(path))
         raise Unreadable(path, f"it is cut or damaged ({reason})")

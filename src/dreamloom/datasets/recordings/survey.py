@@ -23,8 +23,7 @@ from dreamloom.datasets.folders import folder_splits
 from dreamloom.datasets.recordings.calibration import Calibrations
 from dreamloom.datasets.recordings.cells import MAX_CLASSES
 from dreamloom.datasets.recordings.diamond import CAMERA as LONE_CAMERA
-from dreamloom.datasets.recordings.find import find_sources
-from dreamloom.datasets.recordings.leftovers import account_for_files
+from dreamloom.datasets.recordings.find import FORMATS, account_for_files, find_sources
 from dreamloom.datasets.recordings.recording import Entry, ReaderContext, Recording, Size, Source, Steps
 from dreamloom.envs.codecs import MIN_IMAGE_SIDE
 from dreamloom.envs.spaces import Spaces
@@ -160,8 +159,7 @@ class DatasetScan:
             account = Inventory()
             warnings = account_for_files(path, set(), set(), False, account)
             found = warnings[0] if warnings else f"It has {account.describe_skipped()[:500] or 'no files'}."
-            formats = "videos, LeRobot, DROID, robomimic, ALOHA, Diffusion Policy, Minari, DIAMOND and NWM data"
-            advice = f"dreamloom reads {formats}; see docs/recordings.md"
+            advice = f"dreamloom reads {FORMATS}; see docs/recordings.md"
             raise NoRecordings(f"{path} holds no recordings and is not an episode store. {found} {advice}.")
         paths = [entry.path for source in sources for entry in source.entries]
         folders = {each: (each if each.is_dir() else each.parent).relative_to(root).as_posix() for each in paths}

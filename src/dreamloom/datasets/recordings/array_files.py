@@ -1,0 +1,243 @@
+"""HDF5, zarr and npz files as named arrays that stay on disk until their rows are read."""
+
+import contextlib
+import functools
+import itertools
+import json
+import math
+import os
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib import format as npy
+
+from dreamloom.core.imports import import_extra
+from dreamloom.datasets.files import Unreadable, as_unreadable, check_bytes
+from dreamloom.datasets.recordings.roles import role_of
+
+BLOCK_BYTES = 2**23
+HDF5_SUFFIXES = (".hdf5", ".h5")
+EPISODE_ENDS = "meta/episode_ends"
+
+
+@dataclass(frozen=True)
+class Array:
+    """An array with a row for each step. A slice of it is another `Array`, and reads nothing."""
+
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    load: Callable[[slice], np.ndarray]
+    check_rows: Callable[[range], None]  # raises `Unreadable` if the file lacks one of them
+    first: int = 0
+
+    def __len__(self) -> int:
+        return self.shape[0] if self.shape else 0
+
+    def __getitem__(self, part: slice) -> "Array":
+        rows = range(len(self))[part]
+        return replace(self, shape=(len(rows), *self.shape[1:]), first=self.first + rows.start)
+
+    def span(self, start: int, stop: int) -> "Array":
+        """Return an episode's rows. Unlike a slice, they cannot be read if the array ends before `stop`."""
+        refuse = _refusal(self.path, f"'{self.name}' has {len(self)} rows, and an episode ends at row {stop}")
+        whole = self[start:stop]
+        return whole if stop <= len(self) else replace(whole, shape=(stop - start, *self.shape[1:]), check_rows=refuse)
+
+    def check(self) -> None:
+        with as_unreadable(self.path, Exception):
+            self.check_rows(range(self.first, self.first + len(self)))
+
+    def read(self) -> np.ndarray:
+        check_bytes(self.path, math.prod(self.shape) * self.dtype.itemsize)
+        self.check()
+        with as_unreadable(f"{self.path}, {self.name}", Exception):  # Each codec has its own errors.
+            return self.load(slice(self.first, self.first + len(self)))
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        row_bytes = 2**17 if self.dtype.hasobject else math.prod(self.shape[1:]) * self.dtype.itemsize
+        rows = max(BLOCK_BYTES // max(row_bytes, 1), 1)
+        return (self[start : start + rows].read() for start in range(0, len(self), rows))
+
+
+@dataclass
+class ArrayFile:
+    path: Path
+    files: list[Path]  # all that it is stored in
+    arrays: dict[str, Array] = field(default_factory=dict)  # by their paths within the file
+    attributes: dict[str, str] = field(default_factory=dict)  # HDF5's text attributes, by GROUP/NAME
+    unused_rows: int = 0  # that belong to no episode
+
+
+def open_arrays(path: Path, fill_missing: bool) -> ArrayFile:
+    """List the arrays of a file or folder. One of another format has none."""
+    suffix = path.suffix.lower()
+    if (path / EPISODE_ENDS).is_dir() or (suffix == ".zip" and zipfile.is_zipfile(path)):
+        return _open_zarr(path, fill_missing)
+    if suffix == ".npz" or path.is_dir():
+        return _open_npz(path)
+    return _open_hdf5(path) if suffix in HDF5_SUFFIXES else ArrayFile(path, [])
+
+
+def _open_hdf5(path: Path) -> ArrayFile:
+    """List an HDF5 file. Links are not followed, since they could lead to any other file."""
+    h5py = import_extra("h5py", "video", "An HDF5 file")
+    found = ArrayFile(path, [path])
+
+    @contextlib.contextmanager
+    def opened(name: str) -> Iterator[Any]:
+        with h5py.File(path, "r", locking=False) as file:
+            yield file[name]
+
+    def load(name: str, rows: slice) -> np.ndarray:
+        with opened(name) as array:
+            return array[rows]
+
+    @functools.cache
+    def checker(name: str) -> Callable[[range], None]:
+        with opened(name) as array:
+            if array.external or array.is_virtual:
+                raise Unreadable(path, f"'{name}' keeps its data in other files. Copy it into this one")
+            if not array.id.get_create_plist().all_filters_avail():  # Importing it registers Blosc and others.
+                import_extra("hdf5plugin", "video", f"The compression of '{name}' in {path}")
+            chunks, written = array.chunks or array.shape, set[tuple[int, ...]]()
+            if not array.chunks:
+                written = {(0,) * array.ndim} if array.id.get_storage_size() else written
+            elif array.id.get_num_chunks() == math.prod(_grid(array.shape, chunks)):
+                return _complete
+            else:
+                array.id.chunk_iter(lambda chunk: written.add(tuple(np.floor_divide(chunk.chunk_offset, chunks))))
+            reason = "were never written, as after an interrupted recording"
+            return _chunk_checker(path, name, array.shape, chunks, written.__contains__, reason)
+
+    def add(name: str, node: Any) -> None:
+        if isinstance(node, h5py.Dataset):
+            shape, read = node.shape or (), functools.partial(load, name)
+            found.arrays[name] = Array(path, name, shape, node.dtype, read, lambda rows: checker(name)(rows))
+        else:
+            for key in set(node.attrs) - {"model_file"}:  # That is a scene's XML, which is large.
+                if isinstance(value := node.attrs[key], str | bytes):
+                    found.attributes[f"{name}/{key}"] = os.fsdecode(value)
+
+    with as_unreadable(path, Exception), opened("/") as root:
+        root.visititems(add)
+    return found
+
+
+def _open_zarr(path: Path, fill_missing: bool) -> ArrayFile:
+    """List a zarr folder or zip file. It has no arrays unless it has `meta/episode_ends`."""
+    found = ArrayFile(path, [path] if path.is_file() else list(filter(Path.is_file, path.rglob("*"))))
+    with as_unreadable(path, Exception):
+        top: Any = zipfile.Path(path) if path.is_file() else path
+        keys = set(top.root.namelist() if path.is_file() else (f.relative_to(path).as_posix() for f in found.files))
+        prefixes = sorted({key.partition(EPISODE_ENDS)[0] for key in keys if EPISODE_ENDS in key}, key=len)
+        if not prefixes:
+            return found
+        zarr = import_extra("zarr", "video", "A zarr data set")
+        store = zarr.storage.ZipStore(path, mode="r") if path.is_file() else zarr.storage.LocalStore(path)
+        for key in sorted(k for k in keys if k.startswith(prefixes[0]) and k.endswith(("/.zarray", "/zarr.json"))):
+            place, metadata = key.rpartition("/")[0], json.loads((top / key).read_bytes())
+            name = place.removeprefix(prefixes[0])
+            if "pickle" in repr([metadata.get(part) for part in ("filters", "compressor", "codecs")]).lower():
+                raise Unreadable(path, f"'{name}' is pickled, which could run any code. Save it as numbers")
+            if not metadata.get("shape"):
+                continue
+            try:
+                array = zarr.open_array(store, path=place, mode="r")
+            except import_extra("numcodecs.errors", "video", "A zarr data set").UnknownCodecError as error:
+                advice = "Run 'pip install imagecodecs-numcodecs', or leave it out with dataset.params.cameras"
+                refuse = _refusal(path, f"'{name}' needs the codec {error.codec_id}, which is not installed. {advice}")
+                shape, dtype = tuple(metadata["shape"]), np.dtype(metadata["dtype"])
+                found.arrays[name] = Array(path, name, shape, dtype, refuse, refuse)
+            else:
+                check_bytes(path, math.prod(array.chunks) * array.dtype.itemsize)
+                check = _complete if fill_missing else _zarr_checker(path, name, array, keys)
+                found.arrays[name] = Array(path, name, array.shape, array.dtype, array.__getitem__, check)
+    return found
+
+
+def _refusal(path: Path, reason: str) -> Callable[[object], NoReturn]:
+    def refuse(rows: object) -> NoReturn:
+        raise Unreadable(path, reason)
+
+    return refuse
+
+
+def _zarr_checker(path: Path, name: str, array: Any, keys: set[str]) -> Callable[[range], None]:
+    """Return the check for lost chunks. zarr also omits a chunk that holds only the fill value.
+
+    An absent chunk is taken for such a one only in a single column that can rest at that value, as a sparse reward or a
+    gripper does: the column has no stored chunk at all, or two consecutive fill values in those that it has.
+    """
+    chunks = array.shards or array.chunks
+    is_column = math.prod(chunks[1:]) == 1 or "grip" in name.lower()
+    is_whole_vector = role_of(name.rpartition("/")[2]) in ("action", "state") and chunks[1:] == array.shape[1:]
+
+    def is_stored(place: tuple[int, ...]) -> bool:
+        return f"{array.path}/{array.metadata.encode_chunk_key(place)}" in keys
+
+    @functools.cache
+    def rests_at_fill(column: tuple[int, ...]) -> bool:
+        places = filter(is_stored, ((row, *column) for row in range(_grid(array.shape, chunks)[0])))
+        filled = [array.blocks[place] == (array.fill_value or 0) for place in places]
+        return not filled or any((each[1:] & each[:-1]).any() for each in filled)
+
+    def is_known(place: tuple[int, ...]) -> bool:
+        return is_stored(place) or (is_column and not is_whole_vector and rests_at_fill(place[1:]))
+
+    reason = "are missing. Copy the data set again, or set dataset.params.fill_missing_chunks if they were all zeros"
+    return _chunk_checker(path, name, array.shape, chunks, is_known, reason)
+
+
+def _complete(rows: range) -> None:
+    """Accept all rows."""
+
+
+def _chunk_checker(
+    path: Path, name: str, shape: Sequence[int], chunks: Sequence[int], has: Callable[..., bool], reason: str
+) -> Callable[[range], None]:
+    def check(rows: range) -> None:
+        for row in range(rows.start // chunks[0], math.ceil(rows.stop / chunks[0])) if rows else ():
+            if not all(map(has, itertools.product([row], *map(range, _grid(shape, chunks)[1:])))):
+                last = min((row + 1) * chunks[0], shape[0])
+                raise Unreadable(path, f"rows {row * chunks[0] + 1} to {last} of '{name}' {reason}")
+
+    return check
+
+
+def _grid(shape: Sequence[int], chunks: Sequence[int]) -> list[int]:
+    return [math.ceil(size / chunk) for size, chunk in zip(shape, chunks, strict=True)]
+
+
+def _open_npz(path: Path) -> ArrayFile:
+    """List an npz file, or a folder with one for each array. Pickled arrays get the type void, and are never loaded."""
+    found = ArrayFile(path, sorted(path.glob("[!.]*.npz")) if path.is_dir() else [path])
+    for file in found.files:
+        with as_unreadable(file, Exception), zipfile.ZipFile(file) as archive:
+            for member in archive.namelist():
+                with archive.open(member) as stream:
+                    is_first = npy.read_magic(stream) == (1, 0)
+                    shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(stream)
+                name = file.stem if path.is_dir() else member.removesuffix(".npy")
+                load = functools.partial(_npz_rows, file, member)
+                found.arrays[name] = Array(
+                    file, name, shape, np.dtype("V") if dtype.hasobject else dtype, load, _complete
+                )
+    return found
+
+
+def _npz_rows(path: Path, member: str, rows: slice) -> np.ndarray:
+    return _npz_array(path, member, path.stat().st_mtime_ns)[rows]
+
+
+@functools.lru_cache(16)
+def _npz_array(path: Path, member: str, modified: int) -> np.ndarray:
+    """Load a whole array, since a compressed one cannot be read from its middle. `modified` is for the cache's key."""
+    with np.load(path, allow_pickle=False) as file:
+        check_bytes(path, file.zip.getinfo(member).file_size)
+        return file[member]
