@@ -108,9 +108,12 @@ def test_a_policy_from_recordings_acts_in_their_units(data, tmp_path, monkeypatc
     index.write_text(lines.replace("observation/observation", "observation/state"))
     monkeypatch.setattr(toys.Slider, "step", lambda self, action: taken.append(action[0]) or step(self, action))
     run = dreamloom.train("control", barely(store), tmp_path / "run", smoke=True, progress=False)
-    assert 9 <= min(taken) < 9.1 and 9.4 < max(taken) <= 9.5
-    with pytest.raises(UserError, match="other observations or actions"):
-        record("toys:Slider-v0", tmp_path / "more", [], 1, run.path, False)
+    taken.clear()
+    record("toys:Slider-v0", tmp_path / "more", [], 1, run.path, False)
+    assert 9 <= min(taken) < max(taken) <= 9.5
+    recorded = EpisodeStore(tmp_path / "more")
+    units = Spaces.from_spec(recorded.spec).action.decode(recorded.episode(0)["action"][1:])
+    np.testing.assert_allclose(units[:, 0], taken)
 
 
 def test_a_store_cannot_name_a_model(data, tmp_path):

@@ -12,8 +12,9 @@ from helpers import BRIEF, configured_env, final_scores, stored_episodes, train_
 
 from dreamloom.agents.algorithms.transitions import ALLOWED, imagined_segments
 from dreamloom.agents.evaluation.episodes import first_returns, noop_player, random_player
+from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Field, Spec
-from dreamloom.envs.masks import flat_mask, observed_mask, warn_of_ignored_mask
+from dreamloom.envs.masks import flat_mask, observed_mask
 from dreamloom.envs.spaces import Spaces
 
 MASKED = Spec({"legal": Field("discrete", (5,), (2,) * 5, role="mask")}, Field("discrete", (2,), (3, 2)))
@@ -59,7 +60,7 @@ def test_each_observation_has_its_own_mask_when_episodes_end(source, mode):
 
     env = configured_env((lambda: SyncVectorEnv([make] * 2, autoreset_mode=mode)) if mode else make)
     env.reset()
-    env.env.unwrapped.envs[1].unwrapped.t = 1  # The copies end at different steps.
+    (env.env.env if mode else env.env).envs[1].unwrapped.t = 1  # The copies end at different steps.
     for _ in range(8):
         step = env.step(torch.zeros(2, 1))
         # A method cannot be called on the last observation once the vector environment has reset.
@@ -87,7 +88,9 @@ def test_a_run_stored_without_the_mask_keeps_its_fields_and_its_repeats():
 def test_masks_may_be_nested_like_the_action():
     action = spaces.Dict(a=spaces.Discrete(2), b=spaces.MultiDiscrete([2, 3]))
     assert flat_mask({"b": ([1, 0], np.int8([0, 0, 1])), "a": [False, True]}, action).tolist() == [0, 1, 1, 0, 0, 0, 1]
-    assert flat_mask({"a": [0, 1]}, action) is None and flat_mask([2] * 7, action) is None
+    for mask in ({"a": [0, 1]}, [2] * 7, {"a": [0, 1], "b": ([0, 0, 1], [1, 0])}):
+        with pytest.raises(UserError, match="must hold 7 values of 0 or 1"):
+            flat_mask(mask, action)
 
 
 def test_a_list_of_indices_is_no_mask():
@@ -95,13 +98,14 @@ def test_a_list_of_indices_is_no_mask():
         assert observed_mask(spaces.Dict(legal_actions=space), spaces.Discrete(3)) == path
 
 
-def test_a_mask_that_does_not_fit_is_ignored_with_one_warning(caplog):
+@pytest.mark.parametrize("source", ["info", "method", "observation"])
+@pytest.mark.parametrize("vector", [False, True])
+def test_a_mask_that_does_not_fit_is_refused(source, vector):
     class Wider(toys.Turnstile):
         action_space = spaces.Discrete(4)
 
-    warn_of_ignored_mask.cache_clear()
-    assert configured_env(Wider).spaces.spec.mask_key is None
-    assert caplog.text.count("mask is ignored: it needs 4 values") == 1
+    with pytest.raises(UserError, match="must hold 4 values"):
+        configured_env(lambda: SyncVectorEnv([lambda: Wider(source)]) if vector else Wider(source))
 
 
 @pytest.mark.parametrize("settings", [{}, {"agent.model_free": True}, {"eval.actor": "planner"}])

@@ -161,8 +161,8 @@ def test_a_run_and_a_store_keep_the_reading_that_they_were_made_with(tmp_path, m
     settings = BRIEF | {"env.id": "Robot-v0", "env.kwargs.goal": 0, "eval.kind": "static"}
     recording = ("Robot-v0", tmp_path / "data", {"env.steps": 8, "env.kwargs.goal": 0}, None, None, False)
     with monkeypatch.context() as patch:
-        patch.setattr("dreamloom.envs.spaces.observation_codecs", first_release)
-        patch.setattr("dreamloom.envs.spaces.stacked_frames", lambda space: {})
+        patch.setattr("dreamloom.envs.codecs.observation_codecs", first_release)
+        patch.setattr("dreamloom.envs.codecs.stacked_frames", lambda space: {})
         train_tiny(tmp_path / "run", settings, "control")
         record(*recording)
     run = train_tiny(tmp_path / "run", settings | {"env.steps": 80}, "control")

@@ -39,15 +39,11 @@ class RunContext:
         if self.config.env.parallel:
             num_envs = min(num_envs, self.config.env.num_envs)  # Each copy is a process.
         env = make_real_env(self.config, num_envs, seed, self.device, self.factory)
-        if self.config.dataset.is_set:
-            env.spaces.adopt(self.spaces)
-        env.spaces.read_as(self.spec)
-        if env.spaces.spec != self.spec:
+        try:
+            env.spaces.adopt(self.spec, "The run")
+        except UserError:
             env.close()
-            raise UserError(
-                f"'{self.config.env.id}' has other observations or actions than the run's episodes: "
-                f"{env.spaces.spec.describe()}, against {self.spec.describe()}. Check env.* and training.image_size."
-            )
+            raise
         return env
 
     def make_replay(self, store: EpisodeStore, agent: Agent, text: str | None = None, **options: Any) -> ReplayBuffer:

@@ -8,17 +8,28 @@ import torch
 
 from dreamloom.agents.agent import Agent
 from dreamloom.core.batched import Observation
+from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import torch_seeded
+from dreamloom.envs import layout
+from dreamloom.envs.conversion import Conversion
 from dreamloom.envs.spaces import Spaces
 
 
 class Controller:
-    """Keeps the agent's state between calls, so call `reset()` when an episode begins."""
+    """Keeps the agent's state between calls, so call `reset()` when an episode begins.
+
+    Observations and actions are those of `spaces`, and are converted if the agent was trained with others.
+    """
 
     def __init__(self, agent: Agent, spaces: Spaces, deterministic: bool, seed: int | None) -> None:
         self._agent, self._spaces, self._deterministic = agent, spaces, deterministic
-        self._random = np.random.default_rng(seed)
+        self._seed, self._random = seed, np.random.default_rng(seed)
+        self._conversion = Conversion(agent.spec, spaces.spec) if agent.spec.difference(spaces.spec) else None
         self.reset()
+
+    def for_spaces(self, spaces: Spaces) -> "Controller":
+        """Return the policy for another run's simulator. Raises `UserError` with the cause if it does not fit."""
+        return Controller(self._agent, spaces, self._deterministic, self._seed)
 
     def reset(self) -> None:
         self._state = self._agent.initial_state(1)
@@ -26,10 +37,32 @@ class Controller:
     def __call__(self, observation: Any, info: Mapping[str, Any] | None = None) -> Any:
         """`info` is the environment's, and is needed only if it holds the action mask."""
         batch = as_batch(observation, self._spaces, self._agent.device, self._spaces.masks_from(info))
+        batch = self._conversion.source_observation(batch) if self._conversion else batch
         with torch_seeded(int(self._random.integers(2**62)), self._agent.device):
             action, self._state = self._agent.act(batch, self._state, self._deterministic)
-        return self._spaces.action.decode(action.numpy(force=True))[0]
+        values = action.numpy(force=True)
+        return self._spaces.action.decode(self._conversion.action(values) if self._conversion else values)[0]
 
 
 def as_batch(observation: Any, spaces: Spaces, device: torch.device, masks: np.ndarray | None = None) -> Observation:
-    return {key: torch.from_numpy(value).to(device) for key, value in spaces.encode_each([observation], masks).items()}
+    """Convert a caller's observation to a batch of one. A uint8 camera may be given as floats."""
+
+    def leaf(path: layout.Path, space: Any) -> Any:
+        names = [name for name in spaces.codecs if spaces.parts[name].path == path]
+        if not names:
+            return None
+        values = np.asarray(layout.pick(observation, path))
+        is_bytes = space.dtype == np.uint8 and names[0] in spaces.spec.cameras and space.high.min() == 255
+        return _as_levels(names[0], values) if is_bytes and values.dtype.kind == "f" else values
+
+    fields = spaces.encode_each([layout.assemble(spaces.observation_space, leaf)], masks)
+    return {key: torch.from_numpy(value).to(device) for key, value in fields.items()}
+
+
+def _as_levels(name: str, frame: np.ndarray) -> np.ndarray:
+    """Round a float frame that runs from 0 to 1, or from 0 to 255, to the levels 0 to 255."""
+    if frame.max() == 1 and np.isin(frame, (0, 1)).all():
+        raise UserError(f"The frame '{name}' holds only 0.0 and 1.0, so 1 may be white or nearly black. Give uint8.")
+    if frame.min() < -1e-3:
+        raise UserError(f"The frame '{name}' holds {frame.min():g}. Give uint8, or floats from 0 to 1.")
+    return np.rint(frame * (255.0 if frame.max() < 1.002 else 1.0))

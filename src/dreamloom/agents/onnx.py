@@ -20,8 +20,8 @@ from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.interfaces import Batch
 from dreamloom.core.spec import Spec
 from dreamloom.data.store import observation_name
-from dreamloom.envs.actions import CompositeActionCodec, action_parts
-from dreamloom.envs.codecs import BoxActionCodec, Codec
+from dreamloom.envs.actions import BoxActionCodec, CompositeActionCodec, action_parts
+from dreamloom.envs.codecs import Codec
 from dreamloom.envs.spaces import Spaces
 
 TRACED_BATCH = 2

@@ -5,7 +5,7 @@ import statistics
 from contextlib import closing
 from pathlib import Path
 
-from dreamloom import api as load
+from dreamloom import api
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.collector import Collector, replaced_keys
 from dreamloom.agents.run import AgentRun
@@ -16,7 +16,6 @@ from dreamloom.config.schema import Config
 from dreamloom.core.devices import choose_device
 from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import derive_seed, seeded
-from dreamloom.core.spec import Spec
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.atari import find_rom
 from dreamloom.envs.make import make_real_env
@@ -33,7 +32,7 @@ def record(
     env_id: str, out: Path, overrides: Overrides, episodes: int | None, policy: Path | None, trust_code: bool
 ) -> str:
     """Add `env.steps` steps, or else whole `episodes`, to the store at `out`, and return a summary."""
-    run = load(policy, trust_code=trust_code) if policy else None
+    run = api.load(policy, trust_code=trust_code) if policy else None
     if run is not None and not (isinstance(run, AgentRun) and run.policy):
         raise UserError(f"The run in {policy} is of the recipe '{run.config.recipe}', which has no policy.")
     base = run.config if run else _random_play(env_id)
@@ -48,10 +47,10 @@ def record(
         writing(out, STORE),
         closing(make_real_env(config, config.env.num_envs, 0, device)) as env,
     ):
-        if run or (out / "store.json").exists():
-            env.spaces.read_as(run.ctx.spec if run else EpisodeStore(out).spec)
-        if run and not _fits(env.spaces.spec, run.ctx.spec):
-            raise UserError(f"'{env_id}' has other observations or actions than the policy in {policy} was trained on.")
+        if run:
+            env.spaces.adopt(run.ctx.spec, f"The policy in {policy}")
+        elif (out / "store.json").exists():
+            env.spaces.read_as(EpisodeStore(out).spec)
         store = EpisodeStore.create(out, env.spaces.spec, origin_of(config))
         store.require_undamaged()
         mark_trusted(config)
@@ -86,9 +85,3 @@ def _random_play(env_id: str) -> Config:
     """Return the settings for random play. An Atari game is recorded under its recipe's protocol."""
     named: Layer = {"env": {"id": env_id}}
     return resolve({"recipe": "atari"}, named, False) if find_rom(env_id) else checked(apply_layer(DEFAULTS, named))
-
-
-def _fits(own: Spec, learnt: Spec) -> bool:
-    """Whether the specs agree, and the action bounds too, since stored actions are scaled by them."""
-    ranges = [[spec.spaces["action"].get(key) for key in ("low", "high", "spaces")] for spec in (own, learnt)]
-    return own == learnt and ranges[0] == ranges[1]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from dreamloom import api as load
+from dreamloom import api
 from dreamloom.agents.run import AgentRun
 from dreamloom.core.errors import UserError
 from dreamloom.core.imports import import_function
@@ -18,7 +18,7 @@ RANDOM = "random"
 
 def score_policies(path: str, names: Sequence[str], episodes: int, seed: int, trust_code: bool) -> dict[str, Any]:
     """Play each policy from the same starts, with the same noise."""
-    run = load(path, trust_code=trust_code)
+    run = api.load(path, trust_code=trust_code)
     if not isinstance(run, AgentRun):
         raise UserError(f"{path} is a run of the recipe '{run.config.recipe}', which has no simulator to score in.")
     if not run.simulator.rewarded:
@@ -43,10 +43,11 @@ def _policy(name: str, run: AgentRun, seed: int, trust_code: bool) -> Callable[[
     if ":" in name and not (name.startswith("hf:") or Path(name).exists()):
         found = import_function(name, "A policy")
         return cast(Any, found)() if inspect.isclass(found) else found
-    other = load(name, trust_code=trust_code)
+    other = api.load(name, trust_code=trust_code)
     if not isinstance(other, AgentRun):
         raise UserError(f"{name} is not an agent, so it has no policy to score.")
-    own, theirs = run.ctx.spec, other.ctx.spec
-    if (theirs.observations, theirs.action) != (own.observations, own.action):
-        raise UserError(f"{name} has {theirs.describe()}, but the simulator of {run.path} has {own.describe()}.")
-    return other.make_policy(seed=seed)
+    policy = other.make_policy(seed=seed)
+    try:
+        return policy.for_spaces(run.ctx.spaces)
+    except UserError as error:
+        raise UserError(f"{name} does not fit the simulator of {run.path}: {error}.") from None

@@ -20,6 +20,7 @@ class Field:
     """One array. An image is uint8 [H, W, C], a vector float32 [D], and discrete values int64 [D].
 
     Entry d of a discrete field lies in [0, classes[d]). A continuous action is a vector in [-1, 1].
+    An action that keeps the scale of loaded weights has its own `limits`, a low and a high vector on that scale.
     A `fractional` image is float32, on the same scale of 0 to 255.
 
     `role` and `axes` say what an observation means. A model may ignore them, and they take no part in equality.
@@ -37,6 +38,7 @@ class Field:
     fractional: bool = False
     role: str = dataclasses.field(default="", compare=False)
     axes: tuple[int, ...] = dataclasses.field(default=(), compare=False)
+    limits: tuple[tuple[float, ...], ...] = dataclasses.field(default=(), compare=False)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -71,14 +73,20 @@ class Field:
         if allowed is not None:
             return self.argmax(torch.rand(count, self.width, device=allowed.device) + allowed)
         uniform = torch.rand(count, *self.shape)
+        if self.limits:
+            return torch.lerp(*uniform.new_tensor(self.limits).unbind(), uniform)
         return (uniform * torch.tensor(self.classes)).long() if self.kind == "discrete" else 2 * uniform - 1
+
+    def clip(self, action: Tensor) -> Tensor:
+        """Clip a continuous action [..., D] to its limits."""
+        return action.clamp(*action.new_tensor(self.limits).unbind()) if self.limits else action.clamp(-1, 1)
 
 
 @dataclass(frozen=True)
 class Spec:
     """The observation fields and the action. `spaces` describes their Gymnasium spaces, as `envs.layout` does.
 
-    For recordings, `spaces` also holds `action_names`, `action_words`, `actions_per_step` and `observation_names`.
+    For recordings, `spaces` also holds `action_names`, `observation_names` and the like (docs/formats.md).
     Equal specs have equal shapes. `difference` also compares what their numbers mean.
     """
 
@@ -139,6 +147,7 @@ class Spec:
             "the action is": self.action.describe(),
             "the action's parts are": list(parts) or None,
             "the actions are named": self.entry_names(),
+            "the actions' components are": self.spaces.get("action_components"),
             "the actions' words are": self.spaces.get("action_words", {}),
             "the number of actions in a step is": self.spaces.get("actions_per_step"),
         } | {f"the range of the action {name}".strip() + " is": _ranges(*ends) for name, ends in parts.items()}
@@ -164,18 +173,24 @@ class Spec:
 
     def to_json(self) -> dict[str, Any]:
         def stored(items: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {"reading" if key == "role" else key: value for key, value in items}
+            return {"reading" if key == "role" else key: value for key, value in items if value or key != "limits"}
 
         return dataclasses.asdict(self, dict_factory=stored)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Spec":
         def field(entry: dict[str, Any]) -> Field:
-            later = entry.get("fractional", False), entry.get("reading", ""), tuple(entry.get("axes", ()))
-            return Field(entry["kind"], tuple(entry["shape"]), tuple(entry["classes"]), *later)
+            values = {"role" if key == "reading" else key: value for key, value in entry.items()}
+            return Field(
+                **{each.name: _tuples(values[each.name]) for each in dataclasses.fields(Field) if each.name in values}
+            )
 
         observations = {key: field(entry) for key, entry in data["observations"].items()}
         return cls(observations, field(data["action"]), data["spaces"], data["max_episode_steps"])
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
 def _leaf_bounds(space: dict[str, Any], name: str = "") -> Iterator[tuple[str, Bounds]]:

@@ -1,6 +1,9 @@
-"""Choosing the codec of an action space, and joining the parts of a Dict or a Tuple into one field."""
+"""The codecs of action spaces"""
 
+import copy
+import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +12,59 @@ import torch
 from gymnasium import spaces
 
 from dreamloom.core.errors import UserError
-from dreamloom.core.spec import Field
+from dreamloom.core.spec import Field, Spec
 from dreamloom.envs import layout
-from dreamloom.envs.codecs import DISCRETE_SPACES, BoxActionCodec, Codec, DiscreteCodec, is_small_grid
+from dreamloom.envs.codecs import DISCRETE_SPACES, Codec, DiscreteCodec, is_small_grid
+
+UNBOUNDED = 1e30  # Some environments use ±3.4e38 in place of infinity.
+
+
+class BoxActionCodec(Codec):
+    """Maps [-1, 1] onto each component's range: linearly where it is finite, else through atanh."""
+
+    _EDGE = 1 - 1e-6
+
+    def __init__(self, space: Any) -> None:
+        super().__init__(space)
+        self.field = Field("vector", (math.prod(self.shape),))
+        low, high = self.low.ravel(), self.high.ravel()
+        has_low, has_high = np.abs(low) < UNBOUNDED, np.abs(high) < UNBOUNDED
+        self._low, self._high = np.where(has_low, low, 0), np.where(has_high, high, 0)
+        self._cases = [has_low & has_high, has_low, has_high]
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        x, low, high = values.reshape(len(values), len(self._low)), self._low, self._high
+        x, span = x.clip(self.low.ravel(), self.high.ravel()), high - low
+        unit = [2 * (x - low) / np.where(span > 0, span, 1) - 1, 2 * np.tanh(x - low) - 1, 1 - 2 * np.tanh(high - x)]
+        return np.select(self._cases, unit, np.tanh(x)).astype(np.float32)
+
+    def decode(self, values: np.ndarray) -> np.ndarray:
+        return self._project(self.in_units(values.astype(np.float64)))
+
+    def for_space(self, space: Any) -> Codec:
+        """Keep the scale, and take the space's bounds. These may lie outside [-1, 1] on that scale."""
+        codec = copy.copy(self)
+        Codec.__init__(codec, space)
+        ends = np.stack([codec.low.ravel(), codec.high.ravel()])
+        with np.errstate(all="ignore"):
+            limits = np.where(np.abs(ends) < UNBOUNDED, codec.encode(ends), [[-1], [1]])
+        codec.field = dataclasses.replace(self.field, limits=tuple(map(tuple, limits.tolist())))
+        return codec
+
+    def in_units(self, u: Any) -> Any:
+        """Map actions to the environment's units. Also takes tensors, for exported policies."""
+        xp: Any = np if isinstance(u, np.ndarray) else torch
+        ends = self._low, self._high, self.low.ravel(), self.high.ravel()
+        low, high, lowest, highest = (xp.asarray(end, dtype=u.dtype) for end in ends)
+
+        def atanh(x: Any) -> Any:
+            return xp.arctanh(x.clip(-self._EDGE, self._EDGE))
+
+        result = atanh(u)
+        ranged = [low + (u + 1) / 2 * (high - low), low + atanh((u + 1) / 2), high - atanh((1 - u) / 2)]
+        for case, value in zip(self._cases[::-1], ranged[::-1], strict=True):
+            result = xp.where(xp.asarray(case), value, result)
+        return xp.minimum(xp.maximum(result, lowest), highest)
 
 
 class CompositeActionCodec(Codec):
@@ -41,6 +94,11 @@ class CompositeActionCodec(Codec):
 
     def nearest_to_zero(self, count: int) -> np.ndarray:
         return self._rows({path: part.nearest_to_zero(count) for path, part in self.parts.items()})
+
+    def for_space(self, space: Any) -> Codec:
+        codec = copy.copy(self)
+        codec.parts = {path: part.for_space(layout.pick(space, path)) for path, part in self.parts.items()}
+        return codec
 
     def join(self, batches: Sequence[np.ndarray]) -> np.ndarray:
         """Encode one batch for each part, in the environment's units."""
@@ -97,6 +155,27 @@ def action_codec(space: spaces.Space) -> Codec:
         "gymnasium.wrappers.TransformAction, so that it takes Box, Discrete, MultiDiscrete or MultiBinary actions, "
         "alone or in a Dict or Tuple."
     )
+
+
+def stored_action_codec(spec: Spec) -> Codec:
+    """Return the codec that gives a spec's actions in the data's units."""
+    codec, limits = action_codec(layout.rebuild(spec.spaces["action"])), spec.spaces.get("action_limits")
+    return codec.for_space(layout.rebuild(limits)) if limits else codec
+
+
+def action_misfit(giver: Codec, taker: Codec, order: Any = slice(None)) -> str | None:
+    """Return why the actions of `giver`, with their entries in `order`, cannot be converted for `taker`, or None."""
+    given, taken = action_parts(giver), action_parts(taker)
+    if given.keys() != taken.keys():
+        return f"the action has the parts {list(map(layout.key_of, given))}, against {list(map(layout.key_of, taken))}"
+    for path, own in given.items():
+        other, name = taken[path], f"the action {layout.key_of(path) if path else ''}".strip()
+        if own.low.size != other.low.size or (other.field.classes and not own.field.classes):
+            return f"{name} is {own.field.describe()}, against {other.field.describe()}"
+        low, high = own.low.ravel()[order], own.high.ravel()[order]
+        if other.field.classes and ((low < other.low.ravel()) | (high > other.high.ravel())).any():
+            return f"{name} runs from {low} to {high}, against {other.low.ravel()} to {other.high.ravel()}"
+    return None
 
 
 def action_parts(codec: Codec) -> dict[layout.Path, Codec]:

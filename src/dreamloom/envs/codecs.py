@@ -1,14 +1,16 @@
-"""Converting the values of one Gymnasium space to a field and back."""
+"""Converting the values of one Gymnasium space to a field and back, and choosing the codec of an observation."""
 
+import copy
 import dataclasses
+import itertools
 import math
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.spec import Field
 from dreamloom.envs.layout import bounds, exact_bounds
 
@@ -59,6 +61,13 @@ class Codec:
         """Accept and decode any value in the entries whose bounds are [0, 0]."""
         self.low, self.high = np.where(self.undeclared, -np.inf, self.low), np.where(self.undeclared, np.inf, self.high)
 
+    def for_space(self, space: Any) -> "Codec":
+        """Return an action codec with this one's field and scale, which decodes to members of another space."""
+        codec = copy.copy(self)
+        codec.shape, codec.dtype = space.shape, space.dtype
+        codec.low, codec.high = self.low.reshape(space.shape), self.high.reshape(space.shape)
+        return codec
+
     def nearest_to_zero(self, count: int) -> np.ndarray:
         return self._project(np.zeros((count, *self.shape)))
 
@@ -95,27 +104,21 @@ class DiscreteCodec(Codec):
 
 
 class VectorCodec(Codec):
-    """Keeps the environment's units. The autoencoder standardises them."""
+    """Keeps the environment's units. The autoencoder standardises them. A `window` has time as its first axis."""
 
     summary = "float32, in its own units"
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: Any, window: bool = False) -> None:
         super().__init__(space)
         self.field = Field("vector", (math.prod(self.shape),))
+        if window:
+            self.mark("window", (self.shape[0], math.prod(self.shape[1:])))
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         return values.astype(np.float32).reshape(len(values), -1)
 
     def decode(self, values: np.ndarray) -> np.ndarray:
         return self._project(values)
-
-
-class WindowCodec(VectorCodec):
-    """A vector that holds the features of several steps, which lie along the first axis."""
-
-    def __init__(self, space: Any) -> None:
-        super().__init__(space)
-        self.mark("window", (self.shape[0], math.prod(self.shape[1:])))
 
 
 class CodesCodec(VectorCodec):
@@ -209,49 +212,6 @@ class FractionalImageCodec(ImageCodec):
         return np.where(self._logarithmic, np.sign(values) * np.log1p(np.abs(values)), values)
 
 
-class BoxActionCodec(Codec):
-    """Maps [-1, 1] onto each component's range: linearly where it is finite, else through atanh."""
-
-    _EDGE = 1 - 1e-6
-
-    def __init__(self, space: Any) -> None:
-        super().__init__(space)
-        self.field = Field("vector", (math.prod(self.shape),))
-        low, high = self.low.ravel(), self.high.ravel()
-        # Some environments use ±3.4e38 for unbounded.
-        has_low, has_high = np.abs(low) < 1e30, np.abs(high) < 1e30
-        self._low, self._high = np.where(has_low, low, 0), np.where(has_high, high, 0)
-        self._cases = [has_low & has_high, has_low, has_high]
-
-    def encode(self, values: np.ndarray) -> np.ndarray:
-        x, low, high = values.reshape(len(values), len(self._low)), self._low, self._high
-        span = np.where(high > low, high - low, 1)
-        unit = [2 * (x - low) / span - 1, 2 * np.tanh(x - low) - 1, 1 - 2 * np.tanh(high - x)]
-        return np.select(self._cases, unit, np.tanh(x)).clip(-1, 1).astype(np.float32)
-
-    def decode(self, values: np.ndarray) -> np.ndarray:
-        return self._project(self.in_units(values.astype(np.float64)))
-
-    def scale_like(self, other: "BoxActionCodec") -> None:
-        """Map [-1, 1] onto `other`'s range. Decoded actions are still clipped to this space's bounds."""
-        self._low, self._high, self._cases = other._low, other._high, other._cases
-
-    def in_units(self, values: Any) -> Any:
-        """Map actions in [-1, 1] to the environment's units. Also takes tensors, for exported policies."""
-        xp = np if isinstance(values, np.ndarray) else sys.modules["torch"]
-        low, high = (xp.asarray(end, dtype=values.dtype) for end in (self._low, self._high))
-        u = values.clip(-1, 1)
-
-        def atanh(x: Any) -> Any:
-            return xp.arctanh(x.clip(-self._EDGE, self._EDGE))
-
-        result = atanh(u)
-        ranged = [low + (u + 1) / 2 * (high - low), low + atanh((u + 1) / 2), high - atanh((1 - u) / 2)]
-        for case, value in zip(self._cases[::-1], ranged[::-1], strict=True):
-            result = xp.where(xp.asarray(case), value, result)
-        return result
-
-
 DISCRETE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -309,7 +269,7 @@ def observation_codecs(space: spaces.Space) -> Iterator[Codec]:
         if space.dtype.kind != "f" and _holds_codes(space) and not undeclared:
             yield CodesCodec(space)
         if len(space.shape) == 2 and space.shape[0] > 1:
-            yield WindowCodec(space)
+            yield VectorCodec(space, window=True)
         yield VectorCodec(space)
         if small_grid:
             yield DiscreteCodec(space)
@@ -328,7 +288,7 @@ def codec_for(space: Any, choice: str) -> Codec | None:
     if choice == "codes" and _holds_codes(space):
         return CodesCodec(space)
     if choice == "window" and len(shape) > 1:
-        return WindowCodec(space)
+        return VectorCodec(space, window=True)
     if choice == "discrete" and np.dtype(space.dtype).kind != "f" and (high - low + 1).sum() <= MAX_OBSERVED_CLASSES:
         return DiscreteCodec(space)
     return VectorCodec(space) if choice == "vector" else None
@@ -343,3 +303,43 @@ def stacked_frames(space: spaces.Space) -> dict[tuple[int, ...], spaces.Box]:
         for index in np.ndindex(space.shape[:-3])
     }
     return frames if all(map(_is_image, frames.values())) else {}
+
+
+def chosen_codec(name: str, space: spaces.Space, choice: object) -> Codec:
+    """Return the codec that `env.read_as` asks for."""
+    if not isinstance(choice, str) or choice not in CHOICES:
+        advice = suggest(str(choice), CHOICES)
+        raise UserError(f"env.read_as.{name} must be one of {', '.join(CHOICES)}, but is {choice!r}.{advice}")
+    if codec := codec_for(space, choice):
+        return codec
+    possible = [each for each in CHOICES if codec_for(space, each)]
+    advice = f"can be read as {' or '.join(possible)}" if possible else "cannot be read at all"
+    raise UserError(f"env.read_as.{name}={choice} needs {CHOICES[choice]}. This {type(space).__name__} {advice}.")
+
+
+def mask_codec(space: spaces.Space) -> Codec:
+    """Return a codec whose field holds the mask's own zeros and ones."""
+    codec = next(observation_codecs(space))
+    if not codec.field.classes or codec.low.any():
+        codec = VectorCodec(space)
+    codec.mark("mask")
+    return codec
+
+
+def stored_codec(space: spaces.Space, stored: Field) -> Codec | None:
+    """Return the codec that gives a stored field, with the hints that it was stored with."""
+    chosen = filter(None, (codec_for(space, choice) for choice in CHOICES))
+    for codec in itertools.chain(observation_codecs(space), chosen):
+        # Codes may be transposed, so they are not the same as a vector of their size.
+        if codec.field == stored and (codec.field.role == "codes") == (stored.role == "codes"):
+            codec.mark(stored.role, stored.axes)
+            return codec
+    return None
+
+
+def is_depth(name: str, codec: Codec) -> bool:
+    """Whether an image has one channel, and either the name or the bounds of distances and not of brightness."""
+    if codec.field.kind != "image" or codec.field.shape[2] != 1:
+        return False
+    distances = codec.field.fractional and codec.low.min() >= 0 and codec.high.max() > 1 and codec.high.max() != 255
+    return bool(distances) or "depth" in name.lower()

@@ -13,10 +13,11 @@ from dreamloom.config.schema import Config, EnvConfig
 from dreamloom.core.errors import UserError
 from dreamloom.core.memory import machine_memory, require_memory
 from dreamloom.envs import atari
-from dreamloom.envs.masks import MASK, VectorMasks, mask_width
+from dreamloom.envs.masks import INFO_KEYS, MASK, mask_width, misfit_error
 from dreamloom.envs.real import RealEnv
 from dreamloom.envs.single import Factory, make_in_worker, make_raw, wrap
 from dreamloom.envs.spaces import Spaces
+from dreamloom.envs.vector import VectorAdapter, is_batched
 from dreamloom.envs.workers import WorkerEnv
 
 EMULATOR_BYTES, WORKER_BYTES = 2**19, 2**25  # lower bounds for each copy
@@ -47,11 +48,13 @@ def make_real_env(
         first = make_raw(settings, image_size, factory)
         limit = getattr(getattr(first, "spec", None), "max_episode_steps", None)
         limit = limit and math.ceil(limit / settings.action_repeat)
-        if isinstance(first, VectorEnv):
+        if is_batched(first):
             if settings.action_repeat > 1 or settings.pixels:
                 raise UserError("env.action_repeat and env.pixels need a factory of single environments.")
-            env = VectorMasks(first)
+            env = VectorAdapter(first, getattr(settings, "autoreset", None))
         else:
+            if getattr(settings, "autoreset", None):
+                raise UserError("env.autoreset describes a vector environment, and this is a single one. Drop the key.")
             make_copy = partial(make_in_worker, settings, image_size, factory, os.getpid())
             env = _vectorise(wrap(first, settings, image_size), make_copy, num_envs, settings)
     try:
@@ -61,6 +64,9 @@ def make_real_env(
         Spaces(*declared)  # Name a space that cannot be used before Gymnasium fails on it.
         started = env.reset(seed=seed)  # Only a reset shows whether there is an action mask.
         spaces = Spaces(*declared, settings.keys, limit, settings.read_as, info_mask=MASK in started[1])
+        for name, part in spaces.parts.items():
+            if part.path and part.path[-1] in INFO_KEYS and not (spaces.spec.mask_key or settings.read_as):
+                raise misfit_error(f"the observation '{name}' is a {part.space}", env.single_action_space)
         return RealEnv(env, spaces, seed, device, started, repeats=settings.action_repeat > 1)
     except Exception:
         env.close()

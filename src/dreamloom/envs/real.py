@@ -9,10 +9,10 @@ from torch import Tensor
 
 from dreamloom.core.batched import EnvStep, Observation, Start
 from dreamloom.core.devices import to_device
-from dreamloom.core.errors import NonFiniteError
+from dreamloom.core.errors import NonFiniteError, UserError
 from dreamloom.envs.actions import CompositeActionCodec
 from dreamloom.envs.atari import AtariGame
-from dreamloom.envs.masks import MASK, masks_of, warn_of_ignored_mask
+from dreamloom.envs.masks import MASK, masks_of
 from dreamloom.envs.spaces import Spaces
 
 
@@ -21,6 +21,9 @@ class RealEnv:
 
     `started` is the result of an `env.reset(seed=seed)` that was just made, which the first `reset` then returns.
     `repeats` says that each copy has an `ActionRepeat`.
+
+    A same-step reset may hide an episode's last observation. The step into a time limit is then not valid. The step
+    into a termination is kept for its reward, and repeats the observation before it.
     """
 
     def __init__(
@@ -36,8 +39,9 @@ class RealEnv:
         self.num_envs, self._repeats = env.num_envs, repeats
         self._started = {seed: started}
         self._masked = started is None or MASK in started[1]
-        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._mode = AutoresetMode(env.metadata["autoreset_mode"])
         self._restarting = np.zeros(self.num_envs, bool)
+        self._previous: dict[str, np.ndarray] = {}
         self._lives: np.ndarray | None = None
         self.running = env.running if isinstance(env, AtariGame) else np.ones(self.num_envs, bool)
         """Set a row to False once its results are no longer needed. Atari then stops stepping it."""
@@ -48,9 +52,9 @@ class RealEnv:
         self._started = {}
         if self._repeats and self.spaces.spec.mask_key:  # A run that was stored without a mask keeps its full repeats.
             cast(SyncVectorEnv, self.env).set_attr("obeys_mask", True)
-        observation, self._lives = self._tensors(self._encode(raw, info)), _lives_in(info)
+        self._previous, self._lives = self._encode(raw, info), _lives_in(info)
         mask = torch.ones(self.num_envs, 1, dtype=torch.bool, device=self.device)
-        return Start({key: value[:, None] for key, value in observation.items()}, mask)
+        return Start({key: value[:, None] for key, value in self._tensors(self._previous).items()}, mask)
 
     def step(self, action: Tensor) -> EnvStep:
         action = action.cpu()
@@ -76,6 +80,8 @@ class RealEnv:
                     observation[name][~done] = final[name][~done]
             elif done.any():
                 final = self._with_final_rows(observation, info, done)
+                valid = valid if "final_obs" in info else terminated | ~truncated
+        self._previous = observation
         flags = [to_device(torch.tensor(array), self.device) for array in (reward, terminated, truncated, first, valid)]
         before, self._lives = self._lives, _lives_in(info)
         lost = None
@@ -88,16 +94,19 @@ class RealEnv:
 
     def _encode(self, raw: Any, info: dict[str, Any]) -> dict[str, np.ndarray]:
         if MASK in info and not self._masked:
-            warn_of_ignored_mask("step() gives one and reset() does not")
+            raise UserError(f"The environment gives an {MASK} from step() and none from reset(). Give it from both.")
         return self.spaces.encode(raw, masks=masks_of(info) if self.spaces.info_mask else None)
 
     def _with_final_rows(
         self, observation: dict[str, np.ndarray], info: dict[str, Any], done: np.ndarray
     ) -> dict[str, np.ndarray]:
         """Return a copy of `observation` in which the rows that are `done` hold their final observations."""
-        masks = masks_of(info.get("final_info", {})) if self.spaces.info_mask else None
-        finals = [info["final_obs"][row] for row in np.flatnonzero(done)]
-        encoded = self.spaces.encode_each(finals, None if masks is None else masks[done])
+        if "final_obs" in info:
+            masks = masks_of(info.get("final_info", {})) if self.spaces.info_mask else None
+            finals = [info["final_obs"][row] for row in np.flatnonzero(done)]
+            encoded = self.spaces.encode_each(finals, None if masks is None else masks[done])
+        else:
+            encoded = {key: value[done] for key, value in self._previous.items()}
         final = {key: value.copy() for key, value in observation.items()}
         for key, value in encoded.items():
             final[key][done] = value

@@ -12,16 +12,25 @@ from gymnasium import spaces
 from dreamloom.config.layers import flatten
 from dreamloom.core.errors import NonFiniteError, UserError, suggest
 from dreamloom.core.spec import Field, Spec
-from dreamloom.envs import layout
-from dreamloom.envs.actions import action_codec, action_parts
-from dreamloom.envs.codecs import MAX_IMAGE_VALUE, BoxActionCodec, Codec, observation_codecs, stacked_frames
+from dreamloom.envs import codecs, layout
+from dreamloom.envs.actions import action_codec, action_misfit, stored_action_codec
+from dreamloom.envs.codecs import Codec
 from dreamloom.envs.masks import MASK, flat_mask, mask_in, mask_width, observed_mask
-from dreamloom.envs.readings import chosen_codec, describe_reading, is_depth, mask_codec, stored_codec
 
 logger = logging.getLogger(__name__)
 
 INFO: layout.Path = ("@info",)  # the path of a mask that is not part of the observation
 LONG_VECTOR = 1024
+ROLES = {
+    "codes": "a {} grid of category codes",
+    "window": "a window of {} steps and features",
+    "frame": "one frame of a stack",
+    "depth": "a depth image",
+    "mask": "the action mask",
+    "image": "an image",
+    "vector": "a vector",
+    "discrete": "discrete values",
+}
 LARGEST_EXACT = 2**24  # float32 holds every integer up to this
 
 
@@ -87,10 +96,12 @@ class Spaces:
 
     @classmethod
     def from_spec(cls, spec: Spec) -> "Spaces":
-        observation, action = (layout.rebuild(spec.spaces[name]) for name in ("observation", "action"))
+        observation, action = spec.spaces["observation"], spec.spaces.get("action_limits", spec.spaces["action"])
+        keys = [spec.spaces.get("renamed", {}).get(key, key) for key in spec.observations]
         info_mask = spec.spaces.get("info_mask", False)
-        rebuilt = cls(observation, action, list(spec.observations), spec.max_episode_steps, info_mask=info_mask)
+        rebuilt = cls(layout.rebuild(observation), layout.rebuild(action), keys, info_mask=info_mask)
         rebuilt.read_as(spec)
+        rebuilt.action, rebuilt.spec = stored_action_codec(spec), spec
         return rebuilt
 
     @property
@@ -101,31 +112,49 @@ class Spaces:
     def read_as(self, stored: Spec) -> None:
         """Switch to the codecs that give a stored run's fields, so that its episodes and weights keep their meaning.
 
-        Parts that cannot give the stored field keep their codec, and the two specs then differ.
+        Parts that cannot give the stored field keep their codec, and the two specs then differ. A mask that the
+        stored run lacks is left out. A lone field takes the stored name, unless two environments both chose theirs.
         """
-        self._drop_mask_unless_in(stored)
-        codecs: dict[str, Codec] = {}
-        for name, codec in self.codecs.items():
-            path, _, frame = self.parts[name]
+        names = [
+            each for each in self.codecs if each in stored.observations or self.parts[each].path != self._mask_path
+        ]
+        lone, theirs = len(names) == len(stored.observations) == 1, next(iter(stored.observations))
+        renames = lone and ("observation" in (*names, theirs) or stored.spaces.keys() & {"action_names", "renamed"})
+        chosen: dict[str, Codec] = {}
+        for name in names:
+            codec, (path, _, frame) = self.codecs[name], self.parts[name]
             if frame and layout.key_of(path) in stored.observations:  # The whole stack was stored as one vector.
                 name = layout.key_of(path)
                 self.parts[name] = Part(path, self._leaves[path])
-            if name not in codecs:
+            elif renames:
+                self.parts[name := theirs] = self.parts[names[0]]
+            if name not in chosen:
                 field = stored.observations.get(name)
-                codecs[name] = (field and stored_codec(self.parts[name].space, field)) or codec
-        self._use(codecs)
+                chosen[name] = (field and codecs.stored_codec(self.parts[name].space, field)) or codec
+        self._use({name: chosen[name] for name in (*stored.observations, *chosen) if name in chosen})
 
-    def adopt(self, recorded: "Spaces") -> None:
-        """Match a run trained on recordings: use its name for a single observation field, and its action range."""
-        self._drop_mask_unless_in(recorded.spec)
-        if len(self.codecs) == len(recorded.codecs) == 1:
-            (own,), (name,) = self.codecs, recorded.codecs
-            self.parts = {name: self.parts[own]}
-            self._use({name: self.codecs[own]})
-        for path, mine in action_parts(self.action).items():
-            theirs = action_parts(recorded.action).get(path)
-            if isinstance(mine, BoxActionCodec) and isinstance(theirs, BoxActionCodec):
-                mine.scale_like(theirs)
+    def adopt(self, trained: Spec, whose: str) -> None:
+        """Take the fields and the action scale of a trained run, so that every number means what it meant there.
+
+        Raises `UserError` if that is impossible. `whose` names the run in the message.
+        """
+        self.read_as(trained)
+        theirs, recorded = action_codec(layout.rebuild(trained.spaces["action"])), "action_names" in trained.spaces
+        cause = trained.observation_difference(self.spec) or action_misfit(theirs, self.action)
+        if not (cause or recorded) and sorted(theirs.field.classes) != sorted(self.action.field.classes):
+            cause = f"the action is {theirs.field.describe()}, against {self.action.field.describe()}"
+        if not cause and (trained.spaces.get("action_words") or trained.spaces.get("reordered")):
+            cause = "its recordings were matched by names or words, and an environment has none"
+        if cause:
+            raise UserError(
+                f"{whose} has other observations or actions than the environment: {cause}. "
+                "Check env.* and training.image_size."
+            )
+        described = {key: value for key, value in trained.spaces.items() if key.startswith("action")}
+        described.pop("action_limits", None)
+        if (own := layout.describe(self.action_space)) != described["action"]:
+            described["action_limits"], self.action = own, theirs.for_space(self.action_space)
+        self.spec = dataclasses.replace(self.spec, action=self.action.field, spaces=self.spec.spaces | described)
 
     def announce(self) -> None:
         """Log how each part of the observation is read, and which parts are left out."""
@@ -133,7 +162,7 @@ class Spaces:
         for name, codec in self.codecs.items():
             logger.info(
                 "Observation '%s' is stored as %s: %s. It is read as %s, which env.read_as.%s overrides.",
-                *(name, codec.field.describe(), codec.summary, describe_reading(codec.field), name),
+                *(name, codec.field.describe(), codec.summary, _describe_role(codec.field), name),
             )
             path, space, frame = self.parts[name]
             best = self._preferred_codec(name) or codec
@@ -144,7 +173,7 @@ class Spaces:
             elif not frame and self._parts_of(path, space)[0].frame:
                 logger.warning("'%s' keeps the form of the stored episodes. A new run stores it as frames.", name)
             elif best.field.role != codec.field.role:
-                logger.info("A new run reads '%s' as %s.", name, describe_reading(best.field))
+                logger.info("A new run reads '%s' as %s.", name, _describe_role(best.field))
             elif self._choice(name) is None and _is_long_vector(codec.field):
                 logger.warning(
                     "'%s' is read as a long vector. If it is a picture, declare it as H×W×C with its bounds.", name
@@ -180,9 +209,7 @@ class Spaces:
                 logger.warning("The run was trained with an action mask. Pass it too: policy(observation, info).")
             self._warned_of_mask = True
             return None
-        if (mask := flat_mask(given, self.action_space)) is None:
-            raise UserError(f"info['{MASK}'] must hold {self.action.field.width} values of 0 or 1, but is {given!r}.")
-        return mask[None]
+        return flat_mask(given, self.action_space)[None]
 
     def decode(self, fields: Mapping[str, np.ndarray]) -> Any:
         """Convert fields to a vector environment's observations. Parts that are not modelled get a fixed value."""
@@ -214,21 +241,18 @@ class Spaces:
                 if opened.decode(typical[name])[:, codec.undeclared].any():
                     self.codecs[name] = opened
 
-    def _use(self, codecs: dict[str, Codec]) -> None:
-        self.codecs = codecs
-        described = {key: value for key, value in self.spec.spaces.items() if key != "info_mask"}
-        described |= {"info_mask": True} if self.info_mask else {}
-        fields = {name: each.field for name, each in codecs.items()}
+    def _use(self, chosen: dict[str, Codec]) -> None:
+        self.codecs = chosen
+        sources = {name: layout.key_of(self.parts[name].path, self.parts[name].frame) for name in chosen}
+        renamed = {name: source for name, source in sources.items() if name not in (source, self.info_mask)}
+        optional = {"info_mask": bool(self.info_mask), "renamed": renamed}
+        described = {key: value for key, value in (self.spec.spaces | optional).items() if value or key not in optional}
+        fields = {name: each.field for name, each in chosen.items()}
         self.spec = dataclasses.replace(self.spec, observations=fields, spaces=described)
-
-    def _drop_mask_unless_in(self, stored: Spec) -> None:
-        """Leave out a mask that the stored episodes lack."""
-        masks = {name for name in self.codecs if self.parts[name].path == self._mask_path}
-        self._use({name: each for name, each in self.codecs.items() if name not in masks - set(stored.observations)})
 
     def _parts_of(self, path: layout.Path, leaf: spaces.Space) -> list[Part]:
         """Split a stack of images into its frames, unless `env.read_as` reads it as something else."""
-        frames = stacked_frames(leaf) if self._choice(layout.key_of(path)) in (None, "image") else {}
+        frames = codecs.stacked_frames(leaf) if self._choice(layout.key_of(path)) in (None, "image") else {}
         return [Part(path, frame, index) for index, frame in frames.items()] or [Part(path, leaf)]
 
     def _choice(self, name: str) -> Any:
@@ -238,10 +262,12 @@ class Spaces:
         """Return the codec that a new run uses for a part, or None if none can read it."""
         (path, space, frame), choice = self.parts[name], self._choice(name)
         if choice is None and path == self._mask_path:
-            return mask_codec(space)
-        codec = next(observation_codecs(space), None) if choice is None else chosen_codec(name, space, choice)
+            return codecs.mask_codec(space)
+        codec = (
+            next(codecs.observation_codecs(space), None) if choice is None else codecs.chosen_codec(name, space, choice)
+        )
         if codec and codec.field.kind == "image":
-            codec.mark("frame" if frame else "depth" if choice is None and is_depth(name, codec) else "")
+            codec.mark("frame" if frame else "depth" if choice is None and codecs.is_depth(name, codec) else "")
         return codec
 
     def _observed_paths(self) -> dict[str, layout.Path]:
@@ -266,6 +292,8 @@ class Spaces:
         values = values[:, *frame]  # type: ignore[arg-type]
         if values.dtype == np.uint8 and codec.low.max() == 0 and codec.high.min() == 255:
             return codec.encode(values)
+        if values.dtype.kind == "f" and codec.dtype.kind != "f" and (np.abs(values - np.rint(values)) > 0).any():
+            raise UserError(f"Observation '{name}' holds fractions, but its space declares {codec.dtype}. Correct it.")
         if check_bounds or not codec.unclipped:
             self._check_range(name, values)
         with np.errstate(over="ignore"):
@@ -296,7 +324,7 @@ class Spaces:
 
     def _warn_of_rounding(self, name: str, values: np.ndarray, encoded: np.ndarray) -> None:
         """Warn once if float32 changes a value by a whole unit, as it does to large counters, ids and times."""
-        if np.abs(values.astype(np.float64)).max() <= (MAX_IMAGE_VALUE if encoded.ndim > 2 else LARGEST_EXACT):
+        if np.abs(values.astype(np.float64)).max() <= (codecs.MAX_IMAGE_VALUE if encoded.ndim > 2 else LARGEST_EXACT):
             return
         restored = self.codecs[name].decode(encoded)
         if (changed := np.maximum(restored, values) - np.minimum(restored, values) >= 1).any():
@@ -305,6 +333,10 @@ class Spaces:
                 "Observation '%s' holds %s, which float32 rounds to %s. If the last digits matter, subtract an offset.",
                 *(name, values[changed][0], restored[changed][0]),
             )
+
+
+def _describe_role(field: Field) -> str:
+    return ROLES[field.role or field.kind].format("×".join(map(str, field.axes)))
 
 
 def _is_long_vector(field: Field) -> bool:

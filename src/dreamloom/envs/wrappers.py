@@ -9,7 +9,7 @@ from PIL import Image
 
 from dreamloom.core.errors import UserError
 from dreamloom.envs import layout
-from dreamloom.envs.masks import MASK, is_allowed, mask_in, mask_method, observed_mask, read_mask
+from dreamloom.envs.masks import MASK, flat_mask, is_allowed, mask_in, mask_method, observed_mask
 
 OLD_GYM = (
     "Port it to Gymnasium, where reset(seed=None, options=None) returns (observation, info) and step returns "
@@ -57,8 +57,8 @@ class Checked(gym.Wrapper):
         if self._mask_path:
             return {MASK: (layout.pick(observation, self._mask_path) > 0.5).ravel().astype(np.int8)}
         given = mask_in(info) if isinstance(info, dict) else None
-        mask = read_mask(self._mask_method() if given is None and self._mask_method else given, self.action_space)
-        return {} if mask is None else {MASK: mask}
+        mask = self._mask_method() if given is None and self._mask_method else given
+        return {} if mask is None else {MASK: flat_mask(mask, self.action_space)}
 
     def _conform(self, observation: Any) -> Any:
         def leaf(path: layout.Path, space: spaces.Space) -> Any:
