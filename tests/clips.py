@@ -31,7 +31,7 @@ def numbers_of(frames):
     return np.packbits(frames[:, 4, (2 * np.arange(8) + 1) * width // 16, 0] > 128, 1)[:, 0].tolist()
 
 
-def write_video(path, frames, fps=10, times=None, codec="libx264", rotation=0, **options):
+def write_video(path, frames, fps=10, times=None, codec="libx264", rotation=0, mirrored=False, **options):
     """`frames` are pictures, or numbers to show. `times` are in seconds."""
     frames = [each if np.ndim(each) else numbered(each) for each in frames]
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -41,8 +41,9 @@ def write_video(path, frames, fps=10, times=None, codec="libx264", rotation=0, *
         stream.height, stream.width = frames[0].shape[:2]
         if times is not None:
             stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
-        if rotation:
-            stream.set_display_rotation(rotation)
+        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
         for index, picture in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
             if times is not None:

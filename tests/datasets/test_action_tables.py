@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from clips import accounted, imported, raw_actions, write_json, write_video
+from clips import accounted, imported, numbers_of, raw_actions, write_json, write_video
 
 from dreamloom import UserError
 from dreamloom.cli.datasets import inspect
@@ -96,6 +96,45 @@ def test_a_time_in_any_unit_is_no_action(tmp_path, name, cells):
 def test_done_at_a_time_limit_is_no_termination(tmp_path):
     assert table_of(tmp_path, "x,done,truncated\n1,0,0\n2,1,0\n").terminated
     assert not table_of(tmp_path, "x,done,TimeLimit.truncated\n1,0,0\n2,1,1\n").terminated
+
+
+def episodes_of(folder, *tables, options=()):
+    """Import a video beside each table, with a frame for each row."""
+    for number, table in enumerate(tables):
+        write_video(folder / f"data/{number}.mp4", range(table.count("\n"))).with_suffix(".csv").write_text(table)
+    return imported(folder / "data", *options)
+
+
+@pytest.mark.parametrize(("column", "cells"), [("done", "0010001"), ("episode", "7778888")])
+def test_a_table_may_hold_several_episodes(tmp_path, column, cells):
+    store = episodes_of(tmp_path, f"action,reward,{column}" + "".join(f"\n{n},1,{c}" for n, c in enumerate(cells)))
+    assert [numbers_of(store.episode(n)["observation/video"]) for n in (0, 1)] == [[0, 1, 2], [3, 4, 5, 6]]
+    assert [raw_actions(store, n).tolist() for n in (0, 1)] == [[0, 1], [3, 4, 5]]
+    assert [store.episode(n)["reward"].sum() for n in (0, 1)] == [3, 4]
+    assert store.metadata(0)["digest"] != store.metadata(1)["digest"]
+
+
+@pytest.mark.parametrize(("done", "ends"), [("null", [1, 0, 0]), ("terminated", [1, 1, 1]), ("truncated", [0, 0, 0])])
+def test_done_in_the_longest_episodes_may_be_a_time_limit(tmp_path, done, ends):
+    tables = ["action,done" + "\n1,0" * steps + "\n1,1" for steps in (2, 4, 4)]
+    store = episodes_of(tmp_path, *tables, options=[f"dataset.params.done={done}"])
+    assert [store.end(number) == "terminated" for number in range(3)] == ends
+
+
+def test_columns_are_matched_by_name_or_refused(tmp_path):
+    first = "action_a,action_b,state_x,state_y" + "\n1,2,10,20" * 3
+    store = episodes_of(tmp_path, first, "State_Y,action_b,action_a,state_x" + "\n20,2,1,10" * 3)
+    assert store.episode(1)["observation/state"][0].tolist() == [10, 20] and raw_actions(store, 1)[0].tolist() == [1, 2]
+    with pytest.raises(UserError, match=r"0\.mp4 and 1\.mp4 has state_y, state_z"):
+        episodes_of(tmp_path, first, first.replace("state_y", "state_z"))
+
+
+def test_only_columns_named_as_actions_are_actions(tmp_path):
+    with pytest.raises(UserError, match=r"steer, temperature\. Choose with dataset\.params\.action_keys"):
+        episodes_of(tmp_path, "time,steer,temperature\n0,1,20\n0.1,0,21")
+    assert imported(tmp_path / "data", "dataset.params.action_keys=[]").spec.action.width == 0
+    for header in ("action_steer,temperature", "key_w,note"):
+        assert raw_actions(episodes_of(tmp_path, f"{header}\n1,20\n0,21"), 0).tolist() == [1]
 
 
 @pytest.mark.parametrize("seed", range(6))

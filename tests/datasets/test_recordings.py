@@ -1,5 +1,6 @@
 """Each format, read into a store."""
 
+import itertools
 import json
 import os
 import pickle
@@ -49,6 +50,12 @@ def names(store):
 def change_columns(data, columns):
     path = next(data.glob("data/*/*.parquet"))
     write_parquet(path, pq.read_table(path).to_pydict() | columns)
+
+
+def change_episodes(data, **columns):
+    path = next(data.glob("meta/episodes/*/*.parquet"))
+    named = {f"videos/{TestLeRobot.CAMERA}/{key}": values for key, values in columns.items()}
+    write_parquet(path, pq.read_table(path).to_pydict() | named)
 
 
 class TestVideos:
@@ -131,12 +138,50 @@ class TestVideos:
         with pytest.raises(UserError, match="'wrst', which no episode has"):
             inspect(data, ["dataset.params.cameras=[top,wrst]"])
 
-    @pytest.mark.parametrize("degrees", [90, -90, 180])
-    def test_a_rotated_video_is_upright(self, tmp_path, degrees):
-        upright = [numbered(n) for n in (1, 2, 3)]
-        # FFmpeg's angle is the counterclockwise turn that a player gives the stored frames.
-        write_video(tmp_path / "data/a.mp4", [np.rot90(each, -degrees // 90) for each in upright], rotation=degrees)
-        assert shown(imported(tmp_path / "data"), 0) == [1, 2, 3]
+    @pytest.mark.parametrize("mirrored", [False, True])
+    @pytest.mark.parametrize("degrees", [0, 90, -90, 180])
+    def test_a_video_is_oriented_as_a_player_shows_it(self, tmp_path, degrees, mirrored):
+        upright = np.zeros((32, 48, 3), np.uint8)
+        upright[:16, :16] = 255
+        # FFmpeg's angle is the counterclockwise turn that a player gives the stored frames, before it mirrors them.
+        stored = np.rot90(upright[:, ::-1] if mirrored else upright, -degrees // 90)
+        write_video(tmp_path / "data/a.mp4", [stored] * 2, rotation=degrees, mirrored=mirrored)
+        np.testing.assert_allclose(imported(tmp_path / "data").episode(0)["observation/video"][0], upright, atol=30)
+
+    @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
+    @pytest.mark.parametrize("frame", [1, 20, 39])
+    def test_a_corrupt_frame_never_becomes_data(self, tmp_path, name, frame):
+        write_video(tmp_path / "data/good.mp4", range(3))
+        noise = np.random.default_rng(0).integers(0, 256, (40, 32, 32, 3), np.uint8)
+        with av.open(path := write_video(tmp_path / "data" / name, noise, codec="mpeg4")) as file:
+            packet = bytes(list(file.demux())[frame])
+        write(path, path.read_bytes().replace(packet, packet[:40] + bytes(len(packet) - 40)))
+        assert names(imported(path.parent)) == ["good.mp4"]
+        with pytest.raises(UserError, match=f"{name} cannot be used"):
+            imported(path.parent, "dataset.strict=true")
+
+    @pytest.mark.parametrize(
+        ("files", "episodes"),
+        [
+            ("clip_000 clip_001", 4),
+            ("front_take1 front_take2", 4),
+            ("cam0 cam1", 2),
+            ("left_wrist top depth", 2),
+            ("0 1", None),
+            ("walk jump", None),
+            ("front_1 front_2", None),
+        ],
+    )
+    def test_recurring_names_are_cameras_only_if_they_say_so(self, tmp_path, files, episodes):
+        for folder, name in itertools.product("ab", files.split()):
+            write_video(tmp_path / folder / f"{name}.mp4", range(3))
+        if episodes:
+            summary = inspect(tmp_path, [])
+            assert (summary["episodes"], len(summary["cameras"])) == (episodes, 4 // episodes)
+        else:
+            with pytest.raises(UserError, match=r"dataset\.params\.episodes=folders"):
+                inspect(tmp_path, [])
+            assert inspect(tmp_path, ["dataset.params.episodes=folders"])["episodes"] == 2
 
     def test_a_variable_rate_is_resampled_with_its_actions(self, tmp_path):
         times = [0, 0.1, 0.2, 0.3, 0.6, 0.7, 0.73, 0.76, 0.8, 0.9, 1.0]
@@ -201,6 +246,40 @@ class TestLeRobot:
             ("pull", 0),
             ("push", 1),
         ]
+
+    def test_two_episodes_that_claim_the_same_frames_are_refused(self, tmp_path):
+        change_episodes(write_lerobot(tmp_path), from_timestamp=[0, 0.4, 0.6])
+        with pytest.raises(UserError, match="episode 1 and episode 2 both claim"):
+            inspect(tmp_path, [])
+
+    def test_an_episode_may_end_at_its_last_frame(self, tmp_path):
+        change_episodes(data := write_lerobot(tmp_path / "data"), to_timestamp=[0.3, 0.7, 1.1])
+        store = imported(data)
+        assert [frame for number in range(3) for frame in shown(store, number, self.CAMERA)] == list(range(12))
+
+    def test_tasks_that_change_are_kept_in_their_order(self, tmp_path):
+        change_columns(data := write_lerobot(tmp_path / "data", 1), {"task_index": [1, 1, 0, 0]})
+        assert imported(data).metadata(0)["text"] == "pull; push"
+
+    def test_joints_are_matched_by_name_across_sets(self, tmp_path):
+        for folder, order in (("a", 1), ("b", -1)):
+            joints = {"dtype": "float32", "names": {"motors": ["pan", "lift"][::order]}}
+            features = {self.CAMERA: {"dtype": "video"}, "action": joints, "observation.state": joints}
+            data = write_lerobot(tmp_path / "data" / folder, 1, features=features)
+            change_columns(data, dict.fromkeys(("action", "observation.state"), [[1.0, 7.0][::order]] * 4))
+        write_lerobot(tmp_path / "data/other", 1)
+        store = imported(tmp_path / "data", "dataset.params.cameras=[]")
+        assert store.episode(1)["observation/state"][0].tolist() == raw_actions(store, 1)[0, :2].tolist() == [1, 7]
+        assert store.spec.spaces["observation_names"] == {"state": ["pan", "lift"], "state_2": ["state"]}
+        assert store.spec.spaces["action_components"] == ["pan", "lift", "action 0", "action 1"]
+
+    def test_a_corrupt_frame_costs_only_the_episodes_that_depend_on_it(self, tmp_path):
+        data = write_lerobot(tmp_path / "data", 3, 12)
+        noise = np.random.default_rng(0).integers(0, 256, (36, 32, 32, 3), np.uint8)
+        with av.open(path := write_video(next(data.rglob("*.mp4")), noise, codec="mjpeg")) as file:
+            packet = bytes(list(file.demux())[15])
+        write(path, path.read_bytes().replace(packet, bytes(len(packet))))
+        assert names(imported(data)) == ["episode 0", "episode 2"]
 
     def test_pictures_within_the_table(self, tmp_path):
         data = write_lerobot(tmp_path / "data", 1, shared=False, features={"eye": {"dtype": "image"}})
