@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 from dreamloom.core.errors import NonFiniteError, UserError
 
 if TYPE_CHECKING:
-    from dreamloom import api as load
-    from dreamloom import api as train
     from dreamloom.agents.algorithms.base import Algorithm
     from dreamloom.agents.algorithms.schedule import Stage
+    from dreamloom.api import load, train
     from dreamloom.core.interfaces import ModelInfo, Prediction, WorldModel
     from dreamloom.data.collate import collate
     from dreamloom.language.tasks.base import DynamicTask, Problem, StaticTask, Step

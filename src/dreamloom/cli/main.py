@@ -130,7 +130,7 @@ def sample(
     trust_code: TrustCode = False,
 ) -> None:
     """Make pictures with a generator or clips with a world model, or have a language agent answer a prompt."""
-    from dreamloom import api as load
+    from dreamloom.api import load
     from dreamloom.report.progress import showing
     from dreamloom.training.folders import FILE, writing
 

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dreamloom import api as load
 from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, Player, first_observation
 from dreamloom.agents.evaluation.evaluator import Evaluator
 from dreamloom.agents.run import AgentRun
+from dreamloom.api import load
 from dreamloom.cli.benchmarks import worker
 from dreamloom.cli.benchmarks.suite import Entry
 from dreamloom.core.batched import EnvStep, Observation, rows_where
