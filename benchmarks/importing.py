@@ -19,7 +19,7 @@ from peak import peak_megabytes_of
 
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.datasets.recordings.importer import import_episodes
-from dreamloom.datasets.recordings.survey import DatasetScan
+from dreamloom.datasets.recordings.scan import DatasetScan
 
 
 def bare(folder: Path, size: int, out: Path) -> None:

@@ -15,7 +15,7 @@ from dreamloom import UserError
 from dreamloom.config.schema import DatasetConfig, DatasetParams
 from dreamloom.datasets.recordings.pickles import read_arrays
 from dreamloom.datasets.recordings.recording import ReaderContext
-from dreamloom.datasets.recordings.survey import DatasetScan
+from dreamloom.datasets.recordings.scan import DatasetScan
 from dreamloom.datasets.recordings.tables import read_actions
 from dreamloom.language.tasks.static import Table
 

@@ -14,7 +14,7 @@ from dreamloom.cli.export import export
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.data.store import EpisodeStore
 from dreamloom.datasets.recordings.importer import import_episodes
-from dreamloom.datasets.recordings.survey import DatasetScan
+from dreamloom.datasets.recordings.scan import DatasetScan
 
 
 @pytest.fixture(scope="module")

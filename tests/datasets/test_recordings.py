@@ -160,6 +160,13 @@ class TestVideos:
         with pytest.raises(UserError, match=f"{name} cannot be used"):
             imported(path.parent, "dataset.strict=true")
 
+    def test_a_damaged_matroska_cluster_does_not_pass_for_dropped_frames(self, tmp_path):
+        with av.open(path := write_video(tmp_path / "a.mkv", range(200), fps=5)) as file:
+            start = list(file.demux())[90].pos - 8
+        write(path, (content := path.read_bytes())[:start] + bytes(32) + content[start + 32 :])
+        with pytest.raises(UserError, match="cut or damaged"):
+            inspect(tmp_path, [])
+
     @pytest.mark.parametrize(
         ("files", "episodes"),
         [

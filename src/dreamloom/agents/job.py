@@ -28,7 +28,7 @@ from dreamloom.core.distributed import launched_rank
 from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import derive_seed, set_seed
 from dreamloom.data.store import EpisodeStore
-from dreamloom.datasets.recordings.survey import DatasetScan
+from dreamloom.datasets.recordings.scan import DatasetScan
 from dreamloom.envs.make import check_copies, make_real_env
 from dreamloom.envs.single import FROM_PYTHON
 from dreamloom.models.registry import WORLD_MODELS, find_algorithm

@@ -24,7 +24,7 @@ from dreamloom.datasets.recordings.importer import (
     import_episodes,
     read_report,
 )
-from dreamloom.datasets.recordings.survey import DatasetScan
+from dreamloom.datasets.recordings.scan import DatasetScan
 from dreamloom.report.progress import Pace, Progress
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from dreamloom.datasets.images.find import NoPictures
 from dreamloom.datasets.images.summary import summarise
 from dreamloom.datasets.images.tables import is_metadata_table
 from dreamloom.datasets.recordings.importer import REPORT, import_episodes, read_report
-from dreamloom.datasets.recordings.survey import DatasetScan, NoRecordings
+from dreamloom.datasets.recordings.scan import DatasetScan, NoRecordings
 from dreamloom.datasets.tables import SUFFIXES as TABLE_SUFFIXES
 from dreamloom.models.registry import TASKS
 from dreamloom.report.progress import Pace, Progress, showing

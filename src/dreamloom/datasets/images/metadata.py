@@ -5,13 +5,12 @@ import posixpath
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from dreamloom.config.schema import DatasetParams
 from dreamloom.core.errors import UserError
 from dreamloom.datasets import tables
 from dreamloom.datasets.account import Inventory, kind_of
-from dreamloom.datasets.files import Unreadable, read_json
+from dreamloom.datasets.files import Unreadable
 from dreamloom.datasets.folders import SPLITS, split_in
 from dreamloom.datasets.images.captions import (
     USUAL_COLUMNS,
@@ -22,14 +21,10 @@ from dreamloom.datasets.images.captions import (
     choose_column,
 )
 from dreamloom.datasets.images.decode import SUFFIXES, CorruptError
-from dreamloom.datasets.pairing import NameIndex
-from dreamloom.datasets.tables import Table, read_table
+from dreamloom.datasets.pairing import match_table
 
-_PATH_COLUMNS = ("file_name", "filename", "file", "file_path", "filepath", "path", "image", "image_file_name")
-NAME_COLUMNS = (*_PATH_COLUMNS, "image_path", "image_name", "img", "image_id", "name", "id")
 MAX_UNNAMED_TABLES = 50  # More files of one kind are taken for stray sidecars, unless their names say otherwise.
 _TABLE_NAME = re.compile(r"metadata|caption|label|annotation|prompt", re.IGNORECASE)
-_CAPTION_NUMBER = re.compile(r"#\d+\Z")  # as in Flickr8k's `a.jpg#0`
 
 
 class MetadataTables:
@@ -72,25 +67,26 @@ class MetadataTables:
     def _read_table(self, name: str) -> bool:
         path = self._root / name
         base, scope = self._scope(name)
-        index, table = NameIndex(each.removeprefix(base) for each in scope), self._load(path)
-        if any(column.lower().endswith(SUFFIXES) or _CAPTION_NUMBER.search(column) for column in table.columns):
-            table = _without_header(table, index)
-        column = self._name_column(table, index, len(scope))
+        params, files = self._params, [each.removeprefix(base) for each in scope]
+        wanted = filter(None, (params.image_column, params.label_column, params.text_column))
+        names = (*wanted, *USUAL_COLUMNS["label"], *USUAL_COLUMNS["text"])
+        # Names without a suffix must cover half of the pictures, since class numbers would match too.
+        table, column, matches = match_table(
+            path, files, SUFFIXES, names, params.image_column, min_bare=len(files) // 2
+        )
         if column is None:
             return False
         others = [each for each in table.columns if each != column]
         label, text = (choose_column(others, role, self._params) for role in ("label", "text"))
-        names = [_name_in(row.get(column)) for row in table.rows]
         account, chosen, seen = Inventory(), set(self._chosen).intersection(scope), set()
         account.merge(table.account)
         account_for_columns(account, table.columns, {"file name": column, "label": label, "text": text})
-        for number in sorted(range(len(names)), key=lambda number: not index.exact(names[number])):
-            row, where, found = table.rows[number], f"{path} {table.locations[number]}", index.find(names[number])
+        for row, where, listed, found in matches:
             own = Annotation(as_label(row.get(label or "")), as_text(row.get(text or "")))
             picture = base + (found or "")
             earlier = self.annotations.get(picture, Annotation())
             if found is None:
-                account.skip("rows", "naming no picture, or several", f"{where}: {names[number][:80]}")
+                account.skip("rows", "naming no picture, or several", f"{where}: {listed[:80]}")
             elif picture not in chosen:
                 self.unselected.skip("rows", "for pictures of other splits or subsets", where)
             elif not any(own):
@@ -122,36 +118,6 @@ class MetadataTables:
             return base, own or below
         return base, below
 
-    def _load(self, path: Path) -> Table:
-        wanted = filter(None, (self._params.image_column, self._params.label_column, self._params.text_column))
-        names = (*wanted, *NAME_COLUMNS, *USUAL_COLUMNS["label"], *USUAL_COLUMNS["text"])
-        if kind_of(path) == ".json":
-            try:
-                value = read_json(path)
-            except Unreadable:
-                value = None  # It may be JSON Lines, and `read_table` names any damage.
-            if isinstance(value, dict) and (rows := _coco_rows(value) or _rows_by_name(value)):
-                columns = list(dict.fromkeys(column for row in rows for column in row))
-                return Table(path, columns, rows, [f"entry {number + 1}" for number in range(len(rows))])
-        return read_table(path, names)
-
-    def _name_column(self, table: Table, index: NameIndex, pictures: int) -> str | None:
-        """Return the column that names the most pictures.
-
-        Names without a suffix count only in a usual column that covers half of the pictures, since class numbers
-        would match too.
-        """
-        if wanted := table.find(filter(None, [self._params.image_column])):
-            return wanted
-        usual, counts = [table.find([name]) for name in NAME_COLUMNS], {}
-        for column in dict.fromkeys([*filter(None, usual), *table.columns]):
-            names = {_name_in(row.get(column)) for row in table.rows}
-            with_suffix = {name for name in names if name.lower().endswith(SUFFIXES)}
-            found = set(map(index.find, names if column in usual else with_suffix)) - {None}
-            if found and (with_suffix or 2 * len(found) > pictures):
-                counts[column] = len(found)
-        return max(counts, key=counts.__getitem__, default=None)
-
 
 def check_selected_columns(params: DatasetParams, account: Inventory, where: Path) -> None:
     """Refuse a `dataset.params.*_column` that none of the tables or JSON sidecars that were read has."""
@@ -175,41 +141,3 @@ def passed_over(name: str) -> str:
 
 def _stated_split(name: str) -> str | None:
     return split_in(name) if any(word in SPLITS for word in re.findall(r"[a-z]+", name.lower())) else None
-
-
-def _name_in(cell: Any) -> str:
-    cell = cell.get("path") if isinstance(cell, dict) else cell
-    return _CAPTION_NUMBER.sub("", str(cell).strip()) if isinstance(cell, str | int) else ""
-
-
-def _without_header(table: Table, index: NameIndex) -> Table:
-    """Reread a table whose first row is data. Beside the names, a column of phrases is text, and of words a label."""
-    names = [column for column in table.columns if index.find(_name_in(column))]
-    if len(table.columns) != 2 or not names:
-        return table
-    (other,) = set(table.columns) - {names[0]}
-    cells = [(names[0], other), *((row.get(names[0]), row.get(other)) for row in table.rows)]
-    role = "text" if any(" " in str(value) for _, value in cells) else "label"
-    rows = [{"file_name": name, role: value} for name, value in cells]
-    return Table(table.path, ["file_name", role], rows, ["first row", *table.locations], table.account)
-
-
-def _coco_rows(value: dict[str, Any]) -> list[dict[str, Any]]:
-    """Join COCO's `annotations` with the file names in its `images`."""
-    images, annotations = value.get("images"), value.get("annotations")
-    if not (isinstance(images, list) and isinstance(annotations, list)):
-        return []
-    files = {str(each.get("id")): each.get("file_name") for each in images if isinstance(each, dict)}
-    rows = (each for each in annotations if isinstance(each, dict))
-    return [{"file_name": files.get(str(row.get("image_id")))} | row for row in rows]
-
-
-def _rows_by_name(value: dict[str, Any]) -> list[dict[str, Any]]:
-    """Read {"a.png": "a caption"}, {"a.png": 3} or {"a.png": {"caption": …}}, but no object that wraps a table."""
-    if any(isinstance(each, list) and each and isinstance(each[0], dict) for each in value.values()):
-        return []
-    if any(name in value for name in NAME_COLUMNS):  # a table of one row
-        return []
-    plain = [each for each in value.values() if not isinstance(each, dict)]
-    role = "text" if any(isinstance(each, list) or " " in str(each) for each in plain) else "label"
-    return [(each if isinstance(each, dict) else {role: each}) | {"file_name": name} for name, each in value.items()]

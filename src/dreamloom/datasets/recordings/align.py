@@ -121,7 +121,7 @@ def _row_times(table: ActionTable, rows: int, video: Timeline, context: ReaderCo
     else:
         count = max(-(-rows // frames), 1)
         if table.gaps and count * (frames - 1) <= rows + len(table.gaps) <= count * frames:
-            advice = "Fill it in or delete it, or add a column 'frame'"
+            advice = "Fill in or remove that row, or add a column 'frame'"
             raise Unreadable(table.path, f"{table.gaps[0]} is empty, and may stand for a missing action. {advice}")
         if rows < count * (frames - 1):
             reason = f"its {rows} rows do not match the {frames} frames of {video.path.name}"

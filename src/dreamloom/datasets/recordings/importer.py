@@ -21,7 +21,7 @@ from dreamloom.data.recorder import CHUNK_ROWS
 from dreamloom.data.store import End, EpisodeStore, is_store, observation_name
 from dreamloom.datasets.files import Unreadable
 from dreamloom.datasets.recordings.calibration import resized_intrinsics
-from dreamloom.datasets.recordings.survey import DatasetScan, ScannedEpisode, fitted, observation_space
+from dreamloom.datasets.recordings.scan import DatasetScan, ScannedEpisode, fitted, observation_space
 from dreamloom.envs import layout
 from dreamloom.envs.spaces import Spaces
 

@@ -1,5 +1,6 @@
 """Frames from video files, chosen by their timestamps."""
 
+import contextlib
 import re
 import zlib
 from collections.abc import Iterator
@@ -74,8 +75,12 @@ class Videos:
 
     def timeline(self, path: Path) -> Timeline:
         if path not in self._timelines:
-            with as_unreadable(path, av.FFmpegError), _open(path) as container:
-                self._timelines[path] = _probe(path, container)
+            with as_unreadable(path, av.FFmpegError), _open(path) as container, _logged_errors() as errors:
+                timeline = _probe(path, container)
+            # Matroska's reader skips damaged clusters, which would pass for dropped frames, and only logs that.
+            if damage := [message.strip() for _, source, message in errors if source == "matroska,webm"]:
+                raise Unreadable(path, f"it is cut or damaged ({damage[0]})")
+            self._timelines[path] = timeline
         return self._timelines[path]
 
     def camera(self, name: str, timeline: Timeline, numbers: np.ndarray, span: slice = slice(None)) -> Camera:
@@ -153,6 +158,19 @@ def _open(path: Path) -> Any:
         raise Unreadable(path, "there is no such file")
     check_fetched(path)
     return av.open(str(path.absolute()), options=_OPTIONS, metadata_errors="replace")
+
+
+@contextlib.contextmanager
+def _logged_errors() -> Iterator[list[tuple[int, str, str]]]:
+    level, skips = av.logging.get_level(), av.logging.get_skip_repeated()
+    av.logging.set_level(av.logging.ERROR)
+    av.logging.set_skip_repeated(False)
+    try:
+        with av.logging.Capture() as logs:
+            yield logs
+    finally:
+        av.logging.set_level(level)
+        av.logging.set_skip_repeated(skips)
 
 
 def _video_stream(path: Path, container: Any) -> Any:

@@ -198,7 +198,7 @@ class DatasetScan:
 
     def _damaged(self, error: Unreadable, strict: bool, what: str = "what cannot be read of") -> None:
         if strict:
-            advice = "Fix or remove it, or drop dataset.strict to skip it"
+            advice = "Mend it, move it out of the data set, or drop dataset.strict to skip it"
             raise UserError(f"{error.path} cannot be used: {error.reason}. {advice}.") from None
         self._unreadable.add(Path(error.path))
         self.warn(f"Skipping {what} {error.path}: {error.reason}.")
