@@ -10,7 +10,6 @@ from toys import Counting
 import dreamloom
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.evaluation import episodes, prediction
-from dreamloom.agents.evaluation.changes import ChangeBenchmark
 from dreamloom.agents.evaluation.episodes import agent_player, first_returns, random_player
 from dreamloom.config.schema import EvalConfig
 from dreamloom.core.batched import LATENT
@@ -91,6 +90,9 @@ def test_static_scores_by_hand_at_any_batch_size(tmp_path, monkeypatch, batch):
     assert scores["psnr_by_horizon"] == pytest.approx(expected, abs=1e-3)
     assert scores["psnr_repeat_last"] == pytest.approx(expected.mean() - 20, abs=1e-3)
     assert scores["reconstruction_psnr"] == pytest.approx(100)
+    changes = prediction_scores(store, Brightness(), horizon=10, changes=True)  # The error grows by 1 a step.
+    assert changes["changed_pixels_predicted_by_horizon"] == [1] * 8 + [0] * 2
+    assert changes["changed_pixels_predicted_repeat_last_by_horizon"] == [0] * 10
 
 
 def test_errors_are_shares_of_the_whole_variance_where_all_episodes_end_alike(tmp_path):
@@ -166,7 +168,8 @@ def test_changed_pixels_count_what_stays_changed_since_the_first_frame(tmp_path)
         return {"screen": (observation["screen"] + 8) * torch.tensor([1, 0], dtype=torch.uint8)[:, None, None]}
 
     agent = SimpleNamespace(world_model=None, reconstruct=reconstruct)
-    assert ChangeBenchmark(lambda: ReplayBuffer(store, CPU), agent, 4, 1).run() == pytest.approx(
+    scores = prediction.PredictionBenchmark(lambda: ReplayBuffer(store, CPU), agent, 4, 1, changes=True).run()
+    assert {name: value for name, value in scores.items() if "changed" in name} == pytest.approx(
         {
             "changed_pixels_reproduced_since_previous": 2 / 3,
             "changed_pixels_reproduced_since_first": 8 / 18,

@@ -13,7 +13,7 @@ from toys import Catch
 
 import dreamloom
 from dreamloom import UserError
-from dreamloom.agents.evaluation.changes import TOLERANCE
+from dreamloom.agents.evaluation.prediction import CHANGED
 from dreamloom.cli.export import export
 from dreamloom.config.resolve import read_request, resolve
 from dreamloom.core.spec import Field, Spec
@@ -75,7 +75,7 @@ def test_what_moves_is_a_sprite_and_a_missing_brick_shows_in_the_cells(fitted):
 def test_a_frame_that_fitting_never_saw_is_reproduced(fitted, blocks):
     frame = blocks.repeat(4, 0).repeat(4, 1)
     latent = encode(fitted, frame)
-    assert np.abs(fitted.decode(latent)["screen"][0].numpy().astype(int) - frame).max() <= TOLERANCE
+    assert np.abs(fitted.decode(latent)["screen"][0].numpy().astype(int) - frame).max() <= CHANGED
     parts = fitted.screen.split(latent)
     assert torch.equal(summarise(parts.scenery), parts.cells)
     compact = fitted.encode_compact({"screen": torch.from_numpy(frame)[None]})
@@ -190,7 +190,7 @@ def test_an_agent_learns_to_catch_and_its_export_agrees(tmp_path, caplog, monkey
     actions = torch.eye(3)[choice].expand(1, len(latents), 3)
     drawn = run.autoencoder.decode(run.world_model.predict(torch.stack(latents, 1), actions).latent)
     errors = [np.abs(drawn["observation"][0, :40].numpy().astype(int) - each[:40]).max() for each in (frame, before)]
-    assert errors[0] <= TOLERANCE < errors[1]
+    assert errors[0] <= CHANGED < errors[1]
 
     assert set(run.simulator.sample_starts(2)) == {"features", "cells"}  # `bench` simulates no pixels.
 

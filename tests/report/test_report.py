@@ -16,7 +16,7 @@ from dreamloom.agents.evaluation.atari100k import human_score
 from dreamloom.cli.main import app
 from dreamloom.config.schema import EnvConfig
 from dreamloom.core.spec import Field, Spec
-from dreamloom.envs.names import entry_names
+from dreamloom.envs.layout import entry_names
 from dreamloom.report.estimates import Estimate, sign_of_difference
 from dreamloom.report.formatting import number, percent
 from dreamloom.report.page import write_report

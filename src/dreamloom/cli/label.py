@@ -14,7 +14,7 @@ from dreamloom.cli.datasets import SETTABLE, check_apart, reader_config
 from dreamloom.config.layers import Overrides
 from dreamloom.config.schema import Config
 from dreamloom.config.updates import update_config
-from dreamloom.core.batched import without_padding
+from dreamloom.core.batched import Metrics, without_padding
 from dreamloom.core.devices import choose_device
 from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import seeded
@@ -28,8 +28,10 @@ from dreamloom.nn.pretrained.features import Features
 from dreamloom.nn.pretrained.vision import as_floats
 from dreamloom.report.formatting import percent
 from dreamloom.report.progress import Pace, Progress, showing
+from dreamloom.training.checkpoints import Checkpoints
 from dreamloom.training.folders import NEW, writing
-from dreamloom.training.optim import make_optimizer, make_schedule
+from dreamloom.training.learner import Objective
+from dreamloom.training.loop import Loop
 
 BATCH = 32
 TRAINING_KEYS = ("training.epochs", "training.global_seed", "training.device", "agent.world_model_updates")
@@ -53,7 +55,7 @@ def label_dataset(path: Path, out: Path, overrides: Overrides, actions: int, goa
             replay = ReplayBuffer(source, choose_device(config.training.device), cached=False)
             camera, spec, columns, notes = _shared_camera(source), source.spec, {}, []
             if unlabelled:
-                latent = infer_actions(replay, camera, actions, config, progress)
+                latent = infer_actions(replay, camera, actions, config, Path(name), progress)
                 spec, columns["action"] = _as_actions(replay, latent, actions)
                 shares = ", ".join(percent(each, 2) for each in np.bincount(latent, minlength=actions) / len(latent))
                 notes.append(f"{unlabelled:,} episode(s) got inferred actions, with shares of {shares}.")
@@ -64,22 +66,23 @@ def label_dataset(path: Path, out: Path, overrides: Overrides, actions: int, goa
     return " ".join([f"{out} holds {len(source):,} episode(s), model-labelled from the camera '{camera}'.", *notes])
 
 
-def infer_actions(replay: ReplayBuffer, camera: str, count: int, config: Config, progress: Progress) -> np.ndarray:
+def infer_actions(
+    replay: ReplayBuffer, camera: str, count: int, config: Config, scratch: Path, progress: Progress
+) -> np.ndarray:
     """Train a latent action model, and return the action of each of `replay.transition_rows`."""
 
     def pairs(rows: np.ndarray) -> torch.Tensor:
         return without_padding(replay.observations(replay.rows(rows, 2)[0]), camera)
 
-    model = LatentActionModel(replay.spec.observations[camera].shape, count).to(replay.device)
-    settings, epoch = update_config(config, "stage_2"), config.agent.world_model_updates
-    optimizer, rate = make_optimizer(list(model.parameters()), settings), make_schedule(settings, epoch)
-    pace, updates = Pace(progress, "learning actions"), epoch * config.training.epochs
-    for update in range(updates):
-        model.loss(pairs(replay.sample_indices(BATCH)), min(2 - 2 * update / updates, 1)).backward()
-        for group in optimizer.param_groups:
-            group["lr"] = rate(update) * group.get("lr_scale", 1)
-        optimizer.step()
-        optimizer.zero_grad()
+    def loss(frames: torch.Tensor) -> tuple[torch.Tensor, Metrics]:
+        return model.loss(frames, min(2 - 2 * learner.updates / updates, 1)), {}
+
+    model, pool = LatentActionModel(replay.spec.observations[camera].shape, count), _training_rows(replay)
+    epoch, pace = config.agent.world_model_updates, Pace(progress, "learning actions")
+    objective = Objective("action model", model, lambda _: pairs(pool[torch.randint(len(pool), (BATCH,))]), loss, epoch)
+    learner = Loop(config.training, scratch, Checkpoints(scratch)).add(objective, update_config(config, "stage_2"))
+    for update in range(updates := epoch * config.training.epochs):
+        learner.update()
         pace(update, updates)
     with torch.no_grad():
         batches = _batches(replay, Pace(progress, "labelling steps"))
@@ -131,6 +134,12 @@ def _goal_rewards(
     return torch.cat(rewards).float().numpy(force=True)
 
 
+def _training_rows(replay: ReplayBuffer) -> np.ndarray:
+    """Return the transitions of the episodes that are not held out, or all if every episode is."""
+    heldout = np.array([bool(each.get("heldout")) for each in replay.store.all_metadata()])
+    return replay.transition_rows[~heldout[replay.episodes[replay.transition_rows]] | heldout.all()]
+
+
 def _batches(replay: ReplayBuffer, pace: Pace) -> Iterator[np.ndarray]:
     rows = replay.transition_rows
     for start in range(0, len(rows), BATCH):
@@ -148,7 +157,7 @@ def _shared_camera(store: EpisodeStore) -> str:
 
 def _write(replay: ReplayBuffer, spec: Spec, columns: dict[str, np.ndarray], path: Path) -> None:
     """Copy the episodes with new `columns`, which have a value for each transition. Recorded actions are kept."""
-    source, store, done = replay.store, EpisodeStore.create(path, spec), 0
+    source, store, done = replay.store, EpisodeStore.create(path, spec, replay.store.origin), 0
     order = np.argsort(replay.episodes[replay.transition_rows], kind="stable")
     for number in range(len(source)):
         metadata, steps, copied = dict(source.metadata(number)), order[done : done + source.length(number)], None
@@ -160,7 +169,7 @@ def _write(replay: ReplayBuffer, spec: Spec, columns: dict[str, np.ndarray], pat
         own = {name: np.insert(values, 0, 0, axis=0) for name, values in own.items()}
         metadata |= {"actions": [[0, spec.action.shape[0]]]} if "action" in own else {}
         metadata |= {"rewarded": True} if "reward" in own else {}
-        metadata |= {"model_labelled": list(own)} if own else {}
+        metadata |= {"model_labelled": sorted({*own, *metadata.get("model_labelled", ())})} if own else {}
         done, row = done + len(steps), 0
         for arrays, end in source.pieces(number):
             first, row = row, row + len(arrays["action"])

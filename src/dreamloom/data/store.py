@@ -19,11 +19,11 @@ from dreamloom.core.spec import Spec
 from dreamloom.data.checksums import checksum_path, find_damage, record_checksum
 from dreamloom.data.chunks import Chunk, is_intact, pack, read_rows
 from dreamloom.data.index import Index
-from dreamloom.data.poses import POSE
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+POSE = "pose"  # an array of (x, y, yaw), in episodes of navigation
 LIFE_LOST = "life_lost"  # a bool array, stored only in chunks where a life is lost
 
 End = Literal["terminated", "truncated"]

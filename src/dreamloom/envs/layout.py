@@ -1,14 +1,38 @@
-"""Traversing nested Gymnasium spaces, and serialising them to JSON so that a run loads without its environment."""
+"""Gymnasium spaces: traversing them, naming their entries, and serialising them for runs without an environment."""
 
+import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
 
 from dreamloom.core.errors import UserError
 
+if TYPE_CHECKING:  # Worker processes import this, so it avoids torch.
+    from dreamloom.core.spec import Spec
+
 Path = tuple[str | int, ...]
+# The entries' names, by the id without its version, in the order that each environment's documentation gives.
+OBSERVATIONS = {
+    "Acrobot": ("cos θ₁", "sin θ₁", "cos θ₂", "sin θ₂", "angular velocity 1", "angular velocity 2"),
+    "CartPole": ("cart position", "cart velocity", "pole angle", "pole angular velocity"),
+    "LunarLander": ("x", "y", "x velocity", "y velocity", "angle", "angular velocity", "leg 1 down", "leg 2 down"),
+    "MountainCar": ("position", "velocity"),
+    "MountainCarContinuous": ("position", "velocity"),
+    "Pendulum": ("cos θ", "sin θ", "angular velocity"),
+    "dreamloom/Recall": ("cue", "time", "question"),
+}
+ACTIONS = {
+    "Acrobot": ("torque −1", "no torque", "torque +1"),
+    "CartPole": ("push left", "push right"),
+    "FrozenLake": ("left", "down", "right", "up"),
+    "LunarLander": ("nothing", "left engine", "main engine", "right engine"),
+    "MountainCar": ("accelerate left", "coast", "accelerate right"),
+    "MountainCarContinuous": ("force",),
+    "Pendulum": ("torque",),
+    "dreamloom/Recall": ("answer −1", "answer +1"),
+}
 
 
 def key_of(path: Path, frame: tuple[int, ...] = ()) -> str:
@@ -91,6 +115,29 @@ def rebuild(description: dict[str, Any]) -> spaces.Space:
         return spaces.Box(low, high, dtype=dtype.type)
     plain = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
     return {cls.__name__: cls for cls in plain}[kind](**arguments)
+
+
+def entry_names(spec: "Spec", env_id: str) -> dict[str, list[str]]:
+    """Return a name for each entry of each field that is not an image: a known one, or else its key and index."""
+    known = OBSERVATIONS.get(_family(env_id), ())
+    names = {}
+    for key, field in spec.observations.items():
+        size = field.shape[0]
+        if key == "observation" and field.shape == (len(known),):
+            names[key] = list(known)
+        elif field.kind != "image":
+            names[key] = spec.entry_names(key) or ([key] if size == 1 else [f"{key}[{n}]" for n in range(size)])
+    return names
+
+
+def action_names(env_id: str, count: int) -> list[str] | None:
+    """Return the names of a known environment's discrete actions, or of the entries of its continuous action."""
+    known = ACTIONS.get(_family(env_id), ())
+    return list(known) if len(known) == count else None
+
+
+def _family(env_id: str) -> str:
+    return re.sub(r"-v\d+$", "", env_id)
 
 
 def _bound(values: np.ndarray) -> Any:

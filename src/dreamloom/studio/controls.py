@@ -10,7 +10,7 @@ from dreamloom.core.spec import Spec
 from dreamloom.envs import atari
 from dreamloom.envs.actions import CompositeActionCodec
 from dreamloom.envs.codecs import Codec
-from dreamloom.envs.names import action_names
+from dreamloom.envs.layout import action_names
 
 JOYSTICK = {"UP": "up", "DOWN": "down", "LEFT": "left", "RIGHT": "right", "FIRE": "fire"}
 ARROWS = {2: ["left", "right"], 3: ["left", "down", "right"], 4: ["left", "down", "right", "up"]}

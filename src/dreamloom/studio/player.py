@@ -7,7 +7,7 @@ import numpy as np
 
 from dreamloom.agents.run import AgentRun
 from dreamloom.core.errors import UserError
-from dreamloom.envs.names import entry_names
+from dreamloom.envs.layout import entry_names
 from dreamloom.envs.single import FROM_PYTHON
 from dreamloom.studio import views
 from dreamloom.studio.clip import MAX_FRAMES, encode_clip

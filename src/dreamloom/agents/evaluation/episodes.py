@@ -1,4 +1,4 @@
-"""The dynamic benchmark: whole episodes with unclipped rewards."""
+"""Playing policies in a real environment, and the dynamic benchmark: whole episodes with unclipped rewards."""
 
 import logging
 import math
@@ -14,6 +14,8 @@ from torch import Tensor
 from dreamloom.agents.agent import Agent
 from dreamloom.config.schema import EvalConfig
 from dreamloom.core.batched import EnvStep, Observation
+from dreamloom.data.recorder import Recorder
+from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.real import RealEnv
 from dreamloom.training.evaluation import QUIET_SECONDS, Scores
 
@@ -21,52 +23,70 @@ logger = logging.getLogger(__name__)
 
 PARALLEL_EPISODES = 16
 
-Player = Callable[[RealEnv], Iterator[EnvStep]]
-"""Resets an environment and yields its steps without end."""
+Policy = Callable[[Observation, Tensor], Tensor]
+"""Returns the actions for observations, given the rows in which an episode begins."""
+Player = Callable[[RealEnv], Policy]
 
 
-def random_player(env: RealEnv) -> Iterator[EnvStep]:
-    spec, observation = env.spaces.spec, first_observation(env)
+def rollout(env: RealEnv, player: Player) -> Iterator[tuple[Observation, Tensor, EnvStep]]:
+    """Reset the environment, and yield each observation with its action and the result, without end."""
+    policy, observation = player(env), first_observation(env)
+    first = torch.zeros(env.num_envs, dtype=torch.bool, device=env.device)  # A new policy needs no reset.
     while True:
-        yield (step := env.step(spec.action.random(env.num_envs, spec.allowed(observation))))
-        observation = step.observation
-
-
-def noop_player(env: RealEnv) -> Iterator[EnvStep]:
-    """Take the action nearest to zero, which on Atari is NOOP. Where a mask forbids it, take the first allowed one."""
-    codec, spec = env.spaces.action, env.spaces.spec
-    action = torch.from_numpy(codec.encode(codec.nearest_to_zero(env.num_envs)))
-    observation = first_observation(env)
-    while True:
-        chosen = action
-        if (allowed := spec.allowed(observation)) is not None:
-            preference = 2 * allowed.cpu() + spec.action.features(action)
-            chosen = spec.action.argmax(preference)
-        yield (step := env.step(chosen))
-        observation = step.observation
+        step = env.step(action := policy(observation, first))
+        yield observation, action, step
+        observation, first = step.observation, step.first
 
 
 def first_observation(env: RealEnv) -> Observation:
     return {key: value[:, -1] for key, value in env.reset().frames.items()}
 
 
+def random_player(env: RealEnv) -> Policy:
+    spec = env.spaces.spec
+    return lambda observation, first: spec.action.random(env.num_envs, spec.allowed(observation))
+
+
+def noop_player(env: RealEnv) -> Policy:
+    """Take the action nearest to zero, which on Atari is NOOP. Where a mask forbids it, take the first allowed one."""
+    codec, spec = env.spaces.action, env.spaces.spec
+    action = torch.from_numpy(codec.encode(codec.nearest_to_zero(env.num_envs)))
+
+    def act(observation: Observation, first: Tensor) -> Tensor:
+        allowed = spec.allowed(observation)
+        return action if allowed is None else spec.action.argmax(2 * allowed.cpu() + spec.action.features(action))
+
+    return act
+
+
 def agent_player(agent: Agent, deterministic: bool) -> Player:
-    def play(env: RealEnv) -> Iterator[EnvStep]:
-        state = agent.initial_state(env.num_envs)
-        observation = agent.encode(first_observation(env))
-        while True:
-            action, state = agent.act(observation, state, deterministic)
-            step = env.step(action)
-            yield step
-            state = agent.reset(state, step.first)
+    def player(env: RealEnv) -> Policy:
+        state, encoded = agent.initial_state(env.num_envs), Observation()
+
+        def act(observation: Observation, first: Tensor) -> Tensor:
+            nonlocal state, encoded
             if env.running.all():
-                observation = agent.encode(step.observation)
+                encoded = agent.encode(observation)
             else:  # Encode only the running episodes, since one may last a hundred times as long as the others.
                 rows = torch.from_numpy(env.running).nonzero()[:, 0].to(env.device)
-                encoded = agent.encode({key: value[rows] for key, value in step.observation.items()})
-                observation = {key: value.index_copy_(0, rows, encoded[key]) for key, value in observation.items()}
+                running = agent.encode({key: value[rows] for key, value in observation.items()})
+                encoded = {key: value.index_copy_(0, rows, running[key]) for key, value in encoded.items()}
+            action, state = agent.act(encoded, agent.reset(state, first), deterministic)
+            return action
 
-    return play
+        return act
+
+    return player
+
+
+def record_steps(env: RealEnv, player: Player, store: EpisodeStore, steps: int) -> None:
+    recorder = Recorder(store, env.num_envs)
+    for number, (observation, action, step) in enumerate(rollout(env, player)):
+        if not number:
+            recorder.begin(observation)
+        recorder.add(action, step)
+        if recorder.transitions >= steps:
+            return recorder.flush()
 
 
 def first_returns(
@@ -78,7 +98,7 @@ def first_returns(
     gets the numbers of steps and of episodes that have ended.
     """
     returns = torch.zeros(env.num_envs, dtype=torch.float64)
-    for number, step in zip(range(limit), player(env), strict=False):
+    for number, (_, _, step) in zip(range(limit), rollout(env, player), strict=False):
         returns += step.reward.cpu() * torch.from_numpy(env.running)
         env.running &= ~step.done.numpy(force=True)
         if not env.running.any():
@@ -103,11 +123,11 @@ class EpisodeBenchmark:
         self._logged = time.monotonic()
 
     def run(self) -> Scores:
-        returns, cut = self._play("agent", self.agent, self.config.episodes)
+        returns, cut = self.play("agent", self.agent, self.config.episodes)
         if cut:
             logger.warning("%d evaluation episode(s) were cut at eval.max_episode_steps.", cut)
-        random = self._play("random policy", random_player, self.config.random_episodes or len(returns))[0]
-        noop = self._play("no-op policy", noop_player, min(self.config.episodes, self.config.noop_episodes))[0]
+        random = self.play("random policy", random_player, self.config.random_episodes or len(returns))[0]
+        noop = self.play("no-op policy", noop_player, min(self.config.episodes, self.config.noop_episodes))[0]
         whole_games = not cut or self.config.max_episode_steps >= EvalConfig.max_episode_steps
         return {
             "return_mean": returns.mean().item(),
@@ -120,11 +140,9 @@ class EpisodeBenchmark:
             "noop_returns": noop.tolist(),
         } | ({"human_return_mean": self.human} if self.human is not None and whole_games else {})
 
-    def agent_returns(self) -> Tensor:
-        """Return the agent's episode returns, without playing the baselines."""
-        return self._play("agent", self.agent, self.config.episodes)[0]
+    def play(self, name: str, player: Player, episodes: int) -> tuple[Tensor, int]:
+        """Return the returns, and how many episodes were cut."""
 
-    def _play(self, name: str, player: Player, episodes: int) -> tuple[Tensor, int]:
         def report(steps: int, ended: int) -> None:
             if time.monotonic() - self._logged >= QUIET_SECONDS:
                 logger.info("  evaluating the %s · %d/%d episodes · step %d", name, played + ended, episodes, steps)

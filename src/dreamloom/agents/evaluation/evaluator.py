@@ -12,13 +12,10 @@ import numpy as np
 import torch
 
 from dreamloom.agents.agent import Agent
-from dreamloom.agents.collector import Collector
 from dreamloom.agents.context import RunContext
 from dreamloom.agents.evaluation.atari100k import human_score
-from dreamloom.agents.evaluation.changes import ChangeBenchmark
-from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, agent_player
-from dreamloom.agents.evaluation.goals import GoalBenchmark
-from dreamloom.agents.evaluation.prediction import Measure, PredictionBenchmark
+from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, agent_player, record_steps
+from dreamloom.agents.evaluation.prediction import GoalBenchmark, Measure, PredictionBenchmark
 from dreamloom.agents.imagined_env import open_loop
 from dreamloom.agents.simulator import Simulator
 from dreamloom.config.catalog import RECORDING_RECIPES
@@ -29,7 +26,7 @@ from dreamloom.core.memory import require_memory
 from dreamloom.core.seeds import derive_seed, seeded
 from dreamloom.data.replay import ReplayBuffer, spread
 from dreamloom.data.store import EpisodeStore
-from dreamloom.envs.names import entry_names
+from dreamloom.envs.layout import entry_names
 from dreamloom.nn.image_metrics import ssim
 from dreamloom.nn.pretrained.features import Features
 from dreamloom.report.pictures import as_rgb, write_grid
@@ -75,9 +72,8 @@ class Evaluator:
         decodes = agent.autoencoder is not None or agent.world_model is not None
         if decodes:
             horizons = (settings.horizon, settings.windows, settings.long_horizon)
-            benchmarks.append(PredictionBenchmark(lambda: self.episodes, agent, *horizons, self._measures()))
-            if ctx.spec.cameras and ctx.config.recipe not in RECORDING_RECIPES:
-                benchmarks.append(ChangeBenchmark(lambda: self.episodes, agent, settings.horizon, settings.windows))
+            changes = bool(ctx.spec.cameras) and ctx.config.recipe not in RECORDING_RECIPES
+            benchmarks.append(PredictionBenchmark(lambda: self.episodes, agent, *horizons, self._measures(), changes))
             if navigates(ctx.config):
                 benchmarks.append(GoalBenchmark(lambda: self.episodes, Simulator(ctx, agent), settings.goals))
         elif settings.kind == "static":
@@ -131,11 +127,7 @@ class Evaluator:
         self._folder = tempfile.TemporaryDirectory(prefix="dreamloom-")  # Removed with this object.
         store, seed = EpisodeStore.create(Path(self._folder.name), self.ctx.spec), derive_seed(self.seed, "held out")
         with seeded(seed), closing(self.ctx.make_env(1, seed)) as env:
-            collector = Collector(env, store, self.agent, self.settings.heldout_steps)
-            collector.prepare()
-            while collector.steps < collector.budget:
-                collector.act()
-            collector.recorder.flush()
+            record_steps(env, agent_player(self.agent, False), store, self.settings.heldout_steps)
         return self.ctx.make_replay(store, self.agent)
 
     @torch.no_grad()

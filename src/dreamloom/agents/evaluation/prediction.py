@@ -1,4 +1,4 @@
-"""The static benchmark: reconstruction and multi-step prediction on held-out episodes."""
+"""The static benchmarks on held-out episodes: reconstruction, multi-step prediction, and planning toward frames."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.imagined_env import open_loop
-from dreamloom.core.batched import Observation, real_key
-from dreamloom.data.navigation import NavigationReplayBuffer
+from dreamloom.agents.simulator import Simulator
+from dreamloom.core.batched import Observation, real_key, without_padding
+from dreamloom.data.navigation import NavigationReplayBuffer, displacement, moved
 from dreamloom.data.replay import ReplayBuffer, spread
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.nn.image_metrics import psnr
@@ -21,6 +22,8 @@ from dreamloom.training.evaluation import Scores
 BATCH = 16
 BLOCKS = 8
 MOVED = 0.1  # the change in any channel, of the full range, from which a pixel counts as moving
+CHANGED = 8  # of 255: the difference in any channel from which a pixel has changed, or is drawn wrong
+REPRODUCED_SEQUENCES = 64
 RECONSTRUCTION = "reconstruction_{}"
 
 Measure = Callable[[Tensor, Tensor], Tensor]
@@ -33,6 +36,8 @@ class PredictionBenchmark:
 
     A score is the mean over steps 1 to `horizon`. Its list by horizon then doubles the step up to `long_horizon`,
     with a quarter as many starts. Padding and absent cameras are masked.
+
+    PSNR hardly notices a missing ball. `changes` adds the share of changed pixels that are drawn right, if any changed.
     """
 
     heldout: Callable[[], ReplayBuffer]
@@ -41,6 +46,7 @@ class PredictionBenchmark:
     count: int = 256
     long_horizon: int | None = None
     measures: Mapping[str, Measure] = field(default_factory=dict)
+    changes: bool = False
     kind: ClassVar[Literal["static", "dynamic"]] = "static"
 
     def run(self) -> Scores:
@@ -48,13 +54,14 @@ class PredictionBenchmark:
         candidates, steps = replay.full_sequences(self.horizon)
         starts = spread(candidates, self.count)
         self._measure_moments(replay, replay.rows(starts, steps + 1)[0])
-        horizons = list(range(1, steps + 1))
+        horizons, self._changes = list(range(1, steps + 1)), defaultdict[str, list[Tensor]](list)
         near, far = self._score(replay, starts, horizons), {}
         candidates, longest = replay.full_sequences(self.long_horizon or 0)
         if longest > steps and self.agent.world_model is not None:
             later = sorted({min(steps * 2**power, longest) for power in range(1, longest.bit_length() + 1)})
             far, horizons = self._score(replay, spread(candidates, -(-self.count // 4)), later), horizons + later
         scores = self._summarise(near, far, list(replay.spec.observations)) | {"blocks": _block_means(near)}
+        scores |= _changed_pixel_shares(self._changes)
         if self.agent.world_model is not None:
             scores["horizons"] = horizons
         cameras = {key: self._summarise(near, far, [key]) for key in replay.spec.cameras}
@@ -80,7 +87,11 @@ class PredictionBenchmark:
         for part in np.array_split(np.arange(len(ends)), -(-len(ends) // batch)):
             rows, other_rows = (replay.rows(each[part], steps[-1] + 1)[0] for each in (ends, others))
             real = replay.observations(rows[:, [0, *steps]])
-            for pattern, prediction, counted in self._predictions(replay, rows, other_rows, real, steps):
+            predictions = list(self._predictions(replay, rows, other_rows, real, steps))
+            if self.changes and steps[0] == 1:
+                reproduced = part % -(-len(ends) // REPRODUCED_SEQUENCES) == 0
+                self._count_changes(replay, rows, real, {name: each for name, each, _ in predictions}, reproduced)
+            for pattern, prediction, counted in predictions:
                 for key in replay.spec.observations:
                     truth, mask = self._masked_floats(replay, key, real)
                     start = truth[:, :1]
@@ -116,11 +127,24 @@ class PredictionBenchmark:
             yield "{}_shuffled_actions", agent.decode(shuffled), acted
         if isinstance(replay, NavigationReplayBuffer) and steps[0] == 1 and steps[-1] <= replay.longest:
             jumps = [open_loop(model, state, replay.actions_between(rows[:, [0, step]])) for step in steps]
-            yield (
-                "{}_one_jump",
-                agent.decode({key: torch.cat([each[key] for each in jumps], 1) for key in jumps[0]}),
-                True,
-            )
+            joined = {key: torch.cat([each[key] for each in jumps], 1) for key in jumps[0]}
+            yield "{}_one_jump", agent.decode(joined), True
+
+    def _count_changes(
+        self, replay: ReplayBuffer, rows: np.ndarray, real: Observation, predictions: dict[str, Any], chosen: np.ndarray
+    ) -> None:
+        """Count the changes in the predicted frames, and in the reconstructed frames of the `chosen` sequences."""
+        cameras = {key: without_padding(real, key) for key in replay.spec.cameras}
+        for name in predictions.keys() & {"{}", "{}_repeat_last"}:
+            for key, frames in cameras.items():
+                self._changes[name.format("predicted")].append(_count(predictions[name][key], frames, frames[:, :-1]))
+        if chosen.any():
+            first = replay.observations(replay.first_rows[replay.episodes[rows[chosen, :1]]])
+            rebuilt = self.agent.reconstruct({key: value[chosen, 1:].flatten(0, 1) for key, value in real.items()})
+            for key, frames in cameras.items():
+                drawn = rebuilt[key].unflatten(0, (chosen.sum(), -1))
+                for name, earlier in (("previous", frames[chosen, :-1]), ("first", without_padding(first, key))):
+                    self._changes[f"reproduced_since_{name}"].append(_count(drawn, frames[chosen], earlier))
 
     def _compare(
         self, replay: ReplayBuffer, key: str, prediction: Tensor, truth: Tensor, real: Tensor
@@ -161,6 +185,62 @@ class PredictionBenchmark:
         values = cls._floats(replay, key, observation[key])
         mask = observation.get(real_key(key), values.new_ones(1, dtype=torch.bool))
         return values, (mask[..., :1] if replay.spec.observations[key].classes else mask).expand_as(values)
+
+
+@dataclass
+class GoalBenchmark:
+    """The goal lies `len_traj_pred` steps ahead. Distances are from a plan's end, in the data's units."""
+
+    heldout: Callable[[], Any]
+    simulator: Simulator
+    goals: int
+    kind: ClassVar[Literal["static", "dynamic"]] = "static"
+
+    def run(self) -> Scores:
+        replay: NavigationReplayBuffer = self.heldout()
+        candidates, steps = replay.full_sequences(replay.longest)
+        rows = replay.rows(candidates, steps + 1)[0]
+        mean_move = displacement(replay.poses[rows[:, 0]], replay.poses[rows[:, -1]]).mean(0)
+        rows = spread(rows, self.goals)
+        model, plans = self.simulator.model, []
+        for pair in rows[:, None, [0, -1]]:  # One goal at a time, since each has a batch of candidates.
+            state = model.start(replay.batch_at(pair[:, 0], model.info.context))
+            planner = self.simulator.planner(replay.observations(pair[:, 1]))
+            plans.append(planner.plan(state, planner.initial_plan(1, replay.device), planner.goal))
+        plan = torch.cat(plans)
+        baselines = {
+            "": replay.moves_of(plan),
+            "_standing_still": np.zeros((len(rows), 0, 3)),
+            "_random": replay.moves_of(2 * torch.rand_like(plan) - 1),
+            "_mean_move": np.tile(mean_move, (len(rows), 1, 1)),
+        }
+        scores = {}
+        for name, moves in baselines.items():
+            pose = replay.poses[rows[:, 0]]
+            for move in moves.swapaxes(0, 1):
+                pose = moved(pose, move)
+            errors = (pose - replay.poses[rows[:, -1]])[:, :2]
+            scores[f"goal_distance{name}"] = np.linalg.norm(errors, axis=1).mean().item()
+        return scores
+
+
+def _count(drawn: Tensor, frames: Tensor, earlier: Tensor) -> Tensor:
+    """Return [2, T] for frames [B, 1 + T, H, W, C]: the changed pixels that are drawn right, and all changed pixels."""
+    truth = frames[:, 1:]
+    wrong, changed = ((truth.maximum(each) - truth.minimum(each)).amax(-1) > CHANGED for each in (drawn, earlier))
+    return torch.stack([changed & ~wrong, changed]).sum((1, 3, 4)).cpu()
+
+
+def _changed_pixel_shares(counts: Mapping[str, list[Tensor]]) -> Scores:
+    scores: Scores = {}
+    for name, batches in sorted(counts.items()):
+        right, changed = torch.stack(batches).sum(0).double()
+        if name.startswith("predicted") and changed.all():
+            scores[f"changed_pixels_{name}_by_horizon"] = (right / changed).tolist()
+        elif name.startswith("reproduced") and changed.any():
+            scores[f"changed_pixels_{name}"] = (right.sum() / changed.sum()).item()
+    shares = [share for name, share in scores.items() if "reproduced" in name]
+    return scores | ({"changed_pixels_reproduced": min(shares)} if shares else {})
 
 
 def _moving_error(prediction: Tensor, truth: Tensor, real: Tensor, start: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from dreamloom.config.layers import parse_overrides
 from dreamloom.config.resolve import read_request, resolve
 from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError
-from dreamloom.envs import recall
+from dreamloom.envs.single import RECALL
 from dreamloom.report.formatting import number
 
 RECIPE, SIMULATOR_STEPS = "control", 100_000
@@ -73,7 +73,7 @@ GROUPS = {
         "minigrid-empty": Task("minigrid:MiniGrid-Empty-Random-6x6-v0"),
         "minigrid-doorkey": Task("minigrid:MiniGrid-DoorKey-6x6-v0"),
     },
-    "memory": {"recall": Task(recall.ID)},
+    "memory": {"recall": Task(RECALL)},
 }
 TASKS = {name: task for group in GROUPS.values() for name, task in group.items()}
 

@@ -4,7 +4,7 @@
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, Player, first_observation
+from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, Player, Policy, first_observation
 from dreamloom.agents.evaluation.evaluator import Evaluator
 from dreamloom.agents.run import AgentRun
 from dreamloom.api import load
 from dreamloom.cli.benchmarks import worker
 from dreamloom.cli.benchmarks.suite import Entry
-from dreamloom.core.batched import EnvStep, Observation, rows_where
+from dreamloom.core.batched import Observation, rows_where
 from dreamloom.core.seeds import derive_seed
 from dreamloom.core.spec import Spec
 from dreamloom.envs.old_gym import import_without_notice
@@ -42,7 +42,8 @@ def run_baseline(task: str, seed: int, out: Path) -> None:
     ctx, settings = run.ctx, run.config.eval
     model = train_sb3(ctx.make_env, seed, ours["env_steps"], lambda: worker.cpu_minutes() < ours["cpu_minutes"])
     minutes, player = worker.cpu_minutes(), sb3_player(model, settings.deterministic)
-    returns = EpisodeBenchmark(ctx.make_env, player, settings, Evaluator(ctx, run.agent).seed).agent_returns()
+    benchmark = EpisodeBenchmark(ctx.make_env, player, settings, Evaluator(ctx, run.agent).seed)
+    returns = benchmark.play("baseline", player, settings.episodes)[0]
     result = {"task": task, "seed": seed, "algorithm": type(model).__name__, "score": returns.mean().item()}
     entry.baseline.write_result(result | {"env_steps": model.num_timesteps, "cpu_minutes": minutes})
 
@@ -62,15 +63,18 @@ def train_sb3(make_env: Callable[[int, int], RealEnv], seed: int, steps: int, ha
 
 
 def sb3_player(model: Any, deterministic: bool) -> Player:
-    def play(env: RealEnv) -> Iterator[EnvStep]:
-        spec = env.spaces.spec
-        inputs = _inputs(spec, first_observation(env))
-        while True:
-            action = model.predict(inputs.numpy(force=True), deterministic=deterministic)[0]
-            yield (step := env.step(torch.as_tensor(action).view(env.num_envs, -1)))
-            inputs = rows_where(step.first, _inputs(spec, step.observation), _inputs(spec, step.observation, inputs))
+    def player(env: RealEnv) -> Policy:
+        spec, inputs = env.spaces.spec, None
 
-    return play
+        def act(observation: Observation, first: Tensor) -> Tensor:
+            nonlocal inputs
+            inputs = rows_where(first, _inputs(spec, observation), _inputs(spec, observation, inputs))
+            action = model.predict(inputs.numpy(force=True), deterministic=deterministic)[0]
+            return torch.as_tensor(action).view(env.num_envs, -1)
+
+        return act
+
+    return player
 
 
 class SingleEnv(gym.Env):

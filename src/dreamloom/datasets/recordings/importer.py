@@ -16,9 +16,8 @@ import torch
 
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
-from dreamloom.data.poses import POSE
 from dreamloom.data.recorder import CHUNK_ROWS
-from dreamloom.data.store import End, EpisodeStore, is_store, observation_name
+from dreamloom.data.store import POSE, End, EpisodeStore, is_store, observation_name
 from dreamloom.datasets.files import Unreadable
 from dreamloom.datasets.recordings.calibration import resized_intrinsics
 from dreamloom.datasets.recordings.scan import DatasetScan, ScannedEpisode, fitted, observation_space

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dreamloom.core.imports import import_extra
-from dreamloom.data.poses import POSE_COLUMNS, displacement
+from dreamloom.data.navigation import POSE_COLUMNS, displacement
 from dreamloom.datasets.account import Inventory
 from dreamloom.datasets.files import Unreadable, as_rows, as_unreadable, check_fetched, inside, read_bytes, read_text
 from dreamloom.datasets.folders import natural_order, split_in
