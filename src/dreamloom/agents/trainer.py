@@ -106,7 +106,7 @@ class AgentTrainer:
                 unsaved = True
             if unsaved:
                 if self.collector:
-                    self.store.keep_ahead()
+                    self.store.undo_rewind()
                 self.latents.release()
                 self.loop.save()
         self.latents.remove_stale()

@@ -32,7 +32,7 @@ class RowCache:
         inside = rows < self._limit
         if not inside.any():
             return self._store.read(name, rows)
-        values, filled = self._room(name, int(rows[inside].max()) + 1)
+        values, filled = self._grown(name, int(rows[inside].max()) + 1)
         if len(missing := np.unique(rows[inside][~filled[rows[inside]]])):
             values[missing], filled[missing] = self._store.read(name, missing), True
         found = values.take(rows, 0, mode="clip")
@@ -40,7 +40,7 @@ class RowCache:
             found[~inside] = self._store.read(name, rows[~inside])
         return found
 
-    def _room(self, name: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    def _grown(self, name: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
         """Grow an array eightfold if it has under `rows` rows. Memory is only taken where a row is written."""
         old, filled = self._arrays.get(name) or (self._store.read(name, np.zeros(1, int)), np.ones(1, bool))
         if len(old) < rows or name not in self._arrays:

@@ -69,8 +69,8 @@ class Recorder:
 
     def abandon(self) -> None:
         """Leave the running episodes unfinished after a resume, keeping all chunks written since the checkpoint."""
-        written = self.store.sources_ahead()
-        self.store.keep_ahead()
+        written = self.store.hidden_sources()
+        self.store.undo_rewind()
         for row in range(len(self._pending)):
             if _source(row) in written:  # Its buffered rows are already in the next stored chunk.
                 self._pending[row] = []
@@ -107,7 +107,7 @@ class Recorder:
             del arrays[LIFE_LOST]
         if self.store.conflicts(arrays, self._episodes[row], end):
             logger.warning("The steps after the checkpoint came out differently. Those already stored are kept too.")
-            self.store.keep_ahead()
+            self.store.undo_rewind()
             self._episodes = [None] * len(self._episodes)
         cache = self.cache if self.cache and self.cache.rows == self.store.rows else None
         episode = self.store.append(arrays, self._episodes[row], end, _source(row))

@@ -65,7 +65,7 @@ class EpisodeStore:
         self._index = Index(path / "index.jsonl", names)
         self.damage: list[str] = []
         self.warnings: list[str] = []  # the damage, and signs of it that cost no chunk
-        self._inspect(verify_from)
+        self._find_damage(verify_from)
         self._written = self._index.whole_chunks()
         self.rewind(len(self._written))
         for warning in self.warnings:
@@ -123,7 +123,7 @@ class EpisodeStore:
         chunk |= {"source": source} | ({"facts": metadata} if metadata else {})
         if self.chunks < len(self._written):
             if not self._equals_next_hidden(chunk):
-                raise ValueError("the store was rewound and holds other rows here; call keep_ahead() first")
+                raise ValueError("the store was rewound and holds other rows here; call undo_rewind() first")
         else:
             self._write(chunk, payload)
         self._unhide_next()
@@ -184,19 +184,19 @@ class EpisodeStore:
         if self.damage:
             self._index.forget(self._index.intact)
             self.damage, self._written = [], self._index.whole_chunks()
-            self._set_aside_remains()
+            self._set_aside_tails()
             self.rewind(len(self._written))
 
     def conflicts(self, arrays: Mapping[str, np.ndarray], episode: int | None, end: End | None) -> bool:
         """Whether a rewound store holds other rows at the place where these would go."""
         return self.chunks < len(self._written) and not self._equals_next_hidden(self._pack(arrays, episode, end)[0])
 
-    def sources_ahead(self) -> set[str]:
+    def hidden_sources(self) -> set[str]:
         """The `source` values of the chunks that `rewind` has hidden."""
         return {chunk["source"] for chunk in self._written[self.chunks :]}
 
-    def keep_ahead(self) -> None:
-        """Undo `rewind`."""
+    def undo_rewind(self) -> None:
+        """Make every stored chunk visible again."""
         self.rewind(len(self._written))
 
     def drop_last(self) -> None:
@@ -309,7 +309,7 @@ class EpisodeStore:
     def _write(self, chunk: Chunk, payload: list[Any]) -> None:
         """Write the payload, then the index line that commits it."""
         self.require_undamaged()
-        self._set_aside_remains()
+        self._set_aside_tails()
         chunk = chunk | {"offset": self._index.data_size}
         with self._data.open("ab") as file:
             for piece in payload:
@@ -317,7 +317,7 @@ class EpisodeStore:
         self._index.append(chunk)
         self._written.append(chunk)
 
-    def _set_aside_remains(self) -> None:
+    def _set_aside_tails(self) -> None:
         """Move the bytes after the last chunk out of both files. They may be more than an interrupted write left."""
         for path, size in ((self._index.path, self._index.size), (self._data, self._index.data_size or 0)):
             if path.stat().st_size > size:
@@ -335,7 +335,7 @@ class EpisodeStore:
         self._episodes[chunk["episode"]].append(self.chunks)
         self._starts.append(self.rows + chunk["rows"])
 
-    def _inspect(self, verify_from: int | None) -> None:
+    def _find_damage(self, verify_from: int | None) -> None:
         """Read the index, mark the chunks that are lost, and fill `damage` and `warnings`."""
         index = self._index
         if missing := [path.name for path in (self._data, index.path) if not path.is_file()]:
@@ -346,13 +346,13 @@ class EpisodeStore:
         if changed and changed.is_cut:
             self.damage.append(changed.message)
         if index.damaged_lines:
-            self.damage.append(f"{index.path} is damaged at line {_some(index.damaged_lines)}.")
+            self.damage.append(f"{index.path} is damaged at line {_abbreviated(index.damaged_lines)}.")
         unlisted = size - (size if index.data_size is None else index.data_size)
-        if cut := self._lose(lambda chunk: chunk["offset"] + chunk["bytes"] > size):
+        if cut := self._mark_lost(lambda chunk: chunk["offset"] + chunk["bytes"] > size):
             self.damage.append(f"{self._data} was cut short at {size:,} bytes, and has lost {cut}.")
         if verify_from is not None:
             with self._data.open("rb") as file:
-                if altered := self._lose(lambda chunk: not is_intact(file, chunk), verify_from):
+                if altered := self._mark_lost(lambda chunk: not is_intact(file, chunk), verify_from):
                     self.damage.append(f"{self._data} is damaged, and has lost {altered}.")
         self.warnings += self.damage
         if changed and not self.damage:
@@ -363,15 +363,15 @@ class EpisodeStore:
         if changed := find_damage(self.path / "store.json"):
             self.warnings.append(changed.message)
 
-    def _lose(self, is_lost: Callable[[Chunk], bool], start: int = 0) -> str:
+    def _mark_lost(self, is_lost: Callable[[Chunk], bool], start: int = 0) -> str:
         """Mark the chunks from `start` on for which `is_lost` holds, and describe them. Returns "" for none."""
         chunks = self._index.chunks
         lost = {number: chunk for number, chunk in enumerate(chunks[start:], start) if chunk and is_lost(chunk)}
         for number in lost:
             chunks[number] = None
         rows, episodes = sum(each["rows"] for each in lost.values()), {each["episode"] for each in lost.values()}
-        return f"{rows:,} frame(s) of episode {_some(sorted(episodes))}" if lost else ""
+        return f"{rows:,} frame(s) of episode {_abbreviated(sorted(episodes))}" if lost else ""
 
 
-def _some(numbers: list[int]) -> str:
+def _abbreviated(numbers: list[int]) -> str:
     return ", ".join(map(str, numbers[:5])) + (f" and {len(numbers) - 5:,} more" if numbers[5:] else "")
