@@ -225,6 +225,12 @@ class TestAloha:
         with pytest.raises(UserError, match="never written"):
             inspect(tmp_path, ["dataset.strict=true"])
 
+    def test_a_cut_jpeg_is_not_completed_by_its_padding(self, tmp_path):
+        with h5py.File(write_aloha(tmp_path / "data/episode_0.hdf5", form="padded"), "a") as file:
+            file["observations/images/cam_high"][5, len(jpeg(frames(6)[5, ..., ::-1])) - 12 :] = 0
+        with pytest.raises(UserError, match="frame 5: it is a cut JPEG"):
+            imported(tmp_path / "data")
+
     def test_a_dark_episode_has_the_scale_of_the_others(self, tmp_path):
         (tmp_path / "data").mkdir()
         for number, level in enumerate((0.9, 200.25)):
@@ -275,6 +281,7 @@ class TestDiffusionPolicy:
 
     def test_chunks_that_zarr_omitted_as_zeros_are_zeros(self, tmp_path):
         arrays = {"action": ramp(8), "pos": ramp(8), "gripper": np.zeros((8, 2)), "reward": np.eye(8)[-1]}
+        arrays["contact"] = np.arange(8) > 3
         path = write_zarr(tmp_path / "a.zarr", arrays, [4, 8])
         assert not (path / "data/reward/0").exists()
         store = imported(path, "dataset.strict=true")

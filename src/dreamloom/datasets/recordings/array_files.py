@@ -1,6 +1,5 @@
 """HDF5, zarr and npz files as named arrays that stay on disk until their rows are read."""
 
-import contextlib
 import functools
 import itertools
 import json
@@ -10,7 +9,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -22,6 +21,7 @@ from dreamloom.datasets.recordings.roles import role_of
 BLOCK_BYTES = 2**23
 HDF5_SUFFIXES = (".hdf5", ".h5")
 EPISODE_ENDS = "meta/episode_ends"
+NEVER_WRITTEN = "were never written, as after an interrupted recording"
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Array:
     shape: tuple[int, ...]
     dtype: np.dtype
     load: Callable[[slice], np.ndarray]
-    check_rows: Callable[[range], None]  # raises `Unreadable` if the file lacks one of them
+    problem: Callable[[range], str] = lambda rows: ""  # why these rows cannot be read, if they cannot
     first: int = 0
 
     def __len__(self) -> int:
@@ -45,13 +45,15 @@ class Array:
 
     def span(self, start: int, stop: int) -> "Array":
         """Return an episode's rows. Unlike a slice, they cannot be read if the array ends before `stop`."""
-        refuse = _refusal(self.path, f"'{self.name}' has {len(self)} rows, and an episode ends at row {stop}")
-        whole = self[start:stop]
-        return whole if stop <= len(self) else replace(whole, shape=(stop - start, *self.shape[1:]), check_rows=refuse)
+        if stop <= len(self):
+            return self[start:stop]
+        problem = f"'{self.name}' has {len(self)} rows, and an episode ends at row {stop}"
+        return replace(self, shape=(stop - start, *self.shape[1:]), problem=lambda rows: problem)
 
     def check(self) -> None:
         with as_unreadable(self.path, Exception):
-            self.check_rows(range(self.first, self.first + len(self)))
+            if problem := self.problem(range(self.first, self.first + len(self))):
+                raise Unreadable(self.path, problem)
 
     def read(self) -> np.ndarray:
         check_bytes(self.path, math.prod(self.shape) * self.dtype.itemsize)
@@ -89,43 +91,33 @@ def _open_hdf5(path: Path) -> ArrayFile:
     h5py = import_extra("h5py", "video", "An HDF5 file")
     found = ArrayFile(path, [path])
 
-    @contextlib.contextmanager
-    def opened(name: str) -> Iterator[Any]:
-        with h5py.File(path, "r", locking=False) as file:
-            yield file[name]
-
     def load(name: str, rows: slice) -> np.ndarray:
-        with opened(name) as array:
-            return array[rows]
+        with h5py.File(path, "r", locking=False) as file:
+            return file[name][rows]
 
-    @functools.cache
-    def checker(name: str) -> Callable[[range], None]:
-        with opened(name) as array:
-            if array.external or array.is_virtual:
-                raise Unreadable(path, f"'{name}' keeps its data in other files. Copy it into this one")
-            if not array.id.get_create_plist().all_filters_avail():  # Importing it registers Blosc and others.
-                import_extra("hdf5plugin", "video", f"The compression of '{name}' in {path}")
-            chunks, written = array.chunks or array.shape, set[tuple[int, ...]]()
-            if not array.chunks:
-                written = {(0,) * array.ndim} if array.id.get_storage_size() else written
-            elif array.id.get_num_chunks() == math.prod(_grid(array.shape, chunks)):
-                return _complete
-            else:
-                array.id.chunk_iter(lambda chunk: written.add(tuple(np.floor_divide(chunk.chunk_offset, chunks))))
-            reason = "were never written, as after an interrupted recording"
-            return _chunk_checker(path, name, array.shape, chunks, written.__contains__, reason)
+    def unwritten(name: str, array: Any) -> Callable[[range], str]:
+        if array.external or array.is_virtual:
+            return lambda rows: f"'{name}' keeps its data in other files. Copy it into this one"
+        if not array.id.get_create_plist().all_filters_avail():  # Importing it registers Blosc and others.
+            import_extra("hdf5plugin", "video", f"The compression of '{name}'")
+        if not array.size or array.id.get_space_status() == h5py.h5d.SPACE_STATUS_ALLOCATED:
+            return lambda rows: ""
+        chunks, written = array.chunks or array.shape, set[tuple[int, ...]]()
+        if array.chunks:
+            array.id.chunk_iter(lambda chunk: written.add(tuple(np.floor_divide(chunk.chunk_offset, chunks))))
+        return functools.partial(_absent_rows, name, array.shape, chunks, written.__contains__, NEVER_WRITTEN)
 
     def add(name: str, node: Any) -> None:
         if isinstance(node, h5py.Dataset):
-            shape, read = node.shape or (), functools.partial(load, name)
-            found.arrays[name] = Array(path, name, shape, node.dtype, read, lambda rows: checker(name)(rows))
+            read = functools.partial(load, name)
+            found.arrays[name] = Array(path, name, node.shape or (), node.dtype, read, unwritten(name, node))
         else:
             for key in set(node.attrs) - {"model_file"}:  # That is a scene's XML, which is large.
                 if isinstance(value := node.attrs[key], str | bytes):
                     found.attributes[f"{name}/{key}"] = os.fsdecode(value)
 
-    with as_unreadable(path, Exception), opened("/") as root:
-        root.visititems(add)
+    with as_unreadable(path, Exception), h5py.File(path, "r", locking=False) as file:
+        file.visititems(add)
     return found
 
 
@@ -142,76 +134,64 @@ def _open_zarr(path: Path, fill_missing: bool) -> ArrayFile:
         store = zarr.storage.ZipStore(path, mode="r") if path.is_file() else zarr.storage.LocalStore(path)
         for key in sorted(k for k in keys if k.startswith(prefixes[0]) and k.endswith(("/.zarray", "/zarr.json"))):
             place, metadata = key.rpartition("/")[0], json.loads((top / key).read_bytes())
-            name = place.removeprefix(prefixes[0])
             if "pickle" in repr([metadata.get(part) for part in ("filters", "compressor", "codecs")]).lower():
-                raise Unreadable(path, f"'{name}' is pickled, which could run any code. Save it as numbers")
-            if not metadata.get("shape"):
-                continue
-            try:
-                array = zarr.open_array(store, path=place, mode="r")
-            except import_extra("numcodecs.errors", "video", "A zarr data set").UnknownCodecError as error:
-                advice = "Run 'pip install imagecodecs-numcodecs', or leave it out with dataset.params.cameras"
-                refuse = _refusal(path, f"'{name}' needs the codec {error.codec_id}, which is not installed. {advice}")
-                shape, dtype = tuple(metadata["shape"]), np.dtype(metadata["dtype"])
-                found.arrays[name] = Array(path, name, shape, dtype, refuse, refuse)
-            else:
-                check_bytes(path, math.prod(array.chunks) * array.dtype.itemsize)
-                check = _complete if fill_missing else _zarr_checker(path, name, array, keys)
-                found.arrays[name] = Array(path, name, array.shape, array.dtype, array.__getitem__, check)
+                raise Unreadable(path, f"'{place}' is pickled, which could run any code. Save it as numbers")
+            if metadata.get("shape"):
+                found.arrays[place.removeprefix(prefixes[0])] = _zarr_array(
+                    path, store, place, metadata, keys, fill_missing
+                )
     return found
 
 
-def _refusal(path: Path, reason: str) -> Callable[[object], NoReturn]:
-    def refuse(rows: object) -> NoReturn:
-        raise Unreadable(path, reason)
-
-    return refuse
-
-
-def _zarr_checker(path: Path, name: str, array: Any, keys: set[str]) -> Callable[[range], None]:
-    """Return the check for lost chunks. zarr also omits a chunk that holds only the fill value.
+def _zarr_array(path: Path, store: Any, name: str, metadata: Any, keys: set[str], fill_missing: bool) -> Array:
+    """Open an array, with a check for lost chunks. zarr also omits a chunk that holds only the fill value.
 
     An absent chunk is taken for such a one only in a single column that can rest at that value, as a sparse reward or a
-    gripper does: the column has no stored chunk at all, or two consecutive fill values in those that it has.
+    gripper does: its stored chunks, if any, have two consecutive fill values, or are those of a flag that is set.
     """
-    chunks = array.shards or array.chunks
+    import zarr
+    from numcodecs.errors import UnknownCodecError
+
+    try:
+        array: Any = zarr.open_array(store, path=name, mode="r")
+    except UnknownCodecError as error:
+        advice = "Run 'pip install imagecodecs-numcodecs', or leave it out with dataset.params.cameras"
+        problem = f"'{name}' needs the codec {error.codec_id}, which is not installed. {advice}"
+        return Array(path, name, tuple(metadata["shape"]), np.dtype(metadata["dtype"]), np.empty, lambda rows: problem)
+    check_bytes(path, math.prod(array.chunks) * array.dtype.itemsize)
+    chunks, role = array.shards or array.chunks, role_of(name.rpartition("/")[2])
     is_column = math.prod(chunks[1:]) == 1 or "grip" in name.lower()
-    is_whole_vector = role_of(name.rpartition("/")[2]) in ("action", "state") and chunks[1:] == array.shape[1:]
+    is_column &= role not in ("action", "state") or chunks[1:] != array.shape[1:]
 
     def is_stored(place: tuple[int, ...]) -> bool:
-        return f"{array.path}/{array.metadata.encode_chunk_key(place)}" in keys
+        return f"{name}/{array.metadata.encode_chunk_key(place)}" in keys
 
     @functools.cache
     def rests_at_fill(column: tuple[int, ...]) -> bool:
-        places = filter(is_stored, ((row, *column) for row in range(_grid(array.shape, chunks)[0])))
-        filled = [array.blocks[place] == (array.fill_value or 0) for place in places]
-        return not filled or any((each[1:] & each[:-1]).any() for each in filled)
+        places = ((row, *column) for row in range(math.ceil(array.shape[0] / chunks[0])))
+        stored = [array.blocks[place] for place in places if is_stored(place)]
+        is_flag = all((each == 1).all() for each in stored) and (role != "reward" or chunks[0] == 1 or not stored)
+        return is_flag or any(
+            ((each[1:] == each[:-1]) & (each[1:] == (array.fill_value or 0))).any() for each in stored
+        )
 
     def is_known(place: tuple[int, ...]) -> bool:
-        return is_stored(place) or (is_column and not is_whole_vector and rests_at_fill(place[1:]))
+        return fill_missing or is_stored(place) or (is_column and rests_at_fill(place[1:]))
 
     reason = "are missing. Copy the data set again, or set dataset.params.fill_missing_chunks if they were all zeros"
-    return _chunk_checker(path, name, array.shape, chunks, is_known, reason)
+    absent = functools.partial(_absent_rows, name, array.shape, chunks, is_known, reason)
+    return Array(path, name, array.shape, array.dtype, array.__getitem__, absent)
 
 
-def _complete(rows: range) -> None:
-    """Accept all rows."""
-
-
-def _chunk_checker(
-    path: Path, name: str, shape: Sequence[int], chunks: Sequence[int], has: Callable[..., bool], reason: str
-) -> Callable[[range], None]:
-    def check(rows: range) -> None:
-        for row in range(rows.start // chunks[0], math.ceil(rows.stop / chunks[0])) if rows else ():
-            if not all(map(has, itertools.product([row], *map(range, _grid(shape, chunks)[1:])))):
-                last = min((row + 1) * chunks[0], shape[0])
-                raise Unreadable(path, f"rows {row * chunks[0] + 1} to {last} of '{name}' {reason}")
-
-    return check
-
-
-def _grid(shape: Sequence[int], chunks: Sequence[int]) -> list[int]:
-    return [math.ceil(size / chunk) for size, chunk in zip(shape, chunks, strict=True)]
+def _absent_rows(
+    name: str, shape: Sequence[int], chunks: Sequence[int], has: Callable[..., bool], reason: str, rows: range
+) -> str:
+    """Describe the first chunk of these rows that the file lacks. `has` takes a chunk's place in the grid."""
+    columns = [range(math.ceil(size / chunk)) for size, chunk in zip(shape[1:], chunks[1:], strict=True)]
+    for row in range(rows.start // chunks[0], math.ceil(rows.stop / chunks[0])) if rows else ():
+        if not all(map(has, itertools.product([row], *columns))):
+            return f"rows {row * chunks[0] + 1} to {min((row + 1) * chunks[0], shape[0])} of '{name}' {reason}"
+    return ""
 
 
 def _open_npz(path: Path) -> ArrayFile:
@@ -224,10 +204,8 @@ def _open_npz(path: Path) -> ArrayFile:
                     is_first = npy.read_magic(stream) == (1, 0)
                     shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(stream)
                 name = file.stem if path.is_dir() else member.removesuffix(".npy")
-                load = functools.partial(_npz_rows, file, member)
-                found.arrays[name] = Array(
-                    file, name, shape, np.dtype("V") if dtype.hasobject else dtype, load, _complete
-                )
+                dtype = np.dtype("V") if dtype.hasobject else dtype
+                found.arrays[name] = Array(file, name, shape, dtype, functools.partial(_npz_rows, file, member))
     return found
 
 

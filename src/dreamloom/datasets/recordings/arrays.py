@@ -13,7 +13,7 @@ from dreamloom.datasets.account import Inventory
 from dreamloom.datasets.files import Unreadable, as_rows
 from dreamloom.datasets.recordings import pictures
 from dreamloom.datasets.recordings.align import even_times, steps_at
-from dreamloom.datasets.recordings.array_files import Array
+from dreamloom.datasets.recordings.array_files import NEVER_WRITTEN, Array
 from dreamloom.datasets.recordings.recording import Camera, Entry, ReaderContext, Recording
 from dreamloom.datasets.recordings.roles import role_of
 from dreamloom.datasets.recordings.tables import ActionTable
@@ -70,8 +70,9 @@ def _read(
     if not (cameras or state or file_cameras):
         raise Unreadable(path, f"it has no usable camera or state among: {', '.join(episode.observations) or 'none'}")
     parts = {name: [episode.observations[name]] for name in cameras + state}
-    if all(name in episode.next_observations for name in parts):
-        parts = {name: [*each, episode.next_observations[name][-1:]] for name, each in parts.items()}
+    following = episode.next_observations
+    if all(name in following and following[name].shape == each[0].shape for name, each in parts.items()):
+        parts = {name: [*each, following[name][-1:]] for name, each in parts.items()}
     lengths = {name: sum(map(len, each)) for name, each in parts.items()}
     frames = max(lengths.values(), default=table.rows + 1)
     if min(lengths.values(), default=frames) < frames or (table.rows and frames - table.rows not in (0, 1)):
@@ -93,18 +94,19 @@ def _read(
         )
     if table.rows:
         recording.steps = steps_at(table, np.arange(table.rows) / (rate or 1), times)
-        recording.steps.terminated = _terminated(episode.columns, table, context)
+        if table.terminated is None and not context.params.done and _marks_success(table):
+            recording.steps.terminated = True
         recording.actions_are_classes = episode.discrete and all(a.dtype == int for a in table.actions.values())
     for name in state:
         values = as_rows(np.concatenate([part.read() for part in parts[name]]), path, name)
         if name == episode.nonzero and values.any() and not values[-1].any():
-            raise Unreadable(path, f"the last rows of '{name}' were never written, as after an interrupted recording")
+            raise Unreadable(path, f"the last rows of '{name}' {NEVER_WRITTEN}")
         recording.steps.state[name] = values[chosen]
     return recording
 
 
 def _read_columns(path: Path, episode: Episode, context: ReaderContext) -> ActionTable:
-    """Read the actions and rewards, and account for all columns."""
+    """Read the actions, the rewards and the last two rows of the endings, and account for all columns."""
     table, columns = ActionTable(path, Inventory(), []), episode.columns
     named = [name for name in columns if role_of(name) == "action"]
     keys = episode.action_keys or [name for name in named if name.lower() in ("action", "actions")] or named
@@ -126,35 +128,20 @@ def _read_columns(path: Path, episode: Episode, context: ReaderContext) -> Actio
         raise Unreadable(
             path, f"its columns {', '.join(purposes)} must have equally many rows, with one reward in each"
         )
-    for name in columns:
-        if name in purposes or role_of(name) in ("terminated", "truncated", "done"):
-            table.account.use("columns", purposes.get(name, "ends"), name)
-        else:
-            table.account.skip("columns", "not modelled", name)
+    for name in sorted(columns, key=lambda name: name != "discount"):  # A flag `terminated` overrides a discount of 0.
+        role = "terminated" if name == "discount" else role_of(name)
+        if role in ("terminated", "truncated", "done") and len(columns[name]):
+            flags, purposes[name] = as_rows(columns[name][-2:].read(), path, name).any(1), "ends"
+            table.ends[role] = ~flags if name == "discount" else flags
+        count = table.account.use if name in purposes else table.account.skip
+        count("columns", purposes.get(name, "not modelled"), name)
     return table
 
 
-def _terminated(columns: Arrays, table: ActionTable, context: ReaderContext) -> bool | None:
-    """Return whether the episode reached a terminal state, or None if it has only a `done` that a time limit sets too.
-
-    That `done` marks a success if it is held for several rows, or comes with the reward of a task that pays only there.
-    """
-    roles = {"discount" if name == "discount" else role_of(name): name for name in columns if len(columns[name])}
-    flags = {
-        role: as_rows(columns[roles[role]][-2:].read(), table.path, roles[role]).any(1)
-        for role in roles.keys() & {"terminated", "truncated", "done", "discount"}
-    }
-    if "terminated" in flags:
-        return bool(flags["terminated"][-1])
-    if "discount" in flags:
-        return not flags["discount"][-1]
-    if "done" not in flags or not flags["done"][-1]:
-        return False
-    if "truncated" in flags:
-        return not flags["truncated"][-1]
+def _marks_success(table: ActionTable) -> bool:
+    """Return whether `done` cannot be a time limit's: it is held for two rows, or comes with the only reward."""
     rewards = np.zeros(1) if table.rewards is None else table.rewards
-    is_success = flags["done"].sum() > 1 or (rewards[-1] > 0 and not rewards[:-1].any())
-    return True if is_success and not context.params.done else None
+    return bool(table.ends["done"].sum() > 1 or (rewards[-1] > 0 and not rewards[:-1].any()))
 
 
 def _sort_observations(episode: Episode, account: Inventory, context: ReaderContext) -> tuple[list[str], list[str]]:

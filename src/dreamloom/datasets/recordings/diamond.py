@@ -9,19 +9,14 @@ import warnings
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import torch
 
+from dreamloom.datasets.account import Inventory
 from dreamloom.datasets.files import Unreadable, as_rows, as_unreadable, check_fetched
-from dreamloom.datasets.recordings.recording import (
-    LAST_ACTIONS,
-    Entry,
-    Recording,
-    Source,
-    Steps,
-    account_for_columns,
-    camera_of,
-    check_size,
-)
+from dreamloom.datasets.recordings.align import steps_at
+from dreamloom.datasets.recordings.recording import Entry, Recording, Source, account_for_columns, camera_of, check_size
+from dreamloom.datasets.recordings.tables import ActionTable
 
 CAMERA = "observation"
 
@@ -70,16 +65,12 @@ def _open(path: Path) -> Recording:
         pictures.append(final.byte().reshape(frames[:1].shape).permute(0, 2, 3, 1).numpy())
     elif len(frames) < 2:
         raise Unreadable(path, "it has fewer than two frames")
-    else:
-        rewards = rewards.copy()
-        rewards[-2] += rewards[-1]
-        actions, rewards = actions[:-1], rewards[:-1]
-    steps = Steps({"action": actions}, rewards=rewards[:, 0], terminated=bool(ends[-1, 0]))
-    discrete = not episode["act"].is_floating_point()
-    recording = Recording(len(actions) + 1, {CAMERA: camera_of(*pictures)}, steps, actions_are_classes=discrete)
-    recording.files.append(path)
-    recording.account.use("rows", "steps", count=len(actions))
-    recording.account.skip("rows", LAST_ACTIONS, count=len(frames) - len(actions))
+    table = ActionTable(path, Inventory(), [], {"action": actions}, rewards=rewards[:, 0])
+    times = np.arange(float(sum(map(len, pictures))))
+    table.ends["terminated"] = ends[:, 0] != 0
+    recording = Recording(len(times), {CAMERA: camera_of(*pictures)}, steps_at(table, times[: len(frames)], times))
+    recording.files, recording.account = [path], table.account
+    recording.actions_are_classes = not episode["act"].is_floating_point()
     used = ("obs", "act", "rew", "end", *(["info.final_observation"] if pictures[1:] else []))
     names = [*(key for key in episode if key != "info"), *(f"info.{key}" for key in episode.get("info") or ())]
     account_for_columns(recording.account, names, used)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dreamloom.datasets.files import Unreadable, as_rows, as_unreadable, parse_json, read_bytes, read_json
-from dreamloom.datasets.folders import natural_order, split_in
+from dreamloom.datasets.folders import SPLITS, natural_order
 from dreamloom.datasets.recordings.array_files import EPISODE_ENDS, Array, ArrayFile
 from dreamloom.datasets.recordings.arrays import Arrays, Episode
 from dreamloom.datasets.recordings.pictures import picture_camera
@@ -33,7 +33,9 @@ def robomimic(file: ArrayFile, context: ReaderContext) -> Iterator[Episode]:
     LIBERO's create_dataset.py instead records each observation after its row's action, and frames bottom row first.
     Sets that were replayed from LIBERO's, as OpenVLA's are, have its frames, robomimic's order and no attributes.
     """
-    masks = [array.read() for name, array in _under(file.arrays, "mask/").items() if split_in(name) != "train"]
+    masks = [
+        array.read() for name, array in _under(file.arrays, "mask/").items() if SPLITS.get(name) in ("val", "test")
+    ]
     heldout = {each.decode() for mask in masks for each in mask}
     rate = _attribute(file, "data/env_args").get("env_kwargs", {}).get("control_freq")
     rate = float(rate) if isinstance(rate, int | float) and 0 < rate < 1e6 else None

@@ -69,10 +69,8 @@ def read_minari(folder: Path, context: ReaderContext) -> Source:
     _compare_totals(storage, metadata, source, context)
     with contextlib.suppress(LookupError, TypeError, ValueError):  # It need not name an environment.
         name = json.loads(metadata["env_spec"])["id"]
-        advice = "and as env.kwargs any arguments in its env_spec"
-        logger.info(
-            "%s was recorded in %s. To score a policy there, train with env.id=%s, %s.", path, name, name, advice
-        )
+        advice = f"train with env.id={name}, and give any arguments of its env_spec as env.kwargs"
+        logger.info("%s was recorded in %s. To score a policy there, %s.", path, name, advice)
     return source
 
 

@@ -36,7 +36,7 @@ def picture_camera(keys: Sequence[Key], read: Callable[[Key], Any], name: Callab
 
 def is_depth_or_labels(name: str) -> bool:
     """Return whether a picture of this name holds depth, segmentation or other values that are not light."""
-    return bool(re.search(_NOT_LIGHT, name.lower()))
+    return bool(re.search(_NOT_LIGHT, name.lower())) and not name.lower().endswith(("rgb", "color", "colour"))
 
 
 def may_be_depth(name: str, array: Array) -> bool:
@@ -57,8 +57,8 @@ def black_and_white(arrays: Iterable[Array]) -> tuple[float, float]:
     for array in arrays:
         usual += [(0, 65535)] * (array.dtype == np.uint16)
         with contextlib.suppress(Unreadable):  # Its episode is reported when it is read.
-            for block in filter(lambda block: np.isfinite(block).all(), array.blocks()):
-                low, high = min(low, float(block.min())), max(high, float(block.max()))
+            for values in filter(len, (block[np.isfinite(block)] for block in array.blocks())):
+                low, high = min(low, float(values.min())), max(high, float(values.max()))
     margin = OVERSHOOT * max(high - low, 0.01)
     return next((each for each in usual if each[0] - margin <= low and high <= each[1] + margin), (low, high))
 
@@ -81,7 +81,9 @@ def array_camera(
     def frame(number: int, row: Any, size: Size | None) -> np.ndarray:
         try:
             if not _frame_shape(array):
-                return decode_picture(_bytes_of(row), size, LONGEST_SIDE)[..., :: -1 if bgr else 1]
+                if (content := _bytes_of(row)).startswith(b"\xff\xd8") and b"\xff\xd9" not in content:
+                    raise CorruptError("it is a cut JPEG")  # The zeros that pad it would decode as a picture.
+                return decode_picture(content, size, LONGEST_SIDE)[..., :: -1 if bgr else 1]
             if row.dtype != np.uint8:
                 if not np.isfinite(row).all():
                     raise CorruptError("it has NaN or infinite values")
