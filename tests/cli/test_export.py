@@ -74,7 +74,8 @@ def rollout(run):
 def test_an_export_of_pixels_plays_scores_and_runs_in_onnx_without_its_run(tmp_path):
     run = train_brief(tmp_path / "run")
     files = export(run.path, tmp_path / "out", starting_frames=True)
-    names = ["README.md", "config.yaml", "scores.json", "model.safetensors", "policy.onnx", "world_model.onnx"]
+    names = ["README.md", "config.yaml", "scores.json", "model.safetensors", "policy.onnx", "trained.json"]
+    names.append("world_model.onnx")
     assert [file.name for file in files] == names and "random play" in files[0].read_text()
     assert files[3].stat().st_size < max(each.stat().st_size for each in (run.path / "checkpoints").iterdir()) / 3
     check_policy(run, tmp_path / "out", gym.make("toys:Dot-v0"))

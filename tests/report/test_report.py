@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from helpers import text_of
 from PIL import Image
 from serving import HOSTILE, chromium
@@ -14,9 +15,12 @@ from typer.testing import CliRunner
 
 from dreamloom.agents.evaluation.atari100k import human_score
 from dreamloom.cli.main import app
+from dreamloom.config.layers import merge, parse_overrides
 from dreamloom.config.schema import EnvConfig
 from dreamloom.core.spec import Field, Spec
 from dreamloom.envs.layout import entry_names
+from dreamloom.report.charts import agent_charts
+from dreamloom.report.compare import group_runs, merged_charts
 from dreamloom.report.estimates import Estimate, sign_of_difference
 from dreamloom.report.formatting import number, percent
 from dreamloom.report.page import write_report
@@ -138,26 +142,61 @@ def test_a_click_enlarges_a_still_and_escape_puts_it_back(tmp_path):
         assert still.bounding_box()["width"] == 120
 
 
+def copy_run(path, seed, score, rounds=None, **settings):
+    """Copy a stored run with other settings. With `rounds` it is unfinished, and has logged only that many."""
+    shutil.copytree(STORED / "control", path)
+    config = merge(yaml.safe_load((path / "config.yaml").read_text()), parse_overrides(settings))
+    config["training"]["global_seed"] = seed
+    (path / "config.yaml").write_text(yaml.safe_dump(config))
+    scores = json.loads((path / "eval/scores.json").read_text())
+    (path / "eval/scores.json").write_text(json.dumps(scores | {"return_mean": score}))
+    rows = [{"task": "round", "step": 100 * step, "real_return": score} for step in range(1, (rounds or 4) + 1)]
+    (path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    if rounds:
+        shutil.rmtree(path / "eval")
+    return path
+
+
+def compared(folder, *runs):
+    assert CliRunner().invoke(app, ["report", *map(str, runs), "--out", str(folder)]).exit_code == 0
+    return text_of(folder / "report.html")
+
+
 def test_groups_of_seeds_are_compared_within_their_environment(tmp_path):
     def copy(seed, score, gamma, env=HOSTILE):
-        path = shutil.copytree(STORED / "control", tmp_path / f"{seed}")
-        config = (path / "config.yaml").read_text()
-        for key, value in {"global_seed": seed, "gamma": gamma, "id": f"'{env}'"}.items():
-            config = re.sub(rf"(?m)^  {key}: .*", f"  {key}: {value}", config)
-        (path / "config.yaml").write_text(config)
-        scores = json.loads((path / "eval/scores.json").read_text())
-        (path / "eval/scores.json").write_text(json.dumps(scores | {"return_mean": score}))
-        return str(path)
-
-    def report(*runs):
-        assert CliRunner().invoke(app, ["report", *runs, "--out", str(tmp_path)]).exit_code == 0
-        return text_of(tmp_path / "report.html")
+        return copy_run(tmp_path / f"{seed}", seed, score, **{"agent.gamma": gamma, "env.id": env})
 
     low = [copy(seed, score, 0.9) for seed, score in enumerate([10, 20, 30])]
     high = [copy(3, 77, 0.5), copy(4, 79, 0.5)]
-    text = report(*low, *high)
+    text = compared(tmp_path, *low, *high, copy(5, 500, 0.9, "Other-v0"))
     assert "Real score: agent.gamma=0.5, 78.0 ± 13 over 2 seeds, is better than agent.gamma=0.9 (20.0)." in text
     assert "20.0 ± 25 over 3 seeds, is better than random play (−184)" in text and "By seed: 10.0, 20.0, 30.0" in text
     assert HOSTILE in text and HOSTILE not in (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "not distinguishable from agent.gamma=0.9 (20.0). A group with one seed" in report(*low, high[0])
-    assert "Between the groups" not in report(*low, copy(5, 500, 0.9, "Other-v0"))
+    assert "Other-v0 · Return in" in text and re.search(r"−50\W*0\W*50\W*100", text)
+    assert "not distinguishable from agent.gamma=0.9 (20.0). A group with one seed" in compared(tmp_path, *low, high[0])
+
+
+@pytest.mark.parametrize("key", ["dataset.data_dir", "env.kwargs.scene"])
+def test_tasks_with_one_name_are_neither_ranked_together_nor_named_by_private_values(key, tmp_path):
+    runs = [copy_run(tmp_path / name, 0, 1, **{key: f"/secret/{name}/data"}) for name in ("one", "two")]
+    text = compared(tmp_path, *runs)
+    assert "Between the groups" not in text and "secret" not in text and "of one" in text and "(as in two)" in text
+
+
+def test_a_copy_is_no_second_seed_and_an_unfinished_seed_cuts_no_curve(tmp_path):
+    runs = [("early", 0, 4, 1), ("first", 0, 4, None), ("copy", 0, 4, None), ("live", 1, 8, 2)]
+    (group,) = group_runs([Summary.read(copy_run(tmp_path / name, *rest)) for name, *rest in runs])
+    assert [run.name for run in group.runs] == ["first", "live"] and group.results["return_mean"].seeds == 1
+    (line,) = merged_charts([group], lambda run: agent_charts(run.rows, {}, 5), named=False)[0].series
+    assert (line.x, line.y, line.spread) == ([100, 200, 300, 400], [6, 6, 4, 4], [2, 2, 0, 0])
+
+
+def test_scores_name_their_horizon_and_an_unused_decoder_gets_no_verdict():
+    scores = {"psnr": 30, "psnr_repeat_last": 20, "horizons": [1, 2, 4], "cameras": {"wrist": {}}}
+    scores |= {"reconstruction_psnr": 15, "reconstruction_psnr_mean_frame": 18}
+    assert results_of(scores)[0].scope == "1 to 2 steps ahead, wrist" and "mean picture" not in said(scores)
+    assert "worse than the mean picture" in said(scores | {"psnr": 14})
+
+
+def test_two_episodes_of_a_baseline_do_not_hide_a_large_difference():
+    assert "better than doing nothing" in said(played(-212 + 100 * np.sin(np.arange(32)), noop=[-1100, -1386]))

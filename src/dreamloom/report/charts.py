@@ -1,4 +1,4 @@
-"""The data of a run's charts. `curve` renders them as a PNG, and `plot` as SVG."""
+"""The data of a run's charts. `plots` draws them."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -70,7 +70,7 @@ def is_online(rows: Rows) -> bool:
     return bool(rows.get("episode") or logged(rows, "round", "real_return")[0])
 
 
-def agent_charts(rows: Rows, scores: Mapping[str, Any], horizon: int) -> list[Chart]:
+def agent_charts(rows: Rows, scores: Mapping[str, Any], horizon: int, clipped: bool = False) -> list[Chart]:
     """Return charts of the return against environment steps, or against policy updates in an offline run."""
     x_label = "real steps" if is_online(rows) else "policy updates"
     returns = [
@@ -89,7 +89,7 @@ def agent_charts(rows: Rows, scores: Mapping[str, Any], horizon: int) -> list[Ch
         Series("real", *logged(rows, "round", "real_return")),
         Series("imagined", *logged(rows, "round", "imagined_return"), IMAGINED),
     ]
-    note = _horizon_note(horizon, *(bool(series.y) for series in short))
+    note = _horizon_note(horizon, *(bool(series.y) for series in short)) + " Rewards are clipped." * clipped
     charts = [Chart("Episode score", x_label, returns), Chart(f"Return in {horizon} steps", x_label, short, note=note)]
     return _drop_empty(charts)
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from dreamloom.report.charts import Rows, is_online, logged
-from dreamloom.report.estimates import Estimate, sign_of_difference
+from dreamloom.report.estimates import FEW_SAMPLES, Estimate, sign_of_difference
 from dreamloom.report.formatting import number
 from dreamloom.report.results import BASELINES, Result, plural, results_of
-from dreamloom.report.verdict import FEW_SAMPLES, relation
+from dreamloom.report.verdict import relation
 
 TRIVIAL_POLICIES = (BASELINES["random_{}"], BASELINES["noop_{}"])
 REPEAT_LAST, SHUFFLED_ACTIONS = BASELINES["{}_repeat_last"], BASELINES["{}_shuffled_actions"]
@@ -44,10 +44,12 @@ def diagnose(scores: Mapping[str, Any], rows: Rows) -> Diagnosis | None:
         return None
     causes = list(_training_causes(rows, score.estimate)) if is_online(rows) else []
     causes += _model_causes([results[key] for key in ("psnr", "mse") if key in results])
+    names = " or ".join(unbeaten)
+    headline = f"As far as the evaluation shows, the agent is no better than {names}. Likely causes:"
     if all(score.estimate.value > each.value for each in unbeaten.values()):
         few = "Too few episodes were evaluated" if scores["episodes"] < FEW_SAMPLES else "The episodes vary too much"
         causes.append(f"{few} to tell its higher mean from chance. Raise eval.episodes and eval.noop_episodes.")
-    headline = f"As far as the evaluation shows, the agent is no better than {' or '.join(unbeaten)}. Likely causes:"
+        headline = f"The agent's mean is above that of {names}, with too few episodes to tell. Likely causes:"
     return Diagnosis(headline, causes or [NO_CAUSE])
 
 

@@ -13,7 +13,7 @@ from dreamloom.report.charts import Chart, agent_charts, horizon_charts, languag
 from dreamloom.report.compare import compare_groups, group_runs, merged_charts
 from dreamloom.report.diagnosis import diagnose
 from dreamloom.report.formatting import clock, number
-from dreamloom.report.plot import interval_plot, plot
+from dreamloom.report.plots import as_svg
 from dreamloom.report.results import plural
 from dreamloom.report.summary import MEDIA, TRANSCRIPTS, Summary, is_public, read_examples
 from dreamloom.report.verdict import METHOD, verdict
@@ -30,8 +30,9 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {"number": number, "clock": clock, "plot": plot, "plural": plural}
-_TEMPLATES.globals |= {"verdict": verdict, "interval_plot": interval_plot, "METHOD": METHOD}
+_TEMPLATES.filters |= {"number": number, "clock": clock, "plural": plural, "svg": as_svg}
+_TEMPLATES.filters["base64"] = lambda content: base64.b64encode(content).decode()
+_TEMPLATES.globals |= {"verdict": verdict, "METHOD": METHOD}
 
 
 def render(template: str, **values: Any) -> str:
@@ -47,7 +48,9 @@ def write_report(runs: Sequence[Summary], path: Path, with_data: bool = False) -
 def _learning_charts(run: Summary) -> list[Chart]:
     if run.is_language:
         return language_charts(run.rows)
-    return agent_charts(run.rows, run.scores, run.config.agent.horizon) + loss_charts(run.rows)
+    return agent_charts(run.rows, run.scores, run.config.agent.horizon, run.config.agent.clip_rewards) + loss_charts(
+        run.rows
+    )
 
 
 def _without_paths(run: Summary, problems: Sequence[str]) -> list[str]:
@@ -68,7 +71,7 @@ def _render_run(run: Summary, with_data: bool) -> str:
         diagnosis=diagnose(run.scores, run.rows),
         learning=_learning_charts(run),
         horizons=horizon_charts(run.scores),
-        media=[(MEDIA[file.name], file.suffix, base64.b64encode(file.read_bytes()).decode()) for file in media],
+        media=[(MEDIA[file.name], file.suffix, file.read_bytes()) for file in media],
         stages={name: took for name, took in stages.items() if took > 0.002 * sum(stages.values())},
         transcripts=transcripts if shows_data else [],
         shows_data=shows_data and bool(media or transcripts),
@@ -78,14 +81,18 @@ def _render_run(run: Summary, with_data: bool) -> str:
 
 def _render_comparison(runs: Sequence[Summary]) -> str:
     groups = group_runs(runs)
-    comparisons = compare_groups(groups)
+    tasks = [[group for group in groups if group.task == task] for task in dict.fromkeys(each.task for each in groups)]
+    learning, horizons = (
+        [chart for task in tasks for chart in merged_charts(task, charts_of, named=len(tasks) > 1)]
+        for charts_of in (_learning_charts, lambda run: horizon_charts(run.scores))
+    )
     return render(
         "runs.html",
         problems=[problem for run in runs for problem in _without_paths(run, run.problems)],
         runs=runs,
         groups=groups,
-        comparisons=comparisons,
-        rankings=[(each.task, finding) for each in comparisons if (finding := each.finding())],
-        learning=merged_charts(groups, _learning_charts),
-        horizons=merged_charts(groups, lambda run: horizon_charts(run.scores)),
+        several_tasks=len(tasks) > 1,
+        comparisons=compare_groups(groups),
+        learning=learning,
+        horizons=horizons,
     )

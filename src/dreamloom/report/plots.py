@@ -1,49 +1,84 @@
 """Drawing charts with matplotlib: into a PNG file, or as SVG for the report."""
 
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator, ScalarFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
 from dreamloom.core.files import atomic
 from dreamloom.report.charts import IMAGINED, REAL, Chart
 
-COLUMNS = 3
-STYLES = {"line": ".-", "dashed": "--", "dotted": ":", "points": ".", "mark": "D"}
+COLUMNS, MAX_POINTS, MAX_DIMENSIONS, MAX_CLIPS = 3, 400, 12, 3
+INK = "#788294"  # readable on a light and on a dark page
+STYLES: dict[str, dict[str, Any]] = {
+    "line": {},
+    "dashed": {"linestyle": "--"},
+    "dotted": {"linestyle": ":"},
+    "points": {"linestyle": "", "marker": ".", "alpha": 0.45},
+    "mark": {"linestyle": "", "marker": "D"},
+}
 
 
 def draw_charts(path: Path, charts: Sequence[Chart]) -> Path:
     columns, rows = max(min(len(charts), COLUMNS), 1), max(-(-len(charts) // COLUMNS), 1)
     figure = Figure(figsize=(4.8 * columns, 3.6 * rows), layout="constrained")
     for index, chart in enumerate(charts, 1):
-        axes = figure.add_subplot(rows, columns, index, xlabel=chart.x_label, yscale="log" if chart.log_y else "linear")
-        for series in chart.series:
-            alpha = 0.45 if series.style == "points" else 1
-            style: dict[str, Any] = {"color": series.colour, "label": series.label, "alpha": alpha}
-            if len(series.x):
-                axes.errorbar(series.x, series.y, series.spread, fmt=STYLES[series.style], **style)
-            else:
-                axes.axhline(series.y[0], linestyle=STYLES[series.style], **style)
-        if chart.log_x:
-            axes.set_xscale("log", base=2)
-            axes.xaxis.set(major_formatter=ScalarFormatter(), minor_locator=NullLocator())
-        else:
-            axes.set_xlim(left=0)
-            integers = MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True)
-            axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=integers)
+        axes = figure.add_subplot(rows, columns, index, xlabel=chart.x_label)
+        _draw(axes, chart)
         axes.set_title(chart.title, parse_math=False, fontsize=11)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.2)
         axes.legend(fontsize=8)
     with atomic(path) as partial:
         figure.savefig(partial, dpi=100)
     return path
 
 
-MAX_DIMENSIONS, MAX_CLIPS = 12, 3
+def as_svg(chart: Chart) -> bytes:
+    """Return the plot alone. The page adds the title, the x label and the legend as text."""
+    figure, file = Figure(figsize=(3.8, 2.2)), io.BytesIO()
+    _draw(figure.add_axes((0.15, 0.1, 0.81, 0.86)), chart)
+    figure.savefig(file, format="svg", transparent=True, metadata={"Date": None, "Creator": None})
+    return file.getvalue()
+
+
+def _draw(axes: Axes, chart: Chart) -> None:
+    for series in chart.series:
+        style = STYLES[series.style] | {"color": series.colour, "label": series.label}
+        if not len(series.x):
+            axes.axhline(series.y[0], **style)
+            continue
+        kept = np.unique(np.linspace(0, len(series.x) - 1, MAX_POINTS).astype(int))
+        x, y = np.take(series.x, kept), np.take(series.y, kept)
+        spread = None if series.spread is None else np.take(series.spread, kept)
+        if len(kept) == 1:
+            axes.errorbar(x, y, spread, **{"marker": "o"} | style)
+            continue
+        axes.plot(x, y, **style)
+        if spread is not None:
+            axes.fill_between(x, y - spread, y + spread, color=series.colour, alpha=0.16, linewidth=0)
+    if chart.log_x:
+        axes.set_xscale("log", base=2)
+    else:
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
+    low, high = axes.dataLim.intervaly
+    if chart.log_y and 0 < 10 * low < high:  # A narrower range would have too few ticks.
+        axes.set_yscale("log")
+    else:
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set(major_formatter=_tick_label, minor_locator=NullLocator())
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0, labelsize=8.5, labelcolor=INK)
+    axes.grid(color=INK, alpha=0.2)
+
+
+def _tick_label(value: float, _: int) -> str:
+    return (EngFormatter(sep="")(value) if abs(value) >= 1000 else f"{value:.5g}").replace("-", "−")
 
 
 def draw_traces(

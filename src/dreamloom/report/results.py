@@ -36,6 +36,7 @@ METRICS = {
     "insertions": Metric("Insertions a reply", "", False),
 }
 IMAGE_METRICS = METRICS | {"psnr": METRICS["reconstruction_psnr"], "ssim": Metric("Reconstruction SSIM", "", True)}
+UNUSED_DECODER = Metric("Reconstruction PSNR of a decoder that predictions do not use", "dB", True)
 HUMAN, REAL_PICTURES = "a human", "real training pictures"
 # By a baseline's key, in which {} stands for the score's.
 BASELINES = {
@@ -65,7 +66,13 @@ class Result:
     estimate: Estimate
     baselines: dict[str, Estimate]
     sample: str  # what the interval is taken over, such as "32 episodes"
+    scope: str = ""  # the horizon and the fields that it covers
     seeds: int = 1
+
+    @property
+    def across_seeds(self) -> Estimate:
+        """The estimate for judging a config. One run's episodes say nothing about the spread across seeds."""
+        return self.estimate if self.seeds > 1 else Estimate(self.estimate.value)
 
     def show(self, value: float) -> str:
         """Format a value with the digits that it takes to tell the score from its baselines."""
@@ -90,7 +97,9 @@ def results_of(scores: Mapping[str, Any]) -> list[Result]:
     """Return the headline scores. An image run has them for each of its data sets."""
     sets = scores.get("datasets")
     if sets is None:
-        return _results(scores, METRICS)
+        # Predictions clearly sharper than reconstructions are not drawn by that decoder, so it gets no verdict.
+        unused = scores.get("psnr", 0) > scores.get("reconstruction_psnr", math.inf) + 1
+        return _results(scores, METRICS | {"reconstruction_psnr": UNUSED_DECODER} if unused else METRICS)
     results = []
     for name, own in sets.items():
         for result in _results(own, IMAGE_METRICS):
@@ -109,7 +118,8 @@ def _results(scores: Mapping[str, Any], metrics: Mapping[str, Metric]) -> list[R
                 names = {label: name for form, label in BASELINES.items() if (name := form.format(key)) in scores}
                 known = {label: name for label, name in names.items() if scores[name] is not None}
                 baselines = {label: _baseline(scores, name, metric) for label, name in known.items()}
-                results.append(Result(key, metric, _estimate(scores, key, metric), baselines, _sample(scores, key)))
+                estimate = _estimate(scores, key, metric)
+                results.append(Result(key, metric, estimate, baselines, _sample(scores, key), _scope(scores, key)))
     return results
 
 
@@ -137,6 +147,20 @@ def _sample(scores: Mapping[str, Any], key: str) -> str:
     if key in ("return_mean", "success"):
         return plural(scores["episodes"], "episode")
     return plural(scores["problems"], "problem") if key == "accuracy" else ""
+
+
+def _scope(scores: Mapping[str, Any], key: str) -> str:
+    cameras = ", ".join(scores.get("cameras", ()))
+    if key not in predicted_metrics(scores) or "horizons" not in scores:
+        return cameras if key == "reconstruction_psnr" else ""
+    return f"1 to {scored_steps(scores)} steps ahead, " + (
+        "the fields that are not pictures" if key == "mse" else cameras
+    )
+
+
+def scored_steps(scores: Mapping[str, Any]) -> int:
+    """Return the horizon that the headline scores average over. Later `horizons` are only for the curves."""
+    return sum(step == index for index, step in enumerate(scores.get("horizons", ()), 1))
 
 
 def predicted_metrics(scores: Mapping[str, Any]) -> list[str]:

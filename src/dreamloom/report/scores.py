@@ -11,7 +11,7 @@ from dreamloom.report.charts import read_metrics
 from dreamloom.report.diagnosis import diagnose
 from dreamloom.report.estimates import Estimate, sign_of_difference
 from dreamloom.report.formatting import clock, number, percent
-from dreamloom.report.results import predicted_metrics, results_of
+from dreamloom.report.results import predicted_metrics, results_of, scored_steps
 from dreamloom.report.verdict import METHOD, verdict
 
 
@@ -40,12 +40,11 @@ def _describe_agent_scores(scores: Mapping[str, Any]) -> str:
                 label = label if each is result.estimate else f"  {label}"
                 lines.append(f"{label:<18}{result.show(each.value)} {result.interval(each)}".rstrip())
     where = "on the training episodes" if scores.get("split") == "training" else "held out"
-    steps = sum(step == index for index, step in enumerate(scores.get("horizons", ()), 1))
     for metric, unit in (("psnr", "dB"), ("mse", "of the variance")):
         rows = (
             ("Reconstruction", f"reconstruction_{metric}", f", {where}"),
             ("  mean frame", f"reconstruction_{metric}_mean_frame", ""),
-            ("Prediction", metric, f", 1 to {steps} steps ahead"),
+            ("Prediction", metric, f", 1 to {scored_steps(scores)} steps ahead"),
             ("  in one jump", f"{metric}_one_jump", ""),
             ("  repeat last", f"{metric}_repeat_last", ""),
             ("  other actions", f"{metric}_shuffled_actions", ""),

@@ -103,6 +103,13 @@ class Summary:
             return sorted({name for metadata in episodes for name in metadata.get("model_labelled", ())})
         return list(self.scores.get("model_labelled", ()))
 
+    @functools.cached_property
+    def data_digest(self) -> str:
+        """The digest of the imported files, if there is one. A relative path alone does not identify a data set."""
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            return str(json.loads((self.path / "episodes" / "import.json").read_bytes())["listing"])
+        return ""
+
     def media(self, with_data: bool) -> list[Path]:
         """Return the files of `MEDIA` that exist. Those that show private data need `with_data`."""
         shows_data = with_data or is_public(self.config)

@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dreamloom.report.estimates import TOLERANCE, Estimate, sign_of_difference
+from dreamloom.report.estimates import FEW_SAMPLES, TOLERANCE, Estimate, sign_of_difference
 from dreamloom.report.results import HUMAN, REAL_PICTURES, Result
 
 RELATIONS = {1: "better than", 0: "not distinguishable from", -1: "worse than"}
-FEW_SAMPLES = 8
 METHOD = (
     "± and a range in brackets give the 95% confidence interval of a mean. "
     "Better and worse mean that the 95% interval of the difference excludes 0."
