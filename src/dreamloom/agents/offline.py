@@ -12,6 +12,7 @@ from dreamloom.config.schema import MODEL_SECTIONS, Config
 from dreamloom.core.distributed import launched_rank
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import PARTIAL_PREFIX, write_text
+from dreamloom.core.spec import Spec
 from dreamloom.data.split import TRAINED, Segment, copy_segments, copy_split, merge_trained, short_hash, trained_rows
 from dreamloom.data.store import EpisodeStore, is_store
 from dreamloom.datasets.files import Unreadable, read_json
@@ -25,6 +26,7 @@ from dreamloom.datasets.recordings.importer import (
     read_report,
 )
 from dreamloom.datasets.recordings.scan import DatasetScan
+from dreamloom.envs.conversion import Conversion
 from dreamloom.report.progress import Pace, Progress
 
 logger = logging.getLogger(__name__)
@@ -100,8 +102,8 @@ def as_store(source: Dataset, folder: Path, progress: Progress) -> EpisodeStore:
     return copy_segments([Segment(part, n, metadata=mark) for part, mark in pairs for n in range(len(part))], folder)
 
 
-def prepare_episodes(source: Dataset, config: Config, run: Path, progress: Progress) -> None:
-    """Import and split the data into `run`. If an earlier call did that, warn of a source that has changed since."""
+def prepare_episodes(source: Dataset, config: Config, run: Path, progress: Progress, spec: Spec | None = None) -> None:
+    """Import and split the data into `run`, converted to `spec`. On a later call, warn if the source has changed."""
     folder = run / f"{PARTIAL_PREFIX}import"
     if (run / "episodes").exists():
         _compare_source(config, run, progress)
@@ -110,7 +112,8 @@ def prepare_episodes(source: Dataset, config: Config, run: Path, progress: Progr
         for ckpt in {getattr(config, section).ckpt for section in MODEL_SECTIONS} - {None, ""}:
             merge_trained(trained, read_trained(Path(ckpt).expanduser()))
         write_text(run / SOURCE, json.dumps({"files": _file_times(config), "content": source.fingerprint}))
-        copy_split(as_store(source, folder, progress), run, config.dataset.heldout, trained)
+        conversion = Conversion(source.spec, spec) if spec and spec is not source.spec else None
+        copy_split(as_store(source, folder, progress), run, config.dataset.heldout, trained, conversion)
     if (folder / REPORT).exists():
         (folder / REPORT).replace(run / REPORT)
     shutil.rmtree(folder, ignore_errors=True)

@@ -67,7 +67,7 @@ class Planner:
     def _sample(self, plan: Tensor, std: Tensor) -> Tensor:
         mean = plan[:, None].expand(-1, self.config.samples, -1, -1)
         if not self.action.classes:
-            return (mean + std[:, None] * torch.randn_like(mean)).clamp(-1, 1)
+            return self.action.clip(mean + std[:, None] * torch.randn_like(mean))
         probabilities = mean.lerp(self.initial_plan(1, plan.device), UNIFORM_SHARE)
         return self.action.features(MultiCategorical(probabilities.log(), self.action.classes).sample())
 

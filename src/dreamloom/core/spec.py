@@ -78,8 +78,10 @@ class Field:
         return (uniform * torch.tensor(self.classes)).long() if self.kind == "discrete" else 2 * uniform - 1
 
     def clip(self, action: Tensor) -> Tensor:
-        """Clip a continuous action [..., D] to its limits."""
-        return action.clamp(*action.new_tensor(self.limits).unbind()) if self.limits else action.clamp(-1, 1)
+        """Clip a continuous action [..., D] to its limits, and leave a discrete one."""
+        if self.limits:
+            return action.clamp(*action.new_tensor(self.limits).unbind())
+        return action.clamp(-1, 1) if action.is_floating_point() else action
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from dreamloom.core.files import PARTIAL_PREFIX, set_aside_path, write_text
+from dreamloom.core.spec import Spec
 from dreamloom.data.store import EpisodeStore, observation_name
 
 logger = logging.getLogger(__name__)
@@ -22,6 +23,12 @@ TRAINED = "trained.json"
 ALL_ROWS = 2**31
 
 Trained = Mapping[str, int]  # how many of an episode's first rows were trained on, by hash
+
+
+class Converter(Protocol):
+    spec: Spec
+
+    def episode(self, arrays: dict[str, np.ndarray], metadata: dict[str, Any]) -> tuple[Any, Any]: ...
 
 
 class Segment(NamedTuple):
@@ -54,7 +61,7 @@ def merge_trained(trained: dict[str, int], more: Trained) -> dict[str, int]:
     return trained
 
 
-def copy_split(source: EpisodeStore, run: Path, share: float, trained: Trained) -> None:
+def copy_split(source: EpisodeStore, run: Path, share: float, trained: Trained, to: Converter | None = None) -> None:
     """Write the run's `heldout`, `trained.json` and `episodes`. The last marks a complete copy.
 
     Nothing in `trained`, which describes the data of the initial weights, is held out.
@@ -63,29 +70,30 @@ def copy_split(source: EpisodeStore, run: Path, share: float, trained: Trained) 
     if (run / "heldout").exists():  # The source may no longer have these episodes.
         (run / "heldout").rename(set_aside_path(run, "heldout"))
     if heldout:
-        copy_segments(heldout, run / f"{PARTIAL_PREFIX}heldout").path.rename(run / "heldout")
+        copy_segments(heldout, run / f"{PARTIAL_PREFIX}heldout", to).path.rename(run / "heldout")
     elif share:
         logger.warning("Nothing can be held out: the data is too short, or the initial weights trained on all of it.")
-    store = copy_segments(training, run / f"{PARTIAL_PREFIX}episodes")
+    store = copy_segments(training, run / f"{PARTIAL_PREFIX}episodes", to)
     write_text(run / TRAINED, json.dumps(merge_trained(trained_rows(store), trained), sort_keys=True))
     store.path.rename(run / "episodes")
 
 
-def copy_segments(segments: list[Segment], path: Path) -> EpisodeStore:
+def copy_segments(segments: list[Segment], path: Path, to: Converter | None = None) -> EpisodeStore:
     """Write a store at the temporary `path`, with an episode for each segment."""
     shutil.rmtree(path, ignore_errors=True)
-    store = EpisodeStore.create(path, segments[0].store.spec, segments[0].store.origin)
+    store = EpisodeStore.create(path, to.spec if to else segments[0].store.spec, segments[0].store.origin)
     for source, number, start, stop, added in segments:
         copied, row = None, 0
         for arrays, end in source.pieces(number):
             first, row = row, row + len(arrays["action"])
             if row > start and first < stop:
                 kept = {name: values[max(start - first, 0) : stop - first] for name, values in arrays.items()}
+                metadata = {**source.metadata(number), **added}
+                kept, metadata = to.episode(kept, metadata) if to else (kept, metadata)
                 if copied is None:
                     kept["action"][0] = kept["reward"][0] = 0
-                cut_short = stop <= min(row, source.length(number))
-                metadata = {**source.metadata(number), **added} if copied is None else None
-                copied = store.append(kept, copied, "truncated" if cut_short else end, metadata=metadata)
+                end = "truncated" if stop <= min(row, source.length(number)) else end
+                copied = store.append(kept, copied, end, metadata=metadata if copied is None else None)
     store.sync()
     return store
 

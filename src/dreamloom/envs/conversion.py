@@ -20,7 +20,7 @@ class Conversion:
     """
 
     def __init__(self, source: Spec, target: Spec, any_frame_size: bool = False) -> None:
-        own, theirs = source.observations, target.observations
+        self.spec, own, theirs = target, source.observations, target.observations
         self.keys = dict(zip(theirs, own if len(own) == len(theirs) == 1 else theirs, strict=True))
         if set(self.keys.values()) != own.keys():
             raise UserError(f"the observations are {sorted(own)}, against {sorted(theirs)}")

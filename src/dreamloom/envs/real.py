@@ -14,6 +14,7 @@ from dreamloom.envs.actions import CompositeActionCodec
 from dreamloom.envs.atari import AtariGame
 from dreamloom.envs.masks import MASK, masks_of
 from dreamloom.envs.spaces import Spaces
+from dreamloom.envs.vector import ISAAC_LAB, VectorAdapter, is_from
 
 
 class RealEnv:
@@ -88,6 +89,14 @@ class RealEnv:
         if before is not None and self._lives is not None:
             lost = to_device(torch.tensor((self._lives < before) & ~first), self.device)
         return EnvStep._make([self._tensors(observation), *flags, final and self._tensors(final), lost])
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """The config that a user's vector environment dictates. Isaac Lab allows no second one during training."""
+        if not isinstance(self.env, VectorAdapter):
+            return {}
+        alone = {"eval": {"eval_interval": None}} if is_from(self.env, ISAAC_LAB) else {}
+        return {"env": {"num_envs": self.num_envs}, **alone}
 
     def close(self) -> None:
         self.env.close()

@@ -1,5 +1,6 @@
 """Choosing actions with a policy."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ class PolicyActor:
         options = {"noisy": not deterministic} if getattr(self.policy, "samples_in_forward", False) else {}
         hidden, memory = self.policy(features, state["policy"], **options)
         distribution = masked(self.policy.distribution(hidden), self.spec.allowed(features))
-        return select_action(distribution, deterministic, self.temperature), {"policy": memory}
+        return select_action(distribution, deterministic, self.temperature, self.spec.action.clip), {"policy": memory}
 
 
 def masked(distribution: Any, allowed: Tensor | None) -> Any:
@@ -36,14 +37,17 @@ def masked(distribution: Any, allowed: Tensor | None) -> Any:
     return distribution.masked(allowed) if isinstance(distribution, MultiCategorical) else distribution
 
 
-def select_action(distribution: Any, deterministic: bool = False, temperature: float = 1.0) -> Tensor:
-    if deterministic:
-        return clip_action(distribution.mode)
-    if temperature != 1 and isinstance(distribution, MultiCategorical):
-        distribution = distribution.tempered(temperature)
-    return clip_action(distribution.sample())
-
-
 def clip_action(action: Tensor) -> Tensor:
     """Clip a continuous action to [−1, 1], which a plain normal exceeds. Log-probabilities use the unclipped one."""
     return action.clamp(-1, 1) if action.is_floating_point() else action
+
+
+def select_action(
+    distribution: Any,
+    deterministic: bool = False,
+    temperature: float = 1.0,
+    clip: Callable[[Tensor], Tensor] = clip_action,
+) -> Tensor:
+    if not deterministic and temperature != 1 and isinstance(distribution, MultiCategorical):
+        distribution = distribution.tempered(temperature)
+    return clip(distribution.mode if deterministic else distribution.sample())

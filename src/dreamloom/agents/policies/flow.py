@@ -89,7 +89,7 @@ class FlowPolicy(nn.Module):
         inputs = self.inputs(features)
         base = self.regression(inputs).float()
         residual = self.flow.sample(self._network(inputs), torch.randn_like(base) if noisy else torch.zeros_like(base))
-        return (base + self.residuals.restore(residual)).clamp(-1, 1).unflatten(1, (self.chunk, -1))
+        return self.action.clip((base + self.residuals.restore(residual)).unflatten(1, (self.chunk, -1)))
 
     def losses(self, features: Tensor, chunks: Tensor, known: Tensor) -> dict[str, Tensor]:
         """Return the terms for imitating `chunks` [B, chunk, A] where they are `known`."""

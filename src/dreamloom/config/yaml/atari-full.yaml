@@ -1,4 +1,4 @@
-# The recipe atari with more training and the benchmark's evaluation, in half an hour of one core.
+# The recipe atari with more training and the benchmark's evaluation.
 recipe: atari
 
 agent:
@@ -15,4 +15,4 @@ policy:
   training:
     scheduler: {decay_end_epoch: 31}
 
-eval: {episodes: 100, max_seconds: 300, random_episodes: 8}
+eval: {episodes: 100, random_episodes: 8}

@@ -16,5 +16,3 @@ policy:
     batch_size: 8192
 
 training: {device: cuda, precision: bf16}
-
-eval: {max_seconds: null}

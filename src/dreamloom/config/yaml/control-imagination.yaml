@@ -80,7 +80,7 @@ with_cameras:
     params: {frames: 3}
   sampler: {num_steps: 3}
   transport: {t_eps: 1.0, pure_noise_share: 0.33}
-  eval: {episodes: 10, noop_episodes: 2, heldout_steps: 1000}
+  eval: {episodes: 10, noop_episodes: 10, heldout_steps: 1000}
 
 # Overrides when dataset.data_dir is set. They apply last.
 offline:

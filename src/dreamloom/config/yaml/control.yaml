@@ -79,4 +79,4 @@ with_cameras:
     training:
       batch_size: 256
       optimizer: {lr: 1.0e-3}
-  eval: {episodes: 10, noop_episodes: 5, heldout_steps: 1000}
+  eval: {episodes: 10, noop_episodes: 10, heldout_steps: 1000}

@@ -46,7 +46,6 @@ eval:
   long_horizon: 32
   windows: 64
   episodes: 8
-  noop_episodes: 2
   deterministic: true
   eval_interval: null
 
