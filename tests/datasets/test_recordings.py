@@ -462,7 +462,7 @@ class TestDroid:
 
 
 @pytest.mark.parametrize("form", ["hdf5", "arrow"])
-def test_minari_keeps_its_spaces_and_its_last_observation(tmp_path, monkeypatch, form):
+def test_minari_keeps_its_spaces_and_its_last_observation(tmp_path, monkeypatch, form, caplog):
     import minari
     from minari.data_collector import EpisodeBuffer
 
@@ -486,8 +486,10 @@ def test_minari_keeps_its_spaces_and_its_last_observation(tmp_path, monkeypatch,
     path = tmp_path / "sets/a-v0/data/metadata.json"
     summary = inspect(tmp_path / "sets/a-v0", [])
     assert not summary["warnings"] and not accounted(summary, "skipped")
-    write_json(path, json.loads(path.read_text()) | {"total_steps": 9})
-    assert "counts 9 steps, and its episodes have 3" in inspect(tmp_path / "sets/a-v0", [])["warnings"][0]
+    write_json(path, json.loads(path.read_text()) | {"total_steps": 9, "env_spec": '{"id": "Pendulum-v1"}'})
+    with caplog.at_level("INFO", "dreamloom"):
+        assert "counts 9 steps, and its episodes have 3" in inspect(tmp_path / "sets/a-v0", [])["warnings"][0]
+    assert "train with env.id=Pendulum-v1" in caplog.text
     write_json(path, {key: value for key, value in json.loads(path.read_text()).items() if key != "action_space"})
     with pytest.raises(UserError, match="does not state its spaces"):
         inspect(tmp_path / "sets/a-v0", [])

@@ -157,7 +157,8 @@ def _zarr_array(path: Path, store: Any, name: str, metadata: Any, keys: set[str]
     except UnknownCodecError as error:
         advice = "Run 'pip install imagecodecs-numcodecs', or leave it out with dataset.params.cameras"
         problem = f"'{name}' needs the codec {error.codec_id}, which is not installed. {advice}"
-        return Array(path, name, tuple(metadata["shape"]), np.dtype(metadata["dtype"]), np.empty, lambda rows: problem)
+        shape, dtype = tuple(metadata["shape"]), np.dtype(metadata["dtype"])
+        return Array(path, name, shape, dtype, lambda rows: np.empty(0), lambda rows: problem)
     check_bytes(path, math.prod(array.chunks) * array.dtype.itemsize)
     chunks, role = array.shards or array.chunks, role_of(name.rpartition("/")[2])
     is_column = math.prod(chunks[1:]) == 1 or "grip" in name.lower()

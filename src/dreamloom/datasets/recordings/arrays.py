@@ -131,7 +131,7 @@ def _read_columns(path: Path, episode: Episode, context: ReaderContext) -> Actio
     for name in sorted(columns, key=lambda name: name != "discount"):  # A flag `terminated` overrides a discount of 0.
         role = "terminated" if name == "discount" else role_of(name)
         if role in ("terminated", "truncated", "done") and len(columns[name]):
-            flags, purposes[name] = as_rows(columns[name][-2:].read(), path, name).any(1), "ends"
+            flags, purposes[name] = as_rows(columns[name][-2:].read(), path, name)[:, 0] != 0, "ends"
             table.ends[role] = ~flags if name == "discount" else flags
         count = table.account.use if name in purposes else table.account.skip
         count("columns", purposes.get(name, "not modelled"), name)
