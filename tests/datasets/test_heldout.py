@@ -50,12 +50,16 @@ def as_released(path):
     copy.path.rename(path)
 
 
-def test_the_split_follows_content_as_a_set_grows_and_is_renamed_or_resized(tmp_path):
+def test_adding_episodes_to_a_large_set_moves_none(tmp_path):
     data, trained = tmp_path / "data", set()
-    for count in (2, 5, 15, 40):
-        training, heldout = prepare(tmp_path / f"run{count}", clips(data, range(count)), heldout=0.25)
-        assert heldout and not heldout & (trained := trained | training) and len(training | heldout) == count
-    assert 4 <= len(heldout) <= 16
+    for count in (40, 43, 60):
+        training, heldout = prepare(tmp_path / f"run{count}", clips(data, range(count)), heldout=0.5)
+        assert not heldout & (trained := trained | training) and abs(len(heldout) - count / 2) < 10
+
+
+def test_the_split_follows_content_and_not_names_or_sizes(tmp_path):
+    training, heldout = prepare(tmp_path / "run", data := clips(tmp_path / "data", range(12)), heldout=0.25)
+    assert (len(training), len(heldout)) == (9, 3)
     for path in list(data.iterdir()):
         path.rename(path.with_stem(f"take {99 - int(path.stem)}"))
     assert prepare(tmp_path / "renamed", data, size=16, heldout=0.25) == [training, heldout]
@@ -150,6 +154,7 @@ def test_a_store_is_trained_on_at_the_size_that_is_asked_for(tmp_path, caplog):
     write_json(data / "calibration.json", {"video": camera})
     store = imported(data)
     assert store.spec.observations["video"].shape == (64, 128, 3)
+    assert inspect(imported(data, "training.image_size=256").path, [])["fields"]["video"]["shape"] == [128, 256, 3]
     assert prepare(tmp_path / "shrunk", store.path) == prepare(tmp_path / "direct", data)
     shrunk, direct = (EpisodeStore(tmp_path / name / "episodes") for name in ("shrunk", "direct"))
     assert json.dumps(shrunk.spec.to_json()) == json.dumps(direct.spec.to_json())

@@ -11,10 +11,13 @@ from helpers import cli
 import dreamloom
 from dreamloom import UserError
 from dreamloom.cli.export import export
+from dreamloom.config.checks import checked
+from dreamloom.config.mix import leaves
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.data.store import EpisodeStore
 from dreamloom.datasets.recordings.importer import import_episodes
 from dreamloom.datasets.recordings.scan import DatasetScan
+from dreamloom.training.migrations import upgrade_config
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +36,7 @@ def test_each_set_is_read_split_and_sampled_by_its_own_settings(robots, tiny, tm
     replay = run.simulator.replay
     assert len(replay.spec.cameras) == 2 and replay.spec.action.width == 4
     held = [each["mix"]["set"] for each in EpisodeStore(run.path / "heldout").all_metadata()]
-    assert set(held) == {0, 1}
+    assert held == [0, 0, 0, 1]
     sets = np.array([each["mix"]["set"] for each in replay.store.all_metadata()])
     assert sets[replay.episodes[replay.sample_indices(4000)]].mean() == pytest.approx(0.75, abs=0.03)
     export(run.path, tmp_path / "out", onnx=False)
@@ -41,6 +44,16 @@ def test_each_set_is_read_split_and_sampled_by_its_own_settings(robots, tiny, tm
     assert dreamloom.load(tmp_path / "out").make_env().observation_space.keys() == replay.spec.observations.keys()
     with pytest.raises(UserError, match=r"dataset\.mix"):
         dreamloom.train("video", {"dataset.mix": mix[:1]}, run.path)
+
+
+@pytest.mark.parametrize(("version", "own"), [(2, (0.1, False, None)), (1, (0.5, True, 5))])
+def test_a_set_inherits_what_it_does_not_state(version, own):
+    """Runs of version 1 stored every key, and inherited those at their default."""
+    explicit = {"data_dir": "a", "heldout": 0.1, "strict": False, "params": {"fps": None}}
+    dataset = {"heldout": 0.5, "strict": True, "params": {"fps": 5}, "mix": [explicit, {"mix": [{"data_dir": "b"}]}]}
+    config = checked(upgrade_config({"format_version": version, "dataset": dataset}))
+    found = [(leaf.heldout, leaf.strict, leaf.params.fps) for leaf, *_ in leaves(config.dataset, "dataset")]
+    assert found == [own, (0.5, True, 5)]
 
 
 def test_a_store_or_a_missing_folder_in_a_mix_is_named(robots, tmp_path):

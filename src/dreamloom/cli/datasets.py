@@ -11,10 +11,12 @@ from dreamloom.config.layers import Layer, Overrides, flatten, parse_overrides
 from dreamloom.config.resolve import resolve
 from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError
+from dreamloom.data.store import is_store
 from dreamloom.datasets.images.find import NoPictures
 from dreamloom.datasets.images.summary import summarise
 from dreamloom.datasets.images.tables import is_metadata_table
 from dreamloom.datasets.recordings.importer import REPORT, import_episodes, read_report
+from dreamloom.datasets.recordings.recording import LONGEST_SIDE
 from dreamloom.datasets.recordings.scan import DatasetScan, NoRecordings
 from dreamloom.datasets.tables import SUFFIXES as TABLE_SUFFIXES
 from dreamloom.models.registry import TASKS
@@ -94,6 +96,8 @@ def _inspect_problems(path: Path, overrides: Overrides) -> dict[str, Any]:
 def reader_config(
     path: Path, overrides: Overrides, defaults: Layer = READER_DEFAULTS, settable: tuple[str, ...] = SETTABLE
 ) -> Config:
+    if any(is_store(path.expanduser() / name) for name in ("", "episodes")):  # By default it keeps its size.
+        defaults = defaults | {"training": {"image_size": LONGEST_SIDE}}
     config = _resolve(defaults | {"dataset": {"data_dir": "."}}, overrides, settable, "Reading recordings does not use")
     return dataclasses.replace(config, dataset=dataclasses.replace(config.dataset, data_dir=str(path)))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dreamloom.config.catalog import IMAGE_RECIPES, LANGUAGE_RECIPES, RECORDING_RECIPES
 from dreamloom.config.layers import Layer, changed_keys
+from dreamloom.config.mix import with_inherited
 from dreamloom.config.raev2.params import translate_params
 from dreamloom.config.schema import (
     FORMAT_VERSION,
@@ -44,7 +45,7 @@ def matches(key: str, patterns: Sequence[str]) -> bool:
 
 def checked(values: Layer) -> Config:
     """Build a `Config`, checking types, bounds and the rules that span several keys."""
-    config = structure(Config, values)
+    config = structure(Config, with_inherited(values))
     check_version(config.format_version, FORMAT_VERSION, "The config")
     translate_params(config)
     config.agent.model_free |= config.agent.algorithm == "model_free"

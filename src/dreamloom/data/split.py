@@ -19,6 +19,7 @@ from dreamloom.data.store import EpisodeStore, observation_name
 logger = logging.getLogger(__name__)
 
 MIN_HELDOUT_ROWS = 17
+MIN_THRESHOLD_COUNT = 20
 TRAINED = "trained.json"
 ALL_ROWS = 2**31
 
@@ -101,8 +102,9 @@ def copy_segments(segments: list[Segment], path: Path, to: Converter | None = No
 def _split(store: EpisodeStore, share: float, trained: Trained) -> tuple[list[Segment], list[Segment]]:
     """Return the held-out and the training segments. Episodes with one identity always end up on one side.
 
-    An identity is a hash, read as a number in [0, 1), and is held out if that is below the set's share. This depends on
-    no other episode, so adding episodes never moves a trained one. Marks in the data take the place of the share.
+    An identity is a hash, read as a number in [0, 1). The lowest that the weights have not trained on are held out,
+    unless the data marks its own. A large set takes as many as lie below its share, so adding episodes never moves
+    one. In a small set that count would scatter too widely, so it takes exactly its share.
     """
     copies: dict[str, list[int]] = defaultdict(list)
     sets: dict[tuple[int, float], dict[str, bool]] = defaultdict(dict)  # whether each identity is marked as held out
@@ -124,7 +126,8 @@ def _split(store: EpisodeStore, share: float, trained: Trained) -> tuple[list[Se
         if any(map(marks.get, unseen)) and not all(marks.values()):
             held.update(filter(marks.get, unseen))
         elif own_share and len(marks) > 1:
-            held.update(unseen[: max(sum(int(identity, 16) < own_share * 2**64 for identity in marks), 1)])
+            below, count = sum(int(each, 16) < own_share * 2**64 for each in marks), round(own_share * len(marks))
+            held.update(unseen[: below if count >= MIN_THRESHOLD_COUNT else max(count, 1)])
     for (_, own_share), marks in sets.items():
         if held.issuperset(marks):  # Every set needs an episode to train on.
             held.remove(max(marks, key=lambda identity: (not marks[identity], identity)))

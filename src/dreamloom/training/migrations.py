@@ -5,13 +5,14 @@ Each step changes its argument in place from one version to the next. To add a v
 """
 
 import copy
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dreamloom.config.layers import Layer, read_stored_layer
-from dreamloom.config.schema import BUILT_SECTIONS, FORMAT_VERSION, Config
+from dreamloom.config.layers import Layer, read_stored_layer, section_of
+from dreamloom.config.schema import BUILT_SECTIONS, FORMAT_VERSION, Config, DatasetConfig
 
 State = dict[str, Any]
 
@@ -25,6 +26,19 @@ RENAMED_ENTRIES = {
 
 def _config_1_to_2(config: Layer) -> None:
     """Any key may be absent, since a user's own file can state a version too."""
+    for dataset in (config.get("dataset"), *section_of(section_of(config, "eval"), "datasets").values()):
+        _drop_defaults_in_mix(dataset)
+
+
+def _drop_defaults_in_mix(dataset: Any) -> None:
+    """In version 1, a set of a mix inherited each setting that had its default value."""
+    defaults = dataclasses.asdict(DatasetConfig())
+    sets = dataset.get("mix") if isinstance(dataset, dict) else None
+    for child in [each for each in sets if isinstance(each, dict)] if isinstance(sets, list) else ():
+        for values, usual in ((child, defaults), (section_of(child, "params"), defaults["params"])):
+            for key in [key for key in values.keys() & usual.keys() if values[key] == usual[key]]:
+                del values[key]
+        _drop_defaults_in_mix(child)
 
 
 def _checkpoint_1_to_2(state: State) -> None:

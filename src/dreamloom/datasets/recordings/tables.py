@@ -152,7 +152,7 @@ class _Columns:
                     raise Unreadable(self.table.path, f"{problem}.{advice}")
             return [header.find([key]) or key for key in keys]
         blank = [name for name, kind in self.kinds.items() if kind == "empty" and len(self.columns[name])]
-        for name in [name for name in blank if role_of(name) in ("reward", "state")]:
+        for name in [name for name in blank if role_of(name) in ("reward", "state", *END_ROLES)]:
             self.context.warn(f"The column '{name}' is left out where it is empty.")
         named = self._with_role("action") + [name for name in blank if role_of(name) == "action"]
         if named := [name for name in named if name.lower() in ("action", "actions")] or named:
