@@ -185,7 +185,7 @@ def recording_settings(data, encoder):
     }
 
 
-def train_recordings(out, data, encoder, overrides=None, recipe="video"):
+def train_recordings(out, data, encoder, overrides=None, recipe="video-transformer"):
     settings = recording_settings(data, encoder)
     if (overrides or {}).get("stage_1.target"):
         settings |= {"stage_1.params": {}, "features.encoder_name": encoder}

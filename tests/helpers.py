@@ -35,7 +35,7 @@ needs_real_data = pytest.mark.skipif(not (REAL / "droid").is_dir(), reason="DREA
 
 MODELS = ("autoencoder", "world_model", "policy", "generator", "discriminator", "weaver", "trigger")
 
-# The recipe atari with the models that take any observation.
+# The recipe atari-objects with the models that take any observation.
 SPRITES = {
     "stage_1.target": "small",
     "stage_1.training.scheduler": {"type": "linear", "decay_end_epoch": 1, "base_lr": 5e-3, "final_lr": 5e-4},
@@ -92,7 +92,7 @@ class Crash(BaseException):
     """Stands for the death of the process."""
 
 
-def train_tiny(out, overrides=None, recipe="atari", **options):
+def train_tiny(out, overrides=None, recipe="atari-objects", **options):
     settings = TINY | (overrides or {})
     return dreamloom.train(recipe, settings, out, **{"progress": False} | options)
 
@@ -120,10 +120,13 @@ SMALL_CONTROL = {
     "training.device": "cpu",
     "eval.heldout_steps": 60,
 }
+ONLINE_KEYS = ("env.steps", "agent.round_steps", "agent.warmup_steps")
 
 
 def train_control(out, overrides=None, **options):
-    return dreamloom.train("control", SMALL_CONTROL | (overrides or {}), out, progress=False, **options)
+    offline = "dataset.data_dir" in (overrides or {})
+    settings = {key: value for key, value in SMALL_CONTROL.items() if not (offline and key in ONLINE_KEYS)}
+    return dreamloom.train("control-imagination", settings | (overrides or {}), out, progress=False, **options)
 
 
 TINY_JOINT = BRIEF | {
@@ -142,10 +145,7 @@ TINY_JOINT = BRIEF | {
 
 
 def train_joint(out, overrides=None, **options):
-    """The defaults of `control`. `train_control` sets keys that select those of `control-imagination`."""
-    run = dreamloom.train("control", TINY_JOINT | (overrides or {}), out, progress=False, **options)
-    assert run.config.stage_2.target == "joint"
-    return run
+    return dreamloom.train("control", TINY_JOINT | (overrides or {}), out, progress=False, **options)
 
 
 def final_scores(run):

@@ -31,7 +31,6 @@ AGENT = {
 }
 SCREEN = {key: value for key, value in AGENT.items() if key != "agent.autoencoder_updates"} | {
     "env.id": "toys:Catch-v0",
-    "stage_1.target": "screen",
     "stage_1.params.slots": 4,
     "agent.pool_size": 16,
     "stage_2.training.batch_size": 8,
@@ -56,17 +55,22 @@ def tiny_run(name, folder, tiny, language_model):
         case "objects":
             return "atari-objects", AGENT | {"env.id": "toys:Catch-v0"}
         case "pixels":
-            return "atari", TINY | AGENT | {"policy.params.input": "pixels", "training.image_size": 16}
+            return "atari-objects", TINY | AGENT | {"policy.params.input": "pixels", "training.image_size": 16}
         case "control":
             extras = {"policy.params.core": "lstm", "stage_2.params.ensemble": 2, "agent.uncertainty_penalty": 0.3}
-            return name, AGENT | PLANNER | extras | {"env.id": "toys:Slider-v0", "sampler.num_steps": 1}
+            return "control-imagination", AGENT | PLANNER | extras | {
+                "env.id": "toys:Slider-v0",
+                "sampler.num_steps": 1,
+            }
         case "joint" | "joint pixels":
             settings = {key: value for key, value in TINY_JOINT.items() if key != "training.device"}
             return "control", settings | ({"env.id": "toys:Dot-v0"} if name == "joint pixels" else {})
         case "warp":
             return "video", warp_settings(write_robots(folder, episodes=4, length=7), encoder) | {"training.epochs": 1}
         case "video":
-            return name, recording_settings(str(write_robots(folder, episodes=4, length=7)), encoder) | short
+            return "video-transformer", recording_settings(
+                str(write_robots(folder, episodes=4, length=7)), encoder
+            ) | short
         case "navigation":
             for number in range(3):
                 places = np.linspace(number, 10, 9)

@@ -7,7 +7,6 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import onnxruntime
-import plugins
 import pytest
 import torch
 from helpers import SMALL_CONTROL, Crash, assert_same_run, last_state, metrics
@@ -15,9 +14,9 @@ from serving import client, serving
 
 import dreamloom
 from dreamloom import UserError
-from dreamloom.agents import job
+from dreamloom.agents import train as training
 from dreamloom.cli.export import export
-from dreamloom.models import registry
+from dreamloom.config import registry
 from dreamloom.training.loop import Loop
 
 TOYS = {key: value for key, value in SMALL_CONTROL.items() if not key.startswith(("stage_2", "sampler"))} | {
@@ -32,7 +31,7 @@ BRIEF |= {"agent.world_model_updates": 2, "agent.policy_updates": 3}
 
 
 def train(out, overrides=None):
-    return dreamloom.train("control", TOYS | (overrides or {}), out, progress=False)
+    return dreamloom.train("control-imagination", TOYS | (overrides or {}), out, progress=False)
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +91,7 @@ def test_they_resume_exactly(tmp_path, monkeypatch, stage):
     tick, ticks = Loop.tick, []
 
     def crashing(loop):
-        trainer = loop.on_tick.__self__
+        trainer = loop._on_tick.__self__
         position = trainer.position
         ticks.append((position.round, trainer.algorithm.stages(position.round, 0)[position.stage].name))
         if ticks.count((1, stage)) == 2:
@@ -112,8 +111,8 @@ def test_they_resume_exactly(tmp_path, monkeypatch, stage):
 
 
 def test_one_registry_entry_gives_each_a_short_name_and_any_model_suits_any_algorithm(tmp_path, monkeypatch):
-    monkeypatch.setitem(registry.WORLD_MODELS.builtin, "gru", plugins.RecurrentOnLatents)
-    monkeypatch.setitem(registry.ALGORITHMS, "greedy", plugins.GreedyCritic)
+    monkeypatch.setitem(registry.WORLD_MODELS.builtin, "gru", "plugins:RecurrentOnLatents")
+    monkeypatch.setitem(registry.ALGORITHMS.builtin, "greedy", "plugins:GreedyCritic")
     for algorithm in ("greedy", "imagination"):
         run = train(tmp_path / algorithm, BRIEF | {"stage_2.target": "gru", "agent.algorithm": algorithm})
         assert run.config.stage_2.params == {"width": 32} and last_state(run.path)["policy"]["updates"] == 9
@@ -144,7 +143,7 @@ def test_mistakes_are_named(tmp_path, overrides, message):
 
 
 def test_a_resolved_config_is_read_only_and_a_runs_copy_is_not(tmp_path, monkeypatch):
-    build_agent = job.build_agent
+    build_agent = training.build_agent
 
     def building(config, *rest):
         with pytest.raises(dataclasses.FrozenInstanceError):
@@ -154,7 +153,7 @@ def test_a_resolved_config_is_read_only_and_a_runs_copy_is_not(tmp_path, monkeyp
         assert dataclasses.asdict(config) == before
         return agent
 
-    monkeypatch.setattr(job, "build_agent", building)
+    monkeypatch.setattr(training, "build_agent", building)
     run = train(tmp_path, BRIEF | {"stage_2.target": "mlp", "agent.algorithm": "model_free"})
     run.config.eval.episodes = 3
     assert run.world_model is None and run.evaluate()["episodes"] == 3

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,12 +7,12 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from helpers import real_env
 from toys import Counting
 
-from dreamloom.agents.algorithms.losses import actor_critic_loss, clip_bootstrap_values, lambda_returns
+from dreamloom.agents.algorithms.actor_critic import OnPolicy, clip_bootstrap_values, lambda_returns
 from dreamloom.agents.policies.actor import select_action
 from dreamloom.agents.policies.actor_critic import ActorCritic
 from dreamloom.agents.policies.layers import FrameStack, Lstm
 from dreamloom.agents.rollout import Trajectory, burn_in, rollout
-from dreamloom.config.schema import AgentConfig
+from dreamloom.config.schema import Config
 from dreamloom.core.batched import LATENT, Start
 from dreamloom.core.spec import Field, Spec
 from dreamloom.nn.blocks import RunningMoments
@@ -63,8 +64,9 @@ def test_the_loss_and_its_gradients_by_hand():
         valid=ended,
         hidden=None,
     )
-    config = AgentConfig(value_weight=0.5, entropy_weight=0.1, normalize_returns=False)
-    loss, terms = actor_critic_loss(ActorCritic(SPEC, (1, 2)).eval(), played, config)
+    agent = SimpleNamespace(policy=ActorCritic(SPEC, (1, 2)).eval(), target=SimpleNamespace(modules={}))
+    algorithm = OnPolicy(Config(), agent, None, value_weight=0.5, entropy_weight=0.1, normalize_returns=False)
+    loss, terms = algorithm.actor_critic_loss(played)
     assert loss.item() == pytest.approx(-(-1 * 2 + -2 * -1) / 2 + 0.5 * (4 + 1) / 2 - 0.1 * 2)
     assert terms["entropy_bits"].item() == pytest.approx(2 / math.log(2))
     loss.backward()

@@ -5,6 +5,7 @@ import inspect
 import re
 import shlex
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 from omegaconf import OmegaConf
@@ -14,11 +15,11 @@ import dreamloom
 import dreamloom.nn
 from dreamloom.config.catalog import recipes
 from dreamloom.config.layers import flatten, parse_overrides
+from dreamloom.config.registry import builtin
 from dreamloom.config.resolve import resolve
 from dreamloom.config.schema import MODEL_SECTIONS, Config, GanConfig, SchedulerConfig, TrainingConfig
-from dreamloom.models.registry import builtin
 
-BUILTIN = {section: builtin(section) for section in MODEL_SECTIONS}
+BUILTIN = {section: {name: resolve_name(path) for name, path in builtin(section).items()} for section in MODEL_SECTIONS}
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 USAGE, REFERENCE = ((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("usage.md", "config.md"))

@@ -1,8 +1,8 @@
 import dataclasses
-import logging
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -11,11 +11,14 @@ from helpers import last_state, train_brief
 
 import dreamloom
 from dreamloom import UserError
-from dreamloom.config.layers import parse_overrides
-from dreamloom.config.resolve import read_request, resolve
+from dreamloom.config.layers import parse_overrides, to_yaml
+from dreamloom.config.resolve import ConfigLayers, read_request, resolve
 from dreamloom.config.schema import Config, DatasetConfig
 from dreamloom.config.typed import structure
 from dreamloom.config.updates import update_config
+from dreamloom.training.optim import make_schedule
+
+STORE = Path(__file__).parents[1] / "stored" / "v1" / "recorded"
 
 
 def config_of(*overrides, recipe="atari", smoke=False):
@@ -48,7 +51,7 @@ def config_of(*overrides, recipe="atari", smoke=False):
         ("agent.gamma=1.5", "agent.gamma must be between 0 and 1"),
         ("agent.model_free=2", "true or false"),
         ("training.optimizer.lr=.nan", "finite"),
-        ("training.optimizer.betas=[0.9]", "must have 2 entries"),
+        ("training.optimizer.betas=[0.9]", "too few entries"),
         ("training.global_seed=-1", "training.global_seed must be between"),
         ("training={global_batch_size: 10, grad_accum_steps: 3}", "does not divide"),
         ("sampler.method=huen", "Did you mean 'heun'?"),
@@ -56,10 +59,11 @@ def config_of(*overrides, recipe="atari", smoke=False):
         ("stage_2.params.width=0", "stage_2.params.width must be at least 1"),
         ("stage_2.target=mpl", "stage_2.target must be joint or screen or objects or mlp"),
         ("stage_2.target=toys.Dot", "no torch.nn.Module subclass 'Dot'"),
-        ("stage_2.target=torch.nn.SiLU", "lacks context, loss, predict"),
         ("stage_2.ckpt=nowhere.safetensors", "does not exist"),
         ("misc.latent_size=[7,1,1]", "misc.latent_size is [7, 1, 1]"),
-        ("transport.time_dist_type=uniform", "logit-normal_MEAN_STD"),
+        ("agent.gama=0.5", "Did you mean 'agent.gamma'?"),
+        ("agent.entropy_weight=much", "agent.entropy_weight must be a number"),
+        ("training={optimizer: {lr: 0.1}, scheduler: {base_lr: 0.2}}", "both set the peak rate"),
     ],
 )
 def test_a_mistake_gets_one_message_before_any_work(tmp_path, override, message):
@@ -120,10 +124,72 @@ def test_mixes_are_checked_at_any_depth():
         structure(DatasetConfig, {"mix": [{"mix": [{"weight": 0}]}]}, "dataset")
 
 
-def test_a_key_without_effect_is_named(tmp_path, caplog):
-    with caplog.at_level(logging.WARNING):
-        train_brief(tmp_path, {"training.epochs": 3, "agent.longest_hold": 5})
-    assert "does not use agent.warmup_hold, training.epochs" in caplog.text
+@pytest.mark.parametrize(
+    ("recipe", "overrides", "message"),
+    [
+        ("atari", "policy.params.core=lstm", "no parameter of sprites. The recipe 'atari-objects' has it"),
+        ("atari", "agent.normalize_returns=false", "not use agent.normalize_returns.*'atari-objects' has it"),
+        ("control", "agent.entropy_weight=0.01", "not use agent.entropy_weight.*'control-imagination' has it"),
+        ("control", "stage_2.params.head_width=8", "no parameter of joint. The recipe 'control-imagination' has it"),
+        ("control", "stage_1.params.code=8", "not use stage_1.params.code.*'control-imagination' has it"),
+        ("control", "sampler.num_steps=2", "not use sampler.num_steps.*'control-imagination' has it"),
+        ("control", "training.epochs=3", "not use training.epochs"),
+        ("control", "grpo.clip=0.1", "not use grpo.clip"),
+        ("control", "agent.expansion_steps=1000000", "the limit is 64"),
+        ("control-imagination", "stage_2.target=torch.nn.SiLU", "lacks context, loss, predict"),
+        ("control-imagination", "transport.time_dist_type=uniform", "logit-normal_MEAN_STD"),
+        ("control", f"dataset.data_dir={STORE} env.steps=500", "not use env.steps"),
+        ("clone", f"dataset.data_dir={STORE} agent.candidates=1000000", "the limit is 1,024"),
+    ],
+)
+def test_a_key_that_the_models_lack_is_refused_with_the_recipe_that_has_it(tmp_path, recipe, overrides, message):
+    with pytest.raises(UserError, match=message):
+        dreamloom.train(recipe, overrides.split(), tmp_path / "run", smoke=True, trust_code=True)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("override", ["stage_2.params.width=256", "training.cuda_graphs=false", "inherit=false"])
+@pytest.mark.parametrize("recipe", ["atari", "atari-full", "control", "video"])
+def test_no_key_changes_the_models(recipe, override):
+    def classes(config):
+        return config.stage_1.target, config.stage_2.target, config.policy.target, config.agent.algorithm
+
+    assert classes(config_of(override, recipe=recipe)) == classes(config_of(recipe=recipe))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options", "target"),
+    [
+        ("control", {"traits": ["offline"]}, "mlp"),
+        ("control", {"traits": ["offline"], "overrides": {"stage_2": {"target": "joint"}}}, "joint"),
+        ("control", {"origin": {"policy": {"target": "actor_critic"}}}, "mlp"),
+        ("control", {"origin": {"stage_1": {"target": "small"}}}, "joint"),
+        ("video", {"traits": ["without_cameras"]}, "video_transformer"),
+        ("clone", {"traits": ["without_cameras"]}, "mlp"),
+        ("atari-full", {"traits": ["model_free"]}, "objects"),
+    ],
+)
+def test_the_data_and_given_weights_choose_the_defaults_that_a_recipe_names(recipe, options, target):
+    config = ConfigLayers({"recipe": recipe}, **options).resolve()
+    assert (config.recipe, config.stage_2.target) == (recipe, target)
+
+
+def test_a_learning_rate_is_the_peak_of_a_recipes_schedule():
+    config = config_of("training.optimizer.lr=2e-4", "policy.training.optimizer.lr=5e-4")
+    model, policy = (update_config(config, section) for section in ("stage_2", "policy"))
+    assert [make_schedule(model, 1)(update) for update in (0, 99)] == pytest.approx([2e-4, 3e-5])
+    assert [make_schedule(policy, 1)(update) for update in (0, 99)] == pytest.approx([5e-4, 1e-4])
+    assert model.optimizer.adamw_lr == pytest.approx(4e-5)
+    resumed = ConfigLayers({"recipe": "atari"}, parse_overrides(["policy.training.optimizer.lr=5e-4"]), stored=config)
+    assert resumed.resolve() == config
+
+
+def test_numpys_numbers_are_numbers():
+    values = {"agent.gamma": np.float64(0.5), "env": {"steps": np.int64(99), "kwargs": {"size": np.arange(2)}}}
+    config = resolve({"recipe": "control"}, parse_overrides(values))
+    assert to_yaml(config) == to_yaml(
+        config_of("agent.gamma=0.5", "env.steps=99", "env.kwargs.size=[0,1]", recipe="control")
+    )
 
 
 def test_the_stored_config_is_complete_and_trains_again(tmp_path):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import pkgutil
 import shutil
 import sys
 from pathlib import Path
@@ -16,11 +17,11 @@ from dreamloom import UserError
 from dreamloom.agents.algorithms.schedule import Schedule, Stage, TrainerState
 from dreamloom.cli.main import main
 from dreamloom.config.layers import flatten, interpolate, parse_overrides, read_layer
+from dreamloom.config.registry import builtin
 from dreamloom.config.resolve import read_request, resolve
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import check_fields, structure
 from dreamloom.core import memory
-from dreamloom.models.registry import builtin
 
 ROOT = Path(__file__).parents[2]
 linux = pytest.mark.skipif(sys.platform != "linux", reason="These limits are Linux's")
@@ -33,13 +34,13 @@ def test_every_number_of_the_schema_and_of_the_built_in_models_has_a_limit():
     for key in keys:
         with pytest.raises(UserError, match=rf"{key} (is about 10\^30, and the limit is|must be between)"):
             structure(Config, parse_overrides({key: 10**30}))
-    for section in ("stage_1", "stage_2", "policy", "weaver", "trigger"):
-        for cls in builtin(section).values():
+    for section in ("agent", "stage_1", "stage_2", "policy", "weaver", "trigger"):
+        for cls in map(pkgutil.resolve_name, builtin(section).values()):
             hints = get_type_hints(cls.__init__, include_extras=True)
             for name, parameter in inspect.signature(cls).parameters.items():
                 if type(parameter.default) is int and name not in ("text_width",):
-                    with pytest.raises(UserError, match=f"params.{name} is 10,000,000, and the limit is"):
-                        check_fields(hints, {name: 10**7}, "params")
+                    with pytest.raises(UserError, match=f"params.{name} is 10,000,000,000, and the limit is"):
+                        check_fields(hints, {name: 10**10}, "params")
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda file: file.stem)
@@ -64,14 +65,14 @@ def repeated(form):
     ("text", "limit"),
     [
         ("a: " + "{a: " * 200 + "1" + "}" * 200, "32 levels"),
-        ("a: " + "[" * 100_000, "32 levels"),
+        ("a: " + "[" * 100_000, "32 levels|nesting depth"),
         ("".join(" " * n + "a:\n" for n in range(200)), "32 levels"),
-        ("a." * 2 + "a: &a {b: *a}", "32 levels"),
+        ("a." * 2 + "a: &a {b: *a}", "recursive aliases"),
         ("a." * 200 + "a: 1", "32 levels"),
-        ("a: " + "${" * 200 + "b" + "}" * 200, "32 levels"),
+        ("a: " + "${" * 200 + "b" + "}" * 200, "recursion depth"),
         ("a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 99)), "32 levels"),
         ("a: ${b}\nb: ${a}", "refers to itself"),
-        (repeated("*a%d"), "20,000 values"),
+        (repeated("*a%d"), "limit of 20000"),
         (repeated("'${a%d}'"), "20,000 values"),
         (repeated("'${..a%d}'"), "20,000 values"),
         ("#" * 2**21, "1,048,576 bytes"),

@@ -32,7 +32,7 @@ def test_each_set_is_read_split_and_sampled_by_its_own_settings(robots, tiny, tm
     mix.append({"data_dir": str(tmp_path / "arm"), "weight": 3})
     settings = warp_settings("", tiny["stage_1.params.encoder_name"])
     settings |= {"dataset.data_dir": None, "dataset.mix": mix, "conditioning.type": "none", "policy.target": ""}
-    run = dreamloom.train("video", settings, tmp_path / "run", progress=False)
+    run = dreamloom.train("video-transformer", settings, tmp_path / "run", progress=False)
     replay = run.simulator.replay
     assert len(replay.spec.cameras) == 2 and replay.spec.action.width == 4
     held = [each["mix"]["set"] for each in EpisodeStore(run.path / "heldout").all_metadata()]
@@ -43,7 +43,7 @@ def test_each_set_is_read_split_and_sampled_by_its_own_settings(robots, tiny, tm
     assert str(robots) not in (tmp_path / "out/config.yaml").read_text()
     assert dreamloom.load(tmp_path / "out").make_env().observation_space.keys() == replay.spec.observations.keys()
     with pytest.raises(UserError, match=r"dataset\.mix"):
-        dreamloom.train("video", {"dataset.mix": mix[:1]}, run.path)
+        dreamloom.train("video-transformer", {"dataset.mix": mix[:1]}, run.path)
 
 
 @pytest.mark.parametrize(("version", "own"), [(2, (0.1, False, None)), (1, (0.5, True, 5))])
@@ -61,7 +61,7 @@ def test_a_store_or_a_missing_folder_in_a_mix_is_named(robots, tmp_path):
     for name, message in [("store", r"mix\[1\] is an episode store"), ("absent", "absent' is not a folder")]:
         mix = [{"data_dir": str(robots)}, {"data_dir": str(tmp_path / name)}]
         with pytest.raises(UserError, match=message):
-            dreamloom.train("video", {"dataset.mix": mix}, tmp_path / "run")
+            dreamloom.train("video-transformer", {"dataset.mix": mix}, tmp_path / "run")
 
 
 @pytest.mark.parametrize("strict", [(True, False), (False, True)])
@@ -85,5 +85,7 @@ def test_fine_tuning_starts_from_the_runs_model(robots, tiny, tmp_path):
     settings = warp_settings(write_robots(tmp_path / "new", episodes=4, length=6), encoder)
     del settings["stage_2.params"]
     settings |= {"stage_2.ckpt": str(first.path), "training.scheduler": {"base_lr": 1e-8, "final_lr": 1e-8}}
-    tuned = dreamloom.train("video", settings | {"training.global_seed": 5}, tmp_path / "tuned", progress=False)
+    tuned = dreamloom.train(
+        "video-transformer", settings | {"training.global_seed": 5}, tmp_path / "tuned", progress=False
+    )
     torch.testing.assert_close(list(tuned.world_model.parameters()), list(first.world_model.parameters()))

@@ -52,7 +52,7 @@ def test_the_largest_score_wins_and_a_slider_can_select_each_class():
 
 @pytest.mark.slow
 def test_a_run_simulates_acts_and_exports_with_mixed_actions(tmp_path):
-    run = train_tiny(tmp_path, BRIEF, "control", env=lambda: toys.Sampled(spaces.Box(0, 1, (2,)), MIXED))
+    run = train_tiny(tmp_path, BRIEF, "control-imagination", env=lambda: toys.Sampled(spaces.Box(0, 1, (2,)), MIXED))
     env, copies = run.make_env(), run.make_vector_env(3)
     check_env(env)
     copies.reset(seed=0)

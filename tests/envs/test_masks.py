@@ -111,7 +111,7 @@ def test_a_mask_that_does_not_fit_is_refused(source, vector):
 @pytest.mark.parametrize("settings", [{}, {"agent.model_free": True}, {"eval.actor": "planner"}])
 def test_the_other_agents_take_only_allowed_actions(tmp_path, settings):
     small = {"planner": {"samples": 8, "elites": 2, "horizon": 2}, "env.id": "toys:Turnstile-v0"}
-    assert final_scores(train_tiny(tmp_path, BRIEF | small | settings, "control"))["returns"] == [5, 5]
+    assert final_scores(train_tiny(tmp_path, BRIEF | small | settings, "control-imagination"))["returns"] == [5, 5]
 
 
 def test_a_run_obeys_and_stores_the_mask_and_its_simulator_returns_it_in_info(tmp_path):

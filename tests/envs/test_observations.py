@@ -141,7 +141,7 @@ gym.register("Robot-v0", Robot)
 
 def test_a_run_stores_and_simulates_what_was_observed_and_logs_how(tmp_path, caplog):
     with caplog.at_level(logging.INFO):
-        run = train_tiny(tmp_path, BRIEF, "control", env=Robot)
+        run = train_tiny(tmp_path, BRIEF, "control-imagination", env=Robot)
     episode = stored_episodes(tmp_path)[0][0]
     assert len(np.unique(episode["observation/depth"][0])) == 256
     assert episode["observation/frames.1"][2].max() == 3 and episode["observation/goal"][0, 1] == np.float32(0.7)
@@ -163,9 +163,9 @@ def test_a_run_and_a_store_keep_the_reading_that_they_were_made_with(tmp_path, m
     with monkeypatch.context() as patch:
         patch.setattr("dreamloom.envs.codecs.observation_codecs", first_release)
         patch.setattr("dreamloom.envs.codecs.stacked_frames", lambda space: {})
-        train_tiny(tmp_path / "run", settings, "control")
+        train_tiny(tmp_path / "run", settings, "control-imagination")
         record(*recording)
-    run = train_tiny(tmp_path / "run", settings | {"env.steps": 80}, "control")
+    run = train_tiny(tmp_path / "run", settings | {"env.steps": 80}, "control-imagination")
     record(*recording)
     assert "'depth' keeps the form of the stored episodes" in caplog.text
     for store in (EpisodeStore(run.path / "episodes"), EpisodeStore(tmp_path / "data")):
@@ -215,8 +215,8 @@ def test_a_run_resumes_after_its_worker_is_killed(tmp_path, monkeypatch):
     monkeypatch.setattr(WorkerEnv, "step", killing)
     settings = BRIEF | {"env.id": "CartPole-v1", "eval.kind": "static"}
     with pytest.raises(UserError, match=r"worker 1 \(process \d+\) was killed by SIGKILL"):
-        train_tiny(tmp_path, settings | {"env.parallel": True}, "control")
-    train_tiny(tmp_path, settings | {"env.parallel": False}, "control")
+        train_tiny(tmp_path, settings | {"env.parallel": True}, "control-imagination")
+    train_tiny(tmp_path, settings | {"env.parallel": False}, "control-imagination")
     assert EpisodeStore(tmp_path / "episodes").transitions == 60
 
 

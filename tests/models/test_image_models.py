@@ -4,13 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 import yaml
+from helpers import Crash
 
-from dreamloom.api import models_of_runs
+from dreamloom.api import _models_of_runs
 from dreamloom.config.layers import parse_overrides
-from dreamloom.images.job import ImageJob
+from dreamloom.config.resolve import ConfigLayers
+from dreamloom.images.train import train_images
 from dreamloom.models.rae.decoder import VitDecoder
 from dreamloom.nn.transformer import rms_norm
-from dreamloom.training.job import Request
+from dreamloom.training.run_folder import RunFolder
 
 
 def test_overlapping_patches_fade_into_each_other_and_stay_in_place():
@@ -23,13 +25,18 @@ def test_overlapping_patches_fade_into_each_other_and_stay_in_place():
     torch.testing.assert_close(decoder.assemble(patches.permute(0, 2, 3, 4, 5, 1).reshape(1, 4, -1)), image)
 
 
-def test_only_a_new_decoder_takes_the_recipes_overlap(tiny, tmp_path):
+def test_only_a_new_decoder_takes_the_recipes_overlap(tiny, tmp_path, monkeypatch):
     def overlap(changes):
-        layer = parse_overrides(tiny | changes)
-        inherited = models_of_runs({"recipe": "rae"} | layer, True)
-        request = Request(tmp_path / "run", {"recipe": "rae"}, layer, False, None, inherited, None, True, None, None)
-        return ImageJob(request).config.stage_1.params["decoder_overlap"]
+        origin = _models_of_runs(layer := parse_overrides(tiny | changes), True)
+        layers = ConfigLayers({"recipe": "rae"}, layer, origin=origin)
+        with pytest.raises(Crash) as stop:
+            train_images(layers, RunFolder(tmp_path / "run", None), None)
+        return stop.value.args[0].stage_1.params["decoder_overlap"]
 
+    def stop(config, info):
+        raise Crash(config)
+
+    monkeypatch.setattr("dreamloom.images.train.build_models", stop)
     assert overlap({}) == 0.25
     assert overlap({"stage_1.params.pretrained_decoder_path": "decoder.pt"}) == 0
     for params in ({}, {"decoder_overlap": 0.5}):

@@ -1,7 +1,6 @@
 """The joint world model, and how the replay buffer feeds it."""
 
 import copy
-import inspect
 
 import numpy as np
 import pytest
@@ -12,8 +11,6 @@ from gymnasium import spaces
 from helpers import final_scores, train_joint
 
 import dreamloom
-from dreamloom.agents.policies.soft_actor_critic import SoftActorCritic
-from dreamloom.config.defaults import SUCCESSIONS
 from dreamloom.core.interfaces import WorldModel
 from dreamloom.data import cache
 from dreamloom.models.joint.camera import shifted
@@ -153,29 +150,6 @@ def test_the_row_cache_equals_the_store_on_both_sides_of_its_limit(cue, monkeypa
     cached = cache.RowCache(store)
     for rows in ([1, 1], [[3, 0], [29, 30]], [40, 41], range(store.rows)):
         np.testing.assert_array_equal(cached.read(name, np.array(rows)), store.read(name, np.array(rows)))
-
-
-@pytest.mark.parametrize(
-    ("asked", "key"),
-    [
-        ({"env": {"id": "A"}, "agent": {"horizon": 3}, "policy": {"params": {"width": 8}}}, None),
-        ({"policy": {"params": {"core": "lstm"}}}, "policy.params.core"),
-        ({"with_cameras": {"stage_1": {"params": {"sprites": 2}}}}, "stage_1.params.sprites"),
-        ({"stage_2": {"target": "mine.Model"}}, "stage_2.target"),
-        ({"stage_2": {"target": "joint", "ckpt": "weights.safetensors"}}, None),
-        ({"dataset": {"data_dir": "episodes"}}, "dataset.data_dir"),
-        ({"agent": {"model_free": True}}, "agent.model_free"),
-        ({"agent": {"model_free": False}}, None),
-    ],
-)
-def test_only_a_key_of_the_imagination_agent_selects_its_defaults(asked, key):
-    assert SUCCESSIONS["control"].earlier_key(asked) == key
-
-
-def test_the_listed_params_are_those_of_the_classes():
-    for section, cls in (("stage_2", JointWorldModel), ("policy", SoftActorCritic)):
-        found = [name for name, each in inspect.signature(cls).parameters.items() if each.default is not each.empty]
-        assert list(SUCCESSIONS["control"].params[section]) == found
 
 
 def test_the_planner_and_the_speed_benchmark_use_it(cue):

@@ -156,7 +156,7 @@ def test_what_is_no_screen_of_objects_is_named(caplog, tmp_path):
     assert "Nothing on the screen" in caplog.text and not still.encode({"screen": clips(1)[0][0]})[:, :-1].any()
     for overrides, message in ((["env.id=CartPole-v1"], "one picture"), (["stage_1.target=small"], "target=mlp")):
         with pytest.raises(UserError, match=message):
-            dreamloom.train("atari", overrides, tmp_path / "run")
+            dreamloom.train("atari-objects", overrides, tmp_path / "run")
 
 
 def test_a_hidden_object_keeps_its_place_and_neighbours_know_their_offsets():
@@ -184,7 +184,7 @@ def test_a_random_bounce_is_sampled_and_not_averaged():
 
 
 def test_an_agent_learns_to_catch_and_its_export_agrees(tmp_path, caplog):
-    run = dreamloom.train("atari", CATCH, tmp_path / "run", progress=False)
+    run = dreamloom.train("atari-objects", CATCH, tmp_path / "run", progress=False)
     scores = final_scores(run)
     assert scores["return_mean"] > 7 > 3 * scores["random_return_mean"] and scores["psnr"] > scores["psnr_repeat_last"]
     assert len(metrics(run.path, "stage/calibrate")) == 2

@@ -1,7 +1,5 @@
 """The warp model, which is the default of the recipe `video`."""
 
-import inspect
-
 import numpy as np
 import onnxruntime
 import pytest
@@ -18,11 +16,7 @@ from dreamloom import UserError
 from dreamloom.agents.evaluation.prediction import _moving_error
 from dreamloom.cli.export import export
 from dreamloom.cli.record import record
-from dreamloom.config.defaults import SUCCESSIONS
-from dreamloom.config.layers import parse_overrides
-from dreamloom.config.resolve import resolve
 from dreamloom.core.batched import real_key
-from dreamloom.models.warp.model import WarpWorldModel
 from dreamloom.models.warp.renderer import Augmentation, optical_flow
 from dreamloom.nn.pixels import scaled, shrunk, warp
 
@@ -76,27 +70,6 @@ def test_the_moving_error_covers_only_real_pixels_that_changed():
     start, real = torch.zeros(1, 1, 1, 4, 1), torch.tensor([True, True, True, False]).view(1, 1, 1, 4, 1)
     truth = torch.tensor([0.05, 0.4, 0.8, 1.0]).view_as(start)
     assert _moving_error(start, truth, real, start).item() == pytest.approx(0.6 * 255)
-
-
-@pytest.mark.parametrize(
-    ("overrides", "target"),
-    [
-        ({}, "warp"),
-        ({"stage_2.params.width": 8, "training.epochs": 1}, "warp"),
-        ({"stage_1.target": "small"}, "video_transformer"),
-        ({"stage_2.params.hidden_size": [32, 32]}, "video_transformer"),
-        ({"sampler.num_steps": 4}, "video_transformer"),
-        ({"agent.autoencoder_updates": 5}, "video_transformer"),
-    ],
-)
-def test_a_key_of_the_transformer_selects_it(overrides, target):
-    config = resolve({"recipe": "video", "dataset": {"data_dir": "videos"}}, parse_overrides(overrides), smoke=False)
-    assert (config.stage_2.target, config.training.image_size) == (target, 128 if target == "warp" else 70)
-
-
-def test_the_succession_lists_the_models_params():
-    defaults = inspect.signature(WarpWorldModel).parameters.values()
-    assert SUCCESSIONS["video"].params["stage_2"] == tuple(p.name for p in defaults if p.default is not p.empty)
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from dreamloom.config.schema import OptimizerConfig, SchedulerConfig, TrainingCo
 from dreamloom.core.devices import choose_precision
 from dreamloom.training.checkpoints import Checkpoints
 from dreamloom.training.learner import Objective
+from dreamloom.training.logs import MetricsLog
 from dreamloom.training.loop import Interrupted, Loop
 from dreamloom.training.optim import Ema, make_schedule
 
@@ -32,7 +33,7 @@ def error(model, batch):
 def fit(path, updates=4, loss=error, **settings):
     """Regression on DATA, taken in order."""
     config, model, rows = TrainingConfig(device="cpu", **settings), line(), iter(DATA)
-    loop = Loop(config, path, Checkpoints(path / "checkpoints"))
+    loop = Loop(config, MetricsLog(path), Checkpoints(path / "checkpoints"))
 
     def batch(size):
         return torch.stack([next(rows) for _ in range(size)])
@@ -135,7 +136,7 @@ def test_a_child_can_have_its_own_ema_decay():
 
 class TestCheckpoints:
     def test_nested_state_returns_and_old_files_go(self, tmp_path):
-        checkpoints = Checkpoints(tmp_path, keep=2)
+        checkpoints = Checkpoints(tmp_path)
         for step in range(4):
             checkpoints.save({"step": step, "deep": [{"t": torch.eye(2).bfloat16(), "a": np.arange(3)}, None, "text"]})
         state = checkpoints.newest()
@@ -149,7 +150,7 @@ class TestCheckpoints:
 
     @pytest.mark.parametrize("damage", ["emptied", "cut", "altered"])
     def test_a_damaged_file_is_passed_over_and_pushes_no_whole_one_out(self, tmp_path, damage):
-        checkpoints = Checkpoints(tmp_path, keep=2)
+        checkpoints = Checkpoints(tmp_path)
         for step in range(2):
             checkpoints.save({"step": step, "weights": torch.ones(100)})
         path = checkpoints.paths()[-1]
@@ -176,7 +177,7 @@ def test_a_signal_saves_and_stops(tmp_path, monkeypatch, name):
     if not hasattr(signal, "SIGBREAK"):  # It exists on Windows only. Unhandled, its stand-in is ignored.
         monkeypatch.setattr(signal, "SIGBREAK", signal.SIGURG, raising=False)
     number, checkpoints = getattr(signal, name), Checkpoints(tmp_path / "checkpoints")
-    handler, loop = signal.getsignal(number), Loop(TrainingConfig(device="cpu"), tmp_path, checkpoints)
-    with pytest.raises(Interrupted), loop.saving_on_signals():
+    handler, loop = signal.getsignal(number), Loop(TrainingConfig(device="cpu"), MetricsLog(tmp_path), checkpoints)
+    with pytest.raises(Interrupted), loop.running(dict):
         signal.raise_signal(number)
     assert len(checkpoints.paths()) == 1 and signal.getsignal(number) == handler

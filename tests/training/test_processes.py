@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from clips import recording_settings, write_robots
-from helpers import SMALL_CONTROL, TINY, Crash, last_state, learned, metrics, train_tiny
+from helpers import ONLINE_KEYS, SMALL_CONTROL, TINY, Crash, last_state, learned, metrics, train_tiny
 from pictures import GENERATOR, train_images
 from talking import language_settings
 
@@ -114,9 +114,14 @@ def test_two_processes_match_one(tmp_path, tiny, language_model):
     facts = torchrun(
         tmp_path,
         {name: ("generate", each) for name, each in runs.items()}
-        | {"agent": ("control", SMALL_CONTROL | offline | {"eval.episodes": 1})}
-        | dict.fromkeys(("online", "resumed"), ("atari", TINY | ONLINE))
-        | {"video": ("video", recording_settings(robots, tiny["stage_1.params.encoder_name"]) | fsdp)}
+        | {
+            "agent": (
+                "control",
+                {k: v for k, v in SMALL_CONTROL.items() if k not in ONLINE_KEYS} | offline | {"eval.episodes": 1},
+            )
+        }
+        | dict.fromkeys(("online", "resumed"), ("atari-objects", TINY | ONLINE))
+        | {"video": ("video-transformer", recording_settings(robots, tiny["stage_1.params.encoder_name"]) | fsdp)}
         | {"language": ("memory", language_settings(language_model))},
     )
     train_images(tmp_path / "sharded", tiny, settings | {"training.fsdp": False})
@@ -155,7 +160,7 @@ def test_two_processes_match_one(tmp_path, tiny, language_model):
 @pytest.mark.parametrize(
     ("recipe", "out", "message"),
     [
-        ("atari", "run", "model-free agent learns as it plays"),
+        ("atari-objects", "run", "model-free agent learns as it plays"),
         ("generate", None, "Give --out"),
         ("generate", "run", "× 3 process"),
     ],

@@ -173,9 +173,9 @@ def test_overrides_apply_where_they_can_and_are_refused_by_name_where_not(whole,
     config = (run / "config.yaml").read_text()
     for override in ("stage_2.params.width=64", "env.id=toys:Counting-v0", "training.global_seed=5", "env.steps=160"):
         with pytest.raises(UserError, match=override.split("=")[0]):
-            dreamloom.train("atari", [override], run)
+            dreamloom.train("atari-objects", [override], run)
     assert (run / "config.yaml").read_text() == config
-    longer = dreamloom.train("atari", ["env.steps=280"], run, progress=False)
+    longer = dreamloom.train("atari-objects", ["env.steps=280"], run, progress=False)
     assert_same_run(longer.path, train_short(tmp_path / "long", {"env.steps": 280}).path)
 
 

@@ -43,6 +43,7 @@ class Agent:
     temperature: float = 1.0
     planner: Actor | None = None  # acts in place of the policy
     scene: State = field(default_factory=dict)  # the real environment's `Batch.scene`, as a batch of one
+    target: "Agent | None" = None  # in training, the agent made of EMA weights
 
     def __post_init__(self) -> None:
         self.autoencoder: Any = self.modules.get("autoencoder")

@@ -31,10 +31,17 @@ def replaced_keys(config: Config) -> tuple[str, ...]:
 class Collector:
     """Takes up to `budget` steps with random actions or with the agent, whose state it keeps between stages."""
 
-    def __init__(self, env: RealEnv, store: EpisodeStore, agent: Agent, budget: int) -> None:
+    def __init__(
+        self,
+        env: RealEnv,
+        store: EpisodeStore,
+        agent: Agent,
+        budget: int,
+        on_episode: Callable[[float, int], None] = lambda score, length: None,
+    ) -> None:
         self.agent, self.budget, self.num_envs = agent, budget, env.num_envs
         self.recorder = Recorder(store, env.num_envs)
-        self.on_episode: Callable[[float, int], None] = lambda score, length: None
+        self._on_episode = on_episode
         self.recent_scores: list[float] = []
         env.device = torch.device("cpu")  # Steps are recorded first and copied afterwards, so none is read back.
         self._env = ReplayableEnv(env)
@@ -79,7 +86,7 @@ class Collector:
             score, length = self._totals[:, row].tolist()
             self._totals[:, row] = 0
             self.recent_scores = [*self.recent_scores, score][-RECENT_EPISODES:]
-            self.on_episode(score, int(length))
+            self._on_episode(score, int(length))
         flags = self._upload({name: value for name, value in step._asdict().items() if isinstance(value, Tensor)})
         return step._replace(observation=self._observation, final=final, **flags)
 

@@ -13,12 +13,12 @@ import numpy as np
 from torch import Tensor
 
 from dreamloom.agents.agent import Agent
-from dreamloom.agents.building import build_agent
 from dreamloom.agents.context import RunContext
 from dreamloom.agents.controller import Controller, as_batch
 from dreamloom.agents.evaluation.evaluator import Evaluator
 from dreamloom.agents.evaluation.speed import bench
 from dreamloom.agents.gym_env import LearnedEnv
+from dreamloom.agents.models import build_agent
 from dreamloom.agents.simulator import Simulator
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import check_counts

@@ -1,5 +1,6 @@
 """Running an algorithm's stages, from wherever a run stands."""
 
+import dataclasses
 import logging
 import statistics
 import time
@@ -7,12 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from dreamloom.agents.agent import Agent
-from dreamloom.agents.algorithms.pooled import Pooled
+from dreamloom.agents.algorithms.base import Algorithm
 from dreamloom.agents.algorithms.schedule import Schedule, Stage, TrainerState
 from dreamloom.agents.collector import Collector
 from dreamloom.agents.context import RunContext
 from dreamloom.agents.evaluation.evaluator import Evaluator
 from dreamloom.agents.latents import LatentCacheWriter
+from dreamloom.config.registry import ALGORITHMS
 from dreamloom.config.schema import SECTIONS
 from dreamloom.config.updates import update_config
 from dreamloom.core.errors import UserError
@@ -20,10 +22,10 @@ from dreamloom.core.interfaces import ModelInfo
 from dreamloom.core.spec import Spec
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.real import RealEnv
-from dreamloom.models.registry import find_algorithm
 from dreamloom.report.formatting import number
 from dreamloom.report.progress import Pace, Progress
 from dreamloom.training.loop import Loop
+from dreamloom.training.optim import frozen_copy
 
 logger = logging.getLogger(__name__)
 
@@ -42,46 +44,46 @@ class AgentTrainer:
     """
 
     def __init__(self, ctx: RunContext, agent: Agent, env: RealEnv | None, loop: Loop, progress: Progress) -> None:
-        self.ctx, self.config, self.agent, self.loop, self.progress = ctx, ctx.config, agent, loop, progress
+        self.ctx, self.config, self.loop, self.progress = ctx, ctx.config, loop, progress
         self.store, self.online = EpisodeStore(ctx.path / "episodes"), not self.config.dataset.is_set
         if self.online:
             self.store.rewind(0)
         options = {
             key: getattr(self.config.agent, key) for key in ("clip_rewards", "recency", "early_share", "life_ends")
         }
+        # The learners keep these copies as their EMAs.
+        averages = {name: frozen_copy(module.to(loop.device)) for name, module in agent.modules.items()}
+        self.agent = agent = dataclasses.replace(agent, target=agent.with_modules(averages))
         self.latents = LatentCacheWriter(agent, self.store, loop.dist)
         self.replay = ctx.make_replay(self.store, agent, latent_cache=self.latents, **options)
-        self.algorithm = algorithm = find_algorithm(self.config)(self.config, agent, self.replay)
+        self.collector, self._unwritten_steps = None, 0
+        if env is not None:
+            behaviour = agent.with_modules(averages | {"policy": agent.policy})  # the online policy on EMA features
+            self.collector = Collector(env, self.store, behaviour, self.config.env.steps, self._log_episode)
+            loop.track("collector", self.collector)
+        self.algorithm: Algorithm = ALGORITHMS.build(
+            self.config, self.config, agent, self.replay, collector=self.collector
+        )
         self.learners = {
-            each.name: loop.add(each, update_config(self.config, SECTIONS.get(each.name, "policy")))
-            for each in algorithm.objectives()
+            each.name: loop.add(
+                each, update_config(self.config, SECTIONS.get(each.name, "policy")), self.algorithm.target_of(each)
+            )
+            for each in self.algorithm.objectives()
         }
         if missing := agent.modules.keys() - self.learners.keys():
             raise UserError(f"agent.algorithm has no objective named {', '.join(sorted(missing))}. Add one for each.")
-        algorithm.targets = {name: learner.ema.module for name, learner in self.learners.items()}
-        algorithm.target = agent.with_modules(algorithm.targets)
-        self.collector, self._unwritten_steps = None, 0
-        if env is not None:
-            behaviour = algorithm.target.with_modules({"policy": agent.policy})  # the online policy on EMA features
-            self.collector = algorithm.collector = Collector(env, self.store, behaviour, self.config.env.steps)
-            self.collector.on_episode = lambda score, length: self._log("episode", {"return": score, "length": length})
-            loop.track("collector", self.collector)
         info = agent.world_model.info if agent.world_model is not None else ModelInfo()
-        self.schedule, self.position = Schedule(algorithm.stages, info.update_seconds), TrainerState()
-        algorithm.position = self.position
+        self.schedule, self.position = Schedule(self.algorithm.stages, info.update_seconds), self.algorithm.position
         self._timer = (0, 0.0)  # the stage's counter and the time, when its pace was last recorded
         loop.track("position", self.position)
         loop.track("latents", self.latents)
-        if isinstance(algorithm, Pooled):
-            loop.track("algorithm", algorithm)
-        loop.describe = lambda: {"spec": ctx.spec.to_json(), "env_steps": self.steps}
-        loop.on_tick = self._show
+        loop.track("algorithm", self.algorithm)
 
     @property
     def steps(self) -> int:
         return self.collector.steps if self.collector else self.store.transitions + self._unwritten_steps
 
-    def resume(self, state: dict[str, Any]) -> None:
+    def _resume(self, state: dict[str, Any]) -> None:
         if self.ctx.spec != Spec.from_json(state["spec"]):
             raise UserError("The environment's spaces differ from those of the stored run. Train into a new --out.")
         if not self.online and self.steps != state["env_steps"]:
@@ -93,9 +95,12 @@ class AgentTrainer:
         self.loop.restore(state)
         self._sync_store()
 
-    def run(self) -> None:
+    def run(self, state: dict[str, Any] | None) -> None:
+        """Train to the end, from the checkpoint `state` if there is one."""
+        if state:
+            self._resume(state)
         position, unsaved = self.position, False
-        with self.loop.saving_on_signals():
+        with self.loop.running(lambda: {"spec": self.ctx.spec.to_json(), "env_steps": self.steps}, self._show):
             while stages := self.algorithm.stages(position.round, position.round_steps):
                 for stage in stages[position.stage :]:
                     if stage.amount or position.stage_start is not None:
@@ -211,6 +216,9 @@ class AgentTrainer:
 
     def _log(self, task: str, values: dict[str, float]) -> None:
         self.loop.log.write(task, self._clock(), values | {"seconds": self.loop.seconds})
+
+    def _log_episode(self, score: float, length: int) -> None:
+        self._log("episode", {"return": score, "length": length})
 
     def _restart_timer(self, stage: Stage) -> None:
         self._timer = (self._counter(stage), time.monotonic())

@@ -8,6 +8,7 @@ from typing import Any
 from dreamloom.agents.offline import READER_KEYS, Dataset, open_dataset
 from dreamloom.config.checks import check_settable
 from dreamloom.config.layers import Layer, Overrides, flatten, parse_overrides
+from dreamloom.config.registry import TASKS
 from dreamloom.config.resolve import resolve
 from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError
@@ -19,7 +20,6 @@ from dreamloom.datasets.recordings.importer import REPORT, import_episodes, read
 from dreamloom.datasets.recordings.recording import LONGEST_SIDE
 from dreamloom.datasets.recordings.scan import DatasetScan, NoRecordings
 from dreamloom.datasets.tables import SUFFIXES as TABLE_SUFFIXES
-from dreamloom.models.registry import TASKS
 from dreamloom.report.progress import Pace, Progress, showing
 from dreamloom.training.folders import IMPORT, writing
 

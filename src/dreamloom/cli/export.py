@@ -13,14 +13,13 @@ from dreamloom.agents.onnx import Exportable, Graph, ModelStep, PolicyStep, writ
 from dreamloom.agents.run import AgentRun
 from dreamloom.config.checks import matches
 from dreamloom.config.layers import flatten, to_yaml
+from dreamloom.config.registry import class_of
 from dreamloom.config.schema import BUILT_SECTIONS, SECTIONS, Config
 from dreamloom.config.sharing import LEFT_OUT, PRETRAINED, left_out, shareable
-from dreamloom.config.targets import find_class
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
 from dreamloom.core.imports import import_extra
 from dreamloom.core.seeds import seeded
-from dreamloom.models.registry import builtin
 from dreamloom.report.page import render
 from dreamloom.report.summary import Summary, is_public, read_scores, shareable_scores
 from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, write_checkpoint
@@ -116,7 +115,7 @@ def _checkpoint(run: StoredRun) -> dict[str, Any]:
 
 def _config(run: StoredRun) -> Config:
     targets = {name: getattr(run.config, name).target for name in BUILT_SECTIONS}
-    classes = {name: find_class(target, name, builtin(name), (object,)) for name, target in targets.items() if target}
+    classes = {name: class_of(run.config, name) for name, target in targets.items() if target}
     config = shareable(run.config, classes)
     config.training.device, config.eval.eval_model = "auto", False
     return config

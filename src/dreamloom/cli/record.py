@@ -57,9 +57,11 @@ def record(
         env.spaces.announce()
         env.seed = derive_seed(config.training.global_seed, "recording", store.chunks)
         agent = run.agent if run else Agent(store.spec, device, {})
-        collector, before = Collector(env, store, agent, config.env.steps), store.transitions
         scores: list[float] = []
-        collector.on_episode = lambda score, length: scores.append(score)
+        collector, before = (
+            Collector(env, store, agent, config.env.steps, lambda score, length: scores.append(score)),
+            store.transitions,
+        )
         pace = Pace(progress, "recording episodes" if episodes else "recording steps")
         goal = episodes or config.env.steps
         try:

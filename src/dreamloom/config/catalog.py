@@ -5,6 +5,7 @@ from pathlib import Path
 from dreamloom.core.errors import UserError, suggest
 
 FOLDER = Path(__file__).parent / "yaml"
+_FILES = dict(sorted((path.stem, path) for path in FOLDER.glob("*/*.yaml") if path.parent.name != "smoke"))
 IMAGE_RECIPES = ("rae", "generate")
 LANGUAGE_RECIPES = ("memory",)
 RECORDING_RECIPES = ("video", "video-transformer", "navigation", "clone")
@@ -12,12 +13,16 @@ RECORDING_RECIPES = ("video", "video-transformer", "navigation", "clone")
 
 def recipes() -> dict[str, str]:
     """Return each recipe's summary, the first line of its file, by name."""
-    paths = sorted(FOLDER.glob("*.yaml"), key=lambda path: path.stem)
-    return {path.stem: path.read_text(encoding="utf-8").splitlines()[0].lstrip("# ") for path in paths}
+    return {name: path.read_text(encoding="utf-8").splitlines()[0].lstrip("# ") for name, path in _FILES.items()}
 
 
 def recipe_path(name: str, smoke: bool = False) -> Path:
-    if name not in recipes():
-        advice = suggest(name, recipes()) or f" The recipes are: {', '.join(recipes())}."
+    if name not in _FILES:
+        advice = suggest(name, _FILES) or f" The recipes are: {', '.join(_FILES)}."
         raise UserError(f"There is no recipe '{name}'.{advice}")
-    return FOLDER / ("smoke" if smoke else "") / f"{name}.yaml"
+    return FOLDER / "smoke" / f"{name}.yaml" if smoke else _FILES[name]
+
+
+def product_of(recipe: str) -> str:
+    """Return the package that trains a recipe: "agents", "images" or "language"."""
+    return recipe_path(recipe).parent.name

@@ -13,7 +13,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dreamloom.config.nesting import MAX_BYTES, check_key, check_values, check_yaml
+from dreamloom.config.nesting import MAX_BYTES, MAX_DEPTH, MAX_VALUES, check_key, check_values, check_yaml
 from dreamloom.config.schema import BUILT_SECTIONS, FORMAT_VERSION, TRAINED_SECTIONS, Config
 from dreamloom.core.errors import UserError, check_version
 
@@ -33,10 +33,14 @@ def read_layer(path: Path) -> Layer:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         invisible = b"\t" in path.read_bytes() or "\N{NO-BREAK SPACE}".encode() in path.read_bytes()
         advice = " The file has tabs or no-break spaces: use plain spaces." if invisible else ""
-        raise UserError(f"{path} is not valid YAML{line}: {error.problem}.{advice}") from None
+        raise UserError(
+            f"{path} is not valid YAML{line}: {str(error.problem).partition('. See')[0].rstrip('.')}.{advice}"
+        ) from None
     except yaml.YAMLError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (OSError, OmegaConfBaseException, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise UserError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels.") from None
+    except (OSError, OmegaConfBaseException, ValueError) as error:
         raise UserError(f"{path} cannot be read as a config: {_first_line(error)}.") from None
     if not isinstance(layer, dict):
         raise UserError(f"{path} must hold a mapping of sections, such as 'env:' and 'training:'.")
@@ -104,8 +108,8 @@ def apply_layer(base: Layer, layer: Layer) -> Layer:
 def interpolate(layer: Layer) -> Layer:
     """Expand each `${...}`."""
     check_values(layer, "The config", interpolated=True)
-    if _is_plain(layer):  # OmegaConf would take a tenth of a second to return the same values.
-        return escape(layer)  # Nothing needs escaping, so this is a copy.
+    if "${" not in repr(layer):  # OmegaConf would take a tenth of a second to return the same values.
+        return copy.deepcopy(layer)
     try:
         return cast(Layer, OmegaConf.to_container(OmegaConf.create(layer), resolve=True))
     except OmegaConfBaseException as error:
@@ -135,42 +139,47 @@ def flatten(layer: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def changed_keys(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:
-    old, new = (dict(flatten(dataclasses.asdict(config))) for config in (before, after))
+    old, new = (dict(flatten(as_layer(config))) for config in (before, after))
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
+def as_layer(config: Config) -> Layer:
+    """Return the config's keys as users write them, with the algorithm's parameters directly under `agent`."""
+    layer = dataclasses.asdict(config)
+    layer["agent"] |= layer["agent"].pop("params")
+    return layer
+
+
 def to_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(dataclasses.asdict(config))
+    return OmegaConf.to_yaml(as_layer(config))
 
 
 @functools.lru_cache(maxsize=16)
 def _parse_yaml(text: bytes) -> Any:
     """Parse a config. It is cached, since resuming, loading and reporting all read a run's config."""
-    return OmegaConf.to_container(OmegaConf.load(io.BytesIO(text)))
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether a value holds only JSON's types, and no text that OmegaConf treats specially."""
-    if type(value) is dict:
-        return all(type(key) is str and _is_plain(item) for key, item in value.items())
-    if type(value) is list:
-        return all(map(_is_plain, value))
-    if type(value) is str:
-        return "${" not in value and "???" not in value
-    return value is None or type(value) in (bool, int, float)
+    return OmegaConf.to_container(OmegaConf.load(io.BytesIO(text), max_yaml_expanded_nodes=MAX_VALUES))
 
 
 def _nest(values: Mapping[str, Any], source: str) -> Layer:
-    """Turn dotted keys at the top into sections, and paths into text."""
+    """Turn dotted keys at the top into sections, and values into plain ones."""
     check_values(values, source)
     layer: Layer = {}
     for key, value in values.items():
         check_key(str(key), source)
-        value = str(value) if isinstance(value, Path) else value
+        value = as_plain(value)
         for part in reversed(str(key).split(".")):
             value = {part: value}
         layer = merge(layer, value)
     return layer
+
+
+def as_plain(value: Any) -> Any:
+    """Convert paths, tuples and NumPy's values, at any depth, to what YAML holds."""
+    if isinstance(value, Mapping):
+        return {key: as_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(as_plain, value))
+    return str(value) if isinstance(value, Path) else value.tolist() if hasattr(value, "tolist") else value
 
 
 def _name_in(section: object) -> object:

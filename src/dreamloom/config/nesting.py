@@ -1,8 +1,7 @@
 """Limits on how deep and how large a config is, checked before anything recurses through it or expands it."""
 
-import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
@@ -14,29 +13,13 @@ REFERENCE = re.compile(r"\$\{\s*(?:oc\.(?:select|dict\.\w+)\s*:\s*)?['\"]?(\.*)(
 
 
 def check_yaml(text: bytes | str, source: str) -> None:
-    """Check YAML from its parser's events, counting each alias as the node that it repeats."""
+    """Check a text's size and depth before libyaml recurses through it. OmegaConf limits what aliases expand to."""
     if len(text) > MAX_BYTES:
         raise UserError(f"{source} is larger than the limit of {MAX_BYTES:,} bytes for a config.")
-    anchors: dict[str, tuple[int, int]] = {}  # the number of values in each anchored node, and its height
-    open_nodes: list[tuple[str | None, int]] = []  # each one's anchor, and the count where it began
-    deepest, count = [0], 0  # the greatest depth within each open node, after that of the whole text
-    for event in _events(text, source):
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_nodes.append((event.anchor, count))
-            deepest.append(len(open_nodes))
-            count += 1
-            if event.anchor:  # An alias inside its own node nests without end.
-                anchors[event.anchor] = (0, MAX_DEPTH + 1)
-        elif isinstance(event, yaml.CollectionEndEvent):
-            (anchor, start), depth = open_nodes.pop(), deepest.pop()
-            deepest[-1] = max(deepest[-1], depth)
-            if anchor:
-                anchors[anchor] = (count - start, depth - len(open_nodes))
-        elif isinstance(event, yaml.NodeEvent):
-            values, height = anchors.get(event.anchor or "", (1, 0)) if isinstance(event, yaml.AliasEvent) else (1, 0)
-            height += _reference_depth(getattr(event, "value", ""))
-            count, deepest[-1] = count + values, max(deepest[-1], len(open_nodes) + height)
-        _check(deepest[-1], count, source)
+    depth = 0
+    for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        _check(depth, 0, source)
 
 
 def check_key(key: str, source: str) -> None:
@@ -58,20 +41,6 @@ def check_values(layer: Mapping[str, Any], source: str, interpolated: bool = Fal
                 target = (*(path[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", key))
                 if key:
                     waiting.append((_find(layer, target), target, depth + 1))
-
-
-def _events(text: bytes | str, source: str) -> Iterator[Any]:
-    try:
-        yield from yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except yaml.MarkedYAMLError as error:
-        if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may reach its own limit first.
-            _check(MAX_DEPTH + 1, 0, source)
-        raise
-
-
-def _reference_depth(text: str) -> int:
-    """Return how deeply `${...}` are nested in a scalar."""
-    return max(itertools.accumulate(-1 if mark == "}" else 1 for mark in re.findall(r"\$\{|\}", text)), default=0)
 
 
 def _children(value: Any) -> dict[str, Any]:

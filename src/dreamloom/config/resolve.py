@@ -1,23 +1,38 @@
 """Resolving a recipe, a file, overrides and a stored run into one checked config."""
 
-import copy
 import dataclasses
 import functools
 import json
-import operator
+import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from dreamloom.config.catalog import recipe_path, recipes
-from dreamloom.config.checks import checked
-from dreamloom.config.defaults import SUCCESSIONS
-from dreamloom.config.layers import DEFAULTS, Layer, apply_layer, escape, interpolate, merge, read_layer, section_of
+from dreamloom.config.checks import checked, matches
+from dreamloom.config.layers import (
+    DEFAULTS,
+    Layer,
+    apply_layer,
+    as_layer,
+    escape,
+    flatten,
+    interpolate,
+    merge,
+    read_layer,
+    section_of,
+)
 from dreamloom.config.raev2.translate import is_raev2, translate
 from dreamloom.config.schema import MODEL_SECTIONS, Config
-from dreamloom.core.errors import UserError
+from dreamloom.config.typed import structure
+from dreamloom.config.updates import set_peak_rates
+from dreamloom.core.errors import UserError, suggest
+
+logger = logging.getLogger(__name__)
 
 ORIGIN = {"env": ("id", "kwargs", "keys", "pixels", "action_repeat", "atari_protocol"), "training": ("image_size",)}
 TRAITS = ("with_cameras", "without_cameras", "model_free", "offline", "with_rewards", "new_decoder")
+MUON_KEYS = ("momentum", "nesterov", "adamw_lr", "ns_coefficients_preset")
 
 
 def read_request(recipe: str | Path, trains: bool = True) -> Layer:
@@ -34,68 +49,158 @@ def read_request(recipe: str | Path, trains: bool = True) -> Layer:
     return layer
 
 
-def resolve(
-    request: Layer,
-    overrides: Layer,
-    smoke: bool,
-    stored: Config | None = None,
-    traits: Sequence[str] = (),
-    origin: Layer | None = None,
-) -> Config:
-    """Merge, with later layers winning: the packaged recipe or the stored run, the data set's recording settings,
-    the user's file, the smoke sizes, the overrides. Each layer's sections named in `traits` override its other keys.
+@dataclasses.dataclass(frozen=True)
+class ConfigLayers:
+    """The layers of a config. Later ones win: the packaged recipe or the `stored` run, the `origin`, the user's
+    `file`, the smoke sizes, the `overrides`. Each layer's sections named in `traits` override its other keys.
     """
-    name = str(overrides.get("recipe", request["recipe"]))
-    if succession := SUCCESSIONS.get(name):
-        if stored:
-            key, present = next(iter(succession.targets.items()))
-            earlier = operator.attrgetter(key)(stored) != present
-        else:
-            earlier = bool(succession.earlier_key(merge(merge(origin or {}, request), overrides)))
-            earlier |= name == "video" and "without_cameras" in traits
-        name = succession.earlier if earlier else name
-    packaged = copy.deepcopy(_packaged(name))
-    first = packaged[0]
-    if overrides.get("inherit", request.get("inherit")) is False:
-        packaged = [{section: {"target": first[section]["target"]} for section in MODEL_SECTIONS if section in first}]
-    packaged.append(_defaults_of(request, origin or {}, overrides))
-    request = {key: value for key, value in request.items() if key != DEFAULTS}
-    layers = [*([escape(dataclasses.asdict(stored))] if stored else packaged), escape(origin or {}), request, overrides]
-    # A stored smoke run has its sizes already, with any overrides on top. Only a file could undo them.
-    if len(request) > 1 if stored and stored.smoke else smoke or overrides.get("smoke") is True:
-        sizes = read_layer(recipe_path(first["recipe"], smoke=True))
-        for set_name, dataset in section_of(section_of(request, "eval"), "datasets").items():
-            if isinstance(dataset, dict) and dataset.get("num_samples"):  # It would replace the smoke size.
-                sizes = merge(sizes, {"eval": {"datasets": {set_name: {"num_samples": None}}}})
-        layers.insert(-1, sizes)
-    merged: Layer = {}
-    for layer in layers:
-        merged = apply_layer(merged, {key: value for key, value in layer.items() if key not in TRAITS})
-        for trait in traits:
-            if not isinstance(layer.get(trait, {}), dict):
-                raise UserError(f"{trait} must hold sections, such as 'agent:'.")
-            merged = apply_layer(merged, layer.get(trait, {}))
-    return checked(interpolate(merged))
+
+    file: Layer
+    overrides: Layer = dataclasses.field(default_factory=dict)
+    smoke: bool = False
+    stored: Config | None = None
+    origin: Layer = dataclasses.field(default_factory=dict)  # what the data and the runs named by `ckpt` supply
+    traits: Sequence[str] = ()
+
+    @property
+    def asked(self) -> Layer:
+        """The keys that the user set."""
+        return merge(self.file, self.overrides)
+
+    @property
+    def recipe(self) -> str:
+
+        return str(self.asked["recipe"])
+
+    def for_data(self, traits: Sequence[str] = (), origin: Layer | None = None) -> "ConfigLayers":
+        """Return these layers with the defaults that depend on the data."""
+        return dataclasses.replace(self, traits=traits, origin=merge(self.origin, origin or {}))
+
+    def peek(self, *sections: str) -> Config:
+        """Return only these sections, to open the data with. The other defaults depend on what is found there."""
+        merged = interpolate(self._merged(self.file, self.overrides))
+        return structure(Config, {name: merged[name] for name in ("recipe", *sections) if name in merged})
+
+    def resolve(self) -> Config:
+        config = checked(interpolate(self._merged(self.file, self.overrides)))
+        own = [self.overrides] if self._is_record else [self.file, self.overrides]
+        set_peak_rates(config, [each for layer in own for each in self._with_traits(layer)])
+        return config
+
+    def refuse_unused(self, config: Config, patterns: Sequence[str]) -> None:
+        """Refuse the keys that the user changes although the run does not read them. "!" marks an exception."""
+        values = dict(flatten(as_layer(config)))
+        patterns = [*patterns, "*optimizer.ns_use_kernels"]
+        if "gmuon" not in values.values():
+            patterns += [f"*optimizer.{key}" for key in MUON_KEYS]
+        plain = {"recipe": self.file["recipe"]}
+        below, with_file, above = (
+            dict(flatten(merge(as_layer(Config()), self._merged(*layers))))
+            for layers in ((plain, {}), (self.file, {}), (self.file, self.overrides))
+        )
+        unused = [key for key, value in above.items() if value != below.get(key) and matches(key, patterns)]
+        if recorded := [key for key in unused if self._is_record and above[key] == with_file.get(key)]:
+            logger.warning("The recipe '%s' does not use %s.", config.recipe, ", ".join(recorded))
+        if refused := [key for key in unused if key not in recorded]:
+            advice = name_recipe_with(refused[0], near=config.recipe) or suggest(refused[0], values.keys() - unused)
+            keys = ", ".join(refused)
+            raise UserError(
+                f"With these settings, the recipe '{config.recipe}' does not use {keys}. Drop that.{advice}"
+            )
+
+    @property
+    def _is_record(self) -> bool:
+        """Whether the file is RAEv2's or a run's config.yaml. Both list keys that need not have an effect."""
+        return DEFAULTS in self.file or "format_version" in self.file
+
+    def _with_traits(self, layer: Layer) -> list[Layer]:
+        if wrong := [trait for trait in self.traits if not isinstance(layer.get(trait, {}), dict)]:
+            raise UserError(f"{wrong[0]} must hold sections, such as 'agent:'.")
+        own = {key: value for key, value in layer.items() if key not in (*TRAITS, DEFAULTS)}
+        return [own, *(layer.get(trait, {}) for trait in self.traits)]
+
+    def _merged(self, file: Layer, overrides: Layer) -> Layer:
+        packaged = self._packaged()
+        sizes = read_layer(recipe_path(packaged[0]["recipe"], smoke=True))
+        if self.asked.get("inherit") is False:
+            classes = (*((name, "target") for name in MODEL_SECTIONS), ("agent", "algorithm"))
+            first = packaged[0]
+            packaged = [{name: {key: first[name][key]} for name, key in classes if key in first.get(name, ())}]
+        layers = [escape(as_layer(self.stored))] if self.stored else [*packaged, self._translated_defaults()]
+        layers += [escape(self.origin), file]
+        # A stored smoke run has its sizes already, with any overrides on top. Only a file could undo them.
+        if len(self.file) > 1 if self.stored and self.stored.smoke else self.smoke or self.overrides.get("smoke"):
+            for name, dataset in section_of(section_of(file, "eval"), "datasets").items():
+                if isinstance(dataset, dict) and dataset.get("num_samples"):  # It would replace the smoke size.
+                    sizes = merge(sizes, {"eval": {"datasets": {name: {"num_samples": None}}}})
+            layers.append(sizes)
+        merged = functools.reduce(
+            apply_layer, (each for layer in [*layers, overrides] for each in self._with_traits(layer)), {}
+        )
+        return merged | {"recipe": self.recipe}
+
+    def _packaged(self) -> list[Layer]:
+        """Return the recipe's layers, or those of the recipe to which one of its trait sections refers.
+
+        That happens if the trait applies and the user names none of the recipe's own models, or if the weights that
+        training starts from are of the other recipe's models.
+        """
+        own = _chain(self.recipe)
+        weights = _targets(as_layer(self.stored) if self.stored else self.origin)
+        for trait in TRAITS:
+            if name := section_of(own[-1], trait).get("recipe"):
+                ours, theirs = _targets(own[0]), _targets(_chain(name)[0])
+                named = (weights | _targets(self.asked)) & (ours - theirs)
+                if not named and (trait in self.traits or weights & (theirs - ours)):
+                    return _chain(name)
+        return own
+
+    def _translated_defaults(self) -> Layer:
+        """Return an RAEv2 file's defaults, except for a model that comes from a run or is given another target."""
+        defaults = dict(self.file.get(DEFAULTS, {}))
+        for name in defaults.keys() & MODEL_SECTIONS:
+            if name in self.origin or section_of(self.overrides, name).get("target") not in (
+                None,
+                defaults[name]["target"],
+            ):
+                del defaults[name]
+        return defaults
 
 
-def _defaults_of(request: Layer, origin: Layer, overrides: Layer) -> Layer:
-    """Return a translated file's defaults, except for a model that comes from a run or is given another target."""
-    defaults = dict(request.get(DEFAULTS, {}))
-    for name in defaults.keys() & MODEL_SECTIONS:
-        if name in origin or section_of(overrides, name).get("target") not in (None, defaults[name]["target"]):
-            del defaults[name]
-    return defaults
+def resolve(file: Layer, overrides: Layer, smoke: bool = False) -> Config:
+    """Return a config whose defaults depend on no data."""
+    return ConfigLayers(file, overrides, smoke).resolve()
+
+
+def name_recipe_with(key: str, *values: Any, near: str) -> str:
+    """Return a sentence that names a packaged recipe which sets `key`, to one of `values` if any are given.
+
+    Recipes are tried from the name most like `near`. The sentence is empty if there is none.
+    """
+    for name in sorted(
+        recipes().keys() - {near}, key=lambda name: (name.split("-")[0] != near.split("-")[0], "-" not in name, name)
+    ):
+        stated = dict(flatten(functools.reduce(merge, _chain(name))))
+        if not values and f"{key.partition('.')[0]}.target" in stated:
+            stated[key] = stated[f"{key.partition('.')[0]}.target"] or None
+        if stated.get(key) in values if values else stated.get(key) is not None:
+            return f" The recipe '{name}' has it."
+    return ""
+
+
+def _targets(layer: Layer) -> set[tuple[str, str]]:
+    return {(name, str(target)) for name in MODEL_SECTIONS if (target := section_of(layer, name).get("target"))}
 
 
 @functools.cache
-def _packaged(name: str) -> list[Layer]:
+def _chain(name: str) -> list[Layer]:
     """Return a packaged recipe's layer, after those of the recipes that it builds on."""
     layer = read_layer(recipe_path(name))
-    return [layer] if layer["recipe"] == name else [*_packaged(layer["recipe"]), layer]
+    return [layer] if layer["recipe"] == name else [*_chain(layer["recipe"]), layer]
 
 
 def origin_of(config: Config) -> Layer:
-    return json.loads(json.dumps(only_origin(dataclasses.asdict(config))))
+    return json.loads(json.dumps(only_origin(as_layer(config))))
 
 
 def only_origin(layer: Layer) -> Layer:

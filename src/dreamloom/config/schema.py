@@ -1,7 +1,10 @@
 """Every config key with its type and default. docs/config.md says what each one means."""
 
-from dataclasses import FrozenInstanceError, dataclass, field
+from collections.abc import Mapping
+from dataclasses import FrozenInstanceError, dataclass, field, fields
 from typing import Annotated, Any, Literal
+
+import pydantic
 
 from dreamloom.config.typed import (
     MAX_LENGTH,
@@ -16,9 +19,11 @@ from dreamloom.config.typed import (
     Natural,
     Positive,
     Samples,
+    Share,
     Steps,
     Updates,
     Weight,
+    check_section,
 )
 
 Seed = Annotated[int, Bounds("between 0 and 4294967295", 0, 2**32 - 1)]
@@ -35,7 +40,17 @@ SECTIONS = {"autoencoder": "stage_1", "world_model": "stage_2", "generator": "st
 
 
 class Section:
-    """A part of the config. A job freezes its config once it is resolved, so that building cannot change it."""
+    """A part of the config. A resolved config is frozen, so that building the models cannot change it."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _check(cls, values: object) -> Mapping[str, Any]:
+        return check_section(cls, cls._prepare(values) if isinstance(values, dict) else values)
+
+    @classmethod
+    def _prepare(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Return the keys that were stated, as the section's fields."""
+        return values
 
     def __setattr__(self, name: str, value: object) -> None:
         if "_frozen" in vars(self):
@@ -139,7 +154,7 @@ class MiscConfig(Section):
 class TransportConfig(Section):
     prediction: Literal["x", "velocity"] = "x"
     time_dist_type: str = "logit-normal_0_1"
-    t_eps: Annotated[float, Bounds("above 0 and at most 1", 1e-9, 1)] = 0.05
+    t_eps: Share = 0.05
     pure_noise_share: Fraction = 0.0
 
 
@@ -337,46 +352,49 @@ class EnvConfig(Section):
     read_as: dict[str, Any] = field(default_factory=dict)
     pixels: bool = False
     parallel: bool = False
+    autoreset: Literal["next_step", "same_step", "disabled"] | None = None
 
 
 @dataclass
 class AgentConfig(Section):
+    """The rounds and the replay, which all algorithms share. Any other key is a parameter of the algorithm."""
+
     algorithm: str | None = None
     model_free: bool = False
     warmup_steps: LargeCount = 1000
     warmup_hold: Annotated[float, Bounds("at least 1", 1)] = 1.0
     longest_hold: LargeCount | None = None
+    reward_ends_hold: bool = False
     round_steps: LargeCount = 1000
     autoencoder_updates: Updates = 1000
     refit_rounds: list[LargeCount] = field(default_factory=list)
     refit_updates: Updates = 500
     world_model_updates: Updates = 500
+    policy_updates: Updates = 100
     catch_up: Count = 3
     recency: Weight = 0.0
     early_share: Fraction = 0.0
-    policy_updates: Updates = 100
-    horizon: Count = 15
-    gamma: Fraction = 0.985
-    return_lambda: Fraction = 0.95
-    value_weight: Weight = 1.0
-    entropy_weight: Weight = 0.001
-    normalize_returns: bool = True
     clip_rewards: bool = False
     life_ends: bool = False
-    continuous_gradient: Literal["dynamics", "reinforce"] = "dynamics"
+    horizon: Length = 15
+    gamma: Fraction = 0.985
     uncertainty_penalty: Weight = 0.0
-    pool_size: Samples = 16384
-    replayed_share: Fraction = 0.0
-    termination_penalty: Weight = 0.0
-    return_steps: Length = 3
-    expansion_steps: Natural = 0
-    pessimism: Weight = 0.25
-    action_spread: Annotated[float, Bounds("above 0 and at most 1", 1e-9, 1)] = 0.3
-    exploration_bonus: Weight = 0.0
-    improvement_start: Natural | None = None
-    improved_share: Fraction = 0.5
-    candidates: Count = 8
-    reward_ends_hold: bool = False
+    params: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def _prepare(cls, values: dict[str, Any]) -> dict[str, Any]:
+        shared = {each.name: values[each.name] for each in fields(cls) if each.name in values}
+        params = shared["params"] if isinstance(shared.get("params"), dict) else {}
+        return shared | {"params": params | {key: value for key, value in values.items() if key not in shared}}
+
+    @property
+    def target(self) -> str:
+        return self.algorithm or ("model_free" if self.model_free else "imagination")
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("params", ()):
+            raise AttributeError(f"agent.{name} is no key of this run's algorithm")
+        return self.params[name]
 
 
 @dataclass

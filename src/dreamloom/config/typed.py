@@ -1,15 +1,14 @@
-"""Checking plain values against type hints, with errors that name the key."""
+"""The types and limits of settings. pydantic checks values against them, and its errors are worded here by key."""
 
 import dataclasses
 import functools
 import math
 import numbers
-import types
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+import pydantic
+from pydantic_core import CoreSchema, ErrorDetails, PydanticCustomError, PydanticKnownError, core_schema
 
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.memory import MAX_COUNT
@@ -25,12 +24,32 @@ class Bounds:
     low: float
     high: float = math.inf
 
+    def __get_pydantic_core_schema__(self, source: Any, handler: pydantic.GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_wrap_validator_function(self._check, handler(source))
+
+    def _check(self, given: object, convert: Any) -> Any:
+        value = convert(given)
+        if isinstance(given, bool):  # pydantic would read true as 1.
+            raise PydanticKnownError("int_type" if isinstance(value, int) else "float_type")
+        if not self.low <= value <= self.high:
+            raise ValueError(f"must be {self.words}, but is {value}.")
+        return value
+
 
 @dataclasses.dataclass(frozen=True)
 class Limit:
     """The most that a setting may be, however large the machine. docs/config.md lists the limits."""
 
     high: float
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: pydantic.GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_after_validator_function(self._check, handler(source))
+
+    def _check(self, value: float) -> float:
+        if value > self.high:
+            shown = f"{value:,}" if value < 10**20 else f"about 10^{math.log10(value):.0f}"
+            raise ValueError(f"is {shown}, and the limit is {self.high:,}. Lower it.")
+        return value
 
 
 _FROM_1, _FROM_0 = Bounds("at least 1", 1), Bounds("at least 0", 0)
@@ -47,27 +66,48 @@ LargeNatural = Annotated[int, _FROM_0, Limit(2**63 - 1)]
 Positive = Annotated[float, Bounds("above 0", math.ulp(0)), Limit(1e30)]
 Weight = Annotated[float, _FROM_0, Limit(1e30)]
 Fraction = Annotated[float, Bounds("between 0 and 1", 0, 1)]
+Share = Annotated[float, Bounds("above 0 and at most 1", 1e-9, 1)]
 Decay = Annotated[float, Bounds("at least 0 and below 1", 0, math.nextafter(1, 0))]
 
-_TYPE_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_SETTINGS = pydantic.ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, arbitrary_types_allowed=True)
+_EXPECTED = {  # by the first word of pydantic's error type
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a finite number",
+    "bool": "true or false",
+    "string": "text",
+    "list": "a list such as [a, b]",
+    "tuple": "a list such as [a, b]",
+    "dict": "a mapping such as {name: value}",
+}
 
-_hints: Any = functools.cache(functools.partial(get_type_hints, include_extras=True))
+
+def structure(hint: type[T], values: object, key: str = "") -> T:
+    """Convert plain values to `hint`, such as a section of the schema. `key` is their place in the config."""
+    try:
+        return _adapter(hint).validate_python([values])[0]
+    except pydantic.ValidationError as error:
+        # A union gives one error for each member. A member that fails only by its type is the least informative.
+        worst = min(error.errors(), key=lambda each: each["type"].endswith("_type"))
+        raise UserError(_explain(worst, values, key)) from None
 
 
-def structure(schema: type[T], values: object, key: str = "") -> T:
-    """Build the dataclass `schema` from nested dicts."""
-    return schema(**check_fields(_hints(schema), values, key))
-
-
-def check_fields(hints: Mapping[str, Any], values: object, key: str) -> dict[str, Any]:
+def check_fields(hints: Mapping[str, Any], values: Mapping[str, Any], key: str) -> dict[str, Any]:
     """Convert each value to its hint. A name without a hint is an error."""
-    if not isinstance(values, Mapping):
-        raise UserError(f"{key} is a section, but was given {values!r}. Set one of its keys: {', '.join(hints)}.")
-    prefix = f"{key}." if key else ""
-    for name, value in values.items():
+    for name in values:
         if name not in hints:
-            raise UserError(_unknown_key(hints, prefix, str(name), value))
-    return {name: _convert(hints[name], value, prefix + name) for name, value in values.items()}
+            raise UserError(_unknown_key(hints, f"{key}.", str(name), values[name]))
+    return {name: structure(hints[name], value, f"{key}.{name}") for name, value in values.items()}
+
+
+def check_section(section: type, values: object) -> Mapping[str, Any]:
+    """Return a section's values for pydantic to convert. A section whose lines are all commented out is empty."""
+    names = [field.name for field in dataclasses.fields(section)]
+    if not isinstance(values, Mapping | None):
+        raise ValueError(f"is a section, but was given {values!r}. Set one of its keys: {', '.join(names)}.")
+    if unknown := [name for name in values or () if name not in names]:
+        raise PydanticCustomError("unknown_key", "", {"section": section, "name": unknown[0]})
+    return values or {}
 
 
 def check_counts(limit: float = MAX_COUNT, /, **arguments: object) -> None:
@@ -75,23 +115,44 @@ def check_counts(limit: float = MAX_COUNT, /, **arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, numbers.Integral) or int(value) < 1:
             raise UserError(f"{name} must be at least 1 and a whole number, but is {value!r}.")
-        _check_limit(int(value), limit, name)
+        if int(value) > limit:
+            raise UserError(f"{name} is {int(value):,}, and the limit is {limit:,}. Lower it.")
 
 
-def _check_limit(value: float, limit: float, key: str) -> None:
-    if value > limit:
-        shown = f"{value:,}" if value < 10**20 else f"about 10^{math.log10(value):.0f}"
-        raise UserError(f"{key} is {shown}, and the limit is {limit:,}. Lower it.")
-
-
-def dotted_keys(hints: Mapping[str, Any], inside: tuple[type, ...] = ()) -> Iterator[str]:
+def dotted_keys(hints: Mapping[str, Any]) -> Iterator[str]:
     """Yield the dotted path of every leaf below the given fields."""
     for name, hint in hints.items():
-        section = _without_none(hint)
-        if isinstance(section, type) and dataclasses.is_dataclass(section) and section not in inside:
-            yield from (f"{name}.{key}" for key in dotted_keys(get_type_hints(section), (*inside, section)))
+        section = get_args(hint)[0] if type(None) in get_args(hint) else hint
+        if dataclasses.is_dataclass(section):
+            yield from (f"{name}.{key}" for key in dotted_keys(get_type_hints(section)))
         else:
             yield name
+
+
+@functools.cache
+def _adapter(hint: Any) -> pydantic.TypeAdapter:
+    return pydantic.TypeAdapter(list[hint], config=_SETTINGS)  # pydantic takes no settings for a bare dataclass.
+
+
+def _explain(error: ErrorDetails, values: Any, key: str) -> str:
+    kind, given, context = error["type"], error["input"], error.get("ctx", {})
+    for part in error["loc"][1:]:  # The location also names the members of unions, which are no keys.
+        if isinstance(values, Mapping) and part in values:
+            key, values = f"{key}.{part}".lstrip("."), values[part]
+        elif isinstance(values, list | tuple) and isinstance(part, int) and part < len(values):
+            key, values = f"{key}[{part}]", values[part]
+    if kind == "unknown_key":
+        hints, name = get_type_hints(context["section"]), context["name"]
+        return _unknown_key(hints, f"{key}." if key else "", str(name), given[name])
+    if kind == "value_error":
+        return f"{key} {context['error']}"
+    if kind == "literal_error":
+        choices = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        return f"{key} must be one of {', '.join(choices)}, but is {given!r}.{suggest(str(given), choices)}"
+    if kind in ("missing", "too_long"):
+        return f"{key} has too {'few' if kind == 'missing' else 'many'} entries: {given!r}."
+    expected = _EXPECTED.get(kind.partition("_")[0]) or error["msg"].removeprefix("Input should be ")
+    return f"{key} must be {expected}, but is {'empty' if given is None else repr(given)[:200]}."
 
 
 def _unknown_key(hints: Mapping[str, Any], prefix: str, name: str, value: object) -> str:
@@ -106,81 +167,3 @@ def _unknown_key(hints: Mapping[str, Any], prefix: str, name: str, value: object
         advice = " Did you mean " + " or ".join(f"'{key}'" for key in misplaced[:3]) + "?"
     advice = advice.replace(" '", f" '{prefix}") or f" The keys there are: {', '.join(hints) or 'none'}."
     return f"Unknown key '{prefix}{path}'.{advice}"
-
-
-def _without_none(hint: Any) -> Any:
-    if get_origin(hint) in (Union, types.UnionType):
-        others = [member for member in get_args(hint) if member is not type(None)]
-        if len(others) == 1:
-            return others[0]
-    return hint
-
-
-def _convert(hint: Any, value: Any, key: str) -> Any:
-    if value is None and type(None) in get_args(hint):
-        return None
-    hint = _without_none(hint)
-    origin, args = get_origin(hint), get_args(hint)
-    if origin in (Union, types.UnionType):
-        lists = [member for member in args if get_origin(member) in (list, tuple)]
-        if lists:  # One value or several, such as a side or [height, width].
-            return _convert(lists[0] if isinstance(value, list | tuple) else args[0], value, key)
-    if origin is Annotated:
-        value = _convert(args[0], value, key)
-        for bounds in args[1:]:
-            if isinstance(bounds, Bounds) and not bounds.low <= value <= bounds.high:
-                raise UserError(f"{key} must be {bounds.words}, but is {value}.")
-        if limits := [each.high for each in args if isinstance(each, Limit)]:
-            _check_limit(value, min(limits), key)
-        return value
-    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        return structure(hint, {} if value is None else value, key)
-    if origin is Literal:
-        if value not in args:
-            choices = [str(choice) for choice in args]
-            raise UserError(
-                f"{key} must be one of {', '.join(choices)}, but is {value!r}.{suggest(str(value), choices)}"
-            )
-        return value
-    if (origin or hint) in (list, tuple):
-        return _convert_sequence(origin or hint, args, value, key)
-    if (origin or hint) is dict:
-        if not isinstance(value, Mapping | None):
-            raise UserError(f"{key} must be a mapping such as {{name: value}}, but is {value!r}.")
-        return {name: _convert(args[1] if args else Any, item, f"{key}.{name}") for name, item in (value or {}).items()}
-    return _convert_scalar(hint, value, key) if hint in _TYPE_WORDS else value
-
-
-def _convert_sequence(kind: type, args: tuple[Any, ...], value: Any, key: str) -> Any:
-    if not isinstance(value, list | tuple):
-        raise UserError(f"{key} must be a list such as [a, b], but is {value!r}.")
-    if kind is list or not args or args[-1] is Ellipsis:
-        args = (args[:1] or (Any,)) * len(value)
-    if len(args) != len(value):
-        raise UserError(f"{key} must have {len(args)} entries, but has {len(value)}.")
-    return kind(_convert(args[index], item, f"{key}[{index}]") for index, item in enumerate(value))
-
-
-def _convert_scalar(kind: type, value: Any, key: str) -> Any:
-    if kind is int and isinstance(value, float) and value.is_integer():
-        value = int(value)  # YAML reads 1e5 as a float.
-    wrong = UserError(f"{key} must be {_TYPE_WORDS[kind]}, but is {'empty' if value is None else repr(value)}.")
-    if isinstance(value, Mapping | list) or (kind is bool and not isinstance(value, str) and value not in (0, 1)):
-        raise wrong
-    if kind is str and isinstance(value, str):
-        return value  # OmegaConf would expand a ${...} in a stored run's text.
-    if type(value) is kind and (not isinstance(value, float) or math.isfinite(value)):
-        return value  # The common case; OmegaConf takes milliseconds for each value.
-    if kind is float and type(value) is int and abs(value) < 2**53:
-        return float(value)
-    node = OmegaConf.structured(dataclasses.make_dataclass("Setting", [("value", kind)]))
-    try:
-        if isinstance(value, str) and "${" in value:
-            raise wrong
-        OmegaConf.update(node, "value", value)
-        converted = node.value
-    except (OmegaConfBaseException, OverflowError):
-        raise wrong from None
-    if kind is float and not math.isfinite(converted):
-        raise UserError(f"{key} must be a finite number, but is {converted}.")
-    return converted

@@ -1,9 +1,17 @@
 """Each model's optimisation settings: its `training` keys, batch sizes and schedule."""
 
 import dataclasses
+from collections.abc import Sequence
 
-from dreamloom.config.layers import merge
-from dreamloom.config.schema import Config, SchedulerConfig, UpdateConfig
+from dreamloom.config.layers import Layer, flatten, merge, section_of
+from dreamloom.config.schema import (
+    MODEL_SECTIONS,
+    TRAINED_SECTIONS,
+    Config,
+    OptimizerConfig,
+    SchedulerConfig,
+    UpdateConfig,
+)
 from dreamloom.config.typed import structure
 from dreamloom.core.errors import UserError
 
@@ -13,6 +21,37 @@ def update_config(config: Config, section: str) -> UpdateConfig:
     shared = dataclasses.asdict(config.training)
     shared = {field.name: shared[field.name] for field in dataclasses.fields(UpdateConfig)}
     return structure(UpdateConfig, merge(shared, getattr(config, section).training), f"{section}.training")
+
+
+def set_peak_rates(config: Config, stated: Sequence[Layer]) -> None:
+    """Make an `optimizer.lr` in the `stated` layers the peak of the schedule, and scale its other rates alike."""
+    for name in TRAINED_SECTIONS:
+        section, updates = getattr(config, name), update_config(config, name)
+        layers = [
+            merge(section_of(each, "training"), section_of(section_of(each, name), "training")) for each in stated
+        ]
+        if name not in MODEL_SECTIONS or section.target:
+            rates = _scaled_rates(updates.optimizer, updates.scheduler, layers, f"{name}.training")
+            section.training = merge(section.training, rates)
+    gan = config.gan
+    rates = _scaled_rates(gan.optimizer, gan.scheduler, [section_of(each, "gan") for each in stated], "gan")
+    config.gan = structure(type(gan), merge(dataclasses.asdict(gan), rates))
+
+
+def _scaled_rates(optimizer: OptimizerConfig, schedule: SchedulerConfig | None, layers: list[Layer], key: str) -> Layer:
+    stated = [dict(flatten(layer)).keys() for layer in layers]
+    last = next((keys for keys in reversed(stated) if keys & {"optimizer.lr", "scheduler.base_lr"}), ())
+    if schedule is None or "optimizer.lr" not in last or optimizer.lr == schedule.base_lr:
+        return {}
+    if "scheduler.base_lr" in last:
+        raise UserError(f"optimizer.lr and scheduler.base_lr both set the peak rate of {key}, and differ. Drop one.")
+    ratio, named = optimizer.lr / schedule.base_lr, set().union(*stated)
+    rates: Layer = {"scheduler": {"base_lr": optimizer.lr}}
+    if "scheduler.final_lr" not in named:
+        rates["scheduler"]["final_lr"] = ratio * schedule.final_lr
+    if optimizer.adamw_lr and "optimizer.adamw_lr" not in named:
+        rates["optimizer"] = {"adamw_lr": ratio * optimizer.adamw_lr}
+    return rates
 
 
 def micro_batch_size(config: UpdateConfig, processes: int = 1) -> int:

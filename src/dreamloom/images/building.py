@@ -4,6 +4,7 @@ import math
 
 from torch import nn
 
+from dreamloom.config.registry import GENERATORS, IMAGE_AUTOENCODERS
 from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError
 from dreamloom.images.dataset_info import CAMERA, DatasetInfo
@@ -11,7 +12,6 @@ from dreamloom.images.models import ImageModels
 from dreamloom.models.rae.autoencoder import Tokenizer
 from dreamloom.models.rae.generator import ConditionSpec, FlowGenerator
 from dreamloom.models.rae.student import Student
-from dreamloom.models.registry import GENERATORS, IMAGE_AUTOENCODERS
 from dreamloom.nn.pretrained.text import TextEncoder
 from dreamloom.nn.pretrained.vision import VisionEncoder
 from dreamloom.training.building import check_latent_size, make_flow, require_attributes

@@ -66,8 +66,7 @@ class ImageTrainer:
         for name, stream in streams.items():
             loop.track(f"{name}_stream", stream)
         loop.track("skipped", self)
-        fixed = {"dataset_info": dataclasses.asdict(models.info), "dataset_digests": images.listing}
-        loop.describe = lambda: fixed | {"step": self.step}
+        self._metadata = {"dataset_info": dataclasses.asdict(models.info), "dataset_digests": images.listing}
 
     @property
     def step(self) -> int:
@@ -101,7 +100,7 @@ class ImageTrainer:
             loop.tick()
 
         pending = [name for name in self.stages if self._pending(name)]
-        with loop.saving_on_signals():
+        with loop.running(lambda: self._metadata | {"step": self.step}):
             if pending:
                 samples = sum(self._budget(name) * stage.learner.global_batch for name, stage in self.stages.items())
                 if samples > len(self.tokens.images):  # A cache only helps if samples repeat.

@@ -6,6 +6,7 @@ import gymnasium as gym
 import torch
 from torch import nn
 
+from dreamloom.config.registry import TASKS, TRIGGERS, WEAVERS
 from dreamloom.config.schema import Config
 from dreamloom.config.sharing import require_given
 from dreamloom.core.devices import choose_device, choose_precision
@@ -16,7 +17,6 @@ from dreamloom.language.dialogue import Questions
 from dreamloom.language.reader import check_readable
 from dreamloom.language.reasoner import Reasoner
 from dreamloom.language.tasks.base import DynamicTask, Split, StaticTask
-from dreamloom.models.registry import TASKS, TRIGGERS, WEAVERS
 from dreamloom.training.run import Run
 
 

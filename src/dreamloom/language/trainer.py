@@ -7,7 +7,7 @@ from dreamloom.config.updates import update_config
 from dreamloom.language.dialogue import DialogueRunner
 from dreamloom.language.objectives import Grpo, ProblemSampler, Supervised
 from dreamloom.report.progress import Pace, Progress
-from dreamloom.training.learner import Objective
+from dreamloom.training.learner import Learner, Objective
 from dreamloom.training.loop import Loop
 
 logger = logging.getLogger(__name__)
@@ -26,17 +26,16 @@ class LanguageTrainer:
         self.objectives: dict[str, Supervised | Grpo] = {"weaver": Supervised(sampler), "grpo": Grpo(sampler, False)}
         if runner.agent.trigger:
             self.budgets["trigger"], self.objectives["trigger"] = memory.trigger_updates, Grpo(sampler, True)
-        self.learners = {}
+        self.learners: dict[str, Learner] = {}
         for name, objective in self.objectives.items():
             epoch = self.budgets[name] or 1
             wrapped = Objective(name, objective.module, objective.batch, objective.loss, epoch, False, False)
-            self.learners[name] = loop.add(wrapped, update_config(config, name))
-        self.learners["grpo"].ema = self.learners["weaver"].ema  # Both stages share the weaver's EMA.
+            shared = self.learners["weaver"].ema.module if name == "grpo" else None  # Both train the weaver.
+            self.learners[name] = loop.add(wrapped, update_config(config, name), shared)
         self.references = {name: each.reference for name, each in self.objectives.items() if isinstance(each, Grpo)}
         for name, reference in self.references.items():
             loop.track(f"{name}_reference", reference)
         loop.track("problem_sampler", sampler)
-        loop.describe = lambda: {"step": self.step}
 
     @property
     def step(self) -> int:
@@ -45,7 +44,7 @@ class LanguageTrainer:
     def run(self) -> None:
         loop = self.loop
         stages = [name for name, budget in self.budgets.items() if self.learners[name].updates < budget]
-        with loop.saving_on_signals():
+        with loop.running(lambda: {"step": self.step}):
             for number, name in enumerate(stages, 1):
                 if name == "weaver":  # GRPO's reference is the result of supervised training, also of a longer one.
                     self.references["grpo"].clear()

@@ -15,7 +15,7 @@ from dreamloom.nn.flow import Flow, shift_for
 from dreamloom.training.checkpoints import is_checkpoint, newest_state
 
 
-def require_attributes(module: nn.Module, section: str, names: Sequence[str]) -> None:
+def require_attributes(module: object, section: str, names: Sequence[str]) -> None:
     if missing := [name for name in names if not hasattr(module, name)]:
         raise UserError(f"{section}.target lacks {', '.join(missing)}. docs/config.md lists what it must offer.")
 

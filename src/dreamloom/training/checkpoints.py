@@ -80,8 +80,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 class Checkpoints:
     """A folder of numbered checkpoints. Saving sets damaged ones aside, and keeps the newest `keep` others."""
 
-    def __init__(self, folder: Path, keep: int = 2) -> None:
-        self.folder, self.keep = folder, keep
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self._damaged: set[Path] = set()
 
     def paths(self) -> list[Path]:
@@ -89,7 +89,7 @@ class Checkpoints:
         numbered = (path for path in self.folder.glob("*.safetensors") if re.fullmatch(NUMBERED, path.stem))
         return sorted(numbered, key=lambda path: int(path.stem))
 
-    def save(self, state: Mapping[str, Any], keep_as: str | None = None) -> None:
+    def save(self, state: Mapping[str, Any], keep_as: str | None = None, keep: int = 2) -> None:
         """Write the next checkpoint. With `keep_as`, it also gets that name, under which it is never deleted."""
         paths = self.paths()
         newest = self.folder / f"{int(paths[-1].stem) + 1 if paths else 0:06d}.safetensors"
@@ -104,7 +104,7 @@ class Checkpoints:
         for path in self._damaged:
             path.rename(set_aside_path(self.folder.parent, path.name))
         self._damaged.clear()
-        for path in [*whole, newest][: -self.keep]:
+        for path in [*whole, newest][:-keep]:
             path.unlink()
 
     def newest(self) -> dict[str, Any] | None:

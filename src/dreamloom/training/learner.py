@@ -54,6 +54,7 @@ class Learner:
         accelerator: Accelerator,
         dist: Distributed,
         shared: TrainingConfig,
+        average: nn.Module | None = None,
     ) -> None:
         self.objective, self.config, self.accelerator, self.dist = objective, config, accelerator, dist
         self.batch_size = micro_batch_size(config, dist.size)
@@ -66,7 +67,8 @@ class Learner:
             loss = torch.compile(loss, mode="reduce-overhead", dynamic=False)
         elif shared.compile and objective.compilable:
             loss = torch.compile(loss)
-        self.ema = Ema(objective.module.to(accelerator.device), config.ema_decay, config.ema_warmup)
+        self.ema = Ema(objective.module.to(accelerator.device), config.ema_decay, config.ema_warmup, average)
+        self.ema.module.to(accelerator.device)
         self._loss_module = _LossModule(objective.module, loss)
         if any(parameter.requires_grad for parameter in objective.module.parameters()):
             if shared.fsdp and objective.shardable and dist.size > 1:

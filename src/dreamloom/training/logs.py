@@ -29,10 +29,12 @@ class MetricsLog:
     A damaged line stays in the file, and readers skip it.
     """
 
-    def __init__(self, run: Path, writes: bool = True) -> None:
+    def __init__(
+        self, run: Path, writes: bool = True, on_write: Callable[[str, int, Mapping[str, float]], None] | None = None
+    ) -> None:
         self._run = run
         self._files = {"lines": run / METRICS, "events": run / EVENTS} if writes else {}
-        self.on_write: Callable[[str, int, Mapping[str, float]], None] = lambda task, step, values: None
+        self._on_write = on_write
         for path in self._files.values():
             path.parent.mkdir(exist_ok=True)
             path.touch()
@@ -43,7 +45,8 @@ class MetricsLog:
         for name, path in self._files.items():
             with path.open("ab") as file:
                 file.write(line.encode() if name == "lines" else _record(task, step, values))
-        self.on_write(task, step, values)
+        if self._on_write:
+            self._on_write(task, step, values)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: path.stat().st_size for name, path in self._files.items()}

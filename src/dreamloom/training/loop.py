@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs, PartialState
 from accelerate.state import AcceleratorState
+from torch import nn
 
 from dreamloom.config.schema import TrainingConfig, UpdateConfig
 from dreamloom.core.devices import choose_device, choose_precision, keep_freed_memory
@@ -47,17 +47,17 @@ def stop_signals() -> list[signal.Signals]:
 class Loop:
     """Runs learners, logs their metrics, and checkpoints them with every other tracked object."""
 
-    def __init__(self, config: TrainingConfig, run: Path, checkpoints: Checkpoints) -> None:
+    def __init__(self, config: TrainingConfig, log: MetricsLog, checkpoints: Checkpoints) -> None:
         self.config = config
         self.accelerator = _make_accelerator(config)
         self.device = self.accelerator.device
         self.dist = _distributed_of(self.accelerator)
         keep_freed_memory()
         self._reseed_ranks()
-        self.log = MetricsLog(run, self.dist.is_main)
+        self.log = log
         self.checkpoints = checkpoints
-        self.describe: Callable[[], dict[str, Any]] = dict  # returns metadata to store in each checkpoint
-        self.on_tick: Callable[[], None] = lambda: None
+        self._metadata: Callable[[], dict[str, Any]] = dict
+        self._on_tick: Callable[[], None] = lambda: None
         self._tracked: dict[str, Stateful] = {"log": self.log}
         self._start_time = self._last_save = time.monotonic()
         self._stop = False
@@ -67,8 +67,9 @@ class Loop:
         """The training time, summed over all resumes."""
         return time.monotonic() - self._start_time
 
-    def add(self, objective: Objective, config: UpdateConfig) -> Learner:
-        learner = Learner(objective, config, self.accelerator, self.dist, self.config)
+    def add(self, objective: Objective, config: UpdateConfig, average: nn.Module | None = None) -> Learner:
+        """Return a tracked learner. `average` is the copy of the module that holds its EMA, by default a new one."""
+        learner = Learner(objective, config, self.accelerator, self.dist, self.config, average)
         self.track(objective.name, learner)
         return learner
 
@@ -94,7 +95,7 @@ class Loop:
 
     def tick(self) -> None:
         """Save if a checkpoint is due, and stop if a signal came. Call it wherever the tracked state is consistent."""
-        self.on_tick()
+        self._on_tick()
         stop, due = self._stop, time.monotonic() - self._last_save >= self.config.checkpoint_seconds
         if self.dist.size > 1:  # Clocks and signals differ between ranks.
             stop, due = self.dist.total(torch.tensor([stop, due]).float()).bool().tolist()
@@ -105,9 +106,10 @@ class Loop:
 
     def save(self, keep_as: str | None = None) -> None:
         self._last_save = time.monotonic()
-        state = self.describe() | {name: part.state_dict() for name, part in self._tracked.items()}
+        state = self._metadata() | {name: part.state_dict() for name, part in self._tracked.items()}
         if self.dist.is_main:
-            self.checkpoints.save(state | {"seconds": self.seconds, "random": RandomState().state_dict()}, keep_as)
+            state |= {"seconds": self.seconds, "random": RandomState().state_dict()}
+            self.checkpoints.save(state, keep_as, self.config.keep_checkpoints)
         self.dist.wait()
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -126,8 +128,14 @@ class Loop:
             set_seed(derive_seed(int(torch.randint(2**31, ())), self.dist.rank))
 
     @contextmanager
-    def saving_on_signals(self) -> Iterator[None]:
-        """Make each of `stop_signals` save and stop at the next tick. A second signal stops at once."""
+    def running(
+        self, metadata: Callable[[], dict[str, Any]], on_tick: Callable[[], None] = lambda: None
+    ) -> Iterator[None]:
+        """Train within this block. Each checkpoint also stores `metadata()`.
+
+        Each of `stop_signals` saves and stops at the next tick. A second signal stops at once.
+        """
+        self._metadata, self._on_tick = metadata, on_tick
 
         def request_stop(*_: object) -> None:
             if self._stop:

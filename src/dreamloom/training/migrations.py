@@ -7,11 +7,12 @@ Each step changes its argument in place from one version to the next. To add a v
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from dreamloom.config.layers import Layer, read_stored_layer, section_of
+from dreamloom.config.registry import builtin, class_of
 from dreamloom.config.schema import BUILT_SECTIONS, FORMAT_VERSION, Config, DatasetConfig
 
 State = dict[str, Any]
@@ -50,6 +51,8 @@ def _checkpoint_1_to_2(state: State) -> None:
         collector.setdefault("explored_reward", collector["held_for"].float() * 0)
         collector.setdefault("terminates", False)
         collector["recorder"].setdefault("digest", None)
+    if "position" in state:
+        state.setdefault("algorithm", {})
     for name in {"grpo", "trigger"} & state.keys():
         state.setdefault(f"{name}_reference", {})
     for name in {"generator", "student"} & state.keys():
@@ -93,15 +96,16 @@ def read_stored_config(path: Path) -> Layer:
     return upgrade_config(read_stored_layer(path))
 
 
-def with_newer_params(stored: Config, config: Config, builtin: Callable[[str], Mapping[str, type]]) -> Config:
+def with_newer_params(stored: Config, config: Config) -> Config:
     """Add the params of `config` that a built-in class has gained since a run was stored, at their defaults.
 
-    A new param's default keeps the class's earlier behaviour, so it needs no step. `builtin` lists a section's classes.
+    A new param's default keeps the class's earlier behaviour, so it needs no step.
     """
     stored = copy.deepcopy(stored)
     for name in BUILT_SECTIONS:
         section = getattr(stored, name)
-        if cls := builtin(name).get(section.target):
+        if section.target in builtin(name):
+            cls = class_of(stored, name)
             defaults = {key: each.default for key, each in inspect.signature(cls).parameters.items()}
             section.params = {key: defaults.get(key) for key in getattr(config, name).params} | section.params
     return stored

@@ -53,6 +53,10 @@ def make_schedule(config: UpdateConfig, epoch_updates: int) -> Callable[[int], f
     return rate
 
 
+def frozen_copy(module: nn.Module) -> nn.Module:
+    return copy.deepcopy(module).requires_grad_(False).eval()
+
+
 class Ema:
     """An exponential moving average of a module's parameters. It is never sharded.
 
@@ -62,9 +66,9 @@ class Ema:
     A module's `ema_decays` maps the names of its children to decays of their own.
     """
 
-    def __init__(self, module: nn.Module, decay: float, warmup: bool = True) -> None:
+    def __init__(self, module: nn.Module, decay: float, warmup: bool = True, average: nn.Module | None = None) -> None:
         self.decay, self.warmup = decay, warmup
-        self.module = copy.deepcopy(module).requires_grad_(False).eval()
+        self.module = frozen_copy(module) if average is None else average
         self._source = module
 
     @functools.cached_property

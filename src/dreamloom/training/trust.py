@@ -7,11 +7,10 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from dreamloom.config.registry import builtin
 from dreamloom.config.schema import MODEL_SECTIONS, Config, EnvConfig
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import state_folder
-from dreamloom.language.tasks.static import SCORERS
-from dreamloom.models.registry import ALGORITHMS, builtin
 
 logger = logging.getLogger(__name__)
 
@@ -28,14 +27,14 @@ def _named_code(config: Config) -> dict[str, Any]:
         model = getattr(config, section)
         if model.target and model.target not in builtin(section):
             named[f"{section}.target={model.target}"] = model.params
-    if config.agent.algorithm not in (None, *ALGORITHMS):
+    if config.agent.algorithm not in (None, *builtin("agent")):
         named[f"agent.algorithm={config.agent.algorithm}"] = None
     task = config.task
     if task.target and task.target not in builtin("task"):
         named[f"task.target={task.target}"] = task.params
     else:
         functions = {key: task.params.get(key) for key in ("scorer", "describe")}
-        named |= {f"task.params.{key}={name}": None for key, name in functions.items() if name not in (None, *SCORERS)}
+        named |= {f"task.params.{key}={name}": None for key, name in functions.items() if {".", ":"} & set(str(name))}
     return named
 
 

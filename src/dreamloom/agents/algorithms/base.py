@@ -1,43 +1,71 @@
 """The base class of learning rules, with the objectives and stages of the autoencoder and the world model."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import nn
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.algorithms.schedule import Stage, TrainerState
-from dreamloom.agents.collector import Collector
 from dreamloom.config.schema import Config
 from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.devices import to_device
+from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Batch
 from dreamloom.data.replay import ReplayBuffer, spread
 from dreamloom.training.learner import Objective
+from dreamloom.training.optim import frozen_copy
 
 CALIBRATION_FRAMES, COST_FRAMES = 1024, 128
 FIT_CLIPS, FIT_CLIP_FRAMES = 200, 12
 
 
+@dataclass(eq=False)
 class Algorithm:
     """A learning rule. A subclass adds an objective named "policy" to `objectives`, and may change `stages`.
 
-    The trainer sets these attributes before the first update: `targets`, the EMA of each objective's module by name;
-    `target`, the agent made of those EMAs; `position`; and on the rank that steps the environment, `collector`.
+    Further arguments of a subclass's constructor are set in the config as `agent.NAME`.
     """
 
-    targets: Mapping[str, nn.Module]
-    target: Agent
-    position: TrainerState
-    collector: Collector
+    config: Config
+    agent: Agent
+    replay: ReplayBuffer
 
-    def __init__(self, config: Config, agent: Agent, replay: ReplayBuffer) -> None:
-        self.config, self.agent, self.replay = config, agent, replay
+    def __post_init__(self) -> None:
+        assert self.agent.target is not None
+        self.target = self.agent.target  # the agent made of EMA weights
+        self.targets: dict[str, nn.Module] = dict(self.target.modules)  # the EMA of each objective's module
+        self.position = TrainerState()
 
     @classmethod
-    def check(cls, config: Config, agent: Agent) -> None:
-        """Raise `UserError` if the algorithm cannot train this agent. Runs before the run's folder is written."""
+    def check(cls, config: Config, agent: Agent, episodes: Sequence[Mapping[str, Any]]) -> None:
+        """Raise `UserError` if the algorithm cannot train this agent, before the run's folder is written.
+
+        `episodes` is the metadata of the recorded episodes, and is empty online.
+        """
+        complete = [each.get("rewarded", True) and each.get("actions", True) for each in episodes]
+        if episodes and agent.policy is not None and not any(complete):
+            name = config.dataset.data_dir or "dataset.mix"
+            raise UserError(
+                f"An agent learns from actions and rewards, and no episode of {name} has both. "
+                "The recipe 'video' trains a world model without them, and 'clone' imitates actions."
+            )
+
+    def target_of(self, objective: Objective) -> nn.Module:
+        """Return the module that holds an objective's EMA."""
+        if objective.name not in self.targets:
+            self.targets[objective.name] = frozen_copy(objective.module)
+        return self.targets[objective.name]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what resuming needs beyond the objectives' modules."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
 
     def objectives(self) -> list[Objective]:
         """Return one objective for each of the agent's modules, and for any further module such as a critic."""
@@ -75,9 +103,11 @@ class Algorithm:
         calibrates = round == 0 or (info.fits and refits)
         # Fitting the autoencoder changes every latent, so the world model gets `catch_up` times as many updates.
         model_updates = settings.world_model_updates * (settings.catch_up if calibrates or updates else 1)
+        # A loaded policy plays from the start, unless it would read the latents of an untrained autoencoder.
+        plays = round or (config.policy.ckpt and (config.stage_1.ckpt or "autoencoder" not in modules))
         return [
             Stage("collect", steps, collect="agent")
-            if round
+            if plays
             else Stage("explore", steps, collect="random", reads_latents=False),
             Stage("calibrate", int(calibrates and "autoencoder" in modules), call=lambda: self._calibrate(round)),
             Stage("autoencoder", updates, ("autoencoder",), reads_latents=info.frozen_latents),
@@ -101,17 +131,17 @@ class Algorithm:
     def _sample_sequences(self, size: int) -> Batch:
         info = self.agent.world_model.info
         return self.replay.sample(
-            self._affordable(size),
+            self._scaled_batch(size),
             info.sequence_length,
             every_step=info.trains_every_step,
             burn_in=info.burn_in,
             choose_whole=info.choose_whole,
         )
 
-    def _affordable(self, size: int) -> int:
+    def _scaled_batch(self, size: int) -> int:
         """Scale a batch size by the model's `batch_share` of the stored latents, if it has one."""
         share, replay = self.agent.world_model.info.batch_share, self.replay
-        if share is None or replay.encoder is None or self.agent.device.type != "cpu":
+        if share is None or replay.encoder is None:
             return size
         return math.ceil(size * share(replay.latents(spread(replay.transition_rows, COST_FRAMES))))
 

@@ -1,6 +1,8 @@
 """Behaviour cloning of action chunks, and its improvement in the world model."""
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +13,11 @@ from dreamloom.agents.algorithms.base import Algorithm
 from dreamloom.agents.imagined_env import penalised
 from dreamloom.agents.policies.flow import FlowPolicy
 from dreamloom.config.schema import Config
+from dreamloom.config.typed import Count, Fraction, Limit, Natural
 from dreamloom.core.batched import Metrics
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import State
-from dreamloom.data.replay import ReplayBuffer
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.training.learner import Objective
 
@@ -28,6 +30,7 @@ class Examples(NamedTuple):
     rewarded: Tensor  # [B]
 
 
+@dataclass(eq=False)
 class Cloning(Algorithm):
     """Imitates the recorded chunks. Where there are rewards, a critic learns the value of the recorded behaviour.
 
@@ -35,16 +38,24 @@ class Cloning(Algorithm):
     rewards and that value. The candidates are the policy's own samples, so the model is asked only near the data.
     """
 
-    def __init__(self, config: Config, agent: Agent, replay: ReplayBuffer) -> None:
-        super().__init__(config, agent, replay)
+    improvement_start: Natural | None = None
+    improved_share: Fraction = 0.5
+    candidates: Annotated[Count, Limit(1024)] = 8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        replay = self.replay
         episodes = range(len(replay.store))
         self._known = np.array([replay.known_actions(number) for number in episodes])
         self._rewarded = np.array([replay.store.metadata(number).get("rewarded", True) for number in episodes])
 
     @classmethod
-    def check(cls, config: Config, agent: Agent) -> None:
+    def check(cls, config: Config, agent: Agent, episodes: Sequence[Mapping[str, Any]]) -> None:
         if not config.dataset.is_set or agent.world_model is None:
             raise UserError("agent.algorithm=cloning imitates recordings. Set dataset.data_dir.")
+        if not any(each.get("actions", True) for each in episodes):
+            name = config.dataset.data_dir or "dataset.mix"
+            raise UserError(f"No episode of {name} has actions to clone. See 'dreamloom data label'.")
         if not isinstance(agent.policy, FlowPolicy):
             raise UserError("agent.algorithm=cloning needs policy.target=flow. Use the recipe 'clone'.")
         info = agent.world_model.info
@@ -70,8 +81,8 @@ class Cloning(Algorithm):
             return Examples(features, chunks, known, torch.zeros_like(features[:, 0]), rewarded)
         rewards, discount = replay.discounted_rewards(rows, settings.gamma)
         returns = rewards + discount * policy.value(self._features(self._state_at(rows[:, -1])))
-        if settings.improvement_start is not None and self.position.round >= settings.improvement_start:
-            count = max(round(settings.improved_share * size), 1)
+        if self.improvement_start is not None and self.position.round >= self.improvement_start:
+            count = max(round(self.improved_share * size), 1)
             chunks[:count] = self._best_chunks({name: value[:count] for name, value in state.items()}, features[:count])
             known[:count] = known[:count, :1].clone()
         return Examples(features, chunks, known, returns, rewarded)
@@ -79,7 +90,7 @@ class Cloning(Algorithm):
     def _best_chunks(self, state: State, features: Tensor) -> Tensor:
         """Imagine each state's candidates with the same noise, so that they differ only by their actions."""
         model, policy, settings = self.target.world_model, self.target.policy, self.config.agent
-        count, action = settings.candidates, self.agent.spec.action
+        count, action = self.candidates, self.agent.spec.action
         chunks = policy.generate(features.repeat_interleave(count, 0), noisy=True)
         chunks = action.features(action.argmax(chunks)) if action.classes else chunks
         state = {name: value.repeat_interleave(count, 0) for name, value in state.items()}

@@ -1,14 +1,16 @@
 """Actor-critic learning on imagined rollouts, as in Dreamer and DIAMOND."""
 
 import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from dreamloom.agents.agent import Agent
-from dreamloom.agents.algorithms.base import Algorithm
-from dreamloom.agents.algorithms.losses import (
-    actor_critic_loss,
+from dreamloom.agents.algorithms.actor_critic import (
+    OnPolicy,
     clip_bootstrap_values,
     require_log_probability,
     require_state_values,
@@ -24,16 +26,21 @@ from dreamloom.core.interfaces import Imagine, State
 from dreamloom.training.learner import Objective
 
 
-class Imagination(Algorithm):
+@dataclass(eq=False)
+class Imagination(OnPolicy):
     """Rolls the policy out in the world model's EMA from replayed states, and trains it on the λ-returns."""
 
+    continuous_gradient: Literal["dynamics", "reinforce"] = "dynamics"
+
     @classmethod
-    def check(cls, config: Config, agent: Agent) -> None:
+    def check(cls, config: Config, agent: Agent, episodes: Sequence[Mapping[str, Any]]) -> None:
+        super().check(config, agent, episodes)
         if config.agent.model_free:
             raise UserError("agent.algorithm=imagination needs a world model. Drop agent.model_free.")
-        require_state_values(agent.policy)
-        if agent.policy is not None and not _backpropagates(config, agent):
-            require_log_probability(agent.policy)
+        if agent.policy is not None:
+            require_state_values(agent.policy)
+            if not _backpropagates(config.agent.params["continuous_gradient"], agent):
+                require_log_probability(agent.policy)
 
     def objectives(self) -> list[Objective]:
         if self.agent.policy is None:
@@ -63,12 +70,12 @@ class Imagination(Algorithm):
 
     def _loss(self, starts: State) -> tuple[Tensor, Metrics]:
         trajectory = clip_bootstrap_values(self._rollout(starts), self.replay.largest_reward, self.config.agent.gamma)
-        return actor_critic_loss(self.agent.policy, trajectory, self.config.agent)
+        return self.actor_critic_loss(trajectory)
 
     def _rollout(self, starts: State) -> Trajectory:
         policy, horizon = self.agent.policy, self.config.agent.horizon
         env = self.target.imagined_env(self._imagine, lambda: starts, horizon)
-        if _backpropagates(self.config, self.agent):
+        if _backpropagates(self.continuous_gradient, self.agent):
             return differentiable_rollout(policy, self.target.policy, env, horizon)
         return rollout(policy, env, burn_in(policy, env.reset()), horizon, lambda: self.target.allowed(env.state))[0]
 
@@ -80,7 +87,7 @@ class Imagination(Algorithm):
         return torch.compile(imagine) if training.compile and not training.cuda_graphs else imagine
 
 
-def _backpropagates(config: Config, agent: Agent) -> bool:
+def _backpropagates(gradient: str, agent: Agent) -> bool:
     """Whether the actor's gradient passes through the model. That needs continuous actions and no decoded pixels."""
     possible = agent.spec.action.kind == "vector" and agent.policy.reads_latents
-    return possible and config.agent.continuous_gradient == "dynamics"
+    return possible and gradient == "dynamics"

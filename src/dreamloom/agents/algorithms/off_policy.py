@@ -1,6 +1,9 @@
 """Soft actor-critic on the world model's latents, with critics that learn from replayed transitions."""
 
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,12 +11,11 @@ from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.algorithms.novelty import remaining_share
-from dreamloom.agents.algorithms.pooled import Pooled
 from dreamloom.agents.algorithms.schedule import Stage
-from dreamloom.agents.algorithms.soft_losses import continuous_actor, discrete_actor
 from dreamloom.agents.algorithms.transitions import (
     ALLOWED,
     NEXT,
+    Pooled,
     Transitions,
     choose,
     concatenate,
@@ -24,31 +26,52 @@ from dreamloom.agents.algorithms.transitions import (
 )
 from dreamloom.agents.policies.soft_actor_critic import SoftActorCritic
 from dreamloom.config.schema import Config
+from dreamloom.config.typed import Length, Limit, Natural, Share, Weight
 from dreamloom.config.updates import update_config
 from dreamloom.core.batched import Metrics
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import State
+from dreamloom.nn.distributions import MultiCategorical
 
 POOL_UPDATES = 256  # the most updates that one pool serves
+MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-4, 10.0
 
 
+class Improvement(NamedTuple):
+    """Each entry is [B]."""
+
+    value: Tensor  # of the state under the policy, from the target critics
+    objective: Tensor  # which the actor maximises
+    entropy: Tensor
+    target_entropy: Tensor | float
+
+
+@dataclass(eq=False)
 class OffPolicy(Pooled):
     """Each round encodes a pool of stored transitions with the world model's EMA, and updates the policy on it."""
 
+    return_steps: Length = 3
+    expansion_steps: Annotated[Natural, Limit(64)] = 0
+    pessimism: Weight = 0.25
+    action_spread: Share = 0.3  # sets the target entropy
+    exploration_bonus: Weight = 0.0
+
     @classmethod
-    def check(cls, config: Config, agent: Agent) -> None:
+    def check(cls, config: Config, agent: Agent, episodes: Sequence[Mapping[str, Any]]) -> None:
+        super().check(config, agent, episodes)
         if agent.world_model is None:
             raise UserError("agent.algorithm=off_policy needs a world model. Drop agent.model_free.")
         if not isinstance(agent.policy, SoftActorCritic):
-            raise UserError("agent.algorithm=off_policy trains action values. Set policy.target=soft_actor_critic.")
+            raise UserError(
+                "agent.algorithm=off_policy trains action values. Set policy.target=soft_actor_critic, "
+                "or use the recipe 'control-imagination'."
+            )
 
     def stages(self, round: int, env_steps: int) -> list[Stage]:
-        """Return short rounds, which leave checkpoints to the clock. A policy from `policy.ckpt` also plays round 0."""
+        """Return short rounds, which leave checkpoints to the clock."""
         stages = super().stages(round, env_steps)
         if stages and round == 0:
             stages[-1] = stages[-1]._replace(amount=stages[-1].amount * self.config.agent.catch_up)
-            if self.config.policy.ckpt:
-                stages[0] = Stage("collect", stages[0].amount, collect="agent")
         return [stage._replace(saves=round == 0) for stage in stages]
 
     def _starts(self, size: int) -> State:
@@ -59,21 +82,21 @@ class OffPolicy(Pooled):
             updates = self.config.agent.policy_updates
             updates = math.ceil(updates / math.ceil(updates / POOL_UPDATES))
             self._batches_left = updates * update_config(self.config, "policy").grad_accum_steps
-            self._pool = self._make_pool(min(self.config.agent.pool_size, 2 * size * self._batches_left))
+            self._pool = self._make_pool(min(self.pool_size, 2 * size * self._batches_left))
         self._batches_left -= 1
         return choose(self._pool, size)
 
     @torch.no_grad()
     def _make_pool(self, size: int) -> Transitions:
-        settings, agent, scale = self.config.agent, self._behaviour, self.agent.policy.reward_scale
+        agent, scale = self._behaviour, self.agent.policy.reward_scale
         rewards, terminated = self.replay.outcomes()
         # The root mean square, but at least a tenth of that of the nonzero rewards, which may be very rare.
         total, nonzero = float((rewards.astype(float) ** 2).sum()), (rewards != 0).sum()
         scale.fill_(math.sqrt(total / min(len(rewards), 100 * nonzero)) if nonzero else 1.0)
         real = real_segments(agent, self.replay, size)
-        if bonus := settings.exploration_bonus * remaining_share(rewards, terminated):
+        if bonus := self.exploration_bonus * remaining_share(rewards, terminated):
             real = with_bonus(agent, real, bonus * scale)
-        pool = real.transitions(settings.return_steps, settings.gamma)
+        pool = real.transitions(self.return_steps, self.config.agent.gamma)
         return pool | {"reward": pool["reward"] / scale}
 
     def _loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
@@ -85,7 +108,9 @@ class OffPolicy(Pooled):
         policy, size = self.agent.policy, len(batch["reward"])
         now, later = state_of(batch), state_of(batch, NEXT)
         states = concatenate([later, {name: value[: -(-size // 4)] for name, value in now.items()}])
-        value, objective, entropy, wanted = self._improve(states)
+        value, objective, entropy, wanted = (self._discrete_actor if policy.action.classes else self._continuous_actor)(
+            states
+        )
         target = torch.addcmul(batch["reward"], batch["discount"], value[:size].detach())
         q = policy.q(features(self.agent, now), batch["action"])
         weight = F.pad((batch["discount"] > 0).float(), (0, len(value) - size), value=1.0)
@@ -102,8 +127,49 @@ class OffPolicy(Pooled):
             "temperature": policy.log_temperature.exp(),
         }
 
-    def _improve(self, state: State) -> tuple[Tensor, Tensor, Tensor, Tensor | float]:
-        settings, policy, target = self.config.agent, self.agent.policy, self.target
-        if policy.action.classes:
-            return discrete_actor(policy, target.policy, features(target, state), state.get(ALLOWED), settings)
-        return continuous_actor(policy, target.policy, target.world_model, state, settings)
+    def _continuous_actor(self, state: State) -> Improvement:
+        """Expand the value by `expansion_steps` differentiable imagined steps, as in SVG (Amos et al., 2021).
+
+        The target entropy is that of a uniform distribution over `action_spread` of each action's range.
+        """
+        policy, target, model = self.agent.policy, self.target.policy, self.target.world_model
+        value: Any = 0.0
+        weight: Any = 1.0
+        entropies = []
+        for step in range(self.expansion_steps + 1):
+            hidden = model.features(state).flatten(1).float()
+            distribution = policy.distribution(hidden)
+            action = distribution.rsample()
+            entropies.append(-distribution.log_prob(action) * weight)
+            if step < self.expansion_steps:
+                prediction, state = model.imagine(state, action)
+                value = value + weight * prediction.reward / policy.reward_scale
+                weight = weight * self.config.agent.gamma * (1 - prediction.termination)
+        value = value + weight * self._lower_bound(target.q(hidden, action))
+        objective = value + self._temperature() * sum(entropies)
+        return Improvement(value, objective, entropies[0], policy.action.width * math.log(2 * self.action_spread))
+
+    def _discrete_actor(self, state: State) -> Improvement:
+        """Fit the actor to softmax(Q / α) by cross-entropy, whose gradient does not vanish for an unlikely action.
+
+        The target entropy is that of a uniform choice between the best action and `action_spread` of the others.
+        """
+        policy, target = self.agent.policy, self.target.policy
+        hidden, allowed = features(self.target, state), state.get(ALLOWED)
+        classes = policy.action.classes
+        with torch.no_grad():
+            baseline, advantages = target.advantages(hidden)
+            best = MultiCategorical(advantages.mean(0) / self._temperature(), classes).masked(allowed)
+            probabilities = torch.cat(best.log_probs, 1).exp()
+            value = self._lower_bound(baseline + (advantages * probabilities).sum(2))
+            counts = torch.ones_like(probabilities) if allowed is None else allowed.float()
+            wanted = sum((self.action_spread * (part.sum(1) - 1)).log1p() for part in counts.split(list(classes), 1))
+        log_probs = torch.cat(policy.distribution(hidden).masked(allowed).log_probs, 1)
+        return Improvement(value, (probabilities * log_probs).sum(1), best.entropy(), wanted)
+
+    def _lower_bound(self, q: Tensor) -> Tensor:
+        """Return the twins' mean minus `pessimism` × their difference. At 0.5 that is their minimum."""
+        return q.mean(0) - self.pessimism * (q[0] - q[1]).abs()
+
+    def _temperature(self) -> Tensor:
+        return self.agent.policy.log_temperature.detach().exp().clamp(MIN_TEMPERATURE, MAX_TEMPERATURE)

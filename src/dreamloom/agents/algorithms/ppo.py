@@ -1,14 +1,17 @@
 """Proximal policy optimisation (Schulman et al., 2017) on imagined steps, with replayed ones beside them."""
 
 import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dreamloom.agents.agent import Agent
-from dreamloom.agents.algorithms.losses import lambda_returns
-from dreamloom.agents.algorithms.pooled import Pooled
+from dreamloom.agents.algorithms.actor_critic import lambda_returns
 from dreamloom.agents.algorithms.transitions import (
+    Pooled,
     Segments,
     Transitions,
     concatenate,
@@ -17,15 +20,16 @@ from dreamloom.agents.algorithms.transitions import (
     real_segments,
 )
 from dreamloom.config.schema import Config
+from dreamloom.config.typed import Fraction, Weight
 from dreamloom.core.batched import Metrics
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import State
-from dreamloom.models.screen.policy import SpriteActorCritic
 
 CLIP = 0.3  # of the probability ratio
 PASSES = 2  # over each pool
 
 
+@dataclass(eq=False)
 class Ppo(Pooled):
     """Fills a pool with the policy's imagined rollouts and with replayed steps, and trains on it in minibatches.
 
@@ -33,13 +37,21 @@ class Ppo(Pooled):
     only from those that did better than expected, as in self-imitation (Oh et al., 2018).
     """
 
+    return_lambda: Fraction = 0.95
+    value_weight: Weight = 1.0
+    entropy_weight: Weight = 0.001
+    replayed_share: Fraction = 0.0
+    termination_penalty: Weight = 0.0
+
     @classmethod
-    def check(cls, config: Config, agent: Agent) -> None:
+    def check(cls, config: Config, agent: Agent, episodes: Sequence[Mapping[str, Any]]) -> None:
+        super().check(config, agent, episodes)
         if agent.world_model is None:
             raise UserError("agent.algorithm=ppo needs a world model. Drop agent.model_free.")
-        if not isinstance(agent.policy, SpriteActorCritic):
+        if not hasattr(agent.policy, "unit") or agent.policy.initial_state(1).numel():
             raise UserError(
-                "agent.algorithm=ppo needs policy.target=sprites. Set that, or agent.algorithm=imagination."
+                "agent.algorithm=ppo needs a policy without memory, whose critic has a `unit`, such as sprites. "
+                "Set that, or agent.algorithm=imagination."
             )
 
     def _starts(self, size: int) -> State:
@@ -47,9 +59,9 @@ class Ppo(Pooled):
         return model.start(self.replay.sample_contexts(size, model.info.context))
 
     def _sample(self, size: int) -> Transitions:
-        batches = math.ceil(self.config.agent.pool_size / size)
+        batches = math.ceil(self.pool_size / size)
         if not self._batches_left:
-            self._pool = self._make_pool(self._affordable(self.config.agent.pool_size))
+            self._pool = self._make_pool(self._scaled_batch(self.pool_size))
             self._batches_left = PASSES * batches
         self._batches_left -= 1
         order = self._pool["order"]
@@ -60,7 +72,7 @@ class Ppo(Pooled):
     @torch.no_grad()
     def _make_pool(self, size: int) -> Transitions:
         settings, agent = self.config.agent, self._behaviour
-        replayed = min(round(size * settings.replayed_share), size - 1)
+        replayed = min(round(size * self.replayed_share), size - 1)
         starts = self._starts(math.ceil((size - replayed) / settings.horizon))
         parts = [self._scored(imagined_segments(agent, starts, settings.horizon))]
         if replayed:
@@ -84,9 +96,9 @@ class Ppo(Pooled):
         if hidden is None:
             hidden = hidden_of(policy, features).unflatten(0, (len(segments.rewards), -1))
         value, rewards, ended = policy.value(hidden), segments.rewards.T, segments.continues.T == 0
-        rewards = rewards - settings.termination_penalty * ended.float()
+        rewards = rewards - self.termination_penalty * ended.float()
         later, never = value.T[1:] * segments.continues.T, torch.zeros_like(ended)
-        returns = lambda_returns(rewards, later, ended, never, settings.gamma, settings.return_lambda).T
+        returns = lambda_returns(rewards, later, ended, never, settings.gamma, self.return_lambda).T
         field = self.agent.spec.action
         action = field.argmax(segments.actions) if field.classes else segments.actions
         rows = {
@@ -102,7 +114,7 @@ class Ppo(Pooled):
         return rows | {"features": features}
 
     def _loss(self, batch: Transitions) -> tuple[Tensor, Metrics]:
-        settings, policy = self.config.agent, self.agent.policy
+        policy = self.agent.policy
         hidden = hidden_of(policy, batch["features"])
         distribution, advantage = policy.distribution(hidden), batch["advantage"]
         ratio = (distribution.log_prob(batch["action"]) - batch["log_prob"]).clamp(max=2).exp()
@@ -115,4 +127,4 @@ class Ppo(Pooled):
             "return": batch["return"].mean(),
             "entropy_bits": entropy / math.log(2),
         }
-        return actor + settings.value_weight * value - settings.entropy_weight * entropy, metrics
+        return actor + self.value_weight * value - self.entropy_weight * entropy, metrics

@@ -1,16 +1,21 @@
 """A pool of encoded n-step transitions, from which a round's policy updates sample."""
 
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dreamloom.agents.agent import Agent
+from dreamloom.agents.algorithms.base import Algorithm
 from dreamloom.agents.algorithms.novelty import novelty
 from dreamloom.agents.policies.actor import masked, select_action
-from dreamloom.core.batched import LATENT
+from dreamloom.config.typed import Samples
+from dreamloom.core.batched import LATENT, Metrics
 from dreamloom.core.interfaces import State
 from dreamloom.data.replay import ReplayBuffer
+from dreamloom.training.learner import Objective
 
 SEGMENT_STEPS = 12
 NEXT, ALLOWED = "next/", "@allowed"
@@ -116,3 +121,49 @@ def concatenate(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     if len(parts) == 1:
         return parts[0]
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+@dataclass(eq=False)
+class Pooled(Algorithm, ABC):
+    """The base of algorithms that update the policy on a pool of encoded transitions.
+
+    The pool is part of a checkpoint for as long as it has batches left.
+    """
+
+    pool_size: Samples = 16384
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._pool: Transitions = {}
+        self._batches_left = 0
+
+    def objectives(self) -> list[Objective]:
+        updates = self.config.agent.policy_updates
+        policy = Objective("policy", self.agent.policy, self._sample, self._loss, updates, shardable=False)
+        return [*super().objectives(), policy]
+
+    @torch.no_grad()
+    def round_metrics(self) -> dict[str, float]:
+        imagined = imagined_segments(self._behaviour, self._starts(128), self.config.agent.horizon)
+        return {"imagined_return": (imagined.rewards * imagined.counted).sum(1).mean().item()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"pool": self._pool if self._batches_left else {}, "batches_left": self._batches_left}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._pool = {name: value.to(self.agent.device) for name, value in state["pool"].items()}
+        self._batches_left = state["batches_left"]
+
+    @property
+    def _behaviour(self) -> Agent:
+        return self.target.with_modules({"policy": self.agent.policy})
+
+    @abstractmethod
+    def _starts(self, size: int) -> State:
+        """Return the world model's states at about `size` stored frames."""
+
+    @abstractmethod
+    def _sample(self, size: int) -> Transitions: ...
+
+    @abstractmethod
+    def _loss(self, batch: Transitions) -> tuple[Tensor, Metrics]: ...

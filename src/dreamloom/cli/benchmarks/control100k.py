@@ -10,7 +10,7 @@ from typing import Any
 from dreamloom.cli.benchmarks import sb3, suite, worker
 from dreamloom.cli.benchmarks.suite import Benchmark, Entry, markdown_table
 from dreamloom.config.layers import parse_overrides
-from dreamloom.config.resolve import read_request, resolve
+from dreamloom.config.resolve import ConfigLayers, read_request, resolve
 from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError
 from dreamloom.envs.single import RECALL
@@ -109,7 +109,7 @@ def _resolve(overrides: Sequence[str], smoke: bool) -> Config:
     if config.recipe != RECIPE or config.dataset.is_set or config.eval.kind == "static":
         raise UserError("The benchmark trains and scores in the environment. Drop recipe, dataset.* and eval.kind.")
     traits = ["with_cameras" if config.env.pixels else "without_cameras", *["model_free"] * config.agent.model_free]
-    return resolve(request, layer, smoke, traits=[*traits, "with_rewards"])
+    return ConfigLayers(request, layer, smoke, traits=[*traits, "with_rewards"]).resolve()
 
 
 def _report(entries: Sequence[Entry]) -> tuple[dict[str, Any], str]:

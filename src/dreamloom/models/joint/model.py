@@ -25,7 +25,7 @@ class JointWorldModel(WorldModel, nn.Module):
     the prediction loss's gradient that reaches the next frame's code.
     """
 
-    reads_image_size = True
+    trains_encoder = reads_image_size = True
     context = 1  # latents that `predict` reads
 
     def __init__(

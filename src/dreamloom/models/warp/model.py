@@ -30,6 +30,8 @@ class WarpWorldModel(WorldModel, nn.Module):
     instead, because it is given another sequence's sketches for the fraction `foreign_share` of its training.
     """
 
+    trains_encoder = True
+
     context = 2
 
     def __init__(

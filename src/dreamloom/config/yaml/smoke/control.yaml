@@ -3,6 +3,7 @@ env: {steps: 600}
 agent:
   warmup_steps: 200
   round_steps: 200
+  autoencoder_updates: 40 # for another stage_2.target
   world_model_updates: 15
   policy_updates: 10
   catch_up: 2

@@ -20,6 +20,11 @@ agent:
   expansion_steps: 2
   exploration_bonus: 0.1
 
+# For a stage_2.target that reads latents. The joint model has an encoder of its own.
+stage_1:
+  target: small
+  training:
+    scheduler: {type: linear, warmup_steps: 30, decay_end_epoch: 1, base_lr: 5.0e-3, final_lr: 5.0e-4}
 stage_2:
   target: joint
   training:
@@ -80,3 +85,7 @@ with_cameras:
       batch_size: 256
       optimizer: {lr: 1.0e-3}
   eval: {episodes: 10, noop_episodes: 10, heldout_steps: 1000}
+
+# Recorded episodes need a model that measures its uncertainty, and a model-free agent needs an on-policy actor-critic.
+offline: {recipe: control-imagination}
+model_free: {recipe: control-imagination}

@@ -22,6 +22,7 @@ agent:
   return_lambda: 0.85
   value_weight: 0.5
   entropy_weight: 0.035
+  normalize_returns: true
   clip_rewards: true
   life_ends: true
 

@@ -4,7 +4,7 @@ recipe: atari-full
 agent: {world_model_updates: 250, policy_updates: 256, pool_size: 65536}
 
 stage_2:
-  params: {width: 256, depth: 4}
+  params: {width: 256, depth: 4, crowd: 64} # No frame is that crowded, so batches never shrink.
   training:
     batch_size: 512
     ema_decay: 0.98
@@ -16,3 +16,5 @@ policy:
     batch_size: 8192
 
 training: {device: cuda, precision: bf16}
+
+model_free: {recipe: atari-objects-gpu}

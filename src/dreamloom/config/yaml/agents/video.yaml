@@ -28,6 +28,9 @@ eval:
   deterministic: true
   eval_interval: null
 
+# The warp model needs a camera.
+without_cameras: {recipe: video-transformer}
+
 # Overrides when the recordings have actions and rewards: a policy then trains in imagination.
 with_rewards:
   agent: {policy_updates: 40, horizon: 8, gamma: 0.95, value_weight: 0.5, entropy_weight: 0.02}

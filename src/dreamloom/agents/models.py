@@ -1,9 +1,8 @@
-"""Building an agent from a config. Only this module and `WindowModel` inspect a model for its optional parts."""
+"""Building an agent's autoencoder, world model and policy from a config."""
 
 import dataclasses
 import functools
 import math
-import statistics
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,13 @@ from gymnasium.spaces import Box
 from torch import nn
 
 from dreamloom.agents.agent import Agent
-from dreamloom.agents.policies.flow import FlowPolicy
-from dreamloom.agents.policies.soft_actor_critic import SoftActorCritic
-from dreamloom.config.catalog import RECORDING_RECIPES
+from dreamloom.config.registry import ALGORITHMS, AUTOENCODERS, POLICIES, WORLD_MODELS
 from dreamloom.config.schema import Config, navigates
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import EncoderInfo, ModelInfo, WorldModel
 from dreamloom.core.spec import Field, Spec
 from dreamloom.envs import layout
 from dreamloom.models.objects.autoencoder import ObjectAutoencoder
-from dreamloom.models.registry import AUTOENCODERS, POLICIES, WORLD_MODELS
 from dreamloom.models.screen.autoencoder import ScreenAutoencoder
 from dreamloom.models.screen.policy import SpriteActorCritic
 from dreamloom.models.window import WindowModel
@@ -30,28 +26,17 @@ from dreamloom.nn.pretrained.vision import VisionEncoder
 from dreamloom.training.building import check_latent_size, make_flow, pin_networks, require_attributes
 
 
-def resolve_config(config: Config, metadata: list[dict[str, Any]], resumed: bool) -> None:
-    """Fill in the keys that depend on the episodes' metadata, on local paths or on the targets' defaults."""
+def resolve_models(config: Config) -> None:
+    """Check the parameters of the models and of the algorithm, and add their defaults and absolute paths."""
     pin_networks(config)
-    dataset = config.dataset
-    if navigates(config):
-        if without := [each for each in metadata or [{}] if "spacing" not in each]:
-            raise UserError(
-                f"Navigation needs the position and yaw of each frame, and {without[0].get('name', 'an episode')} of "
-                f"{dataset.data_dir} has none. Give data in NWM's layout, or use the recipe 'video'."
-            )
-        spacings = [each["spacing"] for each in metadata if each["spacing"]]
-        dataset.params.waypoint_spacing = dataset.params.waypoint_spacing or statistics.median(spacings or [1.0])
-    elif config.conditioning.type is None and not resumed and WORLD_MODELS.takes(config, "text_width"):
-        texts = {each.get("text", "") for each in metadata}
-        config.conditioning.type = dataset.condition_type or ("text" if len(texts) > 1 else "none")
-    if config.conditioning.type == "label":
-        raise UserError("Recordings have no labels. Set conditioning.type to text or none.")
+    if getattr(WORLD_MODELS.find(config), "trains_encoder", False):
+        config.stage_1.target, config.stage_1.params = "", {}
     if config.stage_1.target:
         AUTOENCODERS.resolve(config)
     WORLD_MODELS.resolve(config, *_also_offered(config))
-    if _has_policy(config):
+    if config.policy.target or not config.dataset.is_set:
         POLICIES.resolve(config)
+    ALGORITHMS.resolve(config)
 
 
 def navigation_spec(spec: Spec, config: Config) -> Spec:
@@ -80,12 +65,10 @@ def build_agent(config: Config, spec: Spec, device: torch.device) -> Agent:
     if autoencoder is None and not info.trains_encoder:
         raise UserError(f"{config.stage_2.target} reads the latents of an autoencoder. Set stage_1.target=small.")
     modules = {"autoencoder": autoencoder, "world_model": dynamics}
-    if _has_policy(config):
+    if config.policy.target:
         objects = encoder_info.object_slots and info.feature_shape is None
         modules["policy"] = POLICIES.build(config, spec=spec, latent_shape=info.feature_shape or shape, objects=objects)
-        required = ["reads_latents", "initial_state", "distribution", "value"]
-        required += [] if isinstance(modules["policy"], SoftActorCritic | FlowPolicy) else ["adapt"]
-        require_attributes(modules["policy"], "policy", required)
+        require_attributes(modules["policy"], "policy", ("reads_latents", "initial_state", "distribution", "value"))
         _check_policy(config, modules["policy"], dynamics, info)
     if config.agent.model_free:
         del modules["world_model"]
@@ -95,14 +78,11 @@ def build_agent(config: Config, spec: Spec, device: torch.device) -> Agent:
     return Agent(spec, device, modules, encoder_info, as_world_model, text_encoder)
 
 
-def _has_policy(config: Config) -> bool:
-    return bool(config.policy.target) or config.recipe not in RECORDING_RECIPES
-
-
 def _also_offered(config: Config) -> dict[str, Any]:
     """Return the world model's arguments that come from other sections in some runs only."""
     offered = {"context": config.dataset.params.context_size} if navigates(config) else {}
-    return offered | ({"image_size": config.training.image_size} if config.stage_2.target == "joint" else {})
+    reads_size = getattr(WORLD_MODELS.find(config), "reads_image_size", False)
+    return offered | ({"image_size": config.training.image_size} if reads_size else {})
 
 
 def _encoder_info(autoencoder: nn.Module) -> EncoderInfo:

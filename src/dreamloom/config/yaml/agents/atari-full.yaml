@@ -16,3 +16,5 @@ policy:
     scheduler: {decay_end_epoch: 31}
 
 eval: {episodes: 100, random_episodes: 8}
+
+model_free: {recipe: atari-objects-full}

@@ -65,3 +65,6 @@ eval:
 # Overrides when dataset.data_dir is set.
 offline:
   agent: {recency: 0, refit_rounds: []}
+
+# Without a world model, nothing tracks the sprites.
+model_free: {recipe: atari-objects}

@@ -19,6 +19,8 @@ agent:
   return_lambda: 0.95
   value_weight: 0.5
   entropy_weight: 0.02
+  normalize_returns: true
+  continuous_gradient: dynamics
 
 stage_1:
   target: small

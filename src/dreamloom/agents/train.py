@@ -1,0 +1,190 @@
+"""Training an agent: open the environment or the episodes, resolve the config, build the models, run the trainer."""
+
+import dataclasses
+import logging
+import statistics
+from contextlib import ExitStack, closing
+from typing import Any
+
+from dreamloom.agents.agent import Agent
+from dreamloom.agents.collector import replaced_keys
+from dreamloom.agents.context import RunContext
+from dreamloom.agents.models import build_agent, navigation_spec, resolve_models
+from dreamloom.agents.offline import READER_KEYS, Dataset, open_dataset, prepare_episodes, stored_image_size
+from dreamloom.agents.run import AgentRun
+from dreamloom.agents.simulator import check_planner
+from dreamloom.agents.trainer import AgentTrainer
+from dreamloom.config.catalog import RECORDING_RECIPES
+from dreamloom.config.layers import merge, section_of
+from dreamloom.config.registry import ALGORITHMS, WORLD_MODELS
+from dreamloom.config.resolve import ConfigLayers, only_origin, origin_of
+from dreamloom.config.schema import LANGUAGE_SECTIONS, MODEL_SECTIONS, Config, freeze, navigates
+from dreamloom.core.devices import choose_device
+from dreamloom.core.distributed import launched_rank
+from dreamloom.core.errors import UserError
+from dreamloom.core.seeds import derive_seed, set_seed
+from dreamloom.core.spec import Spec
+from dreamloom.data.store import EpisodeStore
+from dreamloom.envs.make import check_copies, make_real_env
+from dreamloom.envs.single import FROM_PYTHON, Factory
+from dreamloom.nn.pretrained.features import Features
+from dreamloom.report.progress import Progress
+from dreamloom.training.run_folder import RunFolder
+from dreamloom.training.trust import require_trusted_env
+
+logger = logging.getLogger(__name__)
+
+FIXED = (  # on resuming
+    *("env.*", "!env.steps", "!env.parallel", "!env.autoreset", "conditioning.type", "conditioning.text_encoder.*"),
+    *(f"dataset.{key}" for key in ("data_dir", "mix", "params.*", "heldout", "condition_type")),
+    *(f"agent.{key}" for key in ("algorithm", "model_free", "clip_rewards", "life_ends")),
+)
+
+
+def train_agent(
+    layers: ConfigLayers, folder: RunFolder, progress: Progress, factory: Factory | None, trust_code: bool
+) -> AgentRun:
+    layers, spec, source = _open_data(layers, folder, progress, factory, trust_code)
+    config, metadata = layers.resolve(), source.all_metadata() if source else []
+    foreign = [name for name in config.agent.params if not ALGORITHMS.takes(config, name)]
+    config.agent.params = {name: value for name, value in config.agent.params.items() if name not in foreign}
+    if source and not folder.stored:
+        explicit = "image_size" in section_of(layers.asked, "training")
+        config.training.image_size = stored_image_size(source, config.training.image_size, explicit)
+    _resolve_conditioning(config, metadata, resumed=folder.stored is not None)
+    resolve_models(config)
+    freeze(config)
+    layers.refuse_unused(config, [*_unused_keys(config, source, folder), *(f"agent.{name}" for name in foreign)])
+    folder.check(config, FIXED)
+    spec = navigation_spec(spec, config) if navigates(config) else spec
+    ctx = RunContext(folder.path, config, spec, choose_device(config.training.device), factory)
+    if source and config.env.id:
+        ctx.make_env(1, 0).close()
+    set_seed(config.training.global_seed)  # The initial weights must not depend on what an environment drew.
+    agent, state = build_agent(config, spec, ctx.device), folder.state
+    _check(ctx, agent, metadata, state)
+    subject = f"the episodes of {config.dataset.data_dir or 'dataset.mix'}" if source else config.env.id
+    with folder.training(config, agent.modules, subject) as loop, ExitStack() as stack:
+        env = None
+        if loop.dist.is_main and source:
+            prepare_episodes(source, config, folder.path, progress)
+        elif loop.dist.is_main:
+            seed = derive_seed(config.training.global_seed, "training")
+            env = stack.enter_context(closing(ctx.make_env(config.env.num_envs, seed)))
+            env.spaces.announce()
+            # `_check` found no damage up to the checkpoint, and later steps are collected again.
+            saved = state["collector"]["recorder"]["chunks"] if state else 0
+            EpisodeStore.create(folder.path / "episodes", spec, origin_of(config), saved).repair()
+        loop.dist.wait()
+        if source and state is None:
+            loop.end_stage("import", 0)
+        AgentTrainer(ctx, agent, env, loop, progress).run(state)
+    return AgentRun(folder.path, config, factory)
+
+
+def _open_data(
+    layers: ConfigLayers, folder: RunFolder, progress: Progress, factory: Factory | None, trust_code: bool
+) -> tuple[ConfigLayers, Spec, Dataset | None]:
+    """Return the layers with the defaults for this data, the data's spec, and offline the episodes."""
+    first = layers.peek("agent", "dataset")
+    traits = ["model_free"] * (first.agent.target == "model_free" or first.agent.model_free)
+    traits += ["offline"] * first.dataset.is_set
+    settings, stored = layers.for_data(traits).peek("env", "dataset", "training"), folder.path / "episodes"
+    source, origin, rewarded = None, None, True
+    if settings.dataset.is_set:
+        if "model_free" in traits:
+            raise UserError(
+                "A model-free agent learns in the real environment. Drop dataset.data_dir or agent.model_free."
+            )
+        source = open_dataset(settings, progress, launched_rank() > 0, folder.path if folder.stored else None)
+        spec = source.spec
+        rewarded = any(each.get("rewarded", True) and each.get("actions", True) for each in source.all_metadata())
+        stated = only_origin(source.origin) if isinstance(source, EpisodeStore) else {}
+        named, recorded = (section_of(each, "env").get("id") for each in (layers.asked, stated))
+        if folder.stored is None and named in (None, recorded):
+            origin = stated if recorded and (factory or recorded != FROM_PYTHON) else {"env": {"id": ""}}
+            if named is None:
+                require_trusted_env(layers.for_data(traits, origin).peek("env").env, source.path, trust_code)
+    elif not settings.env.id:
+        example = "Name an environment, such as env.id=Pong, or recordings, such as dataset.data_dir=videos"
+        raise UserError(f"env.id is empty and dataset.data_dir is not set. {example}.")
+    else:
+        settings.env.parallel = False
+        with closing(make_real_env(settings, 1, 0, choose_device(settings.training.device), factory)) as env:
+            if folder.stored is not None and (stored / "store.json").exists():
+                env.spaces.read_as(EpisodeStore(stored).spec)
+            spec = env.spaces.spec
+            if env.num_envs > 1:  # The factory makes a vector environment.
+                layers = dataclasses.replace(
+                    layers, overrides=merge(layers.overrides, {"env": {"num_envs": env.num_envs}})
+                )
+    traits = ["with_cameras"] * bool(spec.cameras) + traits + ["without_cameras"] * (not spec.cameras)
+    return layers.for_data(traits + ["with_rewards"] * rewarded, origin), spec, source
+
+
+def _resolve_conditioning(config: Config, metadata: list[dict[str, Any]], resumed: bool) -> None:
+    """Fill in the keys that depend on the episodes' poses or texts."""
+    dataset = config.dataset
+    if navigates(config):
+        if without := [each for each in metadata or [{}] if "spacing" not in each]:
+            raise UserError(
+                f"Navigation needs the position and yaw of each frame, and {without[0].get('name', 'an episode')} of "
+                f"{dataset.data_dir} has none. Give data in NWM's layout, or use the recipe 'video'."
+            )
+        spacings = [each["spacing"] for each in metadata if each["spacing"]]
+        dataset.params.waypoint_spacing = dataset.params.waypoint_spacing or statistics.median(spacings or [1.0])
+    elif config.conditioning.type is None and not resumed and WORLD_MODELS.takes(config, "text_width"):
+        texts = {each.get("text", "") for each in metadata}
+        config.conditioning.type = dataset.condition_type or ("text" if len(texts) > 1 else "none")
+    if config.conditioning.type == "label":
+        raise UserError("Recordings have no labels. Set conditioning.type to text or none.")
+
+
+def _unused_keys(config: Config, source: Dataset | None, folder: RunFolder) -> list[str]:
+    """Return glob patterns for the keys that this agent does not read. "!" marks an exception."""
+    keys = [
+        f"{name}.*" for name in ("dataset", "conditioning", "guidance", "repa", "gan", "distill", *LANGUAGE_SECTIONS)
+    ]
+    keys += ["eval.datasets.*", "eval.num_samples", "eval.batch_size", "misc.num_classes", *replaced_keys(config)]
+    keys += ["training.num_workers", "training.sample_every", "training.*interval*", "!training.log_interval"]
+    keys += [f"{name}.training.epochs" for name in MODEL_SECTIONS]
+    if source:
+        keys += ["env.steps", "agent.warmup_*", "agent.round_steps", "agent.*_hold"]
+        keys += [f"!dataset.{key}" for key in ("data_dir", "mix", "heldout", "strict", "condition_type")]
+        keys += [f"!{key}" for key in READER_KEYS if folder.stored or not isinstance(source, EpisodeStore)]
+    else:
+        keys += ["training.epochs"]
+    if not config.stage_1.target:  # A `ckpt` of the whole run loads the world model's own encoder.
+        keys += ["stage_1.*", "agent.autoencoder_updates", "agent.refit_*"]
+        keys += ["!stage_1.ckpt"] * (config.stage_1.ckpt == config.stage_2.ckpt)
+    if not WORLD_MODELS.takes(config, "flow"):
+        keys += ["transport.*", "sampler.*", "misc.time_dist_shift_*"]
+    if WORLD_MODELS.takes(config, "text_width"):
+        keys += ["!conditioning.*", "conditioning.arch.*"]
+    if navigates(config):
+        keys += ["!conditioning.type", *(f"!dataset.params.{key}" for key in ("context_*", "len_*", "waypoint_*"))]
+    return keys + ["features.*"] * (config.recipe not in RECORDING_RECIPES)
+
+
+def _check(ctx: RunContext, agent: Agent, metadata: list[dict[str, Any]], state: dict[str, Any] | None) -> None:
+    """Refuse what would fail later, before the folder is written."""
+    config = ctx.config
+    ALGORITHMS.find(config).check(config, agent, metadata)
+    if config.eval.actor == "planner" or navigates(config):
+        check_planner(config, agent)
+    if config.recipe in RECORDING_RECIPES and ctx.spec.cameras:  # Download the network now.
+        _ = Features(config, agent.encoder_info.vision_encoder).encoder.fingerprint
+    if config.dataset.is_set:
+        if not ctx.spec.action.width and state is None:
+            logger.info("The recordings have no actions to play with. 'dreamloom data label' learns some.")
+        return
+    check_copies(config.env, config.env.num_envs)
+    if config.env.steps < config.env.num_envs:
+        raise UserError(f"env.steps ({config.env.steps}) must be at least env.num_envs ({config.env.num_envs}).")
+    if state:
+        if config.env.steps < state["env_steps"]:
+            raise UserError(f"env.steps is {config.env.steps}, but the run has made {state['env_steps']} already.")
+        recorded = state["collector"]["recorder"]
+        store = EpisodeStore(ctx.path / "episodes", verify_from=None if launched_rank() else 0)  # Rank 0 reads it all.
+        store.require(recorded["chunks"], recorded["digest"])
+        store.require_appendable(ctx.spec, origin_of(config))

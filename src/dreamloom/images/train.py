@@ -1,0 +1,147 @@
+"""Training on an image data set: resolve the config, open the data, build the networks, and run the trainer."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any
+
+from dreamloom.config.resolve import ConfigLayers
+from dreamloom.config.schema import LANGUAGE_SECTIONS, SECTIONS, Config, DatasetConfig, freeze
+from dreamloom.config.updates import micro_batch_size, update_config
+from dreamloom.core.distributed import launched_processes
+from dreamloom.core.errors import UserError
+from dreamloom.core.memory import require_memory
+from dreamloom.core.seeds import set_seed
+from dreamloom.datasets.images.sets import ImageSet
+from dreamloom.images.building import build_models, build_repa_target, has_stage_1_weights, resolve_models
+from dreamloom.images.dataset_info import find_dataset_info
+from dreamloom.images.evaluator import Datasets, ImageEvaluator
+from dreamloom.images.models import ImageModels
+from dreamloom.images.run import ImageRun
+from dreamloom.images.trainer import ImageTrainer, trains_decoder
+from dreamloom.models.rae.losses import Discriminator
+from dreamloom.nn.pretrained.features import Features
+from dreamloom.report.progress import Progress
+from dreamloom.training.building import pin_networks, pinned
+from dreamloom.training.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+UNUSED_KEYS = (
+    *(f"{section}.*" for section in ("env", "agent", "policy", "planner", *LANGUAGE_SECTIONS)),
+    *(f"eval.{key}" for key in ("actor", "*episode*", "deterministic", "temperature", "heldout_steps", "*horizon")),
+    *(f"eval.{key}" for key in ("windows", "goals", "split")),
+    "dataset.params.*",
+    "!dataset.params.*_column",
+    "dataset.target",
+)
+NAVIGATION_KEYS = ("!dataset.target", *(f"!dataset.params.{key}" for key in ("context_*", "len_*", "waypoint_*")))
+STAGE_2 = tuple(
+    f"{section}.*" for section in ("stage_2", "transport", "sampler", "conditioning", "guidance", "repa", "distill")
+)
+FIXED = (
+    "conditioning.*",
+    "!conditioning.cfg_dropout_prob",
+    "repa.use_repa",
+    "repa.repa_layer_depth",
+    "repa.z_dim",
+    "misc.num_classes",
+    "gan.arch.*",
+    "features.encoder_name",
+    "features.blocks",
+)  # on resuming
+
+
+def train_images(layers: ConfigLayers, folder: RunFolder, progress: Progress) -> ImageRun:
+    # Given weights fix the decoder's layout, so the recipe's choice applies only without them.
+    layers = layers.for_data(() if has_stage_1_weights(layers.peek("stage_1")) else ("new_decoder",))
+    config, state = layers.resolve(), folder.state
+    set_seed(config.training.global_seed)
+    _pin_paths(config)
+    datasets = Datasets(config)
+    images = _training_set(config, datasets)
+    info = find_dataset_info(config, images, (state or {}).get("dataset_info"))
+    if layers.asked.get("training", {}).get("image_size") and config.training.image_size != max(info.size):
+        logger.warning("stage_1.params.resolution is %s, and replaces training.image_size.", list(info.size))
+    resolve_models(config, info)
+    freeze(config)
+    layers.refuse_unused(
+        config, UNUSED_KEYS + STAGE_2 * (config.recipe == "rae") + NAVIGATION_KEYS * (info.condition == "nwm")
+    )
+    folder.check(config, FIXED)
+    models = build_models(config, info)
+    for name in models.named():
+        micro_batch_size(update_config(config, SECTIONS[name]), launched_processes())
+    _check_sizes(config, models)
+    features, repa_target = Features(config, models.autoencoder.encoder), build_repa_target(config)
+    _ = features.encoder.fingerprint, repa_target and repa_target.encoder.fingerprint  # Load now, to fail early.
+    evaluator, discriminator = ImageEvaluator(folder.path, models, datasets, features), None
+    if trains_decoder(models) and config.gan.loss.disc_weight:
+        discriminator = Discriminator(features.encoder, config.features.blocks, config.gan)
+    if state:
+        _check_resume(folder, state, images, discriminator)
+    words = {"label": f" in {len(info.classes)} classes", "text": " with captions", "nwm": " after a move"}
+    subject = f"{len(images):,} pictures{words.get(info.condition, '')} at {info.size[0]}×{info.size[1]}"
+    with folder.training(config, models.named(), subject) as loop, ExitStack() as stack:
+        if loop.dist.is_main:
+            images.announce()
+            if discriminator and config.gan.loss.disc_start >= (epochs := update_config(config, "stage_1").epochs):
+                logger.warning("Stage 1 has %d epoch(s), so its GAN loss (gan.loss.disc_start) never starts.", epochs)
+        workers = config.training.num_workers
+        pool = stack.enter_context(ThreadPoolExecutor(workers)) if workers else None
+        trainer = ImageTrainer(models, images, evaluator, discriminator, repa_target, loop, progress, pool)
+        if state:
+            logger.info("Resuming from step %d", state["step"])
+            trainer.restore(state)
+        trainer.run()
+    return ImageRun(folder.path, config, evaluator)
+
+
+def _check_resume(
+    folder: RunFolder, state: dict[str, Any], images: ImageSet, discriminator: Discriminator | None
+) -> None:
+    if (before := state["dataset_digests"]) != images.listing:
+        raise UserError(
+            f"The samples or their order differ from those that the run in {folder.path} began with: it had "
+            f"{sum(part[1] for part in before):,} to train on, and there are {len(images):,}. "
+            "Train into a new --out, where stage_1.ckpt and stage_2.ckpt can carry its weights over."
+        )
+    if ("discriminator" in state) != (discriminator is not None):
+        raise UserError(
+            f"The run in {folder.path} cannot change gan.loss.disc_weight from or to 0. Move its start instead."
+        )
+
+
+def _training_set(config: Config, datasets: Datasets) -> ImageSet:
+    """Return the training set. A pretrained stage 1 without one is only evaluated, on the set that is returned."""
+    if datasets.training:
+        return datasets.training
+    if config.recipe == "rae" and has_stage_1_weights(config) and not config.dataset.data_dir:
+        logger.info("dataset.data_dir is not set, so stage 1 is evaluated and not trained.")
+        return next(iter(datasets.eval_sets.values()))[0]
+    return ImageSet.open(config.dataset, "dataset", datasets.problems)
+
+
+def _check_sizes(config: Config, models: ImageModels) -> None:
+    tokens, channels = models.autoencoder.latent_shape
+    if models.student is not None and (steps := config.distill.steps):
+        if steps > config.sampler.num_steps:
+            raise UserError(
+                f"distill.steps ({steps}) exceeds the {config.sampler.num_steps} of sampler.num_steps, which the "
+                "student imitates. Lower it."
+            )
+        block = {"distill.trajectories": config.distill.trajectories}
+        require_memory(4 * tokens * channels * (steps + 1) * config.distill.trajectories, "Distillation", block)
+
+
+def _pin_paths(config: Config) -> None:
+    def pin_set(dataset: DatasetConfig) -> None:
+        dataset.data_dir = pinned(dataset.data_dir)
+        for child in dataset.mix or ():
+            pin_set(child)
+
+    pin_set(config.dataset)
+    for dataset in config.eval.datasets.values():
+        pin_set(dataset)
+        dataset.reference_npz = pinned(dataset.reference_npz)
+    pin_networks(config)
