@@ -155,6 +155,8 @@ class AgentRun(StoredRun):
 
     def _evaluate(self, evaluator: Evaluator) -> dict[str, Any]:
         scores = evaluator.evaluate() | self._progress
+        if self.world_model is not None and self.agent.world_model.info.sketches:
+            scores["sketches"] = True
         if self._raw_agent:
             scores["without_ema"] = Evaluator(self.ctx, self._raw_agent).evaluate()
         return scores

@@ -99,6 +99,7 @@ class ModelInfo:
     flow: Any = None  # its `Flow`, whose number of denoising steps a player may change
     update_seconds: float = 0.007  # a rough guess on a laptop, for the time left before the first update
     from_window: Callable[[Batch], State] | None = None  # the state, if `history` holds all that `imagine` reads
+    sketches: bool = False  # `autoencoder` decodes only rough guides for `decode`, so their PSNR gets no verdict
     starts_at_zero: bool = False  # `initial_state` is all zeros, so an ONNX policy packs it into its one `state`
     burn_in: int | None = None  # frames at the start of each of `loss`'s sequences that only give context
     autoencoder: Any = None  # with `trains_encoder`, the part of the model that is an `Autoencoder`, if one is

@@ -1,6 +1,7 @@
 """Drawing charts with matplotlib: into a PNG file, or as SVG for the report."""
 
 import io
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
 from dreamloom.core.files import atomic
-from dreamloom.report.charts import IMAGINED, REAL, Chart
+from dreamloom.report.charts import IMAGINED, Chart, Series
 
-COLUMNS, MAX_POINTS, MAX_DIMENSIONS, MAX_CLIPS = 3, 400, 12, 3
+MAX_POINTS, MAX_DIMENSIONS, MAX_CLIPS = 400, 12, 3
 INK = "#788294"  # readable on a light and on a dark page
 STYLES: dict[str, dict[str, Any]] = {
     "line": {},
@@ -24,14 +25,17 @@ STYLES: dict[str, dict[str, Any]] = {
 }
 
 
-def draw_charts(path: Path, charts: Sequence[Chart]) -> Path:
-    columns, rows = max(min(len(charts), COLUMNS), 1), max(-(-len(charts) // COLUMNS), 1)
-    figure = Figure(figsize=(4.8 * columns, 3.6 * rows), layout="constrained")
+def draw_charts(path: Path, charts: Sequence[Chart], columns: int = 3, height: float = 3.6) -> Path:
+    """Write a grid of charts, each `height` inches high. A chart with the previous one's labels gets no legend."""
+    columns, rows, previous = max(min(len(charts), columns), 1), max(-(-len(charts) // columns), 1), None
+    figure = Figure(figsize=(4.8 * columns, height * rows), layout="constrained")
     for index, chart in enumerate(charts, 1):
         axes = figure.add_subplot(rows, columns, index, xlabel=chart.x_label)
         _draw(axes, chart)
         axes.set_title(chart.title, parse_math=False, fontsize=11)
-        axes.legend(fontsize=8)
+        if (labels := [series.label for series in chart.series]) != previous:
+            axes.legend(fontsize=8)
+        previous = labels
     with atomic(path) as partial:
         figure.savefig(partial, dpi=100)
     return path
@@ -86,23 +90,17 @@ def draw_traces(
 ) -> None:
     """Plot the fields [clips, T, D] in `names`, with a row for each dimension and a column for each clip."""
     dimensions = [(key, index) for key in names for index in range(len(names[key]))]
-    values = _shown(dimensions, real)
-    clips, steps, _ = real[values[0][0]].shape
-    clips = min(clips, MAX_CLIPS)
-    figure = Figure(figsize=(1.5 + 3 * clips, 1.2 + 1.4 * len(values)), layout="constrained")
-    grid = figure.subplots(len(values), clips, sharex=True, sharey="row", squeeze=False)
-    for row, (key, index) in zip(grid, values, strict=True):
-        row[0].set_title(names[key][index], loc="left", parse_math=False, fontsize=10)
-        for clip, axes in enumerate(row):
-            axes.plot(range(1, steps + 1), real[key][clip, :, index], ".-", color=REAL, label="real")
-            axes.plot(range(1, steps + 1), predicted[key][clip, :, index], ".--", color=IMAGINED, label="imagined")
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-            axes.spines[["top", "right"]].set_visible(False)
-    shown = f" ({len(values)} of {len(dimensions)} values)" if len(values) < len(dimensions) else ""
-    figure.supxlabel(f"steps predicted from the same actions, a column for each sequence{shown}", fontsize=10)
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
-    with atomic(path) as partial:
-        figure.savefig(partial, dpi=110)
+    shown, charts = _shown(dimensions, real), []
+    clips, steps, _ = real[shown[0][0]][:MAX_CLIPS].shape
+    some = f" ({len(shown)} of {len(dimensions)} values)" if len(shown) < len(dimensions) else ""
+    for (key, index), clip in itertools.product(shown, range(clips)):
+        series = [
+            Series("real", range(1, steps + 1), real[key][clip, :, index]),
+            Series("imagined", range(1, steps + 1), predicted[key][clip, :, index], IMAGINED, "dashed"),
+        ]
+        x_label = f"steps ahead in sequence {clip + 1}{some}" if (key, index) == shown[-1] else ""
+        charts.append(Chart(names[key][index], x_label, series))
+    draw_charts(path, charts, clips, height=1.8)
 
 
 def _shown(dimensions: list[tuple[str, int]], real: Mapping[str, np.ndarray]) -> list[tuple[str, int]]:

@@ -29,14 +29,18 @@ METRICS = {
     "lpips": Metric("LPIPS", "", False),
     "mse": Metric("Prediction error", "of the variance", False, "The squared error of predicted values"),
     "reconstruction_psnr": Metric("Reconstruction PSNR", "dB", True, "The PSNR of reconstructions"),
+    "reconstruction_mse": Metric("Reconstruction error", "of the variance", False),
+    "rfd": Metric("Fréchet distance of reconstructions", "", False),
+    "rfid": Metric("FID of reconstructions", "", False),
     "fd": Metric("Fréchet distance of samples", "", False, "The Fréchet distance of samples"),
     "fid": Metric("FID", "", False, "The FID of samples"),
     "loss": Metric("Held-out loss", "nats a token", False),
     "invalid_actions": Metric("Invalid actions", "", False),
     "insertions": Metric("Insertions a reply", "", False),
+    "cut_off": Metric("Replies cut off", "%", False),
 }
 IMAGE_METRICS = METRICS | {"psnr": METRICS["reconstruction_psnr"], "ssim": Metric("Reconstruction SSIM", "", True)}
-UNUSED_DECODER = Metric("Reconstruction PSNR of a decoder that predictions do not use", "dB", True)
+SKETCHES = Metric("PSNR of the sketches that guide drawing", "dB", True)  # They are not what the model shows.
 HUMAN, REAL_PICTURES = "a human", "real training pictures"
 # By a baseline's key, in which {} stands for the score's.
 BASELINES = {
@@ -97,9 +101,7 @@ def results_of(scores: Mapping[str, Any]) -> list[Result]:
     """Return the headline scores. An image run has them for each of its data sets."""
     sets = scores.get("datasets")
     if sets is None:
-        # Predictions clearly sharper than reconstructions are not drawn by that decoder, so it gets no verdict.
-        unused = scores.get("psnr", 0) > scores.get("reconstruction_psnr", math.inf) + 1
-        return _results(scores, METRICS | {"reconstruction_psnr": UNUSED_DECODER} if unused else METRICS)
+        return _results(scores, METRICS | {"reconstruction_psnr": SKETCHES} if scores.get("sketches") else METRICS)
     results = []
     for name, own in sets.items():
         for result in _results(own, IMAGE_METRICS):
@@ -115,7 +117,8 @@ def _results(scores: Mapping[str, Any], metrics: Mapping[str, Metric]) -> list[R
     for prefix, metric in metrics.items():
         for key in scores:
             if f"{key}_".startswith(f"{prefix}_") and not key.endswith(VARIANTS):
-                names = {label: name for form, label in BASELINES.items() if (name := form.format(key)) in scores}
+                stem = key.removeprefix("r") if prefix in ("rfd", "rfid") else key  # They share a baseline with fd.
+                names = {label: name for form, label in BASELINES.items() if (name := form.format(stem)) in scores}
                 known = {label: name for label, name in names.items() if scores[name] is not None}
                 baselines = {label: _baseline(scores, name, metric) for label, name in known.items()}
                 estimate = _estimate(scores, key, metric)
@@ -146,19 +149,19 @@ def _sample(scores: Mapping[str, Any], key: str) -> str:
         return plural(len(blocks), "block") + " of sequences"
     if key in ("return_mean", "success"):
         return plural(scores["episodes"], "episode")
-    return plural(scores["problems"], "problem") if key == "accuracy" else ""
+    if key == "accuracy":
+        return plural(scores["problems"], "problem")
+    return plural(scores["samples"], "picture") if "samples" in scores else ""
 
 
 def _scope(scores: Mapping[str, Any], key: str) -> str:
     cameras = ", ".join(scores.get("cameras", ()))
     if key not in predicted_metrics(scores) or "horizons" not in scores:
         return cameras if key == "reconstruction_psnr" else ""
-    return f"1 to {scored_steps(scores)} steps ahead, " + (
-        "the fields that are not pictures" if key == "mse" else cameras
-    )
+    return f"1 to {_scored_steps(scores)} steps ahead, " + ("vector fields" if key == "mse" else cameras)
 
 
-def scored_steps(scores: Mapping[str, Any]) -> int:
+def _scored_steps(scores: Mapping[str, Any]) -> int:
     """Return the horizon that the headline scores average over. Later `horizons` are only for the curves."""
     return sum(step == index for index, step in enumerate(scores.get("horizons", ()), 1))
 

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,15 @@ from dreamloom.core.files import atomic
 from dreamloom.report.charts import read_metrics
 from dreamloom.report.diagnosis import diagnose
 from dreamloom.report.estimates import Estimate, sign_of_difference
-from dreamloom.report.formatting import clock, number, percent
-from dreamloom.report.results import predicted_metrics, results_of, scored_steps
+from dreamloom.report.formatting import clock, number
+from dreamloom.report.results import predicted_metrics, results_of
 from dreamloom.report.verdict import METHOD, verdict
+
+HORIZON_VARIANTS = {
+    "_one_jump": "  in one jump",
+    "_repeat_last": "  repeat last",
+    "_shuffled_actions": "  other actions",
+}
 
 
 def describe_scores(scores: Mapping[str, Any], run: Path | None = None) -> str:
@@ -23,50 +29,32 @@ def describe_scores(scores: Mapping[str, Any], run: Path | None = None) -> str:
         lines.append(METHOD)
     if diagnosis := diagnose(scores, read_metrics(run) if run else {}):
         lines += ["", str(diagnosis)]
-    if "datasets" in scores:
-        table = _describe_image_scores(scores)
-    elif "insertions" in scores:
-        table = _describe_language_scores(scores)
-    else:
-        table = _describe_agent_scores(scores)
-    return "\n".join([*lines, "", table]).lstrip()
-
-
-def _describe_agent_scores(scores: Mapping[str, Any]) -> str:
-    lines = []
-    for result in results_of(scores):
-        if result.key == "return_mean":
-            for label, each in {"Real score": result.estimate, **result.baselines}.items():
-                label = label if each is result.estimate else f"  {label}"
-                lines.append(f"{label:<18}{result.show(each.value)} {result.interval(each)}".rstrip())
-    where = "on the training episodes" if scores.get("split") == "training" else "held out"
-    for metric, unit in (("psnr", "dB"), ("mse", "of the variance")):
-        rows = (
-            ("Reconstruction", f"reconstruction_{metric}", f", {where}"),
-            ("  mean frame", f"reconstruction_{metric}_mean_frame", ""),
-            ("Prediction", metric, f", 1 to {scored_steps(scores)} steps ahead"),
-            ("  in one jump", f"{metric}_one_jump", ""),
-            ("  repeat last", f"{metric}_repeat_last", ""),
-            ("  other actions", f"{metric}_shuffled_actions", ""),
-        )
-        lines += [
-            f"{label:<18}{number(round(scores[key], 9))} {unit}{note}" for label, key, note in rows if key in scores
-        ]
-    if "ssim" in scores:
-        lines += _by_horizon(scores)
-    if "goal_distance" in scores:
-        lines += [
-            f"Plans end         {scores['goal_distance']:.3g} from their goals",
-            f"  standing still  {scores['goal_distance_standing_still']:.3g}",
-            f"  random moves    {scores['goal_distance_random']:.3g}",
-            f"  the mean move   {scores['goal_distance_mean_move']:.3g}",
-        ]
+    lines += ["", *_score_table(scores)]
     if "without_ema" in scores:
-        raw = _describe_agent_scores(scores["without_ema"])
-        lines += ["Without EMA:", *(f"  {line}" for line in raw.splitlines())]
-    if "env_steps" in scores:
-        lines.append(f"Trained on {scores['env_steps']:,} real steps in {clock(scores['train_seconds'])}")
-    return "\n".join(lines)
+        lines += ["Without EMA:", *(f"  {line}" for line in _score_table(scores["without_ema"]))]
+    if scores.get("skipped"):
+        lines.append(f"Skipped {scores['skipped']:,} picture(s) or shard(s) that could not be read")
+    if "train_seconds" in scores:
+        work = f"on {scores['env_steps']:,} real steps" if "env_steps" in scores else f"for {scores['step']:,} updates"
+        lines.append(f"Trained {work} in {clock(scores['train_seconds'])}")
+    return "\n".join(lines).lstrip()
+
+
+def _score_table(scores: Mapping[str, Any]) -> list[str]:
+    rows = []
+    for result in results_of(scores):
+        unit = "" if result.metric.unit == "%" else result.metric.unit
+        details = ", ".join(filter(None, [unit, result.scope, result.sample]))
+        rows.append([result.metric.title, f"{result.show(result.estimate.value)} {result.interval()}", details])
+        for name, each in result.baselines.items():
+            rows.append([f"  {name}", f"{result.show(each.value)} {result.interval(each)}", ""])
+    lines = _aligned(rows) + (_by_horizon(scores) if "ssim" in scores and "horizons" in scores else [])
+    return lines + ["Predictions are scored on the training episodes."] * (scores.get("split") == "training")
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _by_horizon(scores: Mapping[str, Any]) -> list[str]:
@@ -77,62 +65,11 @@ def _by_horizon(scores: Mapping[str, Any]) -> list[str]:
         tables += [(f"psnr of {name[-18:]}", source, "psnr") for name, source in scores["cameras"].items()]
     lines = [f"{'Steps ahead':<26}" + "".join(f"{horizons[index]:>8}" for index in shown)]
     for title, source, metric in tables:
-        for label, suffix in ((title, ""), ("  repeat last", "_repeat_last"), ("  other actions", "_shuffled_actions")):
+        for suffix, label in ({"": title} | HORIZON_VARIANTS).items():
             if values := source.get(f"{metric}{suffix}_by_horizon"):
                 digits = 1 if metric == "psnr" else 3
                 lines.append(f"{label:<26}" + "".join(f"{values[i]:>8.{digits}f}" for i in shown if i < len(values)))
     return lines
-
-
-def _describe_image_scores(scores: Mapping[str, Any]) -> str:
-    baselines = {"_mean_frame": "mean picture", "_training_set": "training pictures"}
-    lines = []
-    for note, sets in (("", scores), (", without EMA", scores.get("without_ema", {}))):
-        for name, values in sets.get("datasets", {}).items():
-            lines.append(f"{name} ({values['samples']:,} pictures{note})")
-            for metric in (key for key in values if key != "samples" and not key.endswith(tuple(baselines))):
-                stems = (metric, metric.removeprefix("r"))  # Both Fréchet distances have one baseline.
-                compared = {
-                    word: values[stem + end]
-                    for end, word in baselines.items()
-                    for stem in stems
-                    if stem + end in values
-                }
-                line = f"  {metric:<26}{values[metric]:<10.4g}" + "".join(
-                    f"{word} {value:.4g}" for word, value in compared.items()
-                )
-                lines.append(line.rstrip())
-    if scores["skipped"]:
-        lines.append(f"Skipped {scores['skipped']:,} picture(s) or shard(s) that could not be read")
-    return "\n".join([*lines, f"Trained for {scores['step']:,} updates in {clock(scores['train_seconds'])}"])
-
-
-def _describe_language_scores(scores: Mapping[str, Any]) -> str:
-    static = "accuracy" in scores
-    columns: dict[str, tuple[str, Callable[[float], str]]]
-    if static:
-        columns = {"accuracy": ("accuracy", percent), "loss": ("loss", "{:.3f}".format)}
-    else:
-        columns = {"success": ("success", percent), "return_mean": ("return", number)}
-        columns |= {"invalid_actions": ("invalid", "{:,}".format)}
-    columns |= {"insertions": ("insertions", number), "cut_off": ("cut off", percent)}
-    agents = {
-        "": "With memory",
-        "_no_memory": "  no memory",
-        "_majority": "  commonest answer",
-        "_random": "  random actions",
-        "_always_firing": "  always firing",
-        "_random_firing": "  firing at random",
-    }
-    scores = {**scores, "return_mean_random": scores.get("random_return_mean")}
-    title = f"{scores['problems']} held-out problems" if static else f"{scores['episodes']} held-out episodes"
-    lines = [f"{title:<24}" + "".join(f"{name:>12}" for name, _ in columns.values())]
-    for suffix, label in agents.items():
-        values = [(scores.get(key + suffix), form) for key, (_, form) in columns.items()]
-        if values[0][0] is not None:
-            cells = "".join(" " * 12 if value is None else f"{form(value):>12}" for value, form in values)
-            lines.append(f"{label:<24}{cells}".rstrip())
-    return "\n".join([*lines, f"Trained for {scores['step']:,} updates in {clock(scores['train_seconds'])}"])
 
 
 def describe_speed(scores: Mapping[str, Any]) -> str:
@@ -176,10 +113,8 @@ def describe_ranking(result: Mapping[str, Any]) -> str:
                 number(each["uncertainty"]) if "uncertainty" in each else "no ensemble",
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     note = f"Each played the same {result['episodes']} starts. The intervals leave out the simulator's own errors."
-    return "\n".join([*lines, note])
+    return "\n".join([*_aligned(rows), note])
 
 
 def add_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -68,6 +68,7 @@ class WarpWorldModel(WorldModel, nn.Module):
             reads_scene=True,
             update_seconds=0.15 * len(spec.cameras),
             autoencoder=self.autoencoder,
+            sketches=True,
         )
 
     def initial_state(self, batch: int, scene: State) -> State:
