@@ -52,8 +52,8 @@ def as_released(path):
 
 def test_adding_episodes_to_a_large_set_moves_none(tmp_path):
     data, trained = tmp_path / "data", set()
-    for count in (40, 43, 60):
-        training, heldout = prepare(tmp_path / f"run{count}", clips(data, range(count)), heldout=0.5)
+    for before, count in ((0, 40), (40, 43), (43, 60)):
+        training, heldout = prepare(tmp_path / f"run{count}", clips(data, range(before, count)), heldout=0.5)
         assert not heldout & (trained := trained | training) and abs(len(heldout) - count / 2) < 10
 
 
@@ -75,7 +75,7 @@ def test_twins_and_overlapping_sets_stay_on_one_side(tmp_path):
 
 
 def test_a_twin_of_a_validation_episode_is_not_trained_on(tmp_path):
-    clips(tmp_path / "data/train", range(4)), clips(tmp_path / "data/val", [3])
+    shutil.copytree(clips(tmp_path / "data/val", [3]), clips(tmp_path / "data/train", range(3)), dirs_exist_ok=True)
     assert prepare(tmp_path / "run", tmp_path / "data") == [{0, 1, 2}, {3}]
 
 

@@ -134,7 +134,7 @@ def read_trained(ckpt: Path, visited: tuple[Path, ...] = ()) -> dict[str, int]:
         logger.warning("%s does not list what it trained on, so held-out scores may include those episodes.", folder)
         return {}
     trained, config = trained_rows(EpisodeStore(folder / "episodes")), read_layer(folder / "config.yaml")
-    for earlier in {section_of(config, section).get("ckpt") for section in MODEL_SECTIONS} - {None, ""}:
+    for earlier in filter(None, {section_of(config, section).get("ckpt") for section in MODEL_SECTIONS}):
         merge_trained(trained, read_trained(Path(earlier).expanduser(), (*visited, folder)))
     return trained
 

@@ -118,8 +118,8 @@ def _split(store: EpisodeStore, share: float, trained: Trained) -> tuple[list[Se
         seen[identity] = max(seen[identity], trained.get(digest, 0) - start, *(trained.get(each, 0) for each in hashes))
         marks = sets[mix.get("set", 0), mix.get("heldout", share)]
         marks[identity] = marks.get(identity) or bool(metadata.get("heldout"))
-    held, cuts = set[str](), dict[str, int]()
-    for (_, own_share), marks in sets.items():
+    held, decided, cuts = set[str](), set[str](), dict[str, int]()
+    for (_, own_share), marks in sorted(sets.items(), key=lambda item: item[0][1]):  # The smallest share decides.
         unseen = sorted(identity for identity in marks if not seen[identity])
         if moved := sum(marked and bool(seen[identity]) for identity, marked in marks.items()):
             logger.warning("The initial weights trained on %d episode(s) that the data holds out. They train.", moved)
@@ -127,7 +127,9 @@ def _split(store: EpisodeStore, share: float, trained: Trained) -> tuple[list[Se
             held.update(filter(marks.get, unseen))
         elif own_share and len(marks) > 1:
             below, count = sum(int(each, 16) < own_share * 2**64 for each in marks), round(own_share * len(marks))
-            held.update(unseen[: below if count >= MIN_THRESHOLD_COUNT else max(count, 1)])
+            missing = (below if count >= MIN_THRESHOLD_COUNT else max(count, 1)) - len(held.intersection(marks))
+            held.update([each for each in unseen if each not in decided][: max(missing, 0)])
+        decided.update(marks)
     for (_, own_share), marks in sets.items():
         if held.issuperset(marks):  # Every set needs an episode to train on.
             held.remove(max(marks, key=lambda identity: (not marks[identity], identity)))
