@@ -154,14 +154,14 @@ def test_a_run_stores_and_simulates_what_was_observed_and_logs_how(tmp_path, cap
     assert env.render().dtype == np.uint8
 
 
-def test_a_run_and_a_store_keep_the_reading_that_they_were_made_with(tmp_path, monkeypatch, caplog):
+def test_a_run_and_a_store_keep_the_encoding_that_they_were_made_with(tmp_path, monkeypatch, caplog):
     def first_release(space):
-        yield codecs.ImageCodec(space) if len(space.shape) == 2 else codecs.VectorCodec(space)
+        return codecs.ImageCodec(space) if len(space.shape) == 2 else codecs.VectorCodec(space)
 
     settings = BRIEF | {"env.id": "Robot-v0", "env.kwargs.goal": 0, "eval.kind": "static"}
     recording = ("Robot-v0", tmp_path / "data", {"env.steps": 8, "env.kwargs.goal": 0}, None, None, False)
     with monkeypatch.context() as patch:
-        patch.setattr("dreamloom.envs.codecs.observation_codecs", first_release)
+        patch.setattr("dreamloom.envs.codecs.best_codec", first_release)
         patch.setattr("dreamloom.envs.codecs.stacked_frames", lambda space: {})
         train_tiny(tmp_path / "run", settings, "control-imagination")
         record(*recording)

@@ -1,5 +1,6 @@
 """Per-episode conditions: which cameras and actions an episode has, its camera rays, and its instruction."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -47,39 +48,30 @@ class EpisodeConditions:
 
     def __init__(self, layout: LatentLayout | None, text_encoder: TextEncoder | None, text: str | None = None) -> None:
         self.layout, self.text_encoder, self.text = layout, text_encoder, text
-        self._scenes: dict[int, dict[str, Tensor]] = {}
-        self._texts: dict[str, Tensor] = {}
+        self._scene, self._embedded = (functools.lru_cache(CACHE_SIZE)(each) for each in (self._read, self._embed))
 
     def __call__(self, replay: ReplayBuffer, episodes: np.ndarray) -> dict[str, Tensor]:
-        samples = [self._scene(replay, each) | {"text": self._embedded(replay, each)} for each in episodes.tolist()]
+        samples = [self._scene(replay, number) for number in episodes.tolist()]
         return {name: to_device(value, replay.device) for name, value in collate(samples, strict=True).items()}
 
-    def _scene(self, replay: ReplayBuffer, number: int) -> dict[str, Tensor]:
-        if number not in self._scenes:
-            metadata = replay.store.metadata(number)
-            if len(self._scenes) >= CACHE_SIZE:
-                self._scenes.clear()
-            if self.layout is None:
-                shapes = replay.store.field_shapes(number)
-                seen = {"real": torch.tensor([key in shapes for key in replay.spec.observations])}
-            else:
-                real = self.layout.real(replay.observations(replay.first_rows[[number]]))[0]
-                seen = {"real": real, "rays": token_rays(self.layout, metadata.get("calibration", {}))}
-            self._scenes[number] = seen | {
-                "acted": torch.from_numpy(replay.known_actions(number)),
-                "rewarded": torch.tensor(metadata.get("rewarded", True)),
-            }
-        return self._scenes[number]
+    def _read(self, replay: ReplayBuffer, number: int) -> dict[str, Tensor]:
+        metadata = replay.store.metadata(number)
+        if self.layout is None:
+            shapes = replay.store.field_shapes(number)
+            seen = {"real": torch.tensor([key in shapes for key in replay.spec.observations])}
+        else:
+            real = self.layout.real(replay.observations(replay.first_rows[[number]]))[0]
+            seen = {"real": real, "rays": token_rays(self.layout, metadata.get("calibration", {}))}
+        return seen | {
+            "acted": torch.from_numpy(replay.known_actions(number)),
+            "rewarded": torch.tensor(metadata.get("rewarded", True)),
+            "text": self._embedded(metadata.get("text", "") if self.text is None else self.text, replay.device),
+        }
 
-    def _embedded(self, replay: ReplayBuffer, number: int) -> Tensor:
+    def _embed(self, text: str, device: torch.device) -> Tensor:
         """Return the layer-normed mean of the instruction's token embeddings, or zero without an instruction."""
         if self.text_encoder is None:
             return torch.zeros(0)
-        text = replay.store.metadata(number).get("text", "") if self.text is None else self.text
-        if text not in self._texts:
-            if len(self._texts) >= CACHE_SIZE:
-                self._texts.clear()
-            hidden, mask = self.text_encoder([text], replay.device)
-            mean = hidden[0].where(mask[0, :, None], 0).sum(0) / mask[0].sum().clamp(min=1)
-            self._texts[text] = F.layer_norm(mean, mean.shape).cpu() * bool(text)
-        return self._texts[text]
+        hidden, mask = self.text_encoder([text], device)
+        mean = hidden[0].where(mask[0, :, None], 0).sum(0) / mask[0].sum().clamp(min=1)
+        return F.layer_norm(mean, mean.shape).cpu() * bool(text)

@@ -29,7 +29,8 @@ class Controller:
 
     def for_spaces(self, spaces: Spaces) -> "Controller":
         """Return the policy for another run's simulator. Raises `UserError` with the cause if it does not fit."""
-        return Controller(self._agent, spaces, self._deterministic, self._seed)
+        same = spaces.spec.to_json() == self._spaces.spec.to_json()
+        return self if same else Controller(self._agent, spaces, self._deterministic, self._seed)
 
     def reset(self) -> None:
         self._state = self._agent.initial_state(1)

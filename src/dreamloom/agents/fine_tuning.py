@@ -42,7 +42,9 @@ def spec_to_train(config: Config, run: Path, found: Spaces | Spec) -> Spec:
         raise UserError(f"The recordings do not fit {whose}: {error}. Make them match, or drop the key.") from None
     if spec.spaces.get("reordered"):
         logger.warning("The run takes its states and gives its actions in the order of %s, not the data's.", whose)
-    if np.abs(spec.action.limits).max(initial=0) > 1.1 or sum(spec.action.classes) < sum(own.action.classes):
+    if spec.action.width < own.action.width:
+        raise UserError(f"The action is {own.action.describe()}, and {whose} knows only {spec.action.describe()}.")
+    if np.abs(spec.action.limits).max(initial=0) > 1.1:
         logger.warning("The actions reach further than those of %s, whose range a policy with a critic keeps.", whose)
     return spec
 

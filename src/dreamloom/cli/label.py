@@ -51,9 +51,9 @@ def label_dataset(path: Path, out: Path, overrides: Overrides, actions: int, goa
             raise UserError(f"Every episode of {path} has actions already. To add rewards, give --goal.")
         pictures = {key: _read_goal(goal, source.spec.observations[key]) for key in source.spec.cameras if goal}
         with tempfile.TemporaryDirectory(dir=folder) as name:
-            source = as_store(source, Path(name) / "import", progress)
-            replay = ReplayBuffer(source, choose_device(config.training.device), cached=False)
-            camera, spec, columns, notes = _shared_camera(source), source.spec, {}, []
+            store = as_store(source, Path(name) / "import", progress)
+            replay = ReplayBuffer(store, choose_device(config.training.device), cached=False)
+            camera, spec, columns, notes = _shared_camera(store), store.spec, {}, []
             if unlabelled:
                 latent = infer_actions(replay, camera, actions, config, Path(name), progress)
                 spec, columns["action"] = _as_actions(replay, latent, actions)
@@ -63,7 +63,7 @@ def label_dataset(path: Path, out: Path, overrides: Overrides, actions: int, goa
                 columns["reward"] = _goal_rewards(replay, camera, pictures[camera], config, progress)
                 notes.append(f"Each reward is minus the frame's perceptual distance to {goal}.")
             _write(replay, spec, columns, folder)
-    return " ".join([f"{out} holds {len(source):,} episode(s), model-labelled from the camera '{camera}'.", *notes])
+    return " ".join([f"{out} holds {len(store):,} episode(s), model-labelled from the camera '{camera}'.", *notes])
 
 
 def infer_actions(

@@ -74,7 +74,8 @@ class Field:
             return self.argmax(torch.rand(count, self.width, device=allowed.device) + allowed)
         uniform = torch.rand(count, *self.shape)
         if self.limits:
-            return torch.lerp(*uniform.new_tensor(self.limits).unbind(), uniform)
+            low, high = uniform.new_tensor(self.limits)
+            return low.lerp(high, uniform)
         return (uniform * torch.tensor(self.classes)).long() if self.kind == "discrete" else 2 * uniform - 1
 
     def clip(self, action: Tensor) -> Tensor:
@@ -204,7 +205,7 @@ def _leaf_bounds(space: dict[str, Any], name: str = "") -> Iterator[tuple[str, B
         yield name, (np.array(space["low"], float).ravel(), np.array(space["high"], float).ravel())
     elif "start" in space:
         start = np.ravel(space["start"])
-        yield name, (start, start + np.ravel(space.get("nvec", space.get("n"))) - 1)
+        yield name, (start, start + np.ravel(space.get("nvec") or space["n"]) - 1)
 
 
 def _ranges(low: np.ndarray, high: np.ndarray) -> str:

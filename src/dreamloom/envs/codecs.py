@@ -2,9 +2,7 @@
 
 import copy
 import dataclasses
-import itertools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -242,39 +240,30 @@ def _is_image(space: spaces.Box) -> bool:
     return even or _fits_a_byte(space) or _has_image_shape(space.shape, MIN_AMBIGUOUS_IMAGE_SIDE)
 
 
+def _is_declared(space: spaces.Box) -> bool:
+    """Whether no entry has the placeholder bounds [0, 0], under which it may hold any value."""
+    return not ((space.low == 0) & (space.high == 0)).any()
+
+
 def _holds_codes(space: Any) -> bool:
     low, high = bounds(space)
     return len(space.shape) in (2, 3) and low.min() >= 0 and 0 < high.max() <= 255
 
 
-def observation_codecs(space: spaces.Space) -> Iterator[Codec]:
-    """Yield each codec that can read the space, the best first. None can read an unsupported space.
-
-    The choice depends on the space alone, never on observed values. A stored run finds its own codec among the
-    others by its field.
-    """
+def best_codec(space: spaces.Space) -> Codec | None:
+    """Return the codec for an observation, or None for an unsupported space. Observed values play no part."""
     if isinstance(space, DISCRETE_SPACES):
-        if (codec := DiscreteCodec(space)).field.width > MAX_OBSERVED_CLASSES:
-            yield VectorCodec(space)
-        yield codec
-    elif isinstance(space, spaces.Box) and 0 not in space.shape:
-        small_grid, image = is_small_grid(space), _is_image(space)
-        undeclared = ((space.low == 0) & (space.high == 0)).any()  # Such entries may hold any value.
-        if small_grid and not undeclared:
-            yield DiscreteCodec(space)
-        if image and _fits_a_byte(space) and not undeclared:
-            yield ImageCodec(space)
-        if image:
-            yield FractionalImageCodec(space)
-        if space.dtype.kind != "f" and _holds_codes(space) and not undeclared:
-            yield CodesCodec(space)
-        if len(space.shape) == 2 and space.shape[0] > 1:
-            yield VectorCodec(space, window=True)
-        yield VectorCodec(space)
-        if small_grid:
-            yield DiscreteCodec(space)
-        if _has_image_shape(space.shape) and np.isfinite(bounds(space)).all():
-            yield ImageCodec(space)
+        return codec_for(space, "discrete") or VectorCodec(space)
+    if not isinstance(space, spaces.Box) or 0 in space.shape:
+        return None
+    exact = space.dtype.kind != "f" and _is_declared(space)
+    if exact and is_small_grid(space):
+        return DiscreteCodec(space)
+    if _is_image(space):
+        return codec_for(space, "image")
+    if exact and _holds_codes(space):
+        return CodesCodec(space)
+    return VectorCodec(space, window=len(space.shape) == 2 and space.shape[0] > 1)
 
 
 def codec_for(space: Any, choice: str) -> Codec | None:
@@ -282,9 +271,8 @@ def codec_for(space: Any, choice: str) -> Codec | None:
     if not isinstance(space, (spaces.Box, *DISCRETE_SPACES)) or 0 in (shape := np.shape(bounds(space)[0])):
         return None
     low, high = bounds(space)
-    declared = not ((low == 0) & (high == 0)).any()
     if choice == "image" and isinstance(space, spaces.Box) and _has_image_shape(shape):
-        return ImageCodec(space) if _fits_a_byte(space) and declared else FractionalImageCodec(space)
+        return ImageCodec(space) if _fits_a_byte(space) and _is_declared(space) else FractionalImageCodec(space)
     if choice == "codes" and _holds_codes(space):
         return CodesCodec(space)
     if choice == "window" and len(shape) > 1:
@@ -319,22 +307,23 @@ def chosen_codec(name: str, space: spaces.Space, choice: object) -> Codec:
 
 def mask_codec(space: spaces.Space) -> Codec:
     """Return a codec whose field holds the mask's own zeros and ones."""
-    codec = next(observation_codecs(space))
-    if not codec.field.classes or codec.low.any():
+    codec = best_codec(space)
+    if not codec or not codec.field.classes or codec.low.any():
         codec = VectorCodec(space)
     codec.mark("mask")
     return codec
 
 
 def stored_codec(space: spaces.Space, stored: Field) -> Codec | None:
-    """Return the codec that gives a stored field, with the hints that it was stored with."""
-    chosen = filter(None, (codec_for(space, choice) for choice in CHOICES))
-    for codec in itertools.chain(observation_codecs(space), chosen):
-        # Codes may be transposed, so they are not the same as a vector of their size.
-        if codec.field == stored and (codec.field.role == "codes") == (stored.role == "codes"):
-            codec.mark(stored.role, stored.axes)
-            return codec
-    return None
+    """Return the codec that gives a stored field, which may be an encoding that new runs no longer choose."""
+    image = FractionalImageCodec if stored.fractional else ImageCodec
+    kinds = {"image": image, "discrete": DiscreteCodec, "vector": CodesCodec if stored.role == "codes" else VectorCodec}
+    choice = "codes" if stored.role == "codes" else stored.kind
+    if not (isinstance(space, DISCRETE_SPACES) and choice == "discrete") and not codec_for(space, choice):
+        return None
+    codec = kinds[stored.kind](space)
+    codec.mark(stored.role, stored.axes)
+    return codec if codec.field == stored else None
 
 
 def is_depth(name: str, codec: Codec) -> bool:

@@ -77,7 +77,8 @@ def aligned(spec: Spec, trained: Spec) -> Spec:
     """
     conversion = Conversion(spec, trained, any_frame_size=True)
     keys, names = conversion.keys, trained.spaces.get("observation_names", {})
-    spaces = {key: value for key, value in spec.spaces.items() if key != "action_limits"}
+    dropped = "action_limits" if conversion.order == slice(None) else "action"
+    spaces = {key: value for key, value in spec.spaces.items() if not key.startswith(dropped)}
     spaces |= {key: value for key, value in trained.spaces.items() if key.startswith("action")}
     spaces["observation_names"] = spec.spaces.get("observation_names", {}) | {keys[key]: names[key] for key in names}
     fields = {name: spec.observations[name] for name in keys.values()}

@@ -153,7 +153,9 @@ class Spaces:
         described = {key: value for key, value in trained.spaces.items() if key.startswith("action")}
         described.pop("action_limits", None)
         if (own := layout.describe(self.action_space)) != described["action"]:
-            described["action_limits"], self.action = own, theirs.for_space(self.action_space)
+            all_classes = theirs.field.width == self.action.field.width  # Recordings may not use every class.
+            described |= {"action_limits": own} if all_classes else {}
+            self.action = theirs.for_space(self.action_space)
         self.spec = dataclasses.replace(self.spec, action=self.action.field, spaces=self.spec.spaces | described)
 
     def announce(self) -> None:
@@ -263,9 +265,7 @@ class Spaces:
         (path, space, frame), choice = self.parts[name], self._choice(name)
         if choice is None and path == self._mask_path:
             return codecs.mask_codec(space)
-        codec = (
-            next(codecs.observation_codecs(space), None) if choice is None else codecs.chosen_codec(name, space, choice)
-        )
+        codec = codecs.best_codec(space) if choice is None else codecs.chosen_codec(name, space, choice)
         if codec and codec.field.kind == "image":
             codec.mark("frame" if frame else "depth" if choice is None and codecs.is_depth(name, codec) else "")
         return codec

@@ -64,7 +64,7 @@ class VectorAdapter(VectorEnv):
         observation, *outcome, info = self.env.step(self._tensors(actions))
         kept = self._info(info) | {"final_info": self._info(info.get("final_info"), current=False)}
         reward, terminated, truncated = (np.reshape(self._arrays(each), self.num_envs) for each in outcome)
-        ended = np.flatnonzero(np.logical_or(terminated, truncated))
+        ended = np.flatnonzero(np.logical_or(terminated, truncated)).tolist()
         if len(ended) and (finals := info.get("final_obs", info.get("final_observation"))) is not None:
             kept["final_obs"] = {row: self._arrays(_row(finals, row)) for row in ended}
         return self._arrays(observation), reward, terminated, truncated, kept
