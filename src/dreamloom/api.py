@@ -178,7 +178,7 @@ def load(
     settable = (ImageRun if images else LanguageRun if language else AgentRun).SETTABLE
     withheld = [pattern for key in left_out(stored) for pattern in (key, f"{key}.*")]
     check_settable(stored, config, (*settable, *withheld), "A trained run cannot change")
-    require_given(config, "*", "!task.*", "!dataset.*", "!repa.*")
+    require_given(config, "*", "!task.*", "!dataset.*", "!repa.*", "!agent.*")
     if language:
         return _language_run(path, config, env, trust_code)
     return ImageRun(path, config) if images else AgentRun(path, config, env)

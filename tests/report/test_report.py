@@ -134,7 +134,7 @@ def test_a_click_enlarges_a_still_and_escape_puts_it_back(tmp_path):
     Image.new("RGB", (120, 40)).save(run / "media" / "samples.png")
     with chromium() as browser:
         page = browser.new_page(java_script_enabled=False, viewport={"width": 1000, "height": 600})
-        page.goto(write_report([Summary.read(run)], tmp_path / "report.html").as_uri())
+        page.goto(write_report([Summary.read(run)], tmp_path / "report.html", with_data=True).as_uri())
         still = page.get_by_alt_text("Samples")
         still.click()
         assert still.bounding_box()["width"] > 900

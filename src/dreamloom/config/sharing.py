@@ -46,7 +46,10 @@ def shareable(config: Config, classes: Mapping[str, type] | None = None) -> Conf
         eval=replace(config.eval, datasets={}),
         wandb=WandbConfig(),
     )
-    allowed = [*NAMES, *(f"{name}.params.*" for name in MODEL_SECTIONS if getattr(config, name).target.isidentifier())]
+    targets = {name: getattr(config, name).target for name in MODEL_SECTIONS} | {
+        "agent": config.agent.algorithm or "default"
+    }
+    allowed = [*NAMES, *(f"{name}.params.*" for name, target in targets.items() if target.isidentifier())]  # built in
     on_hub = (*PRETRAINED, *(["dataset.data_dir"] if config.task.target else []))  # Only tasks read from the Hub.
 
     def shared(key: str, value: Any, parameter: inspect.Parameter | None) -> Any:

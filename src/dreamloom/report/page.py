@@ -48,9 +48,8 @@ def write_report(runs: Sequence[Summary], path: Path, with_data: bool = False) -
 def _learning_charts(run: Summary) -> list[Chart]:
     if run.is_language:
         return language_charts(run.rows)
-    return agent_charts(run.rows, run.scores, run.config.agent.horizon, run.config.agent.clip_rewards) + loss_charts(
-        run.rows
-    )
+    agent = run.config.agent
+    return agent_charts(run.rows, run.scores, agent.horizon, agent.clip_rewards) + loss_charts(run.rows)
 
 
 def _without_paths(run: Summary, problems: Sequence[str]) -> list[str]:
