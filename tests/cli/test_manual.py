@@ -1,6 +1,5 @@
 """The manual against the code."""
 
-import dataclasses
 import inspect
 import re
 import shlex
@@ -14,7 +13,7 @@ from released import commands
 import dreamloom
 import dreamloom.nn
 from dreamloom.config.catalog import recipes
-from dreamloom.config.layers import flatten, parse_overrides
+from dreamloom.config.layers import as_layer, flatten, parse_overrides
 from dreamloom.config.registry import builtin
 from dreamloom.config.resolve import resolve
 from dreamloom.config.schema import MODEL_SECTIONS, Config, GanConfig, SchedulerConfig, TrainingConfig
@@ -24,7 +23,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 USAGE, REFERENCE = ((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("usage.md", "config.md"))
 WHOLE = Config(training=TrainingConfig(scheduler=SchedulerConfig()), gan=GanConfig(scheduler=SchedulerConfig()))
-DEFAULTS = dict(flatten(dataclasses.asdict(WHOLE))) | {"env.kwargs": {}, "env.read_as": {}, "eval.datasets": None}
+DEFAULTS = dict(flatten(as_layer(WHOLE))) | {"env.kwargs": {}, "env.read_as": {}, "eval.datasets": None}
 DEFAULTS |= {"task.params": None, "grpo.training": None, "distill.training": None}
 INLINE_DEFAULT = r"`(\w+)` (\d[\d.e-]*\d|\d|true|false|\[.*?\])"
 

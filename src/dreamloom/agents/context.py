@@ -9,7 +9,6 @@ import torch
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.conditions import EpisodeConditions
-from dreamloom.config.catalog import RECORDING_RECIPES
 from dreamloom.config.schema import Config, navigates
 from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Spec
@@ -55,7 +54,7 @@ class RunContext:
         if navigates(self.config):
             context = self.config.dataset.params.context_size
             return NavigationReplayBuffer(store, self.device, self.spec, context, **options)
-        return ReplayBuffer(store, self.device, cached=self.config.recipe not in RECORDING_RECIPES, **options)
+        return ReplayBuffer(store, self.device, cached=not self.config.dataset.is_set, **options)
 
     def stored_replay(self, agent: Agent, folder: str = "episodes", **options: Any) -> ReplayBuffer:
         if self.exported:

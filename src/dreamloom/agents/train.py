@@ -14,7 +14,6 @@ from dreamloom.agents.offline import READER_KEYS, Dataset, open_dataset, prepare
 from dreamloom.agents.run import AgentRun
 from dreamloom.agents.simulator import check_planner
 from dreamloom.agents.trainer import AgentTrainer
-from dreamloom.config.catalog import RECORDING_RECIPES
 from dreamloom.config.layers import merge, section_of
 from dreamloom.config.registry import ALGORITHMS, WORLD_MODELS
 from dreamloom.config.resolve import ConfigLayers, only_origin, origin_of
@@ -163,7 +162,7 @@ def _unused_keys(config: Config, source: Dataset | None, folder: RunFolder) -> l
         keys += ["!conditioning.*", "conditioning.arch.*"]
     if navigates(config):
         keys += ["!conditioning.type", *(f"!dataset.params.{key}" for key in ("context_*", "len_*", "waypoint_*"))]
-    return keys + ["features.*"] * (config.recipe not in RECORDING_RECIPES)
+    return keys + ["features.*"] * (not config.eval.perceptual)
 
 
 def _check(ctx: RunContext, agent: Agent, metadata: list[dict[str, Any]], state: dict[str, Any] | None) -> None:
@@ -172,7 +171,7 @@ def _check(ctx: RunContext, agent: Agent, metadata: list[dict[str, Any]], state:
     ALGORITHMS.find(config).check(config, agent, metadata)
     if config.eval.actor == "planner" or navigates(config):
         check_planner(config, agent)
-    if config.recipe in RECORDING_RECIPES and ctx.spec.cameras:  # Download the network now.
+    if config.eval.perceptual and ctx.spec.cameras:  # Download the network now.
         _ = Features(config, agent.encoder_info.vision_encoder).encoder.fingerprint
     if config.dataset.is_set:
         if not ctx.spec.action.width and state is None:

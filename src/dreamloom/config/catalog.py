@@ -6,9 +6,6 @@ from dreamloom.core.errors import UserError, suggest
 
 FOLDER = Path(__file__).parent / "yaml"
 _FILES = dict(sorted((path.stem, path) for path in FOLDER.glob("*/*.yaml") if path.parent.name != "smoke"))
-IMAGE_RECIPES = ("rae", "generate")
-LANGUAGE_RECIPES = ("memory",)
-RECORDING_RECIPES = ("video", "video-transformer", "navigation", "clone")
 
 
 def recipes() -> dict[str, str]:

@@ -329,6 +329,7 @@ class EvalConfig(Section):
     horizon: Count = 15
     long_horizon: Count | None = None
     windows: Samples = 256
+    perceptual: bool = False
     goals: Samples = 32
     split: Literal["heldout", "training"] = "heldout"
     eval_interval: LargeNatural | None = 5000

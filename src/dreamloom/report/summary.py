@@ -14,7 +14,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from dreamloom.config.catalog import IMAGE_RECIPES, LANGUAGE_RECIPES
+from dreamloom.config.catalog import product_of
 from dreamloom.config.checks import checked
 from dreamloom.config.layers import flatten
 from dreamloom.config.schema import Config
@@ -79,7 +79,7 @@ class Summary:
 
     @property
     def is_language(self) -> bool:
-        return self.config.recipe in LANGUAGE_RECIPES
+        return product_of(self.config.recipe) == "language"
 
     @property
     def is_offline(self) -> bool:
@@ -89,9 +89,7 @@ class Summary:
     def title(self) -> str:
         """The task's name. A data set has none, since the name of its folder may be private."""
         if self.config.dataset.is_set:
-            return (
-                "Problems" if self.is_language else "Pictures" if self.config.recipe in IMAGE_RECIPES else "Recordings"
-            )
+            return {"language": "Problems", "images": "Pictures"}.get(product_of(self.config.recipe), "Recordings")
         names = (self.shared_settings.get(key) for key in ("task.params.name", "env.id", "task.target", "recipe"))
         return str(next(filter(None, names), ""))
 

@@ -27,6 +27,8 @@ RENAMED_ENTRIES = {
 
 def _config_1_to_2(config: Layer) -> None:
     """Any key may be absent, since a user's own file can state a version too."""
+    if config.get("recipe") in ("video", "video-transformer", "navigation", "clone"):
+        config["eval"] = {"perceptual": True} | section_of(config, "eval")
     for dataset in (config.get("dataset"), *section_of(section_of(config, "eval"), "datasets").values()):
         _drop_defaults_in_mix(dataset)
 

@@ -18,7 +18,6 @@ from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, agent_player,
 from dreamloom.agents.evaluation.prediction import GoalBenchmark, Measure, PredictionBenchmark
 from dreamloom.agents.imagined_env import open_loop
 from dreamloom.agents.simulator import Simulator
-from dreamloom.config.catalog import RECORDING_RECIPES
 from dreamloom.config.schema import navigates
 from dreamloom.core.batched import without_padding
 from dreamloom.core.errors import UserError
@@ -72,7 +71,7 @@ class Evaluator:
         decodes = agent.autoencoder is not None or agent.world_model is not None
         if decodes:
             horizons = (settings.horizon, settings.windows, settings.long_horizon)
-            changes = bool(ctx.spec.cameras) and ctx.config.recipe not in RECORDING_RECIPES
+            changes = bool(ctx.spec.cameras) and not settings.perceptual
             benchmarks.append(PredictionBenchmark(lambda: self.episodes, agent, *horizons, self._measures(), changes))
             if navigates(ctx.config):
                 benchmarks.append(GoalBenchmark(lambda: self.episodes, Simulator(ctx, agent), settings.goals))
@@ -143,8 +142,8 @@ class Evaluator:
         return path
 
     def _measures(self) -> dict[str, Measure]:
-        """Return SSIM and a perceptual distance, for recordings only, so that agents need no pretrained network."""
-        if self.ctx.config.recipe not in RECORDING_RECIPES or not self.ctx.spec.cameras:
+        """Return SSIM and a perceptual distance, if `eval.perceptual` asks for them. They need a pretrained network."""
+        if not self.settings.perceptual or not self.ctx.spec.cameras:
             return {}
         perceptual = Features(self.ctx.config, self.agent.encoder_info.vision_encoder).perceptual
         return {"ssim": ssim, perceptual.name: perceptual}

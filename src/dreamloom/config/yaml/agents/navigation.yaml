@@ -44,5 +44,6 @@ eval:
   horizon: 8
   long_horizon: 32
   windows: 64
+  perceptual: true
   goals: 64
   eval_interval: null

@@ -24,6 +24,7 @@ eval:
   horizon: 8
   long_horizon: 32
   windows: 64
+  perceptual: true
   episodes: 8
   deterministic: true
   eval_interval: null
