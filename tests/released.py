@@ -43,16 +43,18 @@ def behaviour(path):
             "picture": summary(models.view.decode(latents)),
             "encoded": summary(models.view.encode(models.view.decode(noise))),
         }
-    model, simulator = run.world_model, run.simulator
-    window = simulator.initial_states.batch(torch.zeros(1).long(), model.context, simulator.ctx.spec.action.width)
-    noise = torch.arange(np.prod(model.noise_shape)).sin().view(1, *model.noise_shape)
-    memory = [model.prefill(window)] if hasattr(model, "prefill") else []
-    actions = torch.ones(1, model.context, window.actions.shape[2])
-    prediction = model.predict(window.latents, actions, *memory, noise=noise)
-    found = {"starts": simulator.initial_states.latents, "latent": prediction.latent, "reward": prediction.reward}
-    found |= run.autoencoder.decode(prediction.latent)
+    model, simulator, action = run.agent.world_model, run.simulator, run.ctx.spec.action.width
+    window = simulator.initial_states.batch(torch.zeros(1).long(), model.info.context, action)
+    ones = window._replace(actions=torch.ones_like(window.actions), mask=torch.ones_like(window.mask))
+    # A model with a key-value cache computes that from the stored window, and reads the actions again.
+    state = model.start(window) | {"actions": ones.actions} if model.info.reads_scene else model.start(ones)
+    prediction, state = model.imagine(state, torch.ones(1, action), noise=wave(1, *model.info.noise_shape))
+    latent = model.decode(state)["@latent"]
+    found = {"starts": simulator.initial_states.latents, "latent": latent, "reward": prediction.reward}
+    found |= run.autoencoder.decode(latent)
     if run.policy:
-        hidden = run.policy({"@latent": prediction.latent}, run.policy.initial_state(1))[0]
+        state = model.observe(model.initial_state(1, {}), {"@latent": latent}, torch.zeros(1, action))
+        hidden = run.policy({"@latent": model.features(state)}, run.policy.initial_state(1))[0]
         actor = run.policy.actor(hidden) if hasattr(run.policy, "actor") else hidden
         found |= {"value": run.policy.value(hidden), "actor": actor}
     return {name: summary(values) for name, values in found.items()}

@@ -22,8 +22,8 @@ from dreamloom.data.replay import ReplayBuffer
 from dreamloom.data.store import EpisodeStore
 from dreamloom.models.objects.autoencoder import ObjectAutoencoder
 from dreamloom.models.objects.blobs import CODES, COLOURS, Segmenter
-from dreamloom.models.objects.latent import PLACE, PLACE_UNIT, read_objects
-from dreamloom.models.objects.model import ObjectWorldModel, _draw
+from dreamloom.models.objects.latent import POSITION, POSITION_UNIT, object_features
+from dreamloom.models.objects.model import ObjectWorldModel, _sample_class
 
 SPEC = Spec({"screen": Field("image", (48, 48, 3))}, Field("discrete", (1,), (3,)))
 CATCH = {
@@ -72,7 +72,7 @@ def fitted(frames, slots=4):
 def test_blobs_are_those_of_scikit_image(pictures):
     segmenter = Segmenter(np.zeros((6, 7, 1), np.uint8), np.arange(CODES).astype(np.uint8), np.eye(COLOURS, dtype=bool))
     with mock.patch("dreamloom.models.objects.blobs.DUPLICATE_GAP", -9):
-        blobs = segmenter.cut(pictures[..., None])[0]
+        blobs = segmenter.segment(pictures[..., None])[0]
     found = np.column_stack([blobs.frame, blobs.corner, blobs.corner + blobs.size, blobs.area, blobs.centroid - 0.5])
     wanted = [[n, *each.bbox, each.area, *each.centroid] for n in range(2) for each in regionprops(label(pictures[n]))]
     np.testing.assert_allclose(found, np.reshape(wanted, (-1, 8)), atol=1e-9)
@@ -83,7 +83,7 @@ def test_what_moves_gets_a_slot_and_its_exact_place_and_is_painted_back():
     frames, centres = clips(seed=100)
     latents = autoencoder.encode({"screen": frames.flatten(0, 1)})
     assert latents[:, :-1, 0].mean(0).tolist() == [1, 1, 0, 0], "the paddle is whole, and the bar is scenery"
-    places = latents[:, :2, PLACE].numpy() * PLACE_UNIT + 24
+    places = latents[:, :2, POSITION].numpy() * POSITION_UNIT + 24
     np.testing.assert_allclose(places[:, places[0, :, 0].argsort()], centres, atol=1e-4)
     assert torch.equal(autoencoder.decode(latents)["screen"], frames.flatten(0, 1))
     assert autoencoder.decode(torch.randn(3, 5, 7) * 1e3)["screen"].shape == (3, 48, 48, 3)
@@ -162,7 +162,7 @@ def test_what_is_no_screen_of_objects_is_named(caplog, tmp_path):
 def test_a_hidden_object_keeps_its_place_and_neighbours_know_their_offsets():
     latents = torch.zeros(1, 2, 3, 7)
     latents[0, 0, 0, :3], latents[0, :, 1, :3] = torch.tensor([1, 0.5, 0.5]), torch.tensor([1, 0.5, 0.75])
-    features, seen = read_objects(latents)
+    features, seen = object_features(latents)
     assert seen[:3, 0, 0].tolist() == [1, 0.5, 0.5]
     weight = 2 * math.exp(-0.5)
     near = features.view(-1, 2)[-6:-3]
@@ -172,14 +172,14 @@ def test_a_hidden_object_keeps_its_place_and_neighbours_know_their_offsets():
 def test_a_random_bounce_is_sampled_and_not_averaged():
     model = ObjectWorldModel(SPEC, (2, 7), context=2, width=32, depth=1, context_noise=0, temperature=1)
     latents, nothing = torch.zeros(1000, 3, 2, 7), torch.zeros(1000, 2)
-    latents[:, :, 0, 0], latents[:, -1, 0, 1] = 1, torch.tensor([-4, 12, 12, 12]).repeat(250) / PLACE_UNIT
+    latents[:, :, 0, 0], latents[:, -1, 0, 1] = 1, torch.tensor([-4, 12, 12, 12]).repeat(250) / POSITION_UNIT
     window = Batch(latents, torch.zeros(1000, 2, 3), nothing, nothing.bool(), nothing.bool(), {})
     optimizer = torch.optim.Adam(model.parameters(), 0.02)
     for _ in range(100):
         optimizer.zero_grad()
         model.loss(window)[0].backward()
         optimizer.step()
-    moves = (model.predict(latents[:, :2], window.actions).latent[:, 0, 1] * PLACE_UNIT).round()
+    moves = (model.predict(latents[:, :2], window.actions).latent[:, 0, 1] * POSITION_UNIT).round()
     assert [(moves == move).float().mean().item() for move in (-4, 12)] == pytest.approx([0.25, 0.75], abs=0.05)
 
 
@@ -221,5 +221,5 @@ def test_a_rare_class_is_sampled_at_its_rate_under_bfloat16(dtype):
     noise = (torch.arange(100_000) + 0.5) / 100_000
     logits = torch.tensor([0.98, 0.01, 0.01]).log().to(dtype)[:, None].expand(-1, len(noise))
     with torch.autocast("cpu", torch.bfloat16):
-        shares = _draw(logits, noise).bincount() / len(noise)
+        shares = _sample_class(logits, noise).bincount() / len(noise)
     assert shares.tolist() == pytest.approx([0.98, 0.01, 0.01], rel=0.02)

@@ -5,7 +5,7 @@ import torch
 
 from dreamloom.models.screen import packing
 from dreamloom.models.screen.latent import ScreenLayout
-from dreamloom.models.screen.scenery import Causes, SceneryDynamics, summarise
+from dreamloom.models.screen.scenery import SceneryDynamics, TileCondition, summarise
 from dreamloom.models.screen.tiles import SHIFTS, scrolling
 
 
@@ -13,16 +13,16 @@ def noise(*shape):
     return (torch.rand(shape) < 0.3).float() * 30
 
 
-def causes(rewards):
+def condition(rewards):
     count, rewards = len(rewards), torch.tensor([[reward, 0.0] for reward in rewards])
-    return Causes(torch.full((count, 1, 2), -1e3), torch.zeros(count, 1, 2), torch.zeros(count, 2), rewards)
+    return TileCondition(torch.full((count, 1, 2), -1e3), torch.zeros(count, 1, 2), torch.zeros(count, 2), rewards)
 
 
 def trained(earlier, planes, later, rewards, updates):
     model, known = SceneryDynamics(ScreenLayout.of(*planes.shape[1:], 1), 2, 2), torch.ones_like(planes) > 0
-    optimizer, cells, why = torch.optim.Adam(model.parameters(), 0.01), summarise(planes), causes(rewards)
+    optimizer, cells, why = torch.optim.Adam(model.parameters(), 0.01), summarise(planes), condition(rewards)
     for _ in range(updates):
-        model.cuts.remember(planes, cells, later, summarise(later))
+        model.cuts.store(planes, cells, later, summarise(later))
         cut = model.cuts.loss(cells, why.overall, summarise(later), known[:, 0, 0])
         optimizer.zero_grad()
         (cut + model.loss(earlier, planes, why, later, known)["tile"]).backward()
@@ -37,7 +37,7 @@ def test_scrolling_goes_on_and_is_no_cut():
     )
     assert SHIFTS[1 + scrolling(earlier, planes)[0, 0].argmax()] == (0, 3)
     model = trained(earlier, planes, later, [0] * 8, 30)
-    assert torch.equal(model(earlier, planes, causes([0] * 8)), later) and not model.cuts.uses.any()
+    assert torch.equal(model(earlier, planes, condition([0] * 8)), later) and not model.cuts.uses.any()
 
 
 @pytest.mark.parametrize("fixed_shapes", [False, True])
@@ -50,7 +50,7 @@ def test_a_digit_becomes_one_of_its_successors_and_not_a_mixture(monkeypatch, fi
     for frame, (left, right) in enumerate([(0, 2), (0, 2), (0, 3), (0, 4), (1, 5), (1, 5), (1, 5)]):
         later[frame, 8:16, 8:24] = torch.cat([tiles[left], tiles[right]], 1)
     model = trained(planes, planes, later, [1] * 7 + [0], 60)
-    counted, idle = model(planes[:2], planes[:2], causes([1, 0]))
+    counted, idle = model(planes[:2], planes[:2], condition([1, 0]))
     assert any(torch.equal(counted, each) for each in later[:7]) and torch.equal(idle, planes[0])
 
 
@@ -60,4 +60,4 @@ def test_a_cut_draws_the_next_room_and_keeps_the_score():
     later = planes[[1, 0, 2, 3]]
     model = trained(planes, planes, later, [1, 1, 0, 0], 60)
     planes[:, :8] = later[:, :8] = noise(8, 48)
-    assert torch.equal(model(planes, planes, causes([1, 1, 0, 0])), later)
+    assert torch.equal(model(planes, planes, condition([1, 1, 0, 0])), later)

@@ -19,8 +19,8 @@ from dreamloom.config.resolve import read_request, resolve
 from dreamloom.core.spec import Field, Spec
 from dreamloom.models.screen import packing
 from dreamloom.models.screen.autoencoder import ScreenAutoencoder
-from dreamloom.models.screen.heads import draw
-from dreamloom.models.screen.latent import CHANNELS, LOOK, POSITION, SOURCE
+from dreamloom.models.screen.heads import sample_class
+from dreamloom.models.screen.latent import CHANNELS, POSITION, PROTOTYPE, SOURCE
 from dreamloom.models.screen.model import ScreenWorldModel
 from dreamloom.models.screen.regions import CODES, COLOUR, find_regions
 from dreamloom.models.screen.scenery import summarise
@@ -53,7 +53,7 @@ def encode(model, *frames):
 
 def places(model, latent):
     sprites = model.screen.split(latent).sprites
-    return sorted(sprites[sprites[:, LOOK] > 0][:, POSITION].tolist())
+    return sorted(sprites[sprites[:, PROTOTYPE] > 0][:, POSITION].tolist())
 
 
 @settings(deadline=None)
@@ -116,7 +116,7 @@ def test_a_track_follows_its_sprite_through_a_flicker_and_then_ends(fitted):
 def test_many_classes_are_sampled_by_their_inverse_cdf():
     logits, uniform = 3 * torch.randn(48, 1), (torch.arange(2000) + 0.5) / 2000
     expected = torch.searchsorted(logits[:, 0].softmax(0).cumsum(0), uniform)
-    assert (draw(logits.expand(-1, 2000), uniform) != expected).sum() <= 1  # A draw may lie on a boundary.
+    assert (sample_class(logits.expand(-1, 2000), uniform) != expected).sum() <= 1  # A draw may lie on a boundary.
 
 
 def test_ground_that_a_sprite_cuts_off_is_no_part_of_it():
@@ -178,17 +178,16 @@ def test_an_agent_learns_to_catch_and_its_export_agrees(tmp_path, caplog, monkey
     files = export(run.path, tmp_path / "export", starting_frames=True)
     assert {"policy.onnx", "world_model.onnx"} <= {file.name for file in files} and "differs" not in caplog.text
 
-    # The members of `Run` work together through latents, as those of the object models do.
-    env, act, memory, latents = Catch(), run.make_policy(deterministic=True), run.policy.initial_state(1), []
-    frame = env.reset(seed=0)[0]
-    for _ in range(run.world_model.context):
-        latents.append(run.autoencoder.encode({"observation": torch.from_numpy(frame)[None]}))
-        hidden, memory = run.policy({"@latent": latents[-1]}, memory)
-        choice = act(frame)
+    # The members of `Run` work together through the interface of a `WorldModel`.
+    env, act, model = Catch(), run.make_policy(deterministic=True), run.world_model
+    frame, state, action = env.reset(seed=0)[0], model.initial_state(1, {}), torch.zeros(1, 3)
+    for _ in range(model.info.context):
+        latent = run.autoencoder.encode({"observation": torch.from_numpy(frame)[None]})
+        state, choice = model.observe(state, {"@latent": latent}, action), act(frame)
+        hidden, _ = run.policy({"@latent": model.features(state)}, run.policy.initial_state(1))
         assert choice == run.policy.distribution(hidden).mode.item()
-        before, frame = frame, env.step(choice)[0]
-    actions = torch.eye(3)[choice].expand(1, len(latents), 3)
-    drawn = run.autoencoder.decode(run.world_model.predict(torch.stack(latents, 1), actions).latent)
+        before, frame, action = frame, env.step(choice)[0], torch.eye(3)[choice][None]
+    drawn = run.autoencoder.decode(model.decode(model.imagine(state, action)[1])["@latent"])
     errors = [np.abs(drawn["observation"][0, :40].numpy().astype(int) - each[:40]).max() for each in (frame, before)]
     assert errors[0] <= CHANGED < errors[1]
 

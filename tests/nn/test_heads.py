@@ -68,6 +68,17 @@ def test_shapes_and_names_that_cannot_work_are_errors():
             NormalParamExtractor(name)
 
 
+def test_expanding_repeats_a_distribution_over_the_batch():
+    param = torch.randn(1, 3, requires_grad=True)
+    delta = Delta(param, atol=0.1).expand((5, 2))
+    assert (delta.batch_shape, delta.event_shape) == ((5, 2), (3,))
+    assert torch.equal(delta.sample(), param.expand(5, 2, 3)) and delta.rsample().requires_grad
+    assert torch.equal(delta.log_prob(param + 0.05), torch.full((5, 2), float("inf")))
+    assert Delta(torch.ones(3, 4), event_shape=(3, 4)).expand((2,)).log_prob(torch.ones(3, 4)).shape == (2,)
+    normal, value = TanhNormal(param, torch.ones(3)), torch.full((3,), 0.5)
+    assert torch.equal(normal.expand((5, 2)).log_prob(value), normal.log_prob(value).expand(5, 2))
+
+
 @pytest.mark.parametrize("shapes", [{}, {"batch_shape": (2,), "event_shape": (3, 4)}])
 def test_delta(shapes):
     param = torch.randn(2, 3, 4, requires_grad=True)

@@ -29,7 +29,6 @@ from dreamloom.core.interfaces import Prediction, State
 from dreamloom.core.seeds import seeded
 from dreamloom.core.spec import Spec
 from dreamloom.envs.single import Factory
-from dreamloom.models.screen.observing import ObservingPolicy
 from dreamloom.report.charts import agent_charts, loss_charts, read_metrics
 from dreamloom.report.pictures import check_destination
 from dreamloom.report.plots import draw_charts
@@ -59,8 +58,6 @@ class AgentRun(StoredRun):
         self.world_model = self.agent.modules.get("world_model")
         if self.autoencoder is None and self.world_model is not None:
             self.autoencoder = self.agent.world_model.info.autoencoder
-        if self.policy is not None and self.agent.encoder_info.compact_shape:
-            self.policy = ObservingPolicy(self.policy, self.agent.world_model, self.ctx.spec.action)
 
     def evaluate(self) -> dict[str, Any]:
         scores = self._evaluate(Evaluator(self.ctx, self.agent))

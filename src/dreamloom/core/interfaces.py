@@ -36,7 +36,7 @@ class Batch(NamedTuple):
     rewards: Tensor  # [B, T − 1]
     terminated: Tensor  # [B, T − 1]
     mask: Tensor  # [B, T]
-    scene: State  # the `EpisodeConditions` of each row, for a model that reads them
+    scene: State  # what is constant in each row's episode, such as its text and its cameras, if the model reads it
     observations: Observation | None = None  # [B, T, ...], on request
     counted: Tensor | None = None  # [B, T − 1], the transitions that a loss covers, for a model with `burn_in`
     whole: tuple[Tensor, Tensor] | None = None  # the places from `ModelInfo.choose_whole`, and their whole latents
@@ -86,7 +86,7 @@ class EncoderInfo:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What training, evaluation and export need to know of a world model."""
+    """The properties of a world model that training, evaluation and export depend on."""
 
     context: int = 1  # frames of burn-in that `start` gets
     sequence_length: int = 2  # frames in each sequence that `loss` gets
@@ -97,7 +97,7 @@ class ModelInfo:
     has_uncertainty: bool = False
     reads_scene: bool = False  # needs `Batch.scene`
     flow: Any = None  # its `Flow`, whose number of denoising steps a player may change
-    update_seconds: float = 0.007  # a rough guess on a laptop, for the time left before the first update
+    update_seconds: float = 0.007  # an update's rough time on a laptop, for the estimate before the first one
     from_window: Callable[[Batch], State] | None = None  # the state, if `history` holds all that `imagine` reads
     sketches: bool = False  # `autoencoder` decodes only rough guides for `decode`, so their PSNR gets no verdict
     starts_at_zero: bool = False  # `initial_state` is all zeros, so an ONNX policy packs it into its one `state`
@@ -147,7 +147,7 @@ class WorldModel(ABC):
         return state
 
     def unroll(self, batch: Batch, count: int) -> State:
-        """Return the states [B, count, ...] at the last `count` frames. What `imagine` ignores may be left out."""
+        """Return the states [B, count, ...] at the last `count` frames. Only `imagine`'s inputs are required."""
         states = deque(self._observed(batch), count)
         return {name: torch.stack([state[name] for state in states], 1) for name in states[0]}
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.nn.blocks import zeroed
+from dreamloom.nn.blocks import normalised, zeroed
 from dreamloom.nn.pixels import Conv, ConvBlock, coordinates, depth_to_space, scaled, shrunk, warp
 
 SIDE, WIDTH, STRIDE = 64, 32, 4
@@ -35,7 +35,7 @@ class LatentActionModel(nn.Module):
         """Return the log squared error [B, actions] of each prediction, for an image field [B, 2, H, W, C]."""
         frame, following = shrunk(pairs.flatten(0, 1), self.size).unflatten(0, (-1, 2)).unbind(1)
         x = self.trunk(5 * (frame - frame.mean((2, 3), keepdim=True)).movedim(1, 3))
-        x = F.layer_norm(x, x.shape[3:])
+        x = normalised(x)
         local, gate = self.flow(x).movedim(3, 1).unflatten(1, (self.heads, 3)).split([2, 1], 2)
         rigid = torch.einsum("kij,jhw->kihw", self.affine, F.pad(coordinates(local)[0], (0, 0, 0, 0, 0, 1), value=1.0))
         flow = scaled(0.03 * local + 0.4 * gate.sigmoid() * rigid, self.size).flatten(0, 1)
@@ -46,7 +46,7 @@ class LatentActionModel(nn.Module):
         return (torch.stack([each.square().mean((2, 3, 4)) for each in (misses, coarse)]) + ERROR_FLOOR).log().mean(0)
 
     def loss(self, pairs: Tensor, balance: float) -> Tensor:
-        """Train each step's best predictions. With `balance` near 1, rare actions are favoured, so that none dies."""
+        """Return the loss of each step's best predictions. A `balance` near 1 favours rare actions, so all are used."""
         errors = self.errors(pairs)
         with torch.no_grad():
             logits = -errors[:, 1:] / TEMPERATURE

@@ -63,9 +63,8 @@ class WindowModel(WorldModel):
             options["sample_reward"] = True
         memory = [_memory(state)] if self.info.reads_scene else []
         output = self.dynamics.predict(state["latents"], actions, *memory, **options)
-        if not isinstance(output, Prediction):  # A user's own named tuple may call the uncertainty `doubt`.
-            uncertainty = getattr(output, "uncertainty", getattr(output, "doubt", None))
-            output = Prediction(output.latent, output.reward, output.termination, uncertainty)
+        if not isinstance(output, Prediction):  # A user's class may return its own named tuple.
+            output = Prediction(output.latent, output.reward, output.termination, getattr(output, "uncertainty", None))
         return output, (output.memory or {}) | {
             "latents": torch.cat([state["latents"][:, 1:], output.latent[:, None]], 1),
             "actions": actions[:, 1:],

@@ -1,8 +1,10 @@
 """Small building blocks."""
 
+import math
 from typing import TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 Layer = TypeVar("Layer", bound=nn.Module)
@@ -77,3 +79,13 @@ def snapshot(buffer: Tensor) -> Tensor:
 def masked_mean(values: Tensor, mask: Tensor, dim: int | None = None) -> Tensor:
     """Return the mean where `mask` is true, or 0 if it never is. `mask` must not broadcast in a reduced dimension."""
     return values.where(mask, 0).sum(dim) / mask.sum(dim).clamp(min=1)
+
+
+def normalised(x: Tensor) -> Tensor:
+    """Apply LayerNorm without a gain or a bias to the last dimension."""
+    return F.layer_norm(x, x.shape[-1:])
+
+
+def normal_cdf(x: Tensor) -> Tensor:
+    """Map standard normal noise to uniform noise, with an operator that ONNX has."""
+    return (1 + (x / math.sqrt(2)).erf()) / 2

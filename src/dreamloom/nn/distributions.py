@@ -14,6 +14,7 @@ class MultiCategorical:
     """Independent categorical distributions, one for each entry of `classes`, from logits [..., sum(classes)]."""
 
     def __init__(self, logits: Tensor, classes: tuple[int, ...]) -> None:
+        self.classes = classes
         self.log_probs = [F.log_softmax(part, -1) for part in logits.float().split(list(classes), -1)]
 
     def sample(self) -> Tensor:
@@ -28,15 +29,13 @@ class MultiCategorical:
 
     def tempered(self, temperature: float) -> "MultiCategorical":
         """Return the distribution with probabilities proportional to p^(1 / `temperature`)."""
-        classes = tuple(part.shape[-1] for part in self.log_probs)
-        return MultiCategorical(torch.cat(self.log_probs, -1) / temperature, classes)
+        return MultiCategorical(torch.cat(self.log_probs, -1) / temperature, self.classes)
 
     def masked(self, allowed: Tensor | None) -> "MultiCategorical":
         """Return the distribution over the classes that are `allowed` [..., sum(classes)]. None allows all."""
         if allowed is None:
             return self
-        classes = tuple(part.shape[-1] for part in self.log_probs)
-        return MultiCategorical(torch.cat(self.log_probs, -1).where(allowed, -1e30), classes)
+        return MultiCategorical(torch.cat(self.log_probs, -1).where(allowed, -1e30), self.classes)
 
     @property
     def mode(self) -> Tensor:
@@ -75,6 +74,10 @@ class Delta(Distribution):
     def update(self, param: Tensor) -> None:
         self.param = param
 
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Delta":
+        param = self.param.expand((*batch_shape, *self.event_shape))
+        return type(self)(param, self.atol, self.rtol, batch_shape, self.event_shape)
+
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.param.expand((*sample_shape, *self.param.shape))
 
@@ -106,6 +109,9 @@ class TanhNormal(Distribution):
         self.loc, self.scale = torch.broadcast_tensors(loc, scale)
         self._last_sample: tuple[Tensor, Tensor] | None = None  # tanh(x) and x
         super().__init__(self.loc.shape[:-1], self.loc.shape[-1:], validate_args=False)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "TanhNormal":
+        return type(self)(self.loc.expand((*batch_shape, *self.event_shape)), self.scale)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         noise = torch.randn((*sample_shape, *self.loc.shape), dtype=self.loc.dtype, device=self.loc.device)
@@ -139,7 +145,7 @@ class TanhNormal(Distribution):
 
     @property
     def mode(self) -> Tensor:
-        """tanh(loc), which is the median: the density's own peaks lie near ±1 when the scale is large."""
+        """Return tanh(loc), which is the median: the density's own peaks lie near ±1 when the scale is large."""
         return self.loc.tanh()
 
     deterministic_sample = mode

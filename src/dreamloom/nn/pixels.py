@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.nn.blocks import zeroed
+from dreamloom.nn.blocks import normalised, zeroed
 
 
 class Conv(nn.Linear):
@@ -34,7 +34,7 @@ class ConvBlock(nn.Module):
         self.film = zeroed(nn.Linear(condition, 2 * width)) if condition else None
 
     def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
-        hidden = self.first(F.layer_norm(x, x.shape[3:]))
+        hidden = self.first(normalised(x))
         if self.film is not None:
             scale, shift = self.film(condition)[:, None, None].chunk(2, 3)
             hidden = torch.addcmul(shift, hidden, 1 + scale)

@@ -80,14 +80,13 @@ class SpriteCodec(nn.Module):
         canvas = canvas.scatter_add(1, index, windows.flatten(1)).view(-1, height + side, width + side, colours)
         return canvas[:, side // 2 : -side // 2, side // 2 : -side // 2]
 
-    def loss(self, pairs: Tensor, noise: float, smoothness: float, real: Tensor | None) -> Metrics:
-        """Return the weighted loss terms for consecutive images [B, 2, H, W, C], masked by `real` [2B, H, W, C]."""
-        return self.penalties(pairs, *self.encode(pairs.flatten(0, 1)), noise, smoothness, real)
-
-    def penalties(
+    def loss(
         self, pairs: Tensor, latents: Tensor, spread: Tensor, noise: float, smoothness: float, real: Tensor | None
     ) -> Metrics:
-        """Return the terms of `loss` for images that are already encoded."""
+        """Return the weighted loss terms for consecutive images [B, 2, H, W, C], masked by `real` [2B, H, W, C].
+
+        `latents` and `spread` are the results of `encode` for the 2B images.
+        """
         images = pairs.flatten(0, 1)
         jitter = noise * torch.randn_like(latents)
         jitter[..., :2] *= 0.2  # Positions must stay precise.

@@ -1,4 +1,4 @@
-"""The actor and critic networks. Their loss is in `losses`."""
+"""The policy `actor_critic`, for the algorithms `imagination` and `model_free`."""
 
 import math
 from typing import Any, Literal

@@ -56,7 +56,7 @@ class FlowPolicy(nn.Module):
         self.critic = nn.Sequential(mlp(self.stack.size, width, depth), zeroed(nn.Linear(width, 1)))
 
     def initial_state(self, batch: int) -> Tensor:
-        """The frame stack's state, and a queue of actions, each behind a flag that it is there."""
+        """Return the frame stack's state, followed by an empty queue of `executed` pairs of a flag and an action."""
         size = self.stack.state_size + self.executed * (1 + self.action.width)
         return torch.zeros(batch, size, device=self.returns.mean.device)
 

@@ -1,16 +1,15 @@
-"""The networks of soft actor-critic (Haarnoja et al., 2018). Their loss is in `algorithms.off_policy`."""
+"""The networks of soft actor-critic (Haarnoja et al., 2018). The algorithm `off_policy` trains them."""
 
 import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Count, Fraction, Length
 from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.spec import Spec
-from dreamloom.nn.blocks import mlp, zeroed
+from dreamloom.nn.blocks import mlp, normalised, zeroed
 from dreamloom.nn.heads import ActionHead
 
 CRITICS = 2
@@ -31,12 +30,12 @@ class Critics(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = x.expand(CRITICS, -1, -1)
         for index, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            x = torch.baddbmm(bias, F.layer_norm(x, x.shape[2:]).relu_() if index else x, weight)
+            x = torch.baddbmm(bias, normalised(x).relu_() if index else x, weight)
         return VALUE_GAIN * x.float()
 
 
 class SoftActorCritic(nn.Module):
-    """An actor, twin action-value critics and the entropy's temperature. Critics count in units of `reward_scale`."""
+    """An actor, twin action-value critics and the entropy's temperature. Values are in units of `reward_scale`."""
 
     reads_latents, trained_by = True, "off_policy"
 

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from dreamloom.core.batched import Observation, without_padding
 from dreamloom.core.spec import Field
-from dreamloom.nn.blocks import mlp, zeroed
+from dreamloom.nn.blocks import mlp, normalised, zeroed
 from dreamloom.nn.sprites import SpriteCodec
 
 PATCH, STRIDE = 4, 16  # pixels in a patch's side, and in a cell of the last layer
 THUMBNAIL = 8
 SPRITE_SIZE, SPRITE_CODE = 0.375, 4  # a window's side relative to the frame's; the size of its code
 RATE, ERROR_RATE = 0.002, 0.02
-SPRITE_MARGIN = 0.15  # the share of the frames' variance that drawing with sprites may give up
+SPRITE_MARGIN = 0.15  # in units of the frames' variance
 
 
 class Resample(nn.Module):
@@ -62,12 +62,12 @@ class Renorm(nn.Module):
         return self.forward(unchanged, False)
 
 
-class Camera(nn.Module):
+class CameraCodec(nn.Module):
     """Encodes a frame minus the background, with its change in brightness since the previous frame, and decodes both.
 
     Decoding the change keeps small moving things in the code. Frames are kept as patches, [B, H / 4, W / 4, C · 16].
-    Sprites locate objects, since a position generalises from fewer frames than the code does. They also stay sharp
-    where a predicted code blurs, so they draw the frame if their positions explain nearly as much of it as the code.
+    A sprite codec also locates objects, since a position generalises from fewer frames than the code does. Sprites stay
+    sharp where a predicted code blurs, so `decode` uses them while drawing_error < code_error + `SPRITE_MARGIN`.
     """
 
     mean_picture = "each camera's mean frame"
@@ -93,7 +93,7 @@ class Camera(nn.Module):
             *(Resample(channels, 2 * channels), nn.ReLU(inplace=True)),
             *(nn.Flatten(), nn.Linear(math.prod(cells), size, bias=False)),
         )
-        # Without it, the code shrinks toward a constant, which is easy to predict.
+        # Without this norm, the code shrinks toward a constant, which is easy to predict.
         self.norm = Renorm(size)
         self.decoder = nn.Sequential(
             *(nn.Linear(size, math.prod(cells)), nn.ReLU(inplace=True), nn.Unflatten(1, cells)),
@@ -125,12 +125,13 @@ class Camera(nn.Module):
         small = _resize(centred.flatten(0, -4), (THUMBNAIL, THUMBNAIL)) * self.variance[0].clamp(min=1e-6).rsqrt()
         return small.reshape(*frames.shape[:-4], self.summary_size)
 
-    def trace(self, frames: Tensor) -> Tensor:
-        """Return what `inputs` needs of the previous frame: its brightness."""
+    def brightness(self, frames: Tensor) -> Tensor:
+        """Return each pixel's mean over the colours, which `inputs` needs of the previous frame."""
         return (frames.sum(-2) / self.colours).flatten(-3)
 
     def inputs(self, frames: Tensor, previous: Tensor, update: bool = False) -> Tensor:
-        change = (self.trace(frames) - previous).view(-1, *self.grid, PATCH**2)
+        """Return the standardised patches of the frames and of their change from the `previous` brightness."""
+        change = (self.brightness(frames) - previous).view(-1, *self.grid, PATCH**2)
         values = torch.cat([frames.flatten(-2), change], -1)
         if update:
             self._update(values)
@@ -140,7 +141,7 @@ class Camera(nn.Module):
         learns = self.training and torch.is_grad_enabled()
         inputs = shifted(inputs, self.shift) if learns and self.shift else inputs
         code = self.norm(self.encoder(inputs).float(), update=learns)
-        return F.layer_norm(code, (self.size,))
+        return normalised(code)
 
     @torch.no_grad()
     def positions(self, inputs: Tensor) -> Tensor:
@@ -153,7 +154,7 @@ class Camera(nn.Module):
         assert self.sprites is not None
         images = self._images(pairs.flatten(0, 1)).unflatten(0, (-1, 2))
         latents, spread = self.sprites.encode(images.flatten(0, 1))
-        terms = self.sprites.penalties(images, latents, spread, 0.1, 0.1, None)
+        terms = self.sprites.loss(images, latents, spread, noise=0.1, smoothness=0.1, real=None)
         guess = self._with_appearance(latents[..., :2].detach().flatten(1))
         terms["appearance"] = F.mse_loss(guess, latents.detach())
         if self.training:
@@ -187,7 +188,7 @@ class Camera(nn.Module):
         return torch.cat([positions.unflatten(1, (-1, 2)), codes], 2)
 
     def _images(self, values: Tensor) -> Tensor:
-        """Return the frames [B, H, W, C] in patches that also hold their changes."""
+        """Rearrange patches to frames [B, H, W, C], and drop the changes in brightness."""
         patches = values[..., : -(PATCH**2)].unflatten(-1, (-1, PATCH, PATCH))
         return patches.permute(0, 1, 4, 2, 5, 3).flatten(1, 2).flatten(2, 3)
 
@@ -200,7 +201,7 @@ class Camera(nn.Module):
     def _update(self, values: Tensor) -> None:
         self.count.add_(1)
         weight, values = self.count.reciprocal().clamp(min=RATE), values[:: max(len(values) // 16, 1)]
-        # Unlike a mean, a median has no trace of moving objects.
+        # Unlike a mean, a median has no brightness of moving objects.
         self.background.lerp_(values.sort(0).values[len(values) // 2], weight)
         squares = (values - self.background).square().mean((0, 1, 2))
         self.variance.lerp_(torch.stack([squares[: -(PATCH**2)].mean(), squares[-(PATCH**2) :].mean()]), weight)

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from dreamloom.core.batched import Observation
 from dreamloom.core.interfaces import State
 from dreamloom.core.spec import Field, Spec
-from dreamloom.models.joint.camera import Camera
-from dreamloom.models.joint.fields import Categories, Grid, Vectors
+from dreamloom.models.joint.camera import CameraCodec
+from dreamloom.models.joint.fields import CategoriesCodec, GridCodec, VectorsCodec
 
 HEADS, HEAD_WIDTH = 4, 8
-SLOPES = (1.0, 0.25, 0.05, 0.0)  # what each head's score loses for each step of a frame's age
+SLOPES = (1.0, 0.25, 0.05, 0.0)  # Each head's score has the bias −slope × the frame's age.
 
 
-class Memory(nn.Module):
-    """Attention pooling over a window of frames, with a linear bias toward recent ones, as in ALiBi."""
+class FrameAttention(nn.Module):
+    """The memory: attention pooling over a window of frames, with a linear bias toward recent ones, as in ALiBi."""
 
     def __init__(self, inputs: int, frames: int, size: int) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class Encoded(NamedTuple):
     inputs: list[Tensor]  # of each learned part, [B, T, ...], which its decoder reconstructs
 
 
-class Encoder(nn.Module):
+class JointEncoder(nn.Module):
     """The latent is [vectors, a code for each camera and grid, the memory's code, one-hot discrete values, motion].
 
     The vectors end with the positions of each camera's sprites, and their changes since the previous frame.
@@ -71,17 +71,17 @@ class Encoder(nn.Module):
             cameras.setdefault(key.rpartition(".")[0] if field.role == "frame" else key, {})[key] = field
         self.cameras, self.position_size = len(cameras), 2 * sprites * len(cameras)
         tracks = 2 * self.position_size
-        self.vectors = Vectors(kinds["vector"], tracks) if kinds["vector"] or tracks else None
-        self.categories = Categories(kinds["discrete"]) if kinds["discrete"] else None
-        learned: list[Camera | Grid] = [
-            Camera(fields, image_size, code, channels, sprites, shift) for fields in cameras.values()
+        self.vectors = VectorsCodec(kinds["vector"], tracks) if kinds["vector"] or tracks else None
+        self.categories = CategoriesCodec(kinds["discrete"]) if kinds["discrete"] else None
+        learned: list[CameraCodec | GridCodec] = [
+            CameraCodec(fields, image_size, code, channels, sprites, shift) for fields in cameras.values()
         ]
-        learned += [Grid(key, field, code, width) for key, field in kinds["codes"].items()]
+        learned += [GridCodec(key, field, code, width) for key, field in kinds["codes"].items()]
         self.learned: Any = nn.ModuleList(learned)
         vectors, categories = (part.size if part else 0 for part in (self.vectors, self.categories))
         self.observed = vectors - tracks
         self.summary_size = self.observed + categories + sum(part.summary_size for part in learned) + spec.action.width
-        self.memory = Memory(self.summary_size, memory, memory_size) if memory > 1 else None
+        self.memory = FrameAttention(self.summary_size, memory, memory_size) if memory > 1 else None
         self.camera_size, self.action_size = code * len(cameras), spec.action.width
         motion = self.camera_size + spec.action.width if cameras else 0
         self.sizes = [vectors, code * len(self.learned), memory_size if self.memory else 0, categories, motion]
@@ -103,10 +103,10 @@ class Encoder(nn.Module):
         frames, following = [part.read(observation) for part in self.learned], {"started": started}
         inputs, codes, tracks, motion = [], [], [], []
         for index, (part, frame) in enumerate(zip(self.learned, frames, strict=True)):
-            trace, name = part.trace(frame), f"trace_{index}"
+            brightness, name = part.brightness(frame), f"trace_{index}"
             if part.frame_size:
-                following[name], trace = trace, state[name].where(state["started"][:, -1:] > 0, trace)
-            inputs.append(part.inputs(frame, trace))
+                following[name], brightness = brightness, state[name].where(state["started"][:, -1:] > 0, brightness)
+            inputs.append(part.inputs(frame, brightness))
             codes.append(part.encode(inputs[-1]))
         if self.position_size:
             now = following["positions"] = self._positions(inputs)
@@ -126,7 +126,7 @@ class Encoder(nn.Module):
         read, codes, inputs = [part.read(frames) for part in self.learned], [], []
         length = count + bool(self.camera_size)
         for part, values in zip(self.learned, read, strict=True):
-            previous = part.trace(values[:, -length - 1 : -1] if part.frame_size else values[:, -length:])
+            previous = part.brightness(values[:, -length - 1 : -1] if part.frame_size else values[:, -length:])
             found = part.inputs(values[:, -length:].flatten(0, 1), previous.flatten(0, 1), update)
             codes.append(part.encode(found).unflatten(0, (-1, length)))
             inputs.append(found)

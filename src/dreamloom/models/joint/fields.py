@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dreamloom.core.batched import Observation, without_padding
 from dreamloom.core.spec import Field
-from dreamloom.nn.blocks import RunningMoments, mlp, zeroed
+from dreamloom.nn.blocks import RunningMoments, mlp, normal_cdf, normalised, zeroed
 from dreamloom.nn.distributions import MultiCategorical
 
 KNEE = 3.0  # in standard deviations
@@ -18,11 +18,11 @@ CODES = 256
 TURNS = (0.7548776662, 0.5698402910)  # the R2 low-discrepancy sequence (Roberts, 2018)
 
 
-class Vectors(nn.Module):
-    """Maps all vector fields to k·asinh(x / k), where x is standardised and k is `KNEE`. That tames outliers."""
+class VectorsCodec(nn.Module):
+    """Maps all vector fields to k·asinh(x / k), where x is standardised and k is `KNEE`. That compresses outliers."""
 
     def __init__(self, fields: dict[str, Field], extra: int) -> None:
-        """`extra` values that are no part of the observation follow the fields'."""
+        """`extra` counts further values, such as sprite positions, that follow those of the fields."""
         super().__init__()
         self.fields, self.size = fields, sum(field.width for field in fields.values()) + extra
         self.moments = RunningMoments((self.size,), RATE, shared_floor=False)
@@ -54,7 +54,7 @@ class Vectors(nn.Module):
         self.bounds.copy_(self.encode(torch.stack([self.low - margin, self.high + margin])))
 
 
-class Categories:
+class CategoriesCodec:
     """The one-hot codes of all discrete fields, which the dynamics predict as logits."""
 
     def __init__(self, fields: dict[str, Field]) -> None:
@@ -72,7 +72,7 @@ class Categories:
 
     def sample(self, logits: Tensor, noise: Tensor) -> Tensor:
         """Return one-hot samples by the Gumbel-max trick, with the Gumbel noise made from standard normal `noise`."""
-        uniform = (0.5 + 0.5 * torch.erf(noise * 0.5**0.5)).clamp(1e-7, 1 - 1e-7)
+        uniform = normal_cdf(noise).clamp(1e-7, 1 - 1e-7)
         return self.joined.features(self.joined.argmax(logits - (-uniform.log()).log()))
 
     def errors(self, logits: Tensor, target: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ class Categories:
         return -(log_probs * target).sum(-1) / len(classes)
 
 
-class Grid(nn.Module):
+class GridCodec(nn.Module):
     """An MLP autoencoder. Each code is a fixed point on a torus, so that codes with near numbers are not alike."""
 
     def __init__(self, key: str, field: Field, size: int, width: int) -> None:
@@ -106,7 +106,8 @@ class Grid(nn.Module):
         """Return one coordinate of each code, for the memory."""
         return (2 * math.pi * TURNS[0] * frames).sin()
 
-    def trace(self, frames: Tensor) -> Tensor:
+    def brightness(self, frames: Tensor) -> Tensor:
+        """Return an empty tensor, since a grid's code does not depend on the previous frame."""
         return frames[..., :0]
 
     def inputs(self, frames: Tensor, previous: Tensor, update: bool = False) -> Tensor:
@@ -118,7 +119,7 @@ class Grid(nn.Module):
         return values - self.moments.mean
 
     def encode(self, inputs: Tensor) -> Tensor:
-        return F.layer_norm(self.encoder(inputs).float(), (self.size,))
+        return normalised(self.encoder(inputs).float())
 
     def errors(self, code: Tensor, inputs: Tensor) -> Tensor:
         """Return the squared error of each reconstruction, relative to the variance."""

@@ -10,8 +10,8 @@ from dreamloom.config.typed import Count, Fraction, Length, Limit, Natural, Weig
 from dreamloom.core.batched import Metrics, Observation
 from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel
 from dreamloom.core.spec import Spec
-from dreamloom.models.joint.encoder import Encoder
-from dreamloom.nn.blocks import RunningMoments, masked_mean, mlp, snapshot, zeroed
+from dreamloom.models.joint.encoder import JointEncoder
+from dreamloom.nn.blocks import RunningMoments, masked_mean, mlp, normalised, snapshot, zeroed
 from dreamloom.nn.outcomes import RewardTerminationHead
 
 MEMORY_NOISE, MEMORY_COST = 0.2, 0.003
@@ -26,7 +26,6 @@ class JointWorldModel(WorldModel, nn.Module):
     """
 
     trains_encoder = reads_image_size = True
-    context = 1  # latents that `predict` reads
 
     def __init__(
         self,
@@ -48,7 +47,7 @@ class JointWorldModel(WorldModel, nn.Module):
         shift: Annotated[Natural, Limit(16)] = 0,
     ) -> None:
         super().__init__()
-        self.encoder = Encoder(spec, image_size, code, channels, width, memory, memory_size, sprites, shift)
+        self.encoder = JointEncoder(spec, image_size, code, channels, width, memory, memory_size, sprites, shift)
         self.steps, self.temperature = steps, temperature
         self.code_noise, self.target_gradient = code_noise, target_gradient
         self.weights = {"reconstruction": reconstruction_weight, "reward": reward_weight}
@@ -105,8 +104,7 @@ class JointWorldModel(WorldModel, nn.Module):
             if encoder.vectors:
                 parts.append(vectors.clamp(*snapshot(encoder.vectors.bounds)))
             if encoder.learned:
-                codes = codes.unflatten(1, (len(encoder.learned), -1))
-                parts.append(F.layer_norm(codes, codes.shape[2:]).flatten(1))
+                parts.append(normalised(codes.unflatten(1, (len(encoder.learned), -1))).flatten(1))
             if encoder.memory:
                 parts.append(memory.clamp(-1, 1))
         if encoder.categories:
@@ -118,17 +116,10 @@ class JointWorldModel(WorldModel, nn.Module):
         reward, termination = self.outcome.predict(torch.cat([hidden, following], 1), sample_reward)
         return Prediction(following[:, None], reward, termination), state | {"latent": following}
 
-    def predict(
-        self, latents: Tensor, actions: Tensor, sample_reward: bool = False, noise: Tensor | None = None
-    ) -> Prediction:
-        """Predict from the last of the latents [B, T, N, C] and of their actions [B, T, A], as window models do."""
-        state = {"latent": latents[:, -1].flatten(1)}
-        return self.imagine(state, actions[:, -1], noise=noise, sample_reward=sample_reward)[0]
-
     def loss(self, batch: Batch) -> tuple[Tensor, Metrics]:
         """Return the one-step losses of each sequence's last `steps` transitions.
 
-        The memory's code is noisy and pays for its size, so it stays near zero where the newest frame is enough.
+        The memory's code gets noise and an L2 penalty, so it stays near zero where the newest frame is enough.
         """
         assert batch.observations is not None and batch.counted is not None
         encoder, steps, count = self.encoder, self.steps, self.continuous
@@ -158,7 +149,7 @@ class JointWorldModel(WorldModel, nn.Module):
         terms["reward"], terms["termination"] = self.outcome.errors(
             torch.cat([hidden, noisy[:, 1:]], 2), batch.rewards[:, -steps:], batch.terminated[:, -steps:]
         )
-        if self.inverse:  # Telling the action from two frames makes the codes keep what the agent controls.
+        if self.inverse:  # An inverse model, from two codes to the action, makes them keep what the agent controls.
             guess = self.inverse(torch.cat([codes[:, :-1, :cameras], codes[:, 1:, :cameras]], 2)).float()
             terms["inverse"] = 3 * (guess - actions[:, -steps:]).square().mean(2)
         if encoder.memory:

@@ -1,7 +1,5 @@
 """The autoencoder `small`, which concatenates all fields of an observation into one token."""
 
-import itertools
-
 import torch
 import torch.nn.functional as F
 from einops import rearrange
@@ -15,7 +13,7 @@ from dreamloom.models.fields import DiscreteCodec, VectorCodec, plain_codec
 from dreamloom.nn.sprites import CELL, SpriteCodec
 
 
-class _Camera(nn.Module):
+class SpriteCamera(nn.Module):
     """A sprite codec for one camera. It runs at `image_size` or below, and decodes to the camera's own size."""
 
     stored_pictures = "each camera's median frame"
@@ -52,6 +50,10 @@ class _Camera(nn.Module):
     def encode(self, frames: Tensor, real: Tensor | None) -> Tensor:
         return self.codec.encode(self.standardise(frames, real))[0].flatten(1)
 
+    def loss(self, pairs: Tensor, real: Tensor | None, noise: float, smoothness: float) -> Metrics:
+        images, weights = self.standardise(pairs.flatten(0, 1), real), None if real is None else self.weights(real)
+        return self.codec.loss(images.unflatten(0, (-1, 2)), *self.codec.encode(images), noise, smoothness, weights)
+
     def decode(self, latents: Tensor) -> Tensor:
         images = self.codec.decode(latents.unflatten(1, (self.codec.sprites, -1))) * self.scale + self.background
         images = _resize(images, self.field.shape)
@@ -73,19 +75,17 @@ class SmallAutoencoder(nn.Module):
     ) -> None:
         super().__init__()
         self.noise, self.smoothness = noise, smoothness
-        self.parts: dict[str, _Camera | VectorCodec | DiscreteCodec] = {}
+        self.parts: dict[str, SpriteCamera | VectorCodec | DiscreteCodec] = {}
+        slices, size = {}, 0
         for index, (key, field) in enumerate(spec.observations.items()):
             if field.kind == "image":
-                self.parts[key] = _Camera(field, image_size, sprites, code, sprite_size)
+                self.parts[key] = SpriteCamera(field, image_size, sprites, code, sprite_size)
             else:
                 self.parts[key] = plain_codec(field)
             self.add_module(f"field_{index}", self.parts[key])  # Keys may be invalid as module names.
-        starts = [0, *itertools.accumulate(part.size for part in self.parts.values())]
-        self.latent_shape = (1, starts[-1])
-        parts = {
-            key: FieldSlice(start, part.size) for start, (key, part) in zip(starts, self.parts.items(), strict=False)
-        }
-        self.layout = LatentLayout(spec, self.latent_shape, parts)
+            slices[key], size = FieldSlice(size, self.parts[key].size), size + self.parts[key].size
+        self.latent_shape = (1, size)
+        self.layout = LatentLayout(spec, self.latent_shape, slices)
         self.calibrated = nn.Buffer(torch.tensor(False))
 
     @torch.no_grad()
@@ -101,7 +101,9 @@ class SmallAutoencoder(nn.Module):
         pieces = []
         for key, part in self.parts.items():
             values, real = without_padding(observation, key), observation.get(real_key(key))
-            pieces.append((part.encode(values, real) if isinstance(part, _Camera) else part.encode(values)).float())
+            pieces.append(
+                (part.encode(values, real) if isinstance(part, SpriteCamera) else part.encode(values)).float()
+            )
         return self.layout.cleared(torch.cat(pieces, 1)[:, None], observation)
 
     def decode(self, latents: Tensor) -> Observation:
@@ -112,16 +114,14 @@ class SmallAutoencoder(nn.Module):
         """Sum the cameras' sprite losses on pairs of consecutive observations [B, 2, ...]."""
         totals: Metrics = {}
         for key, part in self.parts.items():
-            if isinstance(part, _Camera):
+            if isinstance(part, SpriteCamera):
                 frames, real, any_present = without_padding(pairs, key), pairs.get(real_key(key)), True
                 if real is not None:
                     present = real.flatten(1).any(1)
                     any_present = bool(present.any())
                     present[0] |= not any_present  # DDP needs a gradient for every parameter in every step.
                     frames, real = frames[present], real[present].flatten(0, 1)
-                images = part.standardise(frames.flatten(0, 1), real).unflatten(0, (-1, 2))
-                weights = None if real is None else part.weights(real)
-                for name, term in part.codec.loss(images, self.noise, self.smoothness, weights).items():
+                for name, term in part.loss(frames, real, self.noise, self.smoothness).items():
                     totals[name] = totals.get(name, 0) + (term if any_present else 0 * term)
         return torch.stack(list(totals.values())).sum(), totals
 

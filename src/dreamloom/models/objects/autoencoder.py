@@ -13,8 +13,8 @@ from dreamloom.core.spec import Spec
 from dreamloom.models.flat_screens import ADVICE, Arrays, frame_bytes, only_camera, require_flat
 from dreamloom.models.objects import painting
 from dreamloom.models.objects.blobs import CODES, COLOURS, Blobs, Segmenter
-from dreamloom.models.objects.latent import CHANNELS, LEAN, PLACE, PLACE_UNIT, SIZE, SIZE_UNIT, ObjectStack
-from dreamloom.models.objects.painting import CELLS, LOOKS, SCENERIES, SIDE, SpriteAtlas
+from dreamloom.models.objects.latent import CENTROID, CHANNELS, POSITION, POSITION_UNIT, SIZE, SIZE_UNIT, ObjectStack
+from dreamloom.models.objects.painting import CELLS, PROTOTYPES, SCENERIES, SIDE, SpriteAtlas
 from dreamloom.models.objects.slots import EDGES, Slots
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class ObjectAutoencoder(nn.Module):
             Slots(zeros((slots + 1, EDGES[-1]), real), zeros(slots + 1, int), zeros(slots, int), zeros(slots, int))
         )
         pictures = (zeros((COLOURS, channels), byte), zeros((SCENERIES, height, width), byte))
-        looks = (zeros((slots, LOOKS, SIDE, SIDE), byte), zeros((slots, LOOKS, 4), real))
+        looks = (zeros((slots, PROTOTYPES, SIDE, SIDE), byte), zeros((slots, PROTOTYPES, 4), real))
         self.album = Arrays(SpriteAtlas(*pictures, zeros((SCENERIES, CELLS**2), real), *looks))
 
     def fit(self, clips: Observation) -> None:
@@ -47,19 +47,19 @@ class ObjectAutoencoder(nn.Module):
         values = without_padding(clips, self.key)
         frames = frame_bytes(values.flatten(0, 1))
         require_flat(frames, "objects")
-        segmenter = Segmenter.of(frames)
-        blobs, runs = segmenter.cut(frames)
-        slots = Slots.of(blobs, segmenter.joins, values.shape[0], values.shape[1], self.screen, self.count)
+        segmenter = Segmenter.fit(frames)
+        blobs, runs = segmenter.segment(frames)
+        slots = Slots.fit(blobs, segmenter.joins, values.shape[0], values.shape[1], self.screen, self.count)
         if not slots.kinds.any():
             logger.warning("Nothing on the screen was seen to move, so the agent is blind. %s", ADVICE)
         elif self.slots.get().kinds.any():
             old = np.concatenate([self._encode_frames(part) for part in np.array_split(frames, len(values))])
             new = self._slot_rows(blobs, slots.fill(blobs, len(frames), self.screen))
-            near = np.abs(old[:, :-1, None, PLACE] - new[:, None, :, PLACE]).max(-1) < 2 / PLACE_UNIT
+            near = np.abs(old[:, :-1, None, POSITION] - new[:, None, :, POSITION]).max(-1) < 2 / POSITION_UNIT
             slots = slots.aligned((near * old[:, :-1, None, 0] * new[:, None, :, 0]).sum(0))
         self.segmenter.set(segmenter)
         self.slots.set(slots)
-        self.album.set(SpriteAtlas.of(frames, segmenter, blobs, runs, slots.fill(blobs, len(frames), self.screen)))
+        self.album.set(SpriteAtlas.fit(frames, segmenter, blobs, runs, slots.fill(blobs, len(frames), self.screen)))
 
     def encode(self, observation: Observation) -> Tensor:
         frames = without_padding(observation, self.key)
@@ -68,13 +68,13 @@ class ObjectAutoencoder(nn.Module):
     def decode(self, latents: Tensor) -> Observation:
         rows = latents.float().nan_to_num().numpy(force=True)
         scenery, rows = rows[:, -1, 1].round().astype(int), rows[:, :-1]
-        centres = rows[..., PLACE] * PLACE_UNIT + np.array(self.screen) / 2
-        shapes = np.concatenate([rows[..., SIZE] * SIZE_UNIT, rows[..., LEAN]], -1)
+        centres = rows[..., POSITION] * POSITION_UNIT + np.array(self.screen) / 2
+        shapes = np.concatenate([rows[..., SIZE] * SIZE_UNIT, rows[..., CENTROID]], -1)
         frames = self.album.get().paint(scenery, rows[..., 0] > 0.5, centres, shapes)
         return {self.key: torch.from_numpy(frames).to(latents.device)}
 
     def _encode_frames(self, frames: np.ndarray) -> np.ndarray:
-        blobs, runs = self.segmenter.get().cut(frames)
+        blobs, runs = self.segmenter.get().segment(frames)
         assigned = self.slots.get().fill(blobs, len(frames), self.screen)
         rows = np.pad(self._slot_rows(blobs, assigned), ((0, 0), (0, 1), (0, 0)))
         rows[:, -1, 1] = self.album.get().nearest_scenery(painting.scenery_histograms(runs, assigned, self.screen))
@@ -82,6 +82,6 @@ class ObjectAutoencoder(nn.Module):
 
     def _slot_rows(self, blobs: Blobs, assigned: np.ndarray) -> np.ndarray:
         rows = np.zeros((len(blobs.frame) + 1, CHANNELS), np.float32)  # The last row is zero, for index −1.
-        rows[:-1, 0], rows[:-1, PLACE] = 1, (blobs.centre - np.array(self.screen) / 2) / PLACE_UNIT
+        rows[:-1, 0], rows[:-1, POSITION] = 1, (blobs.centre - np.array(self.screen) / 2) / POSITION_UNIT
         rows[:-1, 3:] = painting.blob_shapes(blobs) / (SIZE_UNIT, SIZE_UNIT, 1, 1)
         return rows[assigned]

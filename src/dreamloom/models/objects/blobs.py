@@ -46,7 +46,7 @@ class Segmenter(NamedTuple):
     joins: np.ndarray  # [COLOURS, COLOURS]: whether two touching colours belong to one object
 
     @classmethod
-    def of(cls, frames: np.ndarray) -> "Segmenter":
+    def fit(cls, frames: np.ndarray) -> "Segmenter":
         """Fit the background, palette and colour joins to uint8 frames [B, H, W, C].
 
         A pixel's background is the globally most frequent colour that it shows in over 2% of frames. Its own mode would
@@ -62,7 +62,7 @@ class Segmenter(NamedTuple):
         background = np.take_along_axis(sample, background_frame[None, :, :, None], 0)[0]
 
         unjoined = cls(background, palette, np.eye(COLOURS, dtype=bool))
-        blobs, runs = unjoined.cut(sample)
+        blobs, runs = unjoined.segment(sample)
         first, second = _touching(runs, *background.shape[:2])
         source, neighbour = np.concatenate([first, second]), np.concatenate([second, first])
         blob, colour = np.divmod(np.unique(runs.blob[source] * COLOURS + runs.colour[neighbour]), COLOURS)
@@ -74,7 +74,7 @@ class Segmenter(NamedTuple):
     def colours(self, pixels: np.ndarray) -> np.ndarray:
         return self.palette[_codes(pixels)]
 
-    def cut(self, frames: np.ndarray) -> tuple[Blobs, Runs]:
+    def segment(self, frames: np.ndarray) -> tuple[Blobs, Runs]:
         """Segment uint8 frames [B, H, W, C]. After one comparison, the cost is linear in the foreground pixels."""
         height, width, channels = self.background.shape
         pixels = np.flatnonzero(_differ(frames, self.background)) // channels

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 
 # A slot's channels: presence, box centre relative to the screen's centre, box size, centroid relative to the box.
-PRESENT, PLACE, SIZE, LEAN = slice(0, 1), slice(1, 3), slice(3, 5), slice(5, 7)
+PRESENT, POSITION, SIZE, CENTROID = slice(0, 1), slice(1, 3), slice(3, 5), slice(5, 7)
 CHANNELS = 7
-PLACE_UNIT, SIZE_UNIT = 40, 8  # pixels
-CHANGE_UNITS = (4 / PLACE_UNIT, 4 / PLACE_UNIT, 2 / SIZE_UNIT, 2 / SIZE_UNIT, 1.0, 1.0)  # typical change per step
-_FREQUENCIES = (3, 9)  # of the position encoding, in radians per PLACE_UNIT
-_RADII = (10 / PLACE_UNIT, 30 / PLACE_UNIT)  # standard deviations of the Gaussian weights of neighbours
-_FAR = 1000 / PLACE_UNIT  # the offset given to an absent neighbour, so that its weight vanishes
+POSITION_UNIT, SIZE_UNIT = 40, 8  # pixels
+CHANGE_UNITS = (4 / POSITION_UNIT, 4 / POSITION_UNIT, 2 / SIZE_UNIT, 2 / SIZE_UNIT, 1.0, 1.0)  # typical change per step
+_FREQUENCIES = (3, 9)  # of the position encoding, in radians per POSITION_UNIT
+_RADII = (10 / POSITION_UNIT, 30 / POSITION_UNIT)  # standard deviations of the Gaussian weights of neighbours
+_FAR = 1000 / POSITION_UNIT  # the offset given to an absent neighbour, so that its weight vanishes
 
 
-class Objects(NamedTuple):
+class ObjectFeatures(NamedTuple):
     """Object features with the batch dimension last, so that CPU kernels vectorise over it."""
 
     features: Tensor  # [feature_size, B]
@@ -30,7 +30,7 @@ def feature_size(latent_shape: tuple[int, int], frames: int) -> int:
     return (latent_shape[0] - 1) * (CHANNELS - 1 + frames + 4 * (frames - 1) + 4 * len(_FREQUENCIES) + 3 * len(_RADII))
 
 
-def read_objects(latents: Tensor) -> Objects:
+def object_features(latents: Tensor) -> ObjectFeatures:
     """Compute each object's last seen state, recent changes and neighbourhood from latents [B, T, N, C].
 
     An object that flickers or is hidden keeps its last position. Collisions depend on a few pixels' difference between
@@ -42,10 +42,10 @@ def read_objects(latents: Tensor) -> Objects:
         change = (frame[1:5] - seen[1:5]) * (frame[PRESENT] * seen[PRESENT])
         changes += [(change[:2] / CHANGE_UNITS[0]).clamp(-6, 6), (change[2:] / CHANGE_UNITS[2]).clamp(-6, 6)]
         seen = torch.addcmul(frame, seen, 1 - frame[PRESENT])
-    angles = torch.cat([seen[PLACE] * frequency for frequency in _FREQUENCIES])
+    angles = torch.cat([seen[POSITION] * frequency for frequency in _FREQUENCIES])
     sinusoids = [angles.sin() * seen[PRESENT], angles.cos() * seen[PRESENT]]
-    parts = [seen[1:], frames[:, 0].contiguous(), *changes, *sinusoids, *_neighbours(seen[0], *seen[PLACE])]
-    return Objects(torch.cat(parts).flatten(0, 1), seen)
+    parts = [seen[1:], frames[:, 0].contiguous(), *changes, *sinusoids, *_neighbours(seen[0], *seen[POSITION])]
+    return ObjectFeatures(torch.cat(parts).flatten(0, 1), seen)
 
 
 def batch_last(latents: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ def _neighbours(present: Tensor, y: Tensor, x: Tensor) -> list[Tensor]:
 
 
 class ObjectStack(nn.Module):
-    """The frame stack for object slots, whose features are already scaled."""
+    """A policy's frame stack for object slots. Its output is already scaled, so it needs no normaliser."""
 
     def __init__(self, latent_shape: tuple[int, int], frames: int) -> None:
         super().__init__()
@@ -74,4 +74,4 @@ class ObjectStack(nn.Module):
 
     def forward(self, latent: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         recent = torch.cat([state, latent], 1)
-        return read_objects(recent.unflatten(1, self.shape)).features.T, recent[:, latent.shape[1] :]
+        return object_features(recent.unflatten(1, self.shape)).features.T, recent[:, latent.shape[1] :]

@@ -13,14 +13,14 @@ from dreamloom.core.spec import Spec
 from dreamloom.models.objects.latent import (
     CHANGE_UNITS,
     CHANNELS,
-    PLACE,
-    PLACE_UNIT,
+    POSITION,
+    POSITION_UNIT,
     PRESENT,
     batch_last,
     feature_size,
-    read_objects,
+    object_features,
 )
-from dreamloom.nn.blocks import mlp
+from dreamloom.nn.blocks import mlp, normal_cdf
 from dreamloom.nn.outcomes import RewardTerminationHead, split_between
 
 _POSITIVE_MOVES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 18, 20, 22, 24)
@@ -60,7 +60,7 @@ class ObjectWorldModel(nn.Module):
         self.trunk = mlp(feature_size(latent_shape, context) + context * spec.action.width, width, depth)
         self.head = nn.Linear(width, sum(OUTPUTS) * self.slots)
         self.outcome = RewardTerminationHead(width + 6 * self.slots, max(width // 2, 1))
-        self.moves = nn.Buffer(torch.tensor(MOVES) / PLACE_UNIT, persistent=False)
+        self.moves = nn.Buffer(torch.tensor(MOVES) / POSITION_UNIT, persistent=False)
         self.units = nn.Buffer(torch.tensor(CHANGE_UNITS)[:, None, None], persistent=False)
         self.low = nn.Buffer(torch.full((CHANNELS - 1, self.slots, 1), math.inf))
         self.high = nn.Buffer(torch.full((CHANNELS - 1, self.slots, 1), -math.inf))
@@ -73,11 +73,11 @@ class ObjectWorldModel(nn.Module):
             context = torch.addcmul(context, torch.randn_like(context), level * context[..., PRESENT])
         features, seen, (type_logits, moves, reshaping, placement) = self._forward(context, batch.actions)
         target = batch_last(batch.latents[:, -1:])[0]
-        present, move = target[PRESENT] > 0, target[PLACE] - seen[PLACE]
+        present, move = target[PRESENT] > 0, target[POSITION] - seen[POSITION]
         if self.training:
             self.low.copy_(self.low.minimum(target[1:].where(present, math.inf).amin(2, keepdim=True)))
             self.high.copy_(self.high.maximum(target[1:].where(present, -math.inf).amax(2, keepdim=True)))
-        moved = present & (seen[PRESENT] > 0) & (move.abs().amax(0) < self.moves[-1] + 2 / PLACE_UNIT)
+        moved = present & (seen[PRESENT] > 0) & (move.abs().amax(0) < self.moves[-1] + 2 / POSITION_UNIT)
         placed, reshaped = present & ~moved, (target[3:] - seen[3:]) / self.units[2:]
         pair, weights = split_between(self.moves, move, 0)
         terms = {
@@ -95,14 +95,12 @@ class ObjectWorldModel(nn.Module):
     ) -> Prediction:
         """Sample the next step from `context` latents [B, T, N, C] and the action taken at each [B, T, A]."""
         features, seen, (type_logits, moves, reshaping, placement) = self._forward(latents, actions)
-        uniform_noise = (
-            torch.rand_like(seen[:3]) if noise is None else (1 + (noise.permute(1, 2, 0) / math.sqrt(2)).erf()) / 2
-        )
-        transition_type = _draw(type_logits, uniform_noise[0])
+        uniform = torch.rand_like(seen[:3]) if noise is None else normal_cdf(noise.permute(1, 2, 0))
+        transition_type = _sample_class(type_logits, uniform[0])
         # A slot that was never filled in training stays absent, and an object that is not in the context cannot move.
         present = ((transition_type != ABSENT) & (self.low[:1] <= self.high[:1])).float()
         moved = present * (transition_type == MOVED) * seen[PRESENT]
-        move = self._refine_move(_draw(moves / self.temperature, uniform_noise[1:]), moves)
+        move = self._refine_move(_sample_class(moves / self.temperature, uniform[1:]), moves)
         rows = placement.float().lerp(seen[1:] + torch.cat([move, reshaping * self.units[2:]]), moved)
         rows = torch.cat([present, rows.minimum(self.high).maximum(self.low).nan_to_num(0, 0, 0) * present])
         outcome = self.outcome.predict(_outcome_input(features, moved, present - moved, move, reshaping), sample_reward)
@@ -110,7 +108,7 @@ class ObjectWorldModel(nn.Module):
 
     def _forward(self, latents: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Return the trunk's features [B, width], and the last seen states and the `OUTPUTS`, each [..., slots, B]."""
-        objects = read_objects(latents)
+        objects = object_features(latents)
         features = self.trunk(torch.cat([objects.features, ACTION_GAIN * actions.flatten(1).T]).T)
         outputs = torch.addmm(self.head.bias[:, None], self.head.weight, features.T)
         type_logits, moves, *rest = outputs.unflatten(0, (-1, self.slots)).split(OUTPUTS)
@@ -120,10 +118,10 @@ class ObjectWorldModel(nn.Module):
         """Return the expected move over the sampled bin and its neighbours, rounded to a box centre's half pixel."""
         near = torch.stack([choice - 1, choice, choice + 1]).clamp(0, len(MOVES) - 1)
         move = (logits.gather(0, near).float().softmax(0) * self.moves[near]).sum(0)
-        return (move * (2 * PLACE_UNIT)).round() / (2 * PLACE_UNIT)
+        return (move * (2 * POSITION_UNIT)).round() / (2 * POSITION_UNIT)
 
 
-def _draw(logits: Tensor, uniform_noise: Tensor) -> Tensor:
+def _sample_class(logits: Tensor, uniform: Tensor) -> Tensor:
     """Sample from logits [classes, ...] by the inverse CDF, in float32, since bfloat16 rounds rare classes away."""
     with torch.autocast(logits.device.type, enabled=False):
         probabilities = logits.detach().float().softmax(0).flatten(1)
@@ -131,10 +129,10 @@ def _draw(logits: Tensor, uniform_noise: Tensor) -> Tensor:
             cdf = torch.ones(len(logits), len(logits)).tril() @ probabilities
         else:  # A GPU's matmul may round to TF32.
             cdf = probabilities.cumsum(0)
-    return cdf.lt_(uniform_noise.flatten() * cdf[-1]).sum(0).long().view(uniform_noise.shape)
+    return cdf.lt_(uniform.flatten() * cdf[-1]).sum(0).long().view(uniform.shape)
 
 
 def _outcome_input(features: Tensor, moved: Tensor, placed: Tensor, move: Tensor, reshaped: Tensor) -> Tensor:
     """Return the reward head's input. It includes the transition, so the reward matches the sampled frame."""
-    events = torch.cat([moved, placed, move * moved * (PLACE_UNIT / 4), reshaped[:2] * moved])
+    events = torch.cat([moved, placed, move * moved * (POSITION_UNIT / 4), reshaped[:2] * moved])
     return torch.cat([features, events.flatten(0, 1).to(features.dtype).T.contiguous()], 1)

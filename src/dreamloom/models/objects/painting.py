@@ -1,12 +1,12 @@
-"""Rendering frames from stored pieces: a few sceneries, and a few sprites (*looks*) for each slot."""
+"""Rendering frames from stored pieces: a few sceneries, and a few prototype sprites for each slot."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from dreamloom.models.objects.blobs import COLOURS, Blobs, Runs, Segmenter, index_ranges
 
-SCENERIES, LOOKS = 16, 24
+SCENERIES, PROTOTYPES = 16, 24
 SIDE = 64  # a sprite's side in pixels. Larger objects are cropped.
 CELLS = 16  # cells per side of the grid on which sceneries are compared
 TRANSPARENT = COLOURS - 1
@@ -17,14 +17,12 @@ class SpriteAtlas(NamedTuple):
 
     paints: np.ndarray  # uint8 [COLOURS, C]
     sceneries: np.ndarray  # uint8 [SCENERIES, H, W]
-    outlines: np.ndarray  # [SCENERIES, CELLS²], as `scenery_histograms`
-    looks: np.ndarray  # uint8 [slots, LOOKS, SIDE, SIDE], centred
-    shapes: np.ndarray  # [slots, LOOKS, 4], as `blob_shapes`
+    outlines: np.ndarray  # the `scenery_histograms`, [SCENERIES, CELLS²]
+    looks: np.ndarray  # the prototypes, uint8 [slots, PROTOTYPES, SIDE, SIDE], centred
+    shapes: np.ndarray  # [slots, PROTOTYPES, 4], as `blob_shapes`
 
     @classmethod
-    def of(
-        cls, frames: np.ndarray, segmenter: Segmenter, blobs: Blobs, runs: Runs, assigned: np.ndarray
-    ) -> "SpriteAtlas":
+    def fit(cls, frames: np.ndarray, segmenter: Segmenter, blobs: Blobs, runs: Runs, assigned: np.ndarray) -> Self:
         """Collect representative sceneries and sprites. `assigned` [frames, slots] is each slot's blob, or −1."""
         paints = np.zeros((COLOURS, frames.shape[-1]), np.uint8)
         paints[background := segmenter.colours(segmenter.background)] = segmenter.background
@@ -34,13 +32,15 @@ class SpriteAtlas(NamedTuple):
         sceneries = np.repeat(background[None], SCENERIES, 0)
         for image, frame in zip(sceneries, chosen := _medoids(outlines, SCENERIES), strict=True):
             _paint_runs(image, runs, in_scenery & (runs.frame == frame), (0, 0))
-        looks = np.full((assigned.shape[1], LOOKS, SIDE, SIDE), TRANSPARENT, np.uint8)
-        shapes, all_shapes = np.zeros((assigned.shape[1], LOOKS, 4), np.float32), blob_shapes(blobs)
+        looks = np.full((assigned.shape[1], PROTOTYPES, SIDE, SIDE), TRANSPARENT, np.uint8)
+        shapes, all_shapes = np.zeros((assigned.shape[1], PROTOTYPES, 4), np.float32), blob_shapes(blobs)
         for slot, members in enumerate(each[each >= 0] for each in assigned.T):
-            for look, blob in enumerate(members[_medoids(all_shapes[members], LOOKS)] if len(members) else ()):
-                shapes[slot, look] = all_shapes[blob]
+            for prototype, blob in enumerate(
+                members[_medoids(all_shapes[members], PROTOTYPES)] if len(members) else ()
+            ):
+                shapes[slot, prototype] = all_shapes[blob]
                 corner = blobs.corner[blob] - (SIDE - blobs.size[blob]) // 2
-                _paint_runs(looks[slot, look], runs, runs.blob == blob, corner)
+                _paint_runs(looks[slot, prototype], runs, runs.blob == blob, corner)
         return cls(paints, sceneries, outlines[chosen], looks, shapes)
 
     def nearest_scenery(self, outlines: np.ndarray) -> np.ndarray:
@@ -51,8 +51,8 @@ class SpriteAtlas(NamedTuple):
         height, width = self.sceneries.shape[1:]
         canvas = np.pad(self.sceneries[scenery.clip(0, SCENERIES - 1)], ((0, 0), (SIDE, SIDE), (SIDE, SIDE)))
         for frame, slot in zip(*present.nonzero(), strict=True):
-            look = np.square(self.shapes[slot] - shapes[frame, slot]).sum(1).argmin()
-            size, image = self.shapes[slot, look, :2], self.looks[slot, look]
+            prototype = np.square(self.shapes[slot] - shapes[frame, slot]).sum(1).argmin()
+            size, image = self.shapes[slot, prototype, :2], self.looks[slot, prototype]
             corner = np.round(centres[frame, slot].clip(0, (height, width)) - size / 2) - (SIDE - size) // 2
             y, x = corner.astype(int) + SIDE
             np.copyto(canvas[frame, y : y + SIDE, x : x + SIDE], image, where=image != TRANSPARENT)

@@ -5,7 +5,7 @@ Naive Bayes then classifies each blob's kind from a single frame. A kind's membe
 """
 
 import itertools
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
@@ -31,9 +31,8 @@ class Slots(NamedTuple):
     ranks: np.ndarray  # [slots]: the slot's rank among the members of its kind
 
     @classmethod
-    def of(
-        cls, blobs: Blobs, joins: np.ndarray, clips: int, length: int, shape: tuple[int, int], count: int
-    ) -> "Slots":
+    def fit(cls, blobs: Blobs, joins: np.ndarray, clips: int, length: int, shape: tuple[int, int], count: int) -> Self:
+        """Find the kinds in `clips` clips of `length` frames of this `shape`, and share `count` slots among them."""
         features = featurise(blobs, shape)
         first, second = match(blobs, length)
         kind, motion = find_kinds(blobs, features, first, second, joins, MIN_OCCUPANCY * clips * length)

@@ -16,17 +16,17 @@ from dreamloom.models.flat_screens import ADVICE, Arrays, frame_bytes, only_came
 from dreamloom.models.screen.latent import (
     BASE,
     CHANNELS,
-    LOOK,
-    LOOKS,
     MAX_SPRITES,
     POSITION,
+    PROTOTYPE,
+    PROTOTYPES,
     SHAPE,
     SHAPE_DIGITS,
     SOURCE,
     ScreenLatent,
     ScreenLayout,
 )
-from dreamloom.models.screen.prototypes import COLOURS, SIDE, Looks, draw_sprites
+from dreamloom.models.screen.prototypes import COLOURS, SIDE, Codebook, draw_sprites
 from dreamloom.models.screen.regions import (
     BUCKETS,
     CODES,
@@ -37,11 +37,11 @@ from dreamloom.models.screen.regions import (
     extend_palette,
     find_regions,
 )
-from dreamloom.models.screen.separation import Layers, Statistics, count_contacts, separate
+from dreamloom.models.screen.separation import RegionCounts, Separation, count_contacts, separate
 
 logger = logging.getLogger(__name__)
 
-LOOK_FRAMES = 800  # the most frames in which one fit looks for new looks
+CODEBOOK_FRAMES = 800  # the most frames that one fit searches for new prototypes
 
 
 class ScreenAutoencoder(nn.Module):
@@ -60,12 +60,12 @@ class ScreenAutoencoder(nn.Module):
         self.latent_shape, self.compact_shape = self.screen.shape, self.screen.compact_shape
         shapes = (TABLES, BUCKETS, 2), (COVER_LEVELS, BUCKETS, 2), (2, BUCKETS)
         counts = (np.zeros(shape, np.float32) for shape in shapes)
-        self.statistics = Arrays(Statistics(np.full(CODES, -1, np.int32), *counts))
-        drawings = np.zeros((LOOKS, SIDE, SIDE), np.uint8), np.zeros((LOOKS, COLOURS), np.int32)
-        self.looks = Arrays(Looks(np.zeros((LOOKS, SHAPE_DIGITS), np.uint8), *drawings))
+        self.statistics = Arrays(RegionCounts(np.full(CODES, -1, np.int32), *counts))
+        drawings = np.zeros((PROTOTYPES, SIDE, SIDE), np.uint8), np.zeros((PROTOTYPES, COLOURS), np.int32)
+        self.looks = Arrays(Codebook(np.zeros((PROTOTYPES, SHAPE_DIGITS), np.uint8), *drawings))
 
     def fit(self, clips: Observation) -> None:
-        """Add the evidence of clips [B, T, ...] to that of earlier fits."""
+        """Add the counts of clips [B, T, ...] to those of earlier fits, and extend the codebook."""
         videos, statistics = _as_rgb(without_padding(clips, self.key)), self.statistics.get()
         frames = videos.reshape(-1, *videos.shape[2:])
         require_flat(frames, "screen")
@@ -76,50 +76,53 @@ class ScreenAutoencoder(nn.Module):
                 count_covers(find_regions(frame, statistics.palette), statistics.covers)
         for frame in frames:
             count_contacts(frame, statistics)
-        sample = np.ascontiguousarray(frames[:: -(-len(frames) // LOOK_FRAMES)])
-        looks = self.looks.get()
-        looks.extend(self._separate(sample, whole=True))
-        if not looks.used:
+        sample = np.ascontiguousarray(frames[:: -(-len(frames) // CODEBOOK_FRAMES)])
+        prototypes = self.looks.get()
+        prototypes.extend(self._separate(sample, full=True))
+        if not prototypes.used:
             logger.warning("Nothing on the screen was seen to move, so the agent is nearly blind. %s", ADVICE)
 
     def encode(self, observation: Observation) -> Tensor:
-        return self._encode(observation, whole=True)
+        return self._encode(observation, full=True)
 
     def encode_compact(self, observation: Observation) -> Tensor:
         """Return the latent's first rows, which are all that a policy needs."""
-        return self._encode(observation, whole=False)
+        return self._encode(observation, full=False)
 
     def decode(self, latents: Tensor) -> Observation:
         sprites, _, scenery, sheet = self.screen.split(latents.detach().float().nan_to_num().int().cpu())
         if scenery is None or sheet is None:
             raise UserError("These latents are compact, and have no pixels to draw. Use those of `encode`.")
-        canvas, looks = scenery.numpy() % CODES, self.looks.get()
+        canvas, prototypes = scenery.numpy() % CODES, self.looks.get()
         for frame, rows, own in zip(canvas, sprites.contiguous().numpy(), sheet.contiguous().numpy(), strict=True):
-            draw_sprites(frame, rows, own, looks)
+            draw_sprites(frame, rows, own, prototypes)
         height, width, channels = self.frame_shape
         frames = _rgb_of_codes().take(canvas[:, :height, :width], 0)[..., : 3 if channels >= 3 else 1]
         frames = np.pad(frames, ((0, 0), (0, 0), (0, 0), (0, channels - frames.shape[3])), constant_values=255)
         return {self.key: torch.from_numpy(frames).to(latents.device)}
 
-    def _encode(self, observation: Observation, whole: bool) -> Tensor:
-        frames, looks = without_padding(observation, self.key), self.looks.get()
-        layers = self._separate(_as_rgb(frames), whole)
-        rows, found = np.zeros((len(frames), self.screen.slots, CHANNELS), np.float32), looks.nearest(layers.shapes)
-        rows[..., LOOK], rows[..., POSITION] = found, layers.positions
-        rows[..., SOURCE] = (layers.shapes[..., 0] > 0) * np.arange(1, 1 + self.screen.slots)
-        rows[..., SHAPE] = (looks.shapes.reshape(LOOKS, -1, 4) @ BASE ** np.arange(4))[found]
-        parts = (rows, layers.cells, *([layers.scenery, layers.sheet] if whole else []))
+    def _encode(self, observation: Observation, full: bool) -> Tensor:
+        frames, prototypes = without_padding(observation, self.key), self.looks.get()
+        separated = self._separate(_as_rgb(frames), full)
+        rows, found = (
+            np.zeros((len(frames), self.screen.slots, CHANNELS), np.float32),
+            prototypes.nearest(separated.shapes),
+        )
+        rows[..., PROTOTYPE], rows[..., POSITION] = found, separated.positions
+        rows[..., SOURCE] = (separated.shapes[..., 0] > 0) * np.arange(1, 1 + self.screen.slots)
+        rows[..., SHAPE] = (prototypes.shapes.reshape(PROTOTYPES, -1, 4) @ BASE ** np.arange(4))[found]
+        parts = (rows, separated.cells, *([separated.scenery, separated.sheet] if full else []))
         return to_device(self.screen.join(ScreenLatent(*map(torch.from_numpy, parts))), frames.device)
 
-    def _separate(self, frames: np.ndarray, whole: bool) -> Layers:
-        sprites, planes = (len(frames), self.screen.slots), (whole * len(frames), *self.screen.plane)
-        layers = Layers(
+    def _separate(self, frames: np.ndarray, full: bool) -> Separation:
+        sprites, planes = (len(frames), self.screen.slots), (full * len(frames), *self.screen.plane)
+        separated = Separation(
             np.zeros((*sprites, 2), np.int32),
             np.zeros((*sprites, SHAPE_DIGITS), np.uint8),
             *(np.zeros(shape, np.float32) for shape in ((len(frames), *self.screen[1:]), planes, planes)),
         )
-        separate(frames, self.statistics.get(), layers)
-        return layers
+        separate(frames, self.statistics.get(), separated)
+        return separated
 
 
 @functools.cache
@@ -131,6 +134,5 @@ def _rgb_of_codes() -> np.ndarray:
 def _as_rgb(frames: Tensor) -> np.ndarray:
     """Return contiguous bytes. Numba would compile again for any other layout."""
     pixels = frame_bytes(frames)
-    return np.require(
-        pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1].repeat(3, -1), requirements=["C", "W"]
-    )
+    pixels = pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1].repeat(3, -1)
+    return np.require(pixels, requirements=["C", "W"])

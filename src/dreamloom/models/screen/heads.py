@@ -4,22 +4,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.models.screen.latent import BASE, LOOK, LOOKS, POSITION, SHAPE, pack, unpack
+from dreamloom.models.screen.latent import BASE, POSITION, PROTOTYPE, PROTOTYPES, SHAPE, occupied, pack, unpack
 from dreamloom.models.screen.packing import Packing, used_slots
-from dreamloom.models.screen.tracks import HIDDEN, LAST_LOOK, LOOK_FEATURES, look_features
+from dreamloom.models.screen.tracks import HIDDEN, LAST_PROTOTYPE, SHAPE_FEATURES, shape_features
 from dreamloom.nn.blocks import mlp, zeroed
 
 REACH = 24  # the largest move, in pixels
 MOVES = 2 * REACH + 1
 KEY = 32
-GROUP = 16  # classes
+GROUP = 16  # classes in a group of `sample_class`
 HINTS = 3  # moves that get a learned bonus: the last one, its opposite and the one before
 NEAR = 3  # cells along each side of the scenery that a sprite reads and changes
 
 PLAYER_WIDTH, PLAYER_GAIN = 24, 4.0
 
 
-def draw(logits: Tensor, uniform: Tensor) -> Tensor:
+def sample_class(logits: Tensor, uniform: Tensor) -> Tensor:
     """Sample from logits [classes, ...] by the inverse CDF, in float32, since bfloat16 rounds rare classes away."""
     logits = logits.float()
     weights = (logits - logits.amax(0)).clamp_(min=-40).exp_()  # Denormals are slow.
@@ -40,15 +40,15 @@ def _scores(layer: nn.Linear, hidden: Tensor) -> Tensor:
     return torch.addmm(layer.bias[:, None], layer.weight, hidden.T).float()
 
 
-class LookHead(nn.Module):
-    """Scores each look by a learned key, with a bonus for keeping the present one."""
+class PrototypeHead(nn.Module):
+    """Scores each prototype by a learned key, with a bonus for keeping the present one."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.query = nn.Linear(width, KEY + 1)
 
     def forward(self, hidden: Tensor, keys: Tensor, bias: Tensor, own: Tensor) -> Tensor:
-        """Return logits [LOOKS, M], or for as many looks as there are `keys`."""
+        """Return logits [PROTOTYPES, M], or for as many prototypes as there are `keys`."""
         query = _scores(self.query, hidden)
         return torch.addmm(bias[:, None], keys, query[1:]).float().scatter_add(0, own[None], 3 + 4 * query[:1])
 
@@ -58,12 +58,12 @@ class MoveHead(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.looks = zeroed(nn.Embedding(LOOKS, width))
+        self.looks = zeroed(nn.Embedding(PROTOTYPES, width))
         self.output = nn.Linear(width, 2 * (MOVES + HINTS))
 
-    def forward(self, hidden: Tensor, look: Tensor, hints: Tensor | None = None) -> Tensor:
-        """Return logits [MOVES, 2, M] given the new look. `hints` are [HINTS, 2, M], in pixels."""
-        scores = _scores(self.output, F.silu(hidden + self.looks(look))).unflatten(0, (-1, 2))
+    def forward(self, hidden: Tensor, prototype: Tensor, hints: Tensor | None = None) -> Tensor:
+        """Return logits [MOVES, 2, M] given the new prototype. `hints` are [HINTS, 2, M], in pixels."""
+        scores = _scores(self.output, F.silu(hidden + self.looks(prototype))).unflatten(0, (-1, 2))
         return scores[:MOVES] if hints is None else scores[:MOVES].scatter_add(0, move_class(hints), 4 * scores[MOVES:])
 
 
@@ -72,7 +72,7 @@ def move_class(pixels: Tensor) -> Tensor:
 
 
 class CellHead(nn.Module):
-    """Whether each cell near a sprite changes, and by how much. So a pellet that was eaten is gone from the map.
+    """Predicts whether each cell near a sprite changes, and by how much, so that an eaten pellet leaves the map.
 
     `near` [M, side²] holds flat indices into the batch's cells, and `events` [M, width] what happened there.
     """
@@ -83,7 +83,7 @@ class CellHead(nn.Module):
         nn.init.constant_(self.changes.bias, -3)
 
     def forward(self, events: Tensor, near: Tensor, valid: Tensor, before: Tensor, cells: Tensor) -> Tensor:
-        """Return `cells` with the likely changes to those of `before`."""
+        """Return `cells`, where each cell that likely changes is its value in `before` plus the predicted amount."""
         changed = (self.changes(events) > 0) & valid[:, None]
         writers, flat = Packing(changed.any(1)[None]), F.pad(cells.flatten(), (0, 1))
         events, near, changed = (writers.take(each[None]) for each in (events, near, changed))
@@ -102,28 +102,28 @@ class CellHead(nn.Module):
 
 
 class PlayerFinder(nn.Module):
-    """Scores each track by its look and place. The world model's sensitivity to actions is the target."""
+    """Finds the player, the track whose next step depends the most on the actions, by its prototype and position."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.by_look = nn.Parameter(torch.zeros(LOOKS))
+        self.by_look = nn.Parameter(torch.zeros(PROTOTYPES))
         self.network = nn.Sequential(
-            mlp(LOOK_FEATURES + 3, PLAYER_WIDTH, 1), zeroed(nn.Linear(PLAYER_WIDTH, 1, bias=False))
+            mlp(SHAPE_FEATURES + 3, PLAYER_WIDTH, 1), zeroed(nn.Linear(PLAYER_WIDTH, 1, bias=False))
         )
 
     @torch.no_grad()
     def forward(self, tracks: Tensor) -> Tensor:
         """Return the player's slot, [B, 1]."""
-        return self._scores(tracks[:, : used_slots(tracks[..., LOOK] > 0)]).argmax(1, keepdim=True).float()
+        return self._scores(tracks[:, : used_slots(occupied(tracks))]).argmax(1, keepdim=True).float()
 
-    def loss(self, tracks: Tensor, control: Tensor) -> Tensor:
-        """`control` [B, K] is how much the actions matter to each of the first K tracks."""
-        shares = control / (control.sum(1, keepdim=True) + control.sum(1).mean() + 1e-8)
-        return -(shares * self._scores(tracks[:, : control.shape[1]]).log_softmax(1)).sum(1).mean()
+    def loss(self, tracks: Tensor, sensitivity: Tensor) -> Tensor:
+        """Return the cross-entropy with targets proportional to the tracks' `sensitivity` [B, K] to the actions."""
+        shares = sensitivity / (sensitivity.sum(1, keepdim=True) + sensitivity.sum(1).mean() + 1e-8)
+        return -(shares * self._scores(tracks[:, : sensitivity.shape[1]]).log_softmax(1)).sum(1).mean()
 
     def _scores(self, padded: Tensor) -> Tensor:
-        packing = Packing(padded[..., LOOK] > 0)
+        packing = Packing(occupied(padded))
         tracks = packing.take(padded).T.contiguous()
-        inputs = torch.cat([look_features(tracks[SHAPE]), tracks[POSITION] / 32 - 3, tracks[HIDDEN, None]])
-        looks = self.by_look[tracks[LOOK].long()] + self.by_look[tracks[LAST_LOOK].long()]
-        return packing.put(PLAYER_GAIN * (self.network(inputs.T).float() + looks[:, None]), -1e4)[..., 0]
+        inputs = torch.cat([shape_features(tracks[SHAPE]), tracks[POSITION] / 32 - 3, tracks[HIDDEN, None]])
+        prototypes = self.by_look[tracks[PROTOTYPE].long()] + self.by_look[tracks[LAST_PROTOTYPE].long()]
+        return packing.put(PLAYER_GAIN * (self.network(inputs.T).float() + prototypes[:, None]), -1e4)[..., 0]

@@ -1,7 +1,7 @@
 """The layout of the screen latent: a list of sprites, a coarse map of the scenery, and two planes of pixels.
 
-The sprites and the map are the *compact* latent, which is cached and on which the policy trains. The planes follow it,
-and are needed only to draw. A *word* packs four digits of 6 bits into the 24 bits that a float32 holds exactly.
+The *compact* latent is the sprites and the map. It is cached, and the policy trains on it. The *full* latent adds the
+planes, which only drawing needs. A *word* packs four digits of 6 bits into the 24 bits that a float32 holds exactly.
 """
 
 import math
@@ -13,11 +13,11 @@ from torch import Tensor
 from dreamloom.core.devices import constant
 
 CHANNELS = 8
-# A sprite's row. Look 0 marks an empty row. The position is the box's centre pixel. `SOURCE` is the owner number of
-# the sprite's own pixels in the sheet, or 0 to draw its look. `SHAPE` is the look's description, as words.
-LOOK, POSITION, SOURCE, SHAPE = 0, slice(1, 3), 3, slice(4, 8)
-LOOKS = 256
-SHAPE_DIGITS = 16  # height, width, mean colour (3), the filled share of 3×3 parts, the colours' spread and their tilt
+# A sprite's row. Prototype 0 marks an empty row. The position is the box's centre pixel. `SOURCE` is the sprite's
+# number in the sprite sheet, or 0 to draw its prototype. `SHAPE` is the prototype's descriptor, as words.
+PROTOTYPE, POSITION, SOURCE, SHAPE = 0, slice(1, 3), 3, slice(4, 8)
+PROTOTYPES = 256
+SHAPE_DIGITS = 16  # height, width, mean colour (3), the filled 3×3 parts, the brightness's std and vertical moment
 CELL = 8  # pixels
 SPOT_REACH = 4  # A *spot* is a pixel that differs from all four at this distance, as those of a pellet do.
 BASE = 64
@@ -25,15 +25,17 @@ MAX_SPRITES = BASE - 1
 
 
 class ScreenLatent(NamedTuple):
-    """Each entry has the latent's leading dimensions in front. A pixel is a word of its colour and its owner."""
+    """The parts of a latent, each with its leading dimensions. A pixel is a word of its colour and sprite number."""
 
     sprites: Tensor  # [slots, CHANNELS]
     cells: Tensor  # [rows, columns], words of the scenery's mean colour and its number of spots
     scenery: Tensor | None = None  # [CELL × rows, CELL × columns], without the sprites
-    sheet: Tensor | None = None  # the same size: the sprites' pixels, where they were last observed
+    sheet: Tensor | None = None  # the sprite sheet, of that size: the sprites' pixels where last observed
 
 
 class ScreenLayout(NamedTuple):
+    """The number of sprite slots, and the rows and columns of cells."""
+
     slots: int
     rows: int
     columns: int
@@ -82,4 +84,10 @@ def unpack(words: Tensor, count: int = 4, dim: int = -1) -> Tensor:
 
 
 def pack(digits: Tensor) -> Tensor:
+    """Return the words Σ digitᵢ · 64ⁱ, over the last dimension."""
     return (digits * constant([BASE**place for place in range(digits.shape[-1])], digits)).sum(-1)
+
+
+def occupied(rows: Tensor) -> Tensor:
+    """Return which rows [..., C] of sprites or tracks are in use."""
+    return rows[..., PROTOTYPE] > 0

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def has_fixed_shapes(tensor: Tensor) -> bool:
-    """Whether shapes must not depend on values: in a compiled or exported graph, and on a device that runs ahead."""
+    """Whether shapes must not depend on values: in a compiled or exported graph, and off the CPU."""
     return torch.compiler.is_compiling() or tensor.device.type != "cpu"
 
 
@@ -15,33 +15,33 @@ class Packing:
     def __init__(self, mask: Tensor) -> None:
         self.mask, self.fixed, flat = mask, has_fixed_shapes(mask), mask.flatten()
         self.index = torch.arange(flat.shape[0], device=mask.device) if self.fixed else flat.nonzero()[:, 0]
-        self.frame = self.index // mask.shape[1]  # each entry's place in the batch
+        self.frame = self.index // mask.shape[1]  # each entry's index in the batch
         self.slot = self.index - self.frame * mask.shape[1]
         self.valid = self.take(mask)
 
     def take(self, padded: Tensor) -> Tensor:
-        """[B, K, ...] to [M, ...]."""
+        """Select the entries of a padded tensor: [B, K, ...] to [M, ...]."""
         return padded.flatten(0, 1) if self.fixed else padded.flatten(0, 1).index_select(0, self.index)
 
     def put(self, packed: Tensor, fill: float = 0.0) -> Tensor:
-        """[M, C] to [B, K, C]."""
+        """Pad the entries with `fill`: [M, C] to [B, K, C]."""
         if self.fixed:
             return packed.where(self.valid[:, None], fill).view(-1, self.mask.shape[1], packed.shape[1])
         padded = packed.new_full((self.mask.numel(), packed.shape[1]), fill)
         return padded.index_copy(0, self.index, packed).unflatten(0, self.mask.shape)
 
     def spread(self, values: Tensor) -> Tensor:
-        """[B, ...] to [M, ...]."""
+        """Give each entry its frame's values: [B, ...] to [M, ...]."""
         return values.index_select(0, self.frame)
 
     def sum(self, packed: Tensor) -> Tensor:
-        """[M, C] to [B, C]."""
+        """Sum each frame's entries: [M, C] to [B, C]."""
         if self.fixed:
             return self.put(packed).sum(1)
         return packed.new_zeros(len(self.mask), packed.shape[1]).index_add(0, self.frame, packed)
 
     def place(self, frame: Tensor, slot: Tensor) -> Tensor:
-        """Return where entries lie among the M. An unused entry gives another's place."""
+        """Return the indices of entries among the M. That of an unused entry is arbitrary."""
         index = frame * self.mask.shape[1] + slot
         return index if self.fixed else (self.mask.flatten().cumsum(0) - 1).clamp(min=0)[index]
 

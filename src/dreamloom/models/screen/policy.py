@@ -1,34 +1,30 @@
 """An actor-critic for the features of the world model `screen`."""
 
-import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Count, Length
 from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.spec import Spec
-from dreamloom.models.screen.latent import LOOK, POSITION, SHAPE
+from dreamloom.models.screen.latent import POSITION, SHAPE, occupied
 from dreamloom.models.screen.packing import Packing, used_slots
 from dreamloom.models.screen.tracks import (
     EDGE_FEATURES,
     HISTORY,
     OFFSET_FEATURES,
-    OVERVIEW,
+    SCENERY_FEATURES,
     TRACK_FEATURES,
-    VIEW,
-    Scene,
-    cell_features,
+    ScreenFeatures,
     edge_features,
     offset_features,
     track_features,
 )
-from dreamloom.nn.blocks import mlp, snapshot, zeroed
+from dreamloom.nn.blocks import mlp, normalised, snapshot, zeroed
 from dreamloom.nn.heads import ActionHead
 
-SCENERY = 48  # features
+SCENERY_WIDTH = 48
 
 
 class SpriteEncoder(nn.Module):
@@ -39,29 +35,25 @@ class SpriteEncoder(nn.Module):
         self.action_width = action_width
         self.other = nn.Linear(TRACK_FEATURES + OFFSET_FEATURES + EDGE_FEATURES, width)
         self.own, self.pair = nn.Linear(TRACK_FEATURES, width, bias=False), nn.Linear(width, width)
-        self.scenery = mlp(4 * (VIEW**2 + math.prod(OVERVIEW)), SCENERY, 1)
-        self.size = width + TRACK_FEATURES + SCENERY + HISTORY * action_width
+        self.scenery = mlp(SCENERY_FEATURES, SCENERY_WIDTH, 1)
+        self.size = width + TRACK_FEATURES + SCENERY_WIDTH + HISTORY * action_width
 
     def forward(self, features: Tensor) -> Tensor:
-        scene = Scene.split(features, self.action_width)
-        padded = scene.tracks[:, : used_slots(scene.tracks[..., LOOK] > 0)]
+        screen = ScreenFeatures.split(features, self.action_width)
+        padded = screen.tracks[:, : used_slots(occupied(screen.tracks))]
         slots = torch.arange(padded.shape[1], device=padded.device)
-        packing = Packing((padded[..., LOOK] > 0) & (slots != scene.player))
-        player, tracks = scene.player_track, packing.take(padded).T.contiguous()
+        packing = Packing(occupied(padded) & (slots != screen.player))
+        player, tracks = screen.player_track, packing.take(padded).T.contiguous()
         origins, own = packing.spread(player[:, : SHAPE.stop]).T.contiguous(), track_features(player.T.contiguous()).T
-        inputs = [
-            track_features(tracks),
-            offset_features(tracks[POSITION] - origins[POSITION]),
-            edge_features(origins, tracks),
-        ]
-        pairs = _normalised(self.other(torch.cat(inputs).T) + packing.spread(self.own(own))).relu_()
-        pooled = _normalised(packing.sum(self.pair(pairs).relu_()))
-        scenery = self.scenery(torch.cat([cell_features(scene.view.T.contiguous()).T, scene.overview], 1))
-        return torch.cat([pooled, own, scenery, scene.actions], 1)
+        offsets = offset_features(tracks[POSITION] - origins[POSITION])
+        inputs = torch.cat([track_features(tracks), offsets, edge_features(origins, tracks)])
+        pairs = normalised(self.other(inputs.T) + packing.spread(self.own(own))).relu_()
+        pooled = normalised(packing.sum(self.pair(pairs).relu_()))
+        return torch.cat([pooled, own, self.scenery(screen.scenery_features), screen.actions], 1)
 
 
 class SpriteActorCritic(nn.Module):
-    """`hidden` is the value and then the head's input. Tracks hold the recent past, so there is no state."""
+    """One MLP outputs the value and the action head's input. It has no state, since tracks hold the recent past."""
 
     reads_latents, latent_format = True, "screen"
 
@@ -80,7 +72,7 @@ class SpriteActorCritic(nn.Module):
     def forward(self, observation: Observation, state: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self.encoder(observation[LATENT])
         for layer in self.layers:
-            hidden = _normalised(layer(hidden)).relu_()
+            hidden = normalised(layer(hidden)).relu_()
         return self.output(hidden).float(), state
 
     def distribution(self, hidden: Tensor) -> Any:
@@ -90,12 +82,8 @@ class SpriteActorCritic(nn.Module):
         return snapshot(self.unit) * hidden[..., 0]
 
     def adapt(self, hidden: Tensor, returns: Tensor | None) -> Tensor:
-        """Move the values' unit toward the size of `returns`, and return it."""
+        """Update the values' unit, which is the running root mean square of `returns`, and return it."""
         if returns is not None:
             self.count.add_(1)
             self.unit.lerp_(returns.square().mean().sqrt() + 1e-2, self.count.reciprocal().clamp(min=0.01))
         return self.unit
-
-
-def _normalised(x: Tensor) -> Tensor:
-    return F.layer_norm(x, x.shape[1:])

@@ -4,24 +4,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dreamloom.models.screen.latent import BASE, LOOK, SOURCE
-from dreamloom.models.screen.regions import CODES, MAX_SIDE, native
-from dreamloom.models.screen.separation import Layers
+from dreamloom.models.screen.latent import BASE, PROTOTYPE, SOURCE
+from dreamloom.models.screen.regions import CODES, MAX_SIDE, jit
+from dreamloom.models.screen.separation import Separation
 
 CANDIDATES = 1024
-MIN_GAIN = 2e-4  # the least fall of the mean distance for which a look is added
+MIN_GAIN = 2e-4  # the least fall of the mean distance for which a prototype is added
 SIDE, COLOURS = MAX_SIDE + 2, 64
 
 
-class Looks(NamedTuple):
-    """A look keeps its number for good, so that a refit does not undo what the world model knows of it."""
+class Codebook(NamedTuple):
+    """The prototypes. Each keeps its number in a refit, so the world model's embedding of it stays valid."""
 
-    shapes: np.ndarray  # [LOOKS, SHAPE_DIGITS], zero where unused
-    pixels: np.ndarray  # [LOOKS, SIDE, SIDE], centred: places in `colours`, or 0 where the look has no pixel
-    colours: np.ndarray  # [LOOKS, COLOURS], as codes
+    shapes: np.ndarray  # [PROTOTYPES, SHAPE_DIGITS], zero where unused
+    pixels: np.ndarray  # [PROTOTYPES, SIDE, SIDE], centred: indices into `colours`, or 0 where transparent
+    colours: np.ndarray  # [PROTOTYPES, COLOURS], as codes
 
     def nearest(self, shapes: np.ndarray) -> np.ndarray:
-        """Return the look of each of the shapes [..., SHAPE_DIGITS], or 0 for an empty one."""
+        """Return the prototype of each of the shapes [..., SHAPE_DIGITS], or 0 for an empty one."""
         found, present = np.zeros(shapes.shape[:-1], int), shapes[..., 0] > 0
         if count := self.used:
             found[present] = 1 + _distances(shapes[present], self.shapes[1 : 1 + count]).argmin(1)
@@ -31,30 +31,32 @@ class Looks(NamedTuple):
     def used(self) -> int:
         return int(np.count_nonzero(self.shapes[:, 0]))
 
-    def extend(self, layers: Layers) -> None:
+    def extend(self, separated: Separation) -> None:
         """Add medoids of the sprites greedily. Half of the free numbers are left for later fits."""
-        frames, slots = layers.shapes[..., 0].nonzero()
-        shapes, first, counts = np.unique(layers.shapes[frames, slots], axis=0, return_index=True, return_counts=True)
+        frames, slots = separated.shapes[..., 0].nonzero()
+        shapes, first, counts = np.unique(
+            separated.shapes[frames, slots], axis=0, return_index=True, return_counts=True
+        )
         chosen = np.argsort(-counts, kind="stable")[:CANDIDATES]
         if not len(chosen):
             return
         weights, count = np.sqrt(counts[chosen]) / np.sqrt(counts[chosen]).sum(), self.used
         distances = np.sqrt(_distances(shapes[chosen], shapes[chosen]).clip(0)).astype(np.float32)
         errors = np.sqrt(_distances(shapes[chosen], self.shapes[1 : 1 + count]).clip(0)).min(1, initial=1e3)
-        for look in range(1 + count, 1 + count + (len(self.shapes) - count) // 2):
+        for prototype in range(1 + count, 1 + count + (len(self.shapes) - count) // 2):
             gains = (errors.astype(np.float32) - distances).clip(0) @ weights.astype(np.float32)
             if gains.max() < MIN_GAIN:
                 break
             best = gains.argmax()
-            errors, self.shapes[look] = np.minimum(errors, distances[best]), shapes[chosen[best]]
-            self._copy_pixels(look, layers, frames[first[chosen[best]]], slots[first[chosen[best]]])
+            errors, self.shapes[prototype] = np.minimum(errors, distances[best]), shapes[chosen[best]]
+            self._copy_pixels(prototype, separated, frames[first[chosen[best]]], slots[first[chosen[best]]])
 
-    def _copy_pixels(self, look: int, layers: Layers, frame: int, slot: int) -> None:
-        y, x = (layers.sheet[frame] // CODES == slot + 1).nonzero()
-        top, left = layers.positions[frame, slot].astype(int) - SIDE // 2
-        colours, places = np.unique(layers.sheet[frame, y, x] % CODES, return_inverse=True)
-        self.pixels[look, y - top, x - left] = np.minimum(places + 1, COLOURS - 1)
-        self.colours[look, 1 : 1 + len(colours)] = colours[: COLOURS - 1]
+    def _copy_pixels(self, prototype: int, separated: Separation, frame: int, slot: int) -> None:
+        y, x = (separated.sheet[frame] // CODES == slot + 1).nonzero()
+        top, left = separated.positions[frame, slot].astype(int) - SIDE // 2
+        colours, places = np.unique(separated.sheet[frame, y, x] % CODES, return_inverse=True)
+        self.pixels[prototype, y - top, x - left] = np.minimum(places + 1, COLOURS - 1)
+        self.colours[prototype, 1 : 1 + len(colours)] = colours[: COLOURS - 1]
 
 
 def _distances(shapes: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -66,22 +68,22 @@ def _distances(shapes: np.ndarray, others: np.ndarray) -> np.ndarray:
     return np.square(first).sum(1)[:, None] + np.square(second).sum(1) - 2 * first @ second.T
 
 
-@native
-def draw_sprites(canvas: np.ndarray, sprites: np.ndarray, sheet: np.ndarray, looks: Looks) -> None:
-    """Draw the rows `sprites` on a frame of colour codes: with their own pixels from `sheet`, or else their look."""
+@jit
+def draw_sprites(canvas: np.ndarray, sprites: np.ndarray, sheet: np.ndarray, prototypes: Codebook) -> None:
+    """Draw `sprites` on a frame of colour codes: with their own pixels from `sheet`, or a prototype's."""
     height, width = canvas.shape
     boxes, rows = np.zeros((BASE, 4), np.int64), np.full(BASE, -1)
     boxes[:, :2] = max(height, width)
     for row in range(len(sprites)):
-        look, source = sprites[row, LOOK], sprites[row, SOURCE]
+        prototype, source = sprites[row, PROTOTYPE], sprites[row, SOURCE]
         if 0 < source < BASE:
             rows[source] = row
-        elif 0 < look < len(looks.pixels):
+        elif 0 < prototype < len(prototypes.pixels):
             top, left = sprites[row, 1] - SIDE // 2, sprites[row, 2] - SIDE // 2
             for y in range(max(top, 0), min(top + SIDE, height)):
                 for x in range(max(left, 0), min(left + SIDE, width)):
-                    if looks.pixels[look, y - top, x - left]:
-                        canvas[y, x] = looks.colours[look, looks.pixels[look, y - top, x - left]]
+                    if prototypes.pixels[prototype, y - top, x - left]:
+                        canvas[y, x] = prototypes.colours[prototype, prototypes.pixels[prototype, y - top, x - left]]
     owned = np.flatnonzero(sheet >= CODES)
     for pixel in owned:
         y, x = divmod(pixel, width)

@@ -14,7 +14,7 @@ CODES = BASE**3
 ROW, START, STOP, CODE, REGION = range(5)  # the columns of a run, which is a stretch of one colour in one row
 TOP, LEFT, BOTTOM, RIGHT, AREA, COLOUR = range(6)  # the columns of a region
 
-native = njit(cache=True, nogil=True, error_model="numpy")
+jit = njit(cache=True, nogil=True, error_model="numpy")
 
 BUCKETS = 2**15
 LEVELS = 3  # Regions are counted by colour alone, by colour and rough size, and by colour and band of rows.
@@ -46,7 +46,7 @@ def colour_codes(pixels: np.ndarray) -> np.ndarray:
 
 
 def extend_palette(palette: np.ndarray, frames: np.ndarray) -> None:
-    """Let each new colour, most frequent first, claim the codes next to its own, so that rounding splits no region.
+    """Map the free codes next to each new colour to it, most frequent first, so that rounding splits no region.
 
     `palette` [CODES] holds the code that stands for each code, or −1.
     """
@@ -58,7 +58,7 @@ def extend_palette(palette: np.ndarray, frames: np.ndarray) -> None:
             near[near < 0] = code
 
 
-@native
+@jit
 def root(parents: np.ndarray, node: int) -> int:
     """Find a node's root in a union-find forest."""
     while parents[node] != node:
@@ -67,14 +67,14 @@ def root(parents: np.ndarray, node: int) -> int:
     return node
 
 
-@native
+@jit
 def unite(parents: np.ndarray, first: int, second: int) -> None:
     """Join two trees under the lower root."""
     first, second = root(parents, first), root(parents, second)
     parents[max(first, second)] = min(first, second)
 
 
-@native
+@jit
 def _runs(frame: np.ndarray, palette: np.ndarray) -> np.ndarray:
     height, width = frame.shape[:2]
     runs, count = np.empty((height * width, 5), np.int32), 0
@@ -93,7 +93,7 @@ def _runs(frame: np.ndarray, palette: np.ndarray) -> np.ndarray:
     return runs[:count]
 
 
-@native
+@jit
 def find_regions(frame: np.ndarray, palette: np.ndarray) -> Regions:
     """Find the 8-connected regions of a frame [H, W, 3]."""
     runs = _runs(frame, palette)
@@ -123,13 +123,14 @@ def find_regions(frame: np.ndarray, palette: np.ndarray) -> Regions:
     return Regions(runs, boxes[:count])
 
 
-@native
+@jit
 def bucket(first: int, second: int) -> int:
     return ((first * 40503 + second) * 2654435761 >> 13) & (BUCKETS - 1)
 
 
-@native
+@jit
 def bucket_at(boxes: np.ndarray, region: int, level: int) -> int:
+    """Hash a region's colour with the detail that the table of this `level` counts by."""
     height, width = boxes[region, BOTTOM] - boxes[region, TOP], boxes[region, RIGHT] - boxes[region, LEFT]
     detail = 0
     if level == 1:
@@ -141,17 +142,17 @@ def bucket_at(boxes: np.ndarray, region: int, level: int) -> int:
     return bucket(boxes[region, COLOUR], detail)
 
 
-@native
+@jit
 def is_small(boxes: np.ndarray, region: int) -> bool:
     return max(boxes[region, BOTTOM] - boxes[region, TOP], boxes[region, RIGHT] - boxes[region, LEFT]) <= MAX_SIDE
 
 
-@native
+@jit
 def move_rates(boxes: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Estimate in what share of steps each region moves. `counts` [TABLES, BUCKETS, 2] holds moves and steps.
 
-    The colour's rate is the prior of the other two, and the higher of those counts. So a player that rests in an
-    unusual pose or place is still a sprite, and a score in the player's colour is not.
+    The result is the higher of the rates by size and by band of rows, each with the colour's rate as its prior. So a
+    player that rests in an unusual pose or place is still a sprite, and a score in the player's colour is not.
     """
     rates = np.zeros(len(boxes), np.float32)
     for region in range(len(boxes)):
@@ -169,7 +170,7 @@ def move_rates(boxes: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return rates
 
 
-@native
+@jit
 def _changed(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Return the small regions that have no equal among `others`. Both lists are ordered by their top row."""
     changed, start = np.zeros(len(boxes), np.bool_), 0
@@ -185,7 +186,7 @@ def _changed(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     return np.flatnonzero(changed)[:MAX_COMPARED]
 
 
-@native
+@jit
 def _moves(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """Return each region's evidence of having moved, from 0 to 1.
 
@@ -215,7 +216,7 @@ def _moves(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     return moves
 
 
-@native
+@jit
 def count_moves(clip: np.ndarray, palette: np.ndarray, counts: np.ndarray) -> None:
     """Add the steps of one clip [T, H, W, 3] to `counts`."""
     after = find_regions(clip[0], palette).boxes
@@ -229,9 +230,12 @@ def count_moves(clip: np.ndarray, palette: np.ndarray, counts: np.ndarray) -> No
                 counts[level, index, 1] += 1
 
 
-@native
+@jit
 def count_covers(regions: Regions, covers: np.ndarray) -> None:
-    """Add each small region's cover to `covers` [COVER_LEVELS, BUCKETS, 2], which holds their sum and number."""
+    """Add each small region's *cover*, the share of the nearby rows that has its colour, to `covers`.
+
+    `covers` [COVER_LEVELS, BUCKETS, 2] holds the sum of the covers and their number.
+    """
     runs, boxes = regions
     starts = np.searchsorted(runs[:, ROW].copy(), np.arange(runs[-1, ROW] + COVER_ROWS + 2))
     for region in range(len(boxes)):
@@ -247,7 +251,7 @@ def count_covers(regions: Regions, covers: np.ndarray) -> None:
                 covers[level, bucket_at(boxes, region, level), 1] += 1
 
 
-@native
+@jit
 def is_backdrop(boxes: np.ndarray, region: int, rate: float, covers: np.ndarray) -> bool:
     cover = 0.0
     for level in range(COVER_LEVELS):

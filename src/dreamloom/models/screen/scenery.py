@@ -17,8 +17,8 @@ from dreamloom.models.screen.tiles import (
     SHIFTS,
     SIDES,
     TILE_CODES,
-    Recalled,
-    TileMemory,
+    Successors,
+    SuccessorTable,
     agreed_shifts,
     brightness,
     changed_tiles,
@@ -29,20 +29,20 @@ from dreamloom.models.screen.tiles import (
     split_tiles,
 )
 from dreamloom.models.screen.tracks import OFFSET_FEATURES, digits, offset_features
-from dreamloom.nn.blocks import mlp, zeroed
+from dreamloom.nn.blocks import mlp, normalised, zeroed
 
-REPLACE = len(SHIFTS)  # The operations from here on are a tile's successors.
+REPLACE = len(SHIFTS)  # A tile's logits are those of the shifts, and from this index on those of its successors.
 MARGIN = (4, 8)  # pixels that are read around a tile
 TRAINED_TILES = 256  # in each update
 TILE_WEIGHT = 20.0
-PASSES = 3  # in which tiles choose again
+PASSES = 3
 MIN_CHANCE = 0.45  # of a replacement. It is below a half, since a change may be due in either of two steps.
 MIN_SCROLL = 0.3  # as from `scrolling`
-WIDTH, CAUSE, KEY = 96, 32, 16
+WIDTH, EVENT_WIDTH, KEY = 96, 32, 16
 
 
-class Causes(NamedTuple):
-    """What the sprites did in the step of each of B frames."""
+class TileCondition(NamedTuple):
+    """The sprites' events and the rewards in one step of B frames, on which the scenery's change is conditioned."""
 
     positions: Tensor  # [B, K, 2], far away for an unused slot
     events: Tensor  # [B, K, E]
@@ -51,9 +51,9 @@ class Causes(NamedTuple):
 
     @property
     def overall(self) -> Tensor:
-        """Return the features [B, S + 4] of each frame as a whole."""
+        """Return the features [B, S + 4] that apply to all of a frame's tiles."""
         rewards = 4 * torch.cat([self.rewards.sign(), (self.rewards != 0).float()], 1)
-        return torch.cat([F.layer_norm(self.summary, self.summary.shape[1:]) / 2, rewards], 1)
+        return torch.cat([normalised(self.summary) / 2, rewards], 1)
 
 
 def summarise(scenery: Tensor) -> Tensor:
@@ -68,102 +68,105 @@ def summarise(scenery: Tensor) -> Tensor:
 
 
 class SceneryDynamics(nn.Module):
-    """One network reads each tile with its surroundings, its nearest sprite and how its row and column scrolled."""
+    """Predicts each tile's change from its surroundings, its nearest sprite and how its row and column scrolled."""
 
     def __init__(self, layout: ScreenLayout, event: int, summary: int) -> None:
         super().__init__()
         self.layout = layout
         window = (CELL + 2 * MARGIN[0]) * (CELL + 2 * MARGIN[1])
         self.pixels, self.places = nn.Linear(window, WIDTH), zeroed(nn.Embedding(layout.rows * layout.columns, WIDTH))
-        self.scroll, self.frame = (
-            nn.Linear(len(SCROLL_STEPS), 2 * WIDTH, bias=False),
-            nn.Linear(summary + 4, WIDTH, bias=False),
+        self.scroll = nn.Linear(len(SCROLL_STEPS), 2 * WIDTH, bias=False)
+        self.frame = nn.Linear(summary + 4, WIDTH, bias=False)
+        self.event, self.cause = (
+            nn.Linear(event, EVENT_WIDTH),
+            nn.Linear(EVENT_WIDTH + OFFSET_FEATURES, WIDTH, bias=False),
         )
-        self.event, self.cause = nn.Linear(event, CAUSE), nn.Linear(CAUSE + OFFSET_FEATURES, WIDTH, bias=False)
         self.changed, self.trunk = nn.Linear(1 + len(SIDES), WIDTH, bias=False), mlp(WIDTH, WIDTH, 2)
         self.operation = nn.Linear(WIDTH, REPLACE + 1)
         self.operation.bias.data[0] = 8
         self.query, self.keys = nn.Linear(WIDTH, KEY + EVIDENCE), zeroed(nn.Embedding(TILE_CODES, KEY))
-        self.memory, self.cuts = TileMemory(), Cuts(layout, summary + 4)
+        self.memory, self.cuts = SuccessorTable(), Cuts(layout, summary + 4)
         self.shifts = nn.Buffer(torch.tensor(SHIFTS), persistent=False)
 
-    def forward(self, earlier: Tensor, scenery: Tensor, causes: Causes) -> Tensor:
+    def forward(self, earlier: Tensor, scenery: Tensor, condition: TileCondition) -> Tensor:
         """Return the likeliest next planes [B, H, W].
 
         A replacement depends on those above it and to its left, or a digit would be a mixture of the likely ones.
-        So the tiles that follow a change choose again, a few times over.
+        The tiles after a changed one are therefore predicted again, `PASSES` times.
         """
         tiles = split_tiles(scenery)
         everywhere = Packing(torch.ones_like(tiles[..., 0], dtype=torch.bool).flatten(1))
         before, frame, cell = self.memory.fingerprint(tiles), everywhere.frame, everywhere.slot
-        hidden = self._read(earlier, scenery, causes, frame, cell)
-        recalled = self.memory.recall(before, before, frame, cell)
-        logits = self._logits(hidden, recalled)
+        hidden = self._encode(earlier, scenery, condition, frame, cell)
+        successors = self.memory.lookup(before, before, frame, cell)
+        logits = self._logits(hidden, successors)
         shift = self.shifts[agreed_shifts(logits[:, :REPLACE].softmax(1).view(*before.shape, REPLACE))]
         shifted = read_tiles(self.layout, scenery, frame, cell, shift[:, None])[:, 0]
-        later = first = self._replaced(shifted, logits, recalled).view_as(tiles)
+        later = first = self._replaced(shifted, logits, successors).view_as(tiles)
         hidden, shifted = (each.view(*everywhere.mask.shape, each.shape[1]) for each in (hidden, shifted))
         for _ in range(PASSES):
             after = self.memory.fingerprint(later)
             again = Packing((neighbours(after - before, EARLIER, frame, cell) != 0).any(1).view_as(everywhere.mask))
-            recalled = self.memory.recall(before, after, again.frame, again.slot)
-            chosen = self._replaced(again.take(shifted), self._logits(again.take(hidden), recalled), recalled)
+            successors = self.memory.lookup(before, after, again.frame, again.slot)
+            chosen = self._replaced(again.take(shifted), self._logits(again.take(hidden), successors), successors)
             later = again.put(chosen).where(again.mask[..., None], first.flatten(1, 2)).view_as(tiles)
-        return self.cuts(summarise(scenery), causes.overall, join_tiles(later))
+        return self.cuts(summarise(scenery), condition.overall, join_tiles(later))
 
-    def loss(self, earlier: Tensor, scenery: Tensor, causes: Causes, later: Tensor, known: Tensor) -> Metrics:
-        """Train on a sample of tiles that favours those that change. `known` masks the pixels of `later` that count."""
+    def loss(self, earlier: Tensor, scenery: Tensor, condition: TileCondition, later: Tensor, known: Tensor) -> Metrics:
+        """Return the loss on a sample of tiles that favours changed ones. Only the `known` pixels of `later` count."""
         changed = changed_tiles(scenery, later.where(known, scenery))
-        continues = ~self.cuts.happened(scenery, later)
+        continues = ~self.cuts.detect(scenery, later)
         priority = changed + 0.1 * F.max_pool2d(changed, 5, 1, 2) + 0.005
         priority = priority.where(continues[:, None, None], 1e-6).flatten()
         spacing = priority.sum() / TRAINED_TILES
         places = (torch.arange(TRAINED_TILES, device=spacing.device) + torch.rand_like(spacing)) * spacing
         chosen = torch.searchsorted(priority.cumsum(0), places).clamp(max=len(priority) - 1)
         frame, cell = chosen // changed[0].numel(), chosen % changed[0].numel()
-        weights = continues[frame] * spacing / priority[chosen]  # They undo the sampling.
+        weights = continues[frame] * spacing / priority[chosen]  # importance weights
 
         target, counts = (read_tiles(self.layout, each, frame, cell, self.shifts[None, :1]) for each in (later, known))
         before, after = (self.memory.fingerprint(split_tiles(each)) for each in (scenery, later))
-        recalled = self.memory.recall(before, after, frame, cell)
-        shifted, codes = read_tiles(self.layout, scenery, frame, cell, self.shifts[None]), recalled.codes
+        successors = self.memory.lookup(before, after, frame, cell)
+        shifted, codes = read_tiles(self.layout, scenery, frame, cell, self.shifts[None]), successors.codes
         options = torch.cat([shifted, self.memory.tiles[codes]], 1)
         (rows, columns), scrolls = self.layout[1:], scrolling(scenery, later)
         scrolls = torch.cat([scrolls[frame, cell // columns], scrolls[frame, rows + cell % columns]], 1)
-        # A shift that happens to fit one tile is no scrolling. A successor must be better than any shift.
-        handicaps = torch.cat([CELL**2 * (scrolls < MIN_SCROLL), CELL**2 * (codes == 0) + 0.5], 1)
-        errors = ((options != target) & counts).sum(2) + F.pad(handicaps, (1, 0))
+        # Penalise a shift unless the tile's row or column scrolls. A successor must fit strictly better than a shift.
+        penalties = torch.cat([CELL**2 * (scrolls < MIN_SCROLL), CELL**2 * (codes == 0) + 0.5], 1)
+        errors = ((options != target) & counts).sum(2) + F.pad(penalties, (1, 0))
         if self.training:
             stayed, scrolled = errors[:, 0] == 0, (errors[:, 1:REPLACE] == 0).any(1)
-            self.memory.add(recalled.contexts, target[:, 0], weights * (stayed | ~scrolled), stayed)
-        logits = self._logits(self._read(earlier, scenery, causes, frame, cell), recalled)
-        surprise = logits.logsumexp(1) - logits.where(errors == errors.amin(1, keepdim=True), -1e4).logsumexp(1)
-        return {"tile": TILE_WEIGHT * (weights * surprise).sum() / len(priority)}
+            self.memory.add(successors.contexts, target[:, 0], weights * (stayed | ~scrolled), stayed)
+        logits = self._logits(self._encode(earlier, scenery, condition, frame, cell), successors)
+        loss = logits.logsumexp(1) - logits.where(errors == errors.amin(1, keepdim=True), -1e4).logsumexp(1)
+        return {"tile": TILE_WEIGHT * (weights * loss).sum() / len(priority)}
 
-    def _logits(self, hidden: Tensor, recalled: Recalled) -> Tensor:
+    def _logits(self, hidden: Tensor, successors: Successors) -> Tensor:
         """Return the logits of staying, of each shift and of each successor."""
-        logits, keys = self.operation(hidden).float(), torch.cat([self.keys(recalled.codes), recalled.evidence], 2)
-        scores = (keys * self.query(hidden)[:, None]).sum(2) + recalled.evidence.sum(2) / 2 - 8
-        return torch.cat([logits[:, :REPLACE], (logits[:, REPLACE:] + scores).where(recalled.codes > 0, -1e4)], 1)
+        logits, keys = self.operation(hidden).float(), torch.cat([self.keys(successors.codes), successors.evidence], 2)
+        scores = (keys * self.query(hidden)[:, None]).sum(2) + successors.evidence.sum(2) / 2 - 8
+        return torch.cat([logits[:, :REPLACE], (logits[:, REPLACE:] + scores).where(successors.codes > 0, -1e4)], 1)
 
-    def _replaced(self, tiles: Tensor, logits: Tensor, recalled: Recalled) -> Tensor:
+    def _replaced(self, tiles: Tensor, logits: Tensor, successors: Successors) -> Tensor:
         """Return tiles [N, CELL²], with the likeliest successor in place of each one that likely changes."""
         chance, way = logits.softmax(1)[:, REPLACE:].sum(1, keepdim=True), logits[:, REPLACE:].argmax(1, keepdim=True)
-        return self.memory.tiles[recalled.codes.gather(1, way)[:, 0]].where(chance > MIN_CHANCE, tiles)
+        return self.memory.tiles[successors.codes.gather(1, way)[:, 0]].where(chance > MIN_CHANCE, tiles)
 
-    def _read(self, earlier: Tensor, scenery: Tensor, causes: Causes, frame: Tensor, cell: Tensor) -> Tensor:
+    def _encode(
+        self, earlier: Tensor, scenery: Tensor, condition: TileCondition, frame: Tensor, cell: Tensor
+    ) -> Tensor:
         rows, columns = self.layout[1:]
         row, column = cell // columns, cell % columns
         padded = F.pad(brightness(scenery), (MARGIN[1], MARGIN[1], MARGIN[0], MARGIN[0]))
         windows = padded.unfold(1, CELL + 2 * MARGIN[0], CELL).unfold(2, CELL + 2 * MARGIN[1], CELL)
         pixels = windows[frame, row, column].flatten(1)
         pixels = pixels - 0.8 * pixels.mean(1, keepdim=True)
-        offsets = causes.positions[frame] - ((torch.stack([row, column], 1) + 0.5) * CELL)[:, None]
+        offsets = condition.positions[frame] - ((torch.stack([row, column], 1) + 0.5) * CELL)[:, None]
         distance, nearest = offsets.abs().sum(2).min(1)
         offset = offsets.gather(1, nearest[:, None, None].expand(-1, 1, 2))[:, 0].clamp(-40, 40)
-        cause = torch.cat([self.event(causes.events)[frame, nearest], offset_features(offset.T).T], 1)
+        sprite = torch.cat([self.event(condition.events)[frame, nearest], offset_features(offset.T).T], 1)
         by_row, by_column = self.scroll(scrolling(earlier, scenery)).chunk(2, 2)
         changed = neighbours(changed_tiles(earlier, scenery), ((0, 0), *SIDES), frame, cell)
-        hidden = self.pixels(pixels) + 4 * self.places(cell) + self.cause(cause * (distance < 40)[:, None])
-        hidden = hidden + self.frame(causes.overall)[frame] + self.changed(changed)
+        hidden = self.pixels(pixels) + 4 * self.places(cell) + self.cause(sprite * (distance < 40)[:, None])
+        hidden = hidden + self.frame(condition.overall)[frame] + self.changed(changed)
         return self.trunk(F.silu(hidden + by_row[frame, row] + by_column[frame, rows + column]))

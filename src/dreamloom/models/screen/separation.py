@@ -23,8 +23,8 @@ from dreamloom.models.screen.regions import (
     bucket,
     find_regions,
     is_backdrop,
+    jit,
     move_rates,
-    native,
     root,
     unite,
 )
@@ -36,8 +36,8 @@ SLOWER = 2.5  # the ratio of rates from which two regions do not move together
 MAX_PARTS = 512  # moving regions in a frame
 
 
-class Statistics(NamedTuple):
-    """What `fit` has learned. It only ever adds to these."""
+class RegionCounts(NamedTuple):
+    """The counts from which regions are classified. Each fit adds to them."""
 
     palette: np.ndarray  # as in `extend_palette`
     moves: np.ndarray  # as in `move_rates`
@@ -45,22 +45,23 @@ class Statistics(NamedTuple):
     contacts: np.ndarray  # [2, BUCKETS]: moving regions by colour, and by their own and a near region's colour
 
 
-@native
+@jit
 def _parts(boxes: np.ndarray, rates: np.ndarray, covers: np.ndarray) -> np.ndarray:
+    """Return the indices of the regions that move and are not backdrop."""
     moves = rates >= MIN_RATE
     for region in range(len(boxes)):
         moves[region] = moves[region] and not is_backdrop(boxes, region, rates[region], covers)
     return np.flatnonzero(moves)[:MAX_PARTS]
 
 
-@native
+@jit
 def _near(boxes: np.ndarray, first: int, second: int) -> bool:
     dy = max(boxes[first, TOP] - boxes[second, BOTTOM], boxes[second, TOP] - boxes[first, BOTTOM])
     return max(dy, boxes[first, LEFT] - boxes[second, RIGHT], boxes[second, LEFT] - boxes[first, RIGHT]) <= GAP
 
 
-@native
-def count_contacts(frame: np.ndarray, statistics: Statistics) -> None:
+@jit
+def count_contacts(frame: np.ndarray, statistics: RegionCounts) -> None:
     boxes = find_regions(frame, statistics.palette).boxes
     parts = _parts(boxes, move_rates(boxes, statistics.moves), statistics.covers)
     for part in parts:
@@ -72,21 +73,21 @@ def count_contacts(frame: np.ndarray, statistics: Statistics) -> None:
                 statistics.contacts[1, bucket(boxes[part, COLOUR], colours[-1])] += 1
 
 
-@native
+@jit
 def _belongs_with(colour: int, other: int, contacts: np.ndarray) -> bool:
     """Whether most regions of one colour are near one of the other. That holds for a colour that was never seen."""
     return contacts[1, bucket(colour, other)] + 1 >= TOGETHER * contacts[0, bucket(colour, 0)]
 
 
-@native
+@jit
 def _lies_behind(boxes: np.ndarray, rates: np.ndarray, part: int, other: int) -> bool:
     """Whether a region is larger than the other and moves far less often, as a tunnel does with the mole in it."""
     return boxes[part, AREA] > boxes[other, AREA] and SLOWER * rates[part] < rates[other]
 
 
-@native
-def group_sprites(regions: Regions, statistics: Statistics, slots: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return each region's owner, which is 0 for scenery, and the boxes [sprites, 4] of owners 1, 2 and so on.
+@jit
+def group_sprites(regions: Regions, statistics: RegionCounts, slots: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each region's sprite number, which is 0 for scenery, and the boxes [sprites, 4] of sprites 1, 2 and on.
 
     Where there are more sprites than `slots`, those with the fewest moving pixels are left in the scenery.
     """
@@ -124,8 +125,8 @@ def group_sprites(regions: Regions, statistics: Statistics, slots: int) -> tuple
     return owners, merged[kept]
 
 
-class Layers(NamedTuple):
-    """B frames, in the terms of `ScreenLatent`. The planes have no frames if they were not asked for."""
+class Separation(NamedTuple):
+    """The sprites and the scenery of B frames, as in `ScreenLatent`. For a compact latent, the planes are empty."""
 
     positions: np.ndarray  # [B, slots, 2]
     shapes: np.ndarray  # [B, slots, SHAPE_DIGITS], zero for an empty slot
@@ -134,7 +135,7 @@ class Layers(NamedTuple):
     sheet: np.ndarray
 
 
-@native
+@jit
 def _fill_scenery(runs: np.ndarray, owners: np.ndarray, height: int, width: int, scenery: np.ndarray) -> None:
     """Draw the scenery, and continue it to the plane's edges.
 
@@ -158,9 +159,9 @@ def _fill_scenery(runs: np.ndarray, owners: np.ndarray, height: int, width: int,
         scenery[y] = scenery[height - 1]
 
 
-@native
+@jit
 def _summarise(scenery: np.ndarray, cells: np.ndarray) -> None:
-    """Write each cell's mean colour and number of spots. `dynamics.screen.scenery.summarise` does the same in torch."""
+    """Write each cell's mean colour and number of spots. `scenery.summarise` does the same in torch."""
     height, width = scenery.shape
     reach, columns = SPOT_REACH, np.empty((4, width), np.int32)
     red, green, blue, spots = columns[0], columns[1], columns[2], columns[3]
@@ -187,9 +188,9 @@ def _summarise(scenery: np.ndarray, cells: np.ndarray) -> None:
             cells[row, column] = word
 
 
-@native
+@jit
 def _describe(runs: np.ndarray, owners: np.ndarray, boxes: np.ndarray, shapes: np.ndarray) -> None:
-    """Write the digits that describe each sprite."""
+    """Write each sprite's shape descriptor."""
     # The area; the sums of red, green and blue; the areas of the 3×3 parts; two moments of the brightness.
     sums = np.zeros((len(boxes), 15), np.float32)
     for run in range(len(runs)):
@@ -223,25 +224,25 @@ def _describe(runs: np.ndarray, owners: np.ndarray, boxes: np.ndarray, shapes: n
             shapes[sprite, index] = min(max(round(shape[index]), 0), BASE - 1)
 
 
-@native
-def separate(frames: np.ndarray, statistics: Statistics, layers: Layers) -> None:
-    """Fill zeroed `layers` from frames [B, H, W, 3]."""
-    scenery = np.empty(layers.scenery.shape[1:], np.int32)
+@jit
+def separate(frames: np.ndarray, statistics: RegionCounts, separated: Separation) -> None:
+    """Fill zeroed `separated` from frames [B, H, W, 3]."""
+    scenery = np.empty(separated.scenery.shape[1:], np.int32)
     for index in range(len(frames)):
         regions = find_regions(frames[index], statistics.palette)
-        runs, (owners, boxes) = regions.runs, group_sprites(regions, statistics, layers.shapes.shape[1])
+        runs, (owners, boxes) = regions.runs, group_sprites(regions, statistics, separated.shapes.shape[1])
         for sprite in range(len(boxes)):
-            layers.positions[index, sprite, 0] = (boxes[sprite, TOP] + boxes[sprite, BOTTOM]) // 2
-            layers.positions[index, sprite, 1] = (boxes[sprite, LEFT] + boxes[sprite, RIGHT]) // 2
-        _describe(runs, owners, boxes, layers.shapes[index])
+            separated.positions[index, sprite, 0] = (boxes[sprite, TOP] + boxes[sprite, BOTTOM]) // 2
+            separated.positions[index, sprite, 1] = (boxes[sprite, LEFT] + boxes[sprite, RIGHT]) // 2
+        _describe(runs, owners, boxes, separated.shapes[index])
         _fill_scenery(runs, owners, frames.shape[1], frames.shape[2], scenery)
-        _summarise(scenery, layers.cells[index])
-        if len(layers.scenery):
+        _summarise(scenery, separated.cells[index])
+        if len(separated.scenery):
             for y in range(len(scenery)):
                 for x in range(len(scenery[y])):
-                    layers.scenery[index, y, x] = scenery[y, x]
+                    separated.scenery[index, y, x] = scenery[y, x]
             for run in range(len(runs)):
                 owner = owners[runs[run, REGION]]
                 if owner:
                     word = runs[run, CODE] + CODES * owner
-                    layers.sheet[index, runs[run, ROW], runs[run, START] : runs[run, STOP]] = word
+                    separated.sheet[index, runs[run, ROW], runs[run, START] : runs[run, STOP]] = word

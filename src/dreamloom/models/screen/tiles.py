@@ -15,7 +15,7 @@ EARLIER = (-1, 0), (0, -1), (-1, -1), (-1, 1)  # the neighbours that come first 
 SCROLL = 12  # the most pixels in a step
 SCROLL_STEPS = [step for size in range(1, SCROLL + 1) for step in (-size, size)]
 SHIFTS = [(0, 0), *((0, step) for step in SCROLL_STEPS), *((step, 0) for step in SCROLL_STEPS)]
-LEADING_TILES = 2  # the surest ones, which decide whether a frame scrolls
+LEADING_TILES = 2  # A frame scrolls if this many of its tiles are more likely to move than not.
 
 TILE_CODES = 2048  # stored tiles. Code 0 stands for none.
 MAX_VOTES = 8
@@ -37,7 +37,7 @@ def read_tiles(layout: ScreenLayout, planes: Tensor, frame: Tensor, cell: Tensor
 
 
 def split_tiles(planes: Tensor) -> Tensor:
-    """[B, H, W] to [B, R, C, CELL²]."""
+    """Rearrange planes [B, H, W] to tiles [B, R, C, CELL²]."""
     return planes.unflatten(2, (-1, CELL)).unflatten(1, (-1, CELL)).transpose(2, 3).flatten(3)
 
 
@@ -69,9 +69,9 @@ def scrolling(before: Tensor, after: Tensor) -> Tensor:
 
 
 def agreed_shifts(chances: Tensor) -> Tensor:
-    """Return each tile's place in `SHIFTS`, from the probabilities [B, R, C, shifts].
+    """Return each tile's index in `SHIFTS`, from the probabilities [B, R, C, shifts].
 
-    Tiles that chose alone would tear the picture. So a frame scrolls or does not, and a row has one shift.
+    Independent shifts would tear the picture, so scrolling is decided once for the frame, and a row has one shift.
     """
     stay, shifts = chances[..., 0], chances[..., 1:]
     moves, by_row = shifts.sum(3), shifts.mean(2, keepdim=True)
@@ -89,18 +89,18 @@ def brightness(planes: Tensor) -> Tensor:
     return (planes - (BASE - 1.7) * high + (0.6 - 1.7 * BASE) * (high * (1 / BASE)).floor()) / BASE
 
 
-class Recalled(NamedTuple):
-    """What the memory knows of N tiles."""
+class Successors(NamedTuple):
+    """The known successors of N tiles, with the counts that support each."""
 
     contexts: Tensor  # [N, CONTEXTS], as hashes
     codes: Tensor  # [N, S] of its successors, with 0 in unused places
     evidence: Tensor  # [N, S, EVIDENCE]
 
 
-class TileMemory(nn.Module):
-    """Hash tables of the tiles that others turned into, of each tile's *successors*, and of how often those came.
+class SuccessorTable(nn.Module):
+    """Hash tables of each tile's *successors*, which are the tiles that it turned into, and of their counts.
 
-    Successors are counted in several contexts, as a compressor would. So one example teaches which digit comes next.
+    Counts are kept in several contexts, as in context-mixing compression, so one example teaches a score's next digit.
     """
 
     def __init__(self) -> None:
@@ -117,8 +117,8 @@ class TileMemory(nn.Module):
         """Hash tiles [..., CELL²]."""
         return (tiles.long() * self.multipliers).sum(-1) % FINGERPRINTS
 
-    def recall(self, before: Tensor, after: Tensor, frame: Tensor, cell: Tensor) -> Recalled:
-        """Look up N cells of the fingerprints `before` [B, R, C]. Of `after`, only `EARLIER` neighbours are read."""
+    def lookup(self, before: Tensor, after: Tensor, frame: Tensor, cell: Tensor) -> Successors:
+        """Look up N cells of the fingerprints `before` [B, R, C]. Only `EARLIER` neighbours in `after` are read."""
         own = before.flatten(1)[frame, cell, None]
         sides = neighbours(before, SIDES, frame, cell) * self.multipliers[:4]
         changes = neighbours(after - before, EARLIER, frame, cell) * self.multipliers[4:8]
@@ -132,7 +132,7 @@ class TileMemory(nn.Module):
         changed, stayed = counts.sum(1, keepdim=True) + 1, self.counts[_counter(contexts, 0)][:, None]
         evidence = [counts / (counts + 0.3), (counts + 1).log() / 3, counts / changed, counts / (changed + stayed)]
         evidence.append((changes != 0).float()[:, None].expand(-1, LISTS * WAYS, -1))
-        return Recalled(contexts, codes, torch.cat(evidence, 2))
+        return Successors(contexts, codes, torch.cat(evidence, 2))
 
     def add(self, contexts: Tensor, after: Tensor, weights: Tensor, stayed: Tensor) -> None:
         """Count N tiles that `stayed` or turned into `after` [N, CELL²]. Those of weight 0 are ignored.
@@ -148,14 +148,14 @@ class TileMemory(nn.Module):
         stored = (self.tiles[code] == after).all(1) & (code > 0)
         row, entry = _row(contexts[:, :LISTS]) * stored[:, None], contexts[:, :LISTS] * TILE_CODES + code[:, None]
         held = self.successors[row].long()
-        worth = self.counts[held % COUNTERS].where(held > 0, -1).where(held != entry[..., None], -2)
-        self.successors[row, worth.argmin(2)] = entry.int()
+        usage = self.counts[held % COUNTERS].where(held > 0, -1).where(held != entry[..., None], -2)
+        self.successors[row, usage.argmin(2)] = entry.int()
         amounts = (weights * (stored | stayed)).repeat_interleave(CONTEXTS)
         self.counts.mul_(COUNT_DECAY).index_add_(0, _counter(contexts, code[:, None]).flatten(), amounts)
 
 
 def _row(context: Tensor) -> Tensor:
-    """Row 0 is left to take the writes that are to be ignored."""
+    """Return a context's row in the table of successors. Row 0 is reserved for masked writes."""
     return context % (ROWS - 1) + 1
 
 

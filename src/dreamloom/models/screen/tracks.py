@@ -12,28 +12,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dreamloom.core.devices import constant
-from dreamloom.models.screen.latent import BASE, CELL, CHANNELS, LOOK, POSITION, SHAPE, unpack
+from dreamloom.models.screen.latent import BASE, CELL, CHANNELS, POSITION, PROTOTYPE, SHAPE, occupied, unpack
 from dreamloom.models.screen.packing import used_slots
 
 HISTORY = 3  # steps
-# A track's row continues its sprite's: the steps since it was visible, its previous look, and its last steps.
-HIDDEN, LAST_LOOK, STEPS = CHANNELS, CHANNELS + 1, CHANNELS + 2
+# A track's row continues its sprite's: the steps since it was visible, its previous prototype, and its last steps.
+HIDDEN, LAST_PROTOTYPE, STEPS = CHANNELS, CHANNELS + 1, CHANNELS + 2
 STEP = 5  # whether it was visible, its move, and the change of its size
 TRACK = STEPS + STEP * HISTORY
 LAST_MOVE = slice(STEPS + 1, STEPS + 3)
 VIEW = 7  # cells along each side of the scenery around the player
 OVERVIEW = (5, 4)  # the grid on which the whole scenery is averaged
 
-LOOK_FEATURES, OFFSET_FEATURES, POSITION_FEATURES, EDGE_FEATURES, CONTACT_FEATURES = 22, 13, 14, 24, 6
-TRACK_FEATURES = LOOK_FEATURES + STEP * HISTORY + 1 + POSITION_FEATURES
+SHAPE_FEATURES, OFFSET_FEATURES, POSITION_FEATURES, EDGE_FEATURES = 22, 13, 14, 24
+RELATION_FEATURES, SCENERY_FEATURES = OFFSET_FEATURES + 6, 4 * (VIEW**2 + math.prod(OVERVIEW))
+TRACK_FEATURES = SHAPE_FEATURES + STEP * HISTORY + 1 + POSITION_FEATURES
 _PERIODS = (CELL, 26, 84)  # pixels
 
 MAX_HIDDEN = 3  # steps for which a track outlives its sprite, which may flicker or be covered
-MAX_COST = 7.0  # of a match, as a squared distance in which each of these counts 1, as does a doubled side:
+MAX_COST = 7.0  # A match costs |Δposition / PIXELS|² + |Δlog₂ size|² + |Δcolour / COLOUR_DIGITS|².
 PIXELS, COLOUR_DIGITS = 12, 32
 
 
-class Scene(NamedTuple):
+class ScreenFeatures(NamedTuple):
     """The parts of the screen model's features, each with the batch in front."""
 
     tracks: Tensor  # [slots, TRACK], zero where unused
@@ -47,13 +48,18 @@ class Scene(NamedTuple):
         return [1, VIEW**2, 4 * math.prod(OVERVIEW), HISTORY * action_width]
 
     @classmethod
-    def split(cls, features: Tensor, action_width: int) -> "Scene":
+    def split(cls, features: Tensor, action_width: int) -> "ScreenFeatures":
         sizes = cls.other_sizes(action_width)
         tracks, *others = features.flatten(1).split([features.shape[-1] - sum(sizes), *sizes], 1)
         return cls(tracks.unflatten(1, (-1, TRACK)), *others)
 
     def join(self) -> Tensor:
         return torch.cat([self.tracks.flatten(1), *self[1:]], 1)[:, None]
+
+    @property
+    def scenery_features(self) -> Tensor:
+        """The cells around the player and the overview, as [B, SCENERY_FEATURES]."""
+        return torch.cat([cell_features(self.view.T.contiguous()).T, self.overview], 1)
 
     @property
     def player_track(self) -> Tensor:
@@ -71,8 +77,8 @@ def cell_features(words: Tensor) -> Tensor:
     return torch.cat([values[:, :3].flatten(0, 1) * (2 / BASE) - 0.6, (values[:, 3] / 4).clamp(max=2)])
 
 
-def look_features(shapes: Tensor) -> Tensor:
-    """Return [LOOK_FEATURES, M] for the words [4, M] of looks' shapes."""
+def shape_features(shapes: Tensor) -> Tensor:
+    """Return [SHAPE_FEATURES, M] for shape descriptors, as words [4, M]."""
     values = digits(shapes).flatten(0, 1)
     size, colour = values[:2], values[2:5]
     hue = (colour - colour.roll(1, 0) * 0.5) * 0.2
@@ -111,22 +117,18 @@ def motion(tracks: Tensor) -> Tensor:
     return torch.cat([tracks[POSITION], tracks[POSITION] + tracks[LAST_MOVE], half_sizes(tracks)])
 
 
-def contact_features(first: Tensor, second: Tensor) -> Tensor:
-    """Return [CONTACT_FEATURES, M] for two results of `motion`: how nearly the boxes touch, now and after a step."""
+def relation_features(first: Tensor, second: Tensor) -> Tensor:
+    """Return [RELATION_FEATURES, M] for two results of `motion`: the offset, and the gaps now and after a step."""
     gaps = (second[:4] - first[:4]).abs().view(2, 2, -1) - (first[4:] + second[4:])
-    return (1 - torch.cat([gaps.flatten(0, 1), gaps.amax(1)]) / 4).clamp(0, 2)
+    contact = (1 - torch.cat([gaps.flatten(0, 1), gaps.amax(1)]) / 4).clamp(0, 2)
+    return torch.cat([offset_features(second[:2] - first[:2]), contact])
 
 
 def track_features(tracks: Tensor) -> Tensor:
-    """Return [TRACK_FEATURES, M] for tracks [TRACK, M]: the look, then the steps from the newest, then the rest."""
+    """Return [TRACK_FEATURES, M] for tracks [TRACK, M]: the shape, the last steps, and the position."""
     steps = tracks[STEPS:] * constant([1, 1 / 3, 1 / 3, 1 / 3, 1 / 3] * HISTORY, tracks)[:, None]
-    parts = [
-        look_features(tracks[SHAPE]),
-        steps.clamp(-6, 6),
-        tracks[HIDDEN, None],
-        position_features(tracks[POSITION]),
-    ]
-    return torch.cat(parts)
+    shape, position = shape_features(tracks[SHAPE]), position_features(tracks[POSITION])
+    return torch.cat([shape, steps.clamp(-6, 6), tracks[HIDDEN, None], position])
 
 
 def cells_around(sprites: Tensor, side: int, rows: int, columns: int) -> Tensor:
@@ -143,28 +145,26 @@ def cells_around(sprites: Tensor, side: int, rows: int, columns: int) -> Tensor:
 def match(tracks: Tensor, sprites: Tensor) -> tuple[Tensor, Tensor]:
     """Pair tracks [B, K, TRACK] with a frame's sprites [B, K, CHANNELS], as mutual nearest neighbours in two rounds.
 
-    Return each track's sprite, or zeros, and the sprites that are left, moved to the front.
+    Return each track's sprite, or zeros, and the unmatched sprites, moved to the front.
     """
     slots = tracks.shape[1]
-    used = used_slots((tracks[..., LOOK] > 0) | (sprites[..., LOOK] > 0))
+    used = used_slots(occupied(tracks) | occupied(sprites))
     tracks, sprites = tracks[:, :used], sprites[:, :used]
-    old, new = (
-        _keys(tracks, tracks[..., POSITION] + 0.7 * tracks[..., LAST_MOVE]),
-        _keys(sprites, sprites[..., POSITION]),
-    )
-    old_cost = old.square().sum(2) + 0.4 * tracks[..., HIDDEN] + 1e4 * (tracks[..., LOOK] == 0)
-    new_cost = new.square().sum(2) + 1e4 * (sprites[..., LOOK] == 0)
+    old = _keys(tracks, tracks[..., POSITION] + 0.7 * tracks[..., LAST_MOVE])
+    new = _keys(sprites, sprites[..., POSITION])
+    old_cost = old.square().sum(2) + 0.4 * tracks[..., HIDDEN] + 1e4 * (tracks[..., PROTOTYPE] == 0)
+    new_cost = new.square().sum(2) + 1e4 * (sprites[..., PROTOTYPE] == 0)
     with torch.autocast(tracks.device.type, enabled=False):
         costs = torch.baddbmm(old_cost[..., None] + new_cost[:, None], old, new.mT, alpha=-2)
     numbers = torch.arange(used, device=tracks.device)
-    partner, left = torch.zeros_like(old_cost, dtype=torch.long), sprites[..., LOOK] > 0
+    partner, left = torch.zeros_like(old_cost, dtype=torch.long), occupied(sprites)
     found = torch.zeros_like(left)
     for attempt in range(2):
         costs = costs + 1e4 * (found[..., None] | ~left[:, None]) if attempt else costs
-        (cost, best), suitor = costs.min(2), costs.min(1).indices
-        mutual = (suitor.gather(1, best) == numbers) & (cost < MAX_COST)
+        (cost, best), best_track = costs.min(2), costs.min(1).indices
+        mutual = (best_track.gather(1, best) == numbers) & (cost < MAX_COST)
         partner, found = best.where(mutual, partner), found | mutual
-        left = left & ~(mutual.gather(1, suitor) & (best.gather(1, suitor) == numbers))
+        left = left & ~(mutual.gather(1, best_track) & (best.gather(1, best_track) == numbers))
     order = (left * 2.0 * used - numbers).topk(used, 1).indices
     matched, fresh = _rows(sprites, partner) * found[..., None], _rows(sprites * left[..., None], order)
     return F.pad(matched, (0, 0, 0, slots - used)), fresh
@@ -172,17 +172,17 @@ def match(tracks: Tensor, sprites: Tensor) -> tuple[Tensor, Tensor]:
 
 def advance(tracks: Tensor, matched: Tensor, fresh: Tensor) -> Tensor:
     """Return the tracks one step later. `matched` [B, K, CHANNELS] and `fresh` [B, S, CHANNELS] are as from `match`."""
-    slots, arrivals = tracks.shape[1], (fresh[..., LOOK] > 0).sum(1, keepdim=True)
-    used = min(used_slots(tracks[..., LOOK] > 0) + used_slots(fresh[..., LOOK] > 0), slots)
+    slots, arrivals = tracks.shape[1], occupied(fresh).sum(1, keepdim=True)
+    used = min(used_slots(occupied(tracks)) + used_slots(occupied(fresh)), slots)
     tracks, matched = tracks[:, :used], matched[:, :used]
     visible = matched[..., :1] > 0
     sprites = matched.where(visible, tracks[..., :CHANNELS])
     growth = unpack(sprites[..., SHAPE.start], 2) - unpack(tracks[..., SHAPE.start], 2)
     hidden = (tracks[..., HIDDEN, None] + 1) * ~visible
     step = [visible.float(), sprites[..., POSITION] - tracks[..., POSITION], growth]
-    tracks = torch.cat([sprites, hidden, tracks[..., LOOK, None], *step, tracks[..., STEPS:-STEP]], 2)
-    kept = (tracks[..., LOOK] > 0) & (hidden[..., 0] <= MAX_HIDDEN)
-    kept = kept & (visible[..., 0] | (kept.sum(1, keepdim=True) + arrivals <= slots))  # Hidden ones make room.
+    tracks = torch.cat([sprites, hidden, tracks[..., PROTOTYPE, None], *step, tracks[..., STEPS:-STEP]], 2)
+    kept = occupied(tracks) & (hidden[..., 0] <= MAX_HIDDEN)
+    kept = kept & (visible[..., 0] | (kept.sum(1, keepdim=True) + arrivals <= slots))  # Evict hidden ones.
     rank = (~kept).long().cumsum(1) - 1
     born = _rows(fresh, rank.clamp(0, fresh.shape[1] - 1)) * (rank < arrivals)[..., None]
     born = F.pad(torch.cat([F.pad(born, (0, STEPS - CHANNELS)), born[..., :1].sign()], 2), (0, TRACK - STEPS - 1))
@@ -190,6 +190,7 @@ def advance(tracks: Tensor, matched: Tensor, fresh: Tensor) -> Tensor:
 
 
 def _keys(rows: Tensor, position: Tensor) -> Tensor:
+    """Return vectors whose squared distance is the cost of a match."""
     values = digits(rows[..., SHAPE.start : SHAPE.start + 2].permute(2, 0, 1).contiguous()).flatten(0, 1)
     keys = [position.permute(2, 0, 1) / PIXELS - 8, (values[:2] + 3).log2(), values[2:5] / COLOUR_DIGITS]
     return torch.cat(keys).permute(1, 2, 0).contiguous()

@@ -19,9 +19,9 @@ SCALE_RATE = 0.005
 
 
 class VideoTransformer(nn.Module):
-    """A causal trunk encodes each frame with its action, attending over all cameras of the last `context` frames.
-    A flow head, modulated per token by the trunk, denoises the change to the next frame.
+    """A causal trunk encodes each frame with its action, and a flow head denoises the change to the next frame.
 
+    The trunk attends over all cameras of the last `context` frames, and modulates the head for each token.
     The trunk's input is never a flow sample, so its keys and values can be cached and a sequence trains all its steps.
     M counts tokens here: one for each cell of a camera, and one for each other field.
     """
@@ -180,8 +180,9 @@ class VideoTransformer(nn.Module):
         return visible.expand(-1, -1, len(self.rows), -1, -1).flatten(3).flatten(1, 2)[:, None]
 
     def _denoiser(self, hidden: Tensor, frames: Tensor, real: Tensor) -> Network:
-        """Return the head, which predicts change = new − gate × old token. A gate of 0 or 1 copies or erases a
-        token, even if the head has fewer channels than the token.
+        """Return the head, which predicts change = new − gate × old token.
+
+        A gate of 0 or 1 copies or erases a token, even if the head has fewer channels than the token.
         """
         start, rotation, scale = self.widen(hidden), self.head_rope(1), self.scale
         visible = real.any(3).expand(-1, hidden.shape[1], -1).flatten(0, 1)[:, None, None]

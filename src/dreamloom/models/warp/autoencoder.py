@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dreamloom.core.batched import Observation, real_key, without_padding
 from dreamloom.core.spec import Field, Spec
-from dreamloom.nn.blocks import RunningMoments, mlp, snapshot, zeroed
+from dreamloom.nn.blocks import RunningMoments, mlp, normalised, snapshot, zeroed
 from dreamloom.nn.pixels import Conv, depth_to_space, scaled, shrunk
 
 SKETCH_SIDE, CELL, CHANNELS = 64, 8, 32
@@ -72,7 +72,7 @@ class Sketcher(nn.Module):
 
 
 class SketchAutoencoder(nn.Module):
-    """The latent is [the standardised fields that are not cameras, the code]. What an episode lacks counts as 0."""
+    """The latent is [the standardised *plain* fields, which are all but the cameras, the code]. Absent ones are 0."""
 
     def __init__(self, spec: Spec, code: int, width: int) -> None:
         super().__init__()
@@ -98,7 +98,7 @@ class SketchAutoencoder(nn.Module):
             sketcher.encode(without_padding(observation, key)) * has_field(observation, key, 1)[:, None]
             for key, sketcher in zip(self.spec.cameras, self.sketchers, strict=True)
         ]
-        code = F.layer_norm(self.fuse(sum(parts)).float(), self.sizes[1:])
+        code = normalised(self.fuse(sum(parts)).float())
         return (torch.cat([self.moments(self._values(observation)), code], 1) if self.plain else code)[:, None]
 
     def decode(self, latents: Tensor) -> Observation:

@@ -11,10 +11,11 @@ from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, World
 from dreamloom.core.spec import Spec
 from dreamloom.models.warp.autoencoder import RATE, SketchAutoencoder, as_field, as_floats, has_field
 from dreamloom.models.warp.renderer import Augmentation, Renderer
-from dreamloom.nn.blocks import RunningMoments, masked_mean, mlp, snapshot, zeroed
+from dreamloom.nn.blocks import RunningMoments, masked_mean, mlp, normalised, snapshot, zeroed
 from dreamloom.nn.outcomes import RewardTerminationHead
 from dreamloom.nn.pixels import scaled
 
+CONTEXT = 2  # the anchor, and the frame before it
 DRAWN_STEPS = 2  # frames of each sequence that the losses on pixels cover
 CODE_NOISE, PATH_NOISE, TARGET_GRADIENT = 0.1, 0.3, 0.3
 ERROR_FLOOR = 1e-3  # added to a frame's squared error before its logarithm
@@ -26,13 +27,11 @@ class WarpWorldModel(WorldModel, nn.Module):
     """Predicts a small latent step by step, and draws frames from the last real observation, the anchor.
 
     The latent gives rewards, the policy's features and a sketch of each camera, which is accurate only in scenes like
-    the training ones. The renderer sees how well the anchor's sketch fits, and learns when to move the anchor's pixels
-    instead, because it is given another sequence's sketches for the fraction `foreign_share` of its training.
+    the training ones. The renderer also reads the error of the anchor's sketch. In the fraction `foreign_share` of its
+    training it gets another sequence's sketches, so it learns to warp the anchor's pixels where that error is large.
     """
 
     trains_encoder = True
-
-    context = 2
 
     def __init__(
         self,
@@ -50,7 +49,7 @@ class WarpWorldModel(WorldModel, nn.Module):
         if not spec.cameras:
             raise UserError("stage_2.target=warp needs a camera. Set stage_2.target=mlp or video_transformer.")
         self.spec, self.horizon, self.text_width, self.text_dropout = spec, horizon, text_width, text_dropout
-        self.rendered_share, self.foreign_share = rendered_share, foreign_share
+        self.rendered_share, self.swap_share = rendered_share, foreign_share
         self.autoencoder = SketchAutoencoder(spec, code, width)
         (plain, _), size, actions = self.autoencoder.sizes, self.autoencoder.latent_shape[1], spec.action.width
         self.levels = RunningMoments((actions + plain + 1,), RATE, shared_floor=False)
@@ -61,8 +60,8 @@ class WarpWorldModel(WorldModel, nn.Module):
         self.outcome = RewardTerminationHead(width, width)
         self.renderer = Renderer(spec, 4 * actions + 2 * plain + 3, channels, 4 * channels)
         self.info = ModelInfo(
-            context=self.context,
-            sequence_length=self.context + horizon,
+            context=CONTEXT,
+            sequence_length=CONTEXT + horizon,
             feature_shape=(1, 2 * size),
             trains_encoder=True,
             reads_scene=True,
@@ -152,14 +151,14 @@ class WarpWorldModel(WorldModel, nn.Module):
         rows = torch.arange(size, device=times.device)[:, None]
         times = torch.cat([torch.arange(2, device=times.device).expand(size, 2), times], 1)
         sketches, errors, present = self.autoencoder.sketch(latents.flatten(0, 1)), [], []
-        foreign = torch.rand(count, device=times.device) < self.foreign_share
+        swapped = torch.rand(count, device=times.device) < self.swap_share
         for camera, key in enumerate(self.spec.cameras):
             picked = {name: observations[name][rows, times] for name in observations.keys() & {key, real_key(key)}}
             frames, own = as_floats(without_padding(picked, key)), sketches[key].unflatten(0, (size, -1))
             small = scaled(frames, own.shape[3:])[:, 1:]
             sketch_error = ((own - small).square().mean((2, 3, 4)) + ERROR_FLOOR).log().mean(1)
             augment = Augmentation(count, frames.shape[2], frames.device)
-            given = augment(rows_where(foreign, own[-count:].flip(0), own[:count]).detach())
+            given = augment(rows_where(swapped, own[-count:].flip(0), own[:count]).detach())
             frames = augment(frames[:count])
             squares = (self.renderer(camera, frames[:, :2], given, paths[:count], augment.mirror) - frames[:, 2:]) ** 2
             if (mask := picked.get(real_key(key))) is not None:
@@ -190,10 +189,10 @@ class WarpWorldModel(WorldModel, nn.Module):
         inputs = [latent, (state["motion"] / units).asinh(), level, change, state["acted"], state["text"]]
         hidden = self.embed(torch.cat([*inputs, follows[:, None]], 1))
         for block in self.blocks:
-            hidden = hidden + block(F.layer_norm(hidden, hidden.shape[1:]))
-        hidden = F.layer_norm(hidden, hidden.shape[1:])
+            hidden = hidden + block(normalised(hidden))
+        hidden = normalised(hidden)
         values, code = torch.addcmul(latent, self.head(hidden).float(), units).split(self.autoencoder.sizes, 1)
-        following = torch.cat([values, F.layer_norm(code, code.shape[1:])], 1)
+        following = torch.cat([values, normalised(code)], 1)
         return hidden, {
             "latent": following,
             "motion": following - latent,
@@ -206,7 +205,7 @@ class WarpWorldModel(WorldModel, nn.Module):
         }
 
     def _path(self, state: State, noise: float = 0.0) -> Tensor:
-        """Describe the anchor's state and the actions since. `noise` blurs what could identify an episode."""
+        """Return the renderer's features of the anchor and the actions since. `noise` hinders memorising episodes."""
         width, plain = self.spec.action.width, self.autoencoder.sizes[0]
         mean, std, unit = (snapshot(each)[:-1] for each in (self.levels.mean, self.levels.std, self.changes.std))
         start, age = state["anchor_action"], state["age"][:, None]
@@ -221,7 +220,7 @@ class WarpWorldModel(WorldModel, nn.Module):
 
     @torch.no_grad()
     def _update_units(self, values: Tensor, follows: Tensor) -> None:
-        """Track the actions and the plain fields [B, T, D], and their changes. A constant column keeps D above 0."""
+        """Update the moments of the actions and vectors [B, T, D] and of their changes. Padding keeps D above 0."""
         values = F.pad(values, (0, 1))
         self.levels.update(values[:, -1])
         self.changes.update(values.diff(dim=1) * (follows & F.pad(follows[:, :-1], (1, 0)))[..., None])

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.core.spec import Spec
-from dreamloom.nn.blocks import mlp, zeroed
+from dreamloom.nn.blocks import mlp, normalised, zeroed
 from dreamloom.nn.pixels import Conv, ConvBlock, coordinates, depth_to_space, scaled, warp
 
 STRIDE, MULTIPLE = 4, 16  # pixels in a cell of the finest features, and of the coarsest
@@ -21,7 +21,7 @@ LEAST_CROP = 0.7  # of each side
 INVERTED_SHARE = 0.25
 
 
-class Ports(nn.Module):
+class ColourLayers(nn.Module):
     """The layers that depend on the number of colour channels."""
 
     def __init__(self, channels: int, width: int) -> None:
@@ -41,7 +41,7 @@ class Renderer(nn.Module):
         super().__init__()
         self.cameras, widths = len(spec.cameras), [channels, 2 * channels, 3 * channels]
         colours = sorted({spec.observations[key].shape[2] for key in spec.cameras})
-        self.ports: Any = nn.ModuleDict({str(each): Ports(each, channels) for each in colours})
+        self.ports: Any = nn.ModuleDict({str(each): ColourLayers(each, channels) for each in colours})
         self.path = mlp(path, width, 2)
         self.affine = zeroed(nn.Linear(width, 6 * self.cameras))
         self.condition = mlp(width + self.cameras + 8, width, 1)
@@ -78,16 +78,18 @@ class Renderer(nn.Module):
         affine = affine * signs[:, :2, None] * signs[:, None]
         half, halves = (scaled(each, [side // 2 for side in frame.shape[2:]]) for each in (frame, sketched))
         first, later, sketched = halves[:, 0], halves[:, 1:].flatten(0, 1), sketched[:, 1:].flatten(0, 1)
-        misfit = (first - half).square().mean((1, 2, 3))[:, None]
+        sketch_error = (first - half).square().mean((1, 2, 3))[:, None]
         which = torch.eye(self.cameras, device=path.device)[camera].expand(len(hidden), -1)
-        facts = [hidden, which, mirror, affine.flatten(1), each_frame((misfit + 1e-4).log() + 5)]
-        condition = self.condition(torch.cat(facts, 1))
-        evidence = torch.cat([later - each_frame(half), later - each_frame(first), each_frame((first - half).abs())], 1)
+        inputs = [hidden, which, mirror, affine.flatten(1), each_frame((sketch_error + 1e-4).log() + 5)]
+        condition = self.condition(torch.cat(inputs, 1))
+        differences = torch.cat(
+            [later - each_frame(half), later - each_frame(first), each_frame((first - half).abs())], 1
+        )
         x = self.write[2](each_frame(skips[2]), condition)
         x = self.write[1](each_frame(skips[1]) + _doubled(self.enlarge[1](x)), condition)
-        x = each_frame(skips[0]) + _doubled(self.enlarge[0](x)) + ports.sketches(5 * evidence.movedim(1, 3))
+        x = each_frame(skips[0]) + _doubled(self.enlarge[0](x)) + ports.sketches(5 * differences.movedim(1, 3))
         x = self.write[0](x, condition)
-        x = F.layer_norm(x, x.shape[3:])
+        x = normalised(x)
         flow, rigid, inertia, mix, detail = self.head(x).float().movedim(3, 1).contiguous().split(OUTPUTS, 1)
         field = (affine[..., None, None] * F.pad(coordinates(low), (0, 0, 0, 0, 0, 1), value=1.0)[:, None]).sum(2)
         flow = 0.05 * flow + 0.2 * rigid.sigmoid() * field + inertia * each_frame(observed)
@@ -95,7 +97,7 @@ class Renderer(nn.Module):
         output = output + 0.03 * depth_to_space(ports.pixels(x), STRIDE).movedim(3, 1)
         return output[..., :height, :width].unflatten(0, (-1, count))
 
-    def _read(self, ports: Ports, frame: Tensor, previous: Tensor, observed: Tensor) -> list[Tensor]:
+    def _read(self, ports: ColourLayers, frame: Tensor, previous: Tensor, observed: Tensor) -> list[Tensor]:
         """Return the anchor's features at each of the three sizes."""
         centred = frame - frame.mean((2, 3), keepdim=True)
         contrast = centred.square().mean((1, 2, 3), keepdim=True).sqrt() + 0.05
@@ -149,7 +151,10 @@ def optical_flow(frame: Tensor, previous: Tensor) -> Tensor:
 
 
 class Augmentation:
-    """One draw for each of B sequences, applied to its images [B, T, C, H, W] of any size."""
+    """A random crop, mirroring and change of colours for each of B sequences [B, T, C, H, W] of any size.
+
+    Without them, the renderer memorises the training scenes.
+    """
 
     def __init__(self, batch: int, channels: int, device: torch.device) -> None:
         draws, colours = torch.rand(batch, 6, device=device), torch.rand(2, batch, channels, device=device)
