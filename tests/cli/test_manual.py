@@ -18,7 +18,10 @@ from dreamloom.config.registry import builtin
 from dreamloom.config.resolve import resolve
 from dreamloom.config.schema import MODEL_SECTIONS, Config, GanConfig, SchedulerConfig, TrainingConfig
 
-BUILTIN = {section: {name: resolve_name(path) for name, path in builtin(section).items()} for section in MODEL_SECTIONS}
+BUILTIN = {
+    section: {name: resolve_name(path) for name, path in builtin(section).items()}
+    for section in ("agent", *MODEL_SECTIONS)
+}
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 USAGE, REFERENCE = ((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("usage.md", "config.md"))
