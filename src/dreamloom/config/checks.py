@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dreamloom.config.layers import Layer, changed_keys
-from dreamloom.config.mix import with_inherited
 from dreamloom.config.raev2.params import translate_params
 from dreamloom.config.schema import (
     FORMAT_VERSION,
@@ -37,7 +36,7 @@ def matches(key: str, patterns: Sequence[str]) -> bool:
 
 def checked(values: Layer) -> Config:
     """Build a `Config`, checking types, bounds and the rules that span several keys."""
-    config = structure(Config, with_inherited(values))
+    config = structure(Config, values)
     check_version(config.format_version, FORMAT_VERSION, "The config")
     config.format_version = FORMAT_VERSION
     translate_params(config)

@@ -1,5 +1,6 @@
 """Every config key with its type and default. docs/config.md says what each one means."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import FrozenInstanceError, dataclass, field, fields
 from typing import Annotated, Any, Literal
@@ -298,6 +299,18 @@ class DatasetConfig(Section):
     heldout: Decay = 0.1
     strict: bool = False
     cache_gb: Weight = 20.0
+
+    @classmethod
+    def _prepare(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Give each set of a mix the mix's settings that it does not state."""
+        shared = {key: values[key] for key in ("strict", "heldout", "shuffle_buffer", "seed") if key in values}
+
+        def inherit(child: Any) -> Any:
+            with contextlib.suppress(TypeError, AttributeError):  # Validation names what is no section.
+                return shared | child | {"params": (values.get("params") or {}) | (child.get("params") or {})}
+            return child
+
+        return values | {"mix": list(map(inherit, values["mix"]))} if isinstance(values.get("mix"), list) else values
 
     @property
     def is_set(self) -> bool:

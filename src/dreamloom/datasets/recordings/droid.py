@@ -31,9 +31,7 @@ def _open(root: Path, path: Path, videos: Videos, context: ReaderContext) -> Rec
         files = [inside(root, each["video_path"], path) for each in annotation["videos"]]
     for file in files:
         if context.wants(file.stem) and not file.exists():
-            context.damaged(
-                Unreadable(path, f"it names {file}, which is missing. The episode goes without that camera")
-            )
+            context.damaged(Unreadable(path, f"it names {file}, which is missing"))
         elif context.wants(file.stem):
             timelines[file.stem] = videos.timeline(file)
     if not timelines:

@@ -149,7 +149,9 @@ class _Reader:
         path = self.meta.only_videos.get(name) or self.meta.file("video_path", episode, f"videos/{name}", name)
         if not path.exists():
             folder = next(each for each in (path, *path.parents) if each.parent.exists())
-            self.context.damaged(Unreadable(self.meta.path, f"its camera {name} is missing, as there is no {folder}"))
+            self.context.damaged(
+                Unreadable(folder, f"the camera {name} is missing, though {self.meta.path} declares it")
+            )
             return None
         timeline, stated = self.videos.timeline(path), self.meta.video_info(name)
         if timeline.is_depth:
