@@ -32,7 +32,7 @@ def test_each_set_is_read_split_and_sampled_by_its_own_settings(robots, tiny, tm
     mix.append({"data_dir": str(tmp_path / "arm"), "weight": 3})
     settings = warp_settings("", tiny["stage_1.params.encoder_name"])
     settings |= {"dataset.data_dir": None, "dataset.mix": mix, "conditioning.type": "none", "policy.target": ""}
-    run = dreamloom.train("video-transformer", settings, tmp_path / "run", progress=False)
+    run = dreamloom.train("video", settings, tmp_path / "run", progress=False)
     replay = run.simulator.replay
     assert len(replay.spec.cameras) == 2 and replay.spec.action.width == 4
     held = [each["mix"]["set"] for each in EpisodeStore(run.path / "heldout").all_metadata()]
@@ -43,7 +43,7 @@ def test_each_set_is_read_split_and_sampled_by_its_own_settings(robots, tiny, tm
     assert str(robots) not in (tmp_path / "out/config.yaml").read_text()
     assert dreamloom.load(tmp_path / "out").make_env().observation_space.keys() == replay.spec.observations.keys()
     with pytest.raises(UserError, match=r"dataset\.mix"):
-        dreamloom.train("video-transformer", {"dataset.mix": mix[:1]}, run.path)
+        dreamloom.train("video", {"dataset.mix": mix[:1]}, run.path)
 
 
 @pytest.mark.parametrize(("version", "own"), [(2, (0.1, False, None)), (1, (0.5, True, 5))])
