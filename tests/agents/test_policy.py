@@ -8,10 +8,9 @@ from helpers import real_env
 from toys import Counting
 
 from dreamloom.agents.algorithms.actor_critic import OnPolicy, clip_bootstrap_values, lambda_returns
-from dreamloom.agents.policies.actor import select_action
 from dreamloom.agents.policies.actor_critic import ActorCritic
 from dreamloom.agents.policies.layers import FrameStack, Lstm
-from dreamloom.agents.rollout import Trajectory, burn_in, rollout
+from dreamloom.agents.rollout import Trajectory, burn_in, rollout, select_action
 from dreamloom.config.schema import Config
 from dreamloom.core.batched import LATENT, Start
 from dreamloom.core.spec import Field, Spec

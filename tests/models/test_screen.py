@@ -133,14 +133,14 @@ def test_ground_that_a_sprite_cuts_off_is_no_part_of_it():
 def test_batches_shrink_only_on_a_crowded_screen(fitted):
     latents = encode(fitted, picture((20, 30), 10))
     roomy, crowded = (ScreenWorldModel(SPEC, fitted.latent_shape, width=8, crowd=crowd) for crowd in (3, 1))
-    assert roomy.info.batch_share(latents) == 1 and crowded.info.batch_share(latents) == pytest.approx(6 / 7)
+    assert roomy.info.batch_scale(latents) == 1 and crowded.info.batch_scale(latents) == pytest.approx(6 / 7)
 
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
         ({"env.id": "CartPole-v1"}, "one picture"),
-        ({"stage_1.params.slots": 64}, "the most is 63"),
+        ({"stage_1.params.slots": 64}, "the limit is 63"),
         ({"stage_2.target": "mlp"}, "screen"),
         ({"policy.target": "actor_critic"}, "policy.target=sprites"),
     ],

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dreamloom.agents.imagined_env import ImaginedEnv
-from dreamloom.agents.policies.actor import PolicyActor, masked
-from dreamloom.agents.rollout import burn_in
+from dreamloom.agents.rollout import PolicyActor, burn_in, masked
 from dreamloom.core.batched import LATENT, Observation, Start
 from dreamloom.core.devices import to_device
 from dreamloom.core.interfaces import Actor, EncoderInfo, Imagine, State, WorldModel, replace_rows
@@ -100,11 +99,11 @@ class Agent:
     # Encoding and decoding
 
     @torch.no_grad()
-    def encode(self, observation: Observation, whole: bool = False) -> Observation:
-        """Add the autoencoder's latent to a real observation that has none yet. Only a `whole` one can be decoded."""
+    def encode(self, observation: Observation, full: bool = False) -> Observation:
+        """Add the autoencoder's latent to a real observation that has none yet. Only a `full` one can be decoded."""
         if self.autoencoder is None or LATENT in observation:
             return observation
-        return observation | {LATENT: (self.autoencoder.encode if whole else self.policy_latent)(observation)}
+        return observation | {LATENT: (self.autoencoder.encode if full else self.policy_latent)(observation)}
 
     def policy_latent(self, observation: Observation) -> Tensor:
         """Return the latent that training caches, which is the compact one if the autoencoder has that."""
@@ -128,7 +127,7 @@ class Agent:
 
     def reconstruct(self, observation: Observation) -> Observation:
         if self.autoencoder is not None:
-            return self.decode(self.encode(observation, whole=True))
+            return self.decode(self.encode(observation, full=True))
         if (own := self.world_model.info.autoencoder) is not None:
             return own.decode(own.encode(observation))
         return self.render(self.model_state_at(observation))
@@ -139,7 +138,7 @@ class Agent:
         """Return the world model's state at an episode's first observation."""
         batch = len(next(iter(observation.values())))
         no_action = torch.zeros(batch, self.spec.action.width, device=self.device)
-        encoded = self.encode(observation, whole=True)
+        encoded = self.encode(observation, full=True)
         return self.world_model.observe(self._initial_model_state(batch), encoded, no_action)
 
     def imagined_env(self, imagine: Imagine, sample_starts: Callable[[], State], horizon: int) -> ImaginedEnv:

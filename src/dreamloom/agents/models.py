@@ -17,9 +17,6 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import EncoderInfo, ModelInfo, WorldModel
 from dreamloom.core.spec import Field, Spec
 from dreamloom.envs import layout
-from dreamloom.models.objects.autoencoder import ObjectAutoencoder
-from dreamloom.models.screen.autoencoder import ScreenAutoencoder
-from dreamloom.models.screen.policy import SpriteActorCritic
 from dreamloom.models.window import WindowModel
 from dreamloom.nn.pretrained.text import TextEncoder
 from dreamloom.nn.pretrained.vision import VisionEncoder
@@ -66,8 +63,9 @@ def build_agent(config: Config, spec: Spec, device: torch.device) -> Agent:
         raise UserError(f"{config.stage_2.target} reads the latents of an autoencoder. Set stage_1.target=small.")
     modules = {"autoencoder": autoencoder, "world_model": dynamics}
     if config.policy.target:
-        objects = encoder_info.object_slots and info.feature_shape is None
-        modules["policy"] = POLICIES.build(config, spec=spec, latent_shape=info.feature_shape or shape, objects=objects)
+        stack = None if info.feature_shape else encoder_info.policy_stack
+        offered = {"latent_shape": info.feature_shape or shape, "objects": stack is not None, "policy_stack": stack}
+        modules["policy"] = POLICIES.build(config, spec=spec, **offered)
         require_attributes(modules["policy"], "policy", ("reads_latents", "initial_state", "distribution", "value"))
         _check_policy(config, modules["policy"], dynamics, info)
     if config.agent.model_free:
@@ -85,7 +83,7 @@ def _also_offered(config: Config) -> dict[str, Any]:
     return offered | ({"image_size": config.training.image_size} if reads_size else {})
 
 
-def _encoder_info(autoencoder: nn.Module) -> EncoderInfo:
+def _encoder_info(autoencoder: Any) -> EncoderInfo:
     encoder = getattr(autoencoder, "encoder", None)
     return EncoderInfo(
         layout=getattr(autoencoder, "layout", None),
@@ -93,8 +91,10 @@ def _encoder_info(autoencoder: nn.Module) -> EncoderInfo:
         fits=hasattr(autoencoder, "fit"),
         has_loss=hasattr(autoencoder, "loss") and any(each.requires_grad for each in autoencoder.parameters()),
         frozen_latents=hasattr(type(autoencoder), "latent_key"),
-        object_slots=isinstance(autoencoder, ObjectAutoencoder),
-        compact_shape=autoencoder.compact_shape if isinstance(autoencoder, ScreenAutoencoder) else None,
+        latent_format=getattr(autoencoder, "latent_format", None),
+        traceable=getattr(autoencoder, "traceable", True),
+        policy_stack=getattr(autoencoder, "policy_stack", None),
+        compact_shape=autoencoder.compact_shape if hasattr(autoencoder, "encode_compact") else None,
         vision_encoder=encoder if isinstance(encoder, VisionEncoder) else None,
     )
 
@@ -103,10 +103,13 @@ def _build_dynamics(config: Config, spec: Spec, shape: tuple[int, ...], encoder:
     cls, target = WORLD_MODELS.find(config), config.stage_2.target
     if hasattr(cls, "prefill") and encoder.layout is None:
         raise UserError(f"stage_1.target lacks layout, which {target} needs. docs/config.md describes it.")
-    if getattr(cls, "reads_object_slots", False) and not encoder.object_slots:
-        raise UserError(f"stage_2.target={target} reads the latents of stage_1.target=objects. Set stage_2.target=mlp.")
-    if getattr(cls, "reads_screen", False) != bool(encoder.compact_shape):
-        raise UserError("stage_1.target=screen and stage_2.target=screen work only together. Set both, or neither.")
+    needed, offered = getattr(cls, "latent_format", None), encoder.latent_format
+    if needed not in (None, offered):
+        raise UserError(f"stage_2.target={target} reads the latents of stage_1.target={needed}. Set both, or neither.")
+    if encoder.compact_shape and needed != offered:
+        raise UserError(f"Only stage_2.target={offered} reads the latents of this stage_1. Set both, or neither.")
+    if encoder.compact_shape and config.agent.model_free:
+        raise UserError(f"agent.model_free cannot read {offered} latents. Use the recipe 'atari-objects'.")
     dynamics = WORLD_MODELS.build(
         config,
         spec=spec,
@@ -131,10 +134,9 @@ def _as_world_model(module: nn.Module, latent_shape: tuple[int, ...], action_wid
 def _check_policy(config: Config, policy: Any, dynamics: nn.Module, info: ModelInfo) -> None:
     if info.feature_shape and not policy.reads_latents:
         raise UserError(f"{config.stage_2.target} gives the policy its features. Set policy.params.input=latent.")
-    if isinstance(policy, SpriteActorCritic) and not getattr(dynamics, "reads_screen", False):
-        raise UserError("policy.target=sprites reads the features of stage_2.target=screen. Set that, or actor_critic.")
-    if config.agent.model_free and getattr(dynamics, "reads_screen", False):
-        raise UserError("agent.model_free has no world model to track sprites. Use the recipe 'atari-objects'.")
+    target, needed = config.policy.target, getattr(policy, "latent_format", None)
+    if needed not in (None, getattr(dynamics, "latent_format", None)):
+        raise UserError(f"policy.target={target} reads the features of stage_2.target={needed}. Set both, or neither.")
     # A user's `predict` may return an uncertainty without declaring it.
     declares = config.stage_2.target in WORLD_MODELS.builtin or isinstance(dynamics, WorldModel)
     if config.agent.uncertainty_penalty and declares and not (info.has_uncertainty or config.agent.model_free):

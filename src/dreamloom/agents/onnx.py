@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from dreamloom.agents.agent import MODEL, Agent
-from dreamloom.agents.policies.actor import masked
+from dreamloom.agents.rollout import masked
 from dreamloom.agents.simulator import Simulator
 from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.interfaces import Batch
@@ -68,7 +68,7 @@ class PolicyStep(Exportable):
         self.agent, self.codec, self.parts = agent, spaces.action, nn.ModuleDict(agent.modules)
         self.example = {observation_name(key): value for key, value in _random_observation(agent.spec).items()}
         compact = agent.encoder_info.compact_shape
-        if compact or (agent.encoder_info.object_slots and agent.policy.reads_latents):  # NumPy cannot be traced.
+        if compact or (agent.policy.reads_latents and not agent.encoder_info.traceable):
             self.example = {"latent": torch.rand(TRACED_BATCH, *(compact or agent.autoencoder.latent_shape)).round()}
             method = "encode_compact" if compact else "encode"
             self.purpose = (

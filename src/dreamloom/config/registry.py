@@ -38,7 +38,7 @@ POLICIES = Targets(
         "soft_actor_critic": "dreamloom.agents.policies.soft_actor_critic:SoftActorCritic",
         "flow": "dreamloom.agents.policies.flow:FlowPolicy",
     },
-    offered=("spec", "latent_shape", "objects", "frame_stack"),
+    offered=("spec", "latent_shape", "objects", "policy_stack"),
 )
 ALGORITHMS = Targets(
     "agent",

@@ -39,7 +39,7 @@ class Batch(NamedTuple):
     scene: State  # what is constant in each row's episode, such as its text and its cameras, if the model reads it
     observations: Observation | None = None  # [B, T, ...], on request
     counted: Tensor | None = None  # [B, T − 1], the transitions that a loss covers, for a model with `burn_in`
-    whole: tuple[Tensor, Tensor] | None = None  # the places from `ModelInfo.choose_whole`, and their whole latents
+    full: tuple[Tensor, Tensor] | None = None  # the indices from `ModelInfo.choose_full`, and their full latents
 
     @classmethod
     def context(cls, latents: Tensor, actions: Tensor, mask: Tensor, scene: State) -> "Batch":
@@ -77,9 +77,9 @@ class EncoderInfo:
     fits: bool = False  # `fit(clips)` fits without gradients, at the start and at each refit
     has_loss: bool = False  # `loss(pairs)` trains parameters
     frozen_latents: bool = False  # the loss trains only the decoder, and `latent_key` identifies the encoder
-    object_slots: bool = False  # the latent is that of `nn.objects`, and `encode` runs in NumPy
+    latent_format: str | None = None  # A world model or a policy with this attribute needs the same value.
     traceable: bool = True  # false if `encode` runs in NumPy, so that no exported graph can contain it
-    frame_stack: Callable[[tuple[int, int], int], Any] | None = None  # replaces a policy's `FrameStack`
+    policy_stack: Callable[[tuple[int, int], int], Any] | None = None  # makes the frame stack for its object slots
     compact_shape: tuple[int, int] | None = None  # of `encode_compact`, which gives only the rows that a policy needs
     vision_encoder: Any = None  # its frozen pretrained network
 
@@ -103,8 +103,8 @@ class ModelInfo:
     starts_at_zero: bool = False  # `initial_state` is all zeros, so an ONNX policy packs it into its one `state`
     burn_in: int | None = None  # frames at the start of each of `loss`'s sequences that only give context
     autoencoder: Any = None  # with `trains_encoder`, the part of the model that is an `Autoencoder`, if one is
-    choose_whole: Callable[[Batch], Tensor] | None = None  # the sequences whose compact latents `loss` needs whole
-    batch_share: Callable[[Tensor], float] | None = None  # from stored latents, a factor for batch sizes on a CPU
+    choose_full: Callable[[Batch], Tensor] | None = None  # picks the sequences for which `loss` needs full latents
+    batch_scale: Callable[[Tensor], float] | None = None  # maps stored latents to a factor for batch sizes on a CPU
 
 
 class WorldModel(ABC):

@@ -94,13 +94,13 @@ class ReplayBuffer:
         observations: bool = False,
         every_step: bool = True,
         burn_in: int | None = None,
-        choose_whole: Callable[[Batch], Tensor] | None = None,
+        choose_full: Callable[[Batch], Tensor] | None = None,
     ) -> Batch:
         """Sample `size` sequences of `length` frames.
 
         `every_step` says that the loss covers all of a sequence's transitions, and not only the last. With `burn_in`,
         it covers those that `Batch.counted` marks, which all come after that many frames of context. The sequences
-        that `choose_whole` names then come with whole latents too, from the last two frames of their context on.
+        that `choose_full` names then come with full latents too, from the last two frames of their context on.
         """
         rows, mask = self._sample_rows(size, length)
         if burn_in is not None:
@@ -110,11 +110,11 @@ class ReplayBuffer:
             first[chosen] += overhang
             counted = mask[:, :-1] & (np.arange(length - 1) >= first)
             batch = self._batch(rows, mask, latents, observations)._replace(counted=self._tensor(counted))
-            if choose_whole is None or self.encoder is None:
+            if choose_full is None or self.encoder is None:
                 return batch
-            places = choose_whole(batch)
-            whole = self.encode(rows[places.numpy(force=True), max(burn_in - 1, 0) :], self.encoder)
-            return batch._replace(whole=(places, whole))
+            places = choose_full(batch)
+            full = self.encode(rows[places.numpy(force=True), max(burn_in - 1, 0) :], self.encoder)
+            return batch._replace(full=(places, full))
         if every_step and length > 2 and self._terminal.any():
             self._include_episode_ends(rows, mask)
         return self._batch(rows, mask, latents, observations)

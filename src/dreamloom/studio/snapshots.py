@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dreamloom.agents.agent import PolicyOutput
-from dreamloom.agents.policies.actor import select_action
+from dreamloom.agents.rollout import select_action
 from dreamloom.agents.run import AgentRun
 from dreamloom.core.batched import Observation
 from dreamloom.core.errors import UserError

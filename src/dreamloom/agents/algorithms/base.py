@@ -135,12 +135,12 @@ class Algorithm:
             info.sequence_length,
             every_step=info.trains_every_step,
             burn_in=info.burn_in,
-            choose_whole=info.choose_whole,
+            choose_full=info.choose_full,
         )
 
     def _scaled_batch(self, size: int) -> int:
-        """Scale a batch size by the model's `batch_share` of the stored latents, if it has one."""
-        share, replay = self.agent.world_model.info.batch_share, self.replay
+        """Scale a batch size by the model's `batch_scale` of the stored latents, if it has one."""
+        share, replay = self.agent.world_model.info.batch_scale, self.replay
         if share is None or replay.encoder is None:
             return size
         return math.ceil(size * share(replay.latents(spread(replay.transition_rows, COST_FRAMES))))

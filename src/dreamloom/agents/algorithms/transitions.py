@@ -10,7 +10,7 @@ from torch import Tensor
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.algorithms.base import Algorithm
 from dreamloom.agents.algorithms.novelty import novelty
-from dreamloom.agents.policies.actor import masked, select_action
+from dreamloom.agents.rollout import masked, select_action
 from dreamloom.config.typed import Samples
 from dreamloom.core.batched import LATENT, Metrics
 from dreamloom.core.interfaces import State

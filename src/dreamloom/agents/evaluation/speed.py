@@ -8,8 +8,7 @@ from collections.abc import Callable
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from dreamloom.agents.policies.actor import select_action
-from dreamloom.agents.rollout import advance, burn_in
+from dreamloom.agents.rollout import advance, burn_in, select_action
 from dreamloom.agents.simulator import Simulator
 from dreamloom.config.updates import micro_batch_size, update_config
 from dreamloom.core.devices import choose_precision, keep_freed_memory, synchronize

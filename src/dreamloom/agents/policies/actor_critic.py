@@ -1,17 +1,17 @@
 """The policy `actor_critic`, for the algorithms `imagination` and `model_free`."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from dreamloom.agents.policies.layers import FrameStack, Lstm, PixelEncoder
-from dreamloom.config.typed import Count, Length
+from dreamloom.config.typed import Depth, Frames, Width
 from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Spec
-from dreamloom.models.objects.latent import ObjectStack
 from dreamloom.nn.blocks import RunningMoments, mlp, zeroed
 from dreamloom.nn.heads import ActionHead
 
@@ -23,13 +23,13 @@ class ActorCritic(nn.Module):
         self,
         spec: Spec,
         latent_shape: tuple[int, int],
-        objects: bool = False,
+        policy_stack: Callable[[tuple[int, int], int], Any] | None = None,
         input: Literal["latent", "pixels"] = "latent",
         core: Literal["feedforward", "lstm"] = "feedforward",
-        frames: Length = 3,
-        width: Count = 256,
-        depth: Length = 2,
-        conv_channels: tuple[Count, ...] = (16, 32, 32),
+        frames: Frames = 3,
+        width: Width = 256,
+        depth: Depth = 2,
+        conv_channels: tuple[Width, ...] = (16, 32, 32),
         head: Literal["tanh_normal", "normal", "delta"] = "tanh_normal",
         scale: Literal["state", "independent"] = "state",
         scale_mapping: str | None = None,
@@ -40,9 +40,9 @@ class ActorCritic(nn.Module):
         self.reads_latents = input == "latent"
         self.encoder = None if self.reads_latents else PixelEncoder(spec, conv_channels, width)
         features = self.encoder.size if self.encoder else math.prod(latent_shape)
-        objects &= self.reads_latents
-        self.stack = ObjectStack(latent_shape, frames) if objects else FrameStack(features, frames)
-        self.inputs = None if objects else RunningMoments((self.stack.size,), rate=0.01, averaged_in_ema=True)
+        own_stack = policy_stack if self.reads_latents else None  # The autoencoder's has a scaled output.
+        self.stack = own_stack(latent_shape, frames) if own_stack else FrameStack(features, frames)
+        self.inputs = None if own_stack else RunningMoments((self.stack.size,), rate=0.01, averaged_in_ema=True)
         self.lstm = Lstm(self.stack.size, width) if core == "lstm" else None
         size = (self.lstm or self.stack).size
         self.returns = RunningMoments((), rate=0.01, averaged_in_ema=True)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Count, Fraction, Length, Limit, Natural, Weight
+from dreamloom.config.typed import Bounds, Depth, Fraction, Frames, FramesOrZero, Limit, PartsOrZero, Weight, Width
 from dreamloom.core.batched import Metrics, Observation
 from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel
 from dreamloom.core.spec import Spec
@@ -31,20 +31,20 @@ class JointWorldModel(WorldModel, nn.Module):
         self,
         spec: Spec,
         image_size: int,
-        width: Count = 128,
-        blocks: Length = 2,
-        code: Count = 64,
-        channels: Count = 32,
-        memory: Natural = 32,
-        memory_size: Count = 8,
-        steps: Length = 4,
+        width: Width = 128,
+        blocks: Depth = 2,
+        code: Width = 64,
+        channels: Width = 32,
+        memory: FramesOrZero = 32,
+        memory_size: Width = 8,
+        steps: Frames = 4,
         reconstruction_weight: Weight = 5.0,
         reward_weight: Weight = 0.5,
         temperature: Fraction = 1.0,
         code_noise: Weight = 0.15,
         target_gradient: Fraction = 0.4,
-        sprites: Natural = 6,
-        shift: Annotated[Natural, Limit(16)] = 0,
+        sprites: PartsOrZero = 6,
+        shift: Annotated[int, Bounds("at least 0", 0), Limit(16)] = 0,
     ) -> None:
         super().__init__()
         self.encoder = JointEncoder(spec, image_size, code, channels, width, memory, memory_size, sprites, shift)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Count, Fraction, Length, Weight
+from dreamloom.config.typed import Fraction, Parts, Weight, Width
 from dreamloom.core.batched import Metrics, Observation, real_key, without_padding
 from dreamloom.core.latent_layout import FieldSlice, LatentLayout
 from dreamloom.core.spec import Field, Spec
@@ -67,8 +67,8 @@ class SmallAutoencoder(nn.Module):
         self,
         spec: Spec,
         image_size: int,
-        sprites: Length = 6,
-        code: Count = 4,
+        sprites: Parts = 6,
+        code: Width = 4,
         sprite_size: Fraction = 0.375,
         noise: Weight = 0.1,
         smoothness: Weight = 0.1,

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Count, Layers, Length, Weight
+from dreamloom.config.typed import Depth, Frames, PartsOrZero, Weight, Width
 from dreamloom.core.batched import Metrics
 from dreamloom.core.interfaces import Batch, Prediction
 from dreamloom.core.spec import Spec
@@ -31,14 +31,14 @@ class MlpWorldModel(nn.Module):
         spec: Spec,
         latent_shape: tuple[int, int],
         flow: Flow,
-        context: Length = 4,
-        width: Count = 384,
-        depth: Length = 2,
-        head_width: Count = 256,
-        head_depth: Length = 1,
+        context: Frames = 4,
+        width: Width = 384,
+        depth: Depth = 2,
+        head_width: Width = 256,
+        head_depth: Depth = 1,
         context_noise: Weight = 0.1,
         outcome_weight: Weight = 1.0,
-        ensemble: Layers = 0,
+        ensemble: PartsOrZero = 0,
     ) -> None:
         super().__init__()
         self.flow, self.context = flow, context

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Length
+from dreamloom.config.typed import Parts
 from dreamloom.core.batched import Observation, without_padding
 from dreamloom.core.devices import to_device
 from dreamloom.core.spec import Spec
@@ -23,10 +23,10 @@ logger = logging.getLogger(__name__)
 class ObjectAutoencoder(nn.Module):
     """Encodes one flat-colour camera at full size as object slots. `fit` uses no gradients and takes about a second."""
 
-    latent_format, traceable, frame_stack = "objects", False, ObjectStack
+    latent_format, traceable, policy_stack = "objects", False, ObjectStack
     stored_pictures = "backgrounds and sprites cut from frames"
 
-    def __init__(self, spec: Spec, slots: Length = 16) -> None:
+    def __init__(self, spec: Spec, slots: Parts = 16) -> None:
         super().__init__()
         self.key, self.count, self.latent_shape = only_camera(spec, "objects"), slots, (slots + 1, CHANNELS)
         height, width, channels = spec.observations[self.key].shape

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Count, Length, Positive, Weight
+from dreamloom.config.typed import Depth, Frames, Positive, Weight, Width
 from dreamloom.core.batched import Metrics
 from dreamloom.core.interfaces import Batch, Prediction
 from dreamloom.core.spec import Spec
@@ -40,16 +40,15 @@ class ObjectWorldModel(nn.Module):
     exploits pixel-exact predictions that fail in the real game.
     """
 
-    reads_object_slots = True
     latent_format = "objects"
 
     def __init__(
         self,
         spec: Spec,
         latent_shape: tuple[int, int],
-        context: Length = 4,
-        width: Count = 256,
-        depth: Length = 3,
+        context: Frames = 4,
+        width: Width = 256,
+        depth: Depth = 3,
         context_noise: Weight = 0.05,
         temperature: Positive = 0.6,
     ) -> None:

@@ -2,12 +2,13 @@
 
 import functools
 import logging
+from typing import Annotated
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Length
+from dreamloom.config.typed import Bounds, Limit
 from dreamloom.core.batched import Observation, without_padding
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import UserError
@@ -50,10 +51,8 @@ class ScreenAutoencoder(nn.Module):
     latent_format, traceable = "screen", False
     stored_pictures = "sprites cut from frames"
 
-    def __init__(self, spec: Spec, slots: Length = 24) -> None:
+    def __init__(self, spec: Spec, slots: Annotated[int, Bounds("at least 1", 1), Limit(MAX_SPRITES)] = 24) -> None:
         super().__init__()
-        if slots > MAX_SPRITES:
-            raise UserError(f"stage_1.params.slots is {slots}, and the most is {MAX_SPRITES}.")
         self.key = only_camera(spec, "screen")
         self.frame_shape = spec.observations[self.key].shape
         self.screen = ScreenLayout.of(self.frame_shape[0], self.frame_shape[1], slots)

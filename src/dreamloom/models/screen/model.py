@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Count, Length, Positive, Weight
+from dreamloom.config.typed import Depth, Frames, Length, Positive, Weight, Width
 from dreamloom.core.batched import LATENT, Metrics, Observation
 from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel
 from dreamloom.core.spec import Spec
@@ -41,19 +41,18 @@ class ScreenWorldModel(nn.Module, WorldModel):
     exploits pixel-exact predictions that fail in the real game.
     """
 
-    reads_screen = True
     latent_format = "screen"
 
     def __init__(
         self,
         spec: Spec,
         latent_shape: tuple[int, int],
-        context: Length = 4,
-        width: Count = 128,
-        depth: Length = 3,
+        context: Frames = 4,
+        width: Width = 128,
+        depth: Depth = 3,
         context_noise: Weight = 0.05,
         temperature: Positive = 0.6,
-        steps: Length = 4,
+        steps: Frames = 4,
         crowd: Length = 8,
     ) -> None:
         super().__init__()
@@ -72,9 +71,9 @@ class ScreenWorldModel(nn.Module, WorldModel):
             noise_shape=self.noise_shape,
             burn_in=context - 1,
             starts_at_zero=True,
-            choose_whole=self._choose_whole,
+            choose_full=self._choose_full,
             update_seconds=0.15,
-            batch_share=functools.partial(_batch_share, self.layout, crowd),
+            batch_scale=functools.partial(_batch_scale, self.layout, crowd),
         )
 
     def initial_state(self, batch: int, scene: State) -> State:
@@ -153,12 +152,12 @@ class ScreenWorldModel(nn.Module, WorldModel):
         rewards = torch.stack([reward, F.pad(batch.rewards, (1, 0))[:, before].flatten()], 1)
         condition = TileCondition(*(each.detach() for each in _tile_condition(encoding, events, rewards)))
         terms["cut"] = self.scenery.cuts.loss(cells, condition.overall, later, counted)
-        if batch.whole is not None:
-            terms |= self._scenery_loss(*batch.whole, screen, matched, condition)
+        if batch.full is not None:
+            terms |= self._scenery_loss(*batch.full, screen, matched, condition)
         total = torch.stack(list(terms.values())).sum()
         return total + (OUTCOME_WEIGHT - 1) * (terms["reward"] + terms["termination"]), terms
 
-    def _choose_whole(self, batch: Batch) -> Tensor:
+    def _choose_full(self, batch: Batch) -> Tensor:
         """Return the indices of the three sequences whose pixels `loss` needs.
 
         The first has the step of the highest `Cuts.priority`, and may add a stored scene. The tiles train on the other
@@ -219,7 +218,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
         return torch.cat([action, actions], 1)[:, : actions.shape[1]]
 
 
-def _batch_share(layout: ScreenLayout, max_sprites: int, latents: Tensor) -> float:
+def _batch_scale(layout: ScreenLayout, max_sprites: int, latents: Tensor) -> float:
     """Return min(1, (5 + `max_sprites`) / (5 + mean sprites in a frame)), which keeps the time of a batch bounded."""
     sprites = occupied(layout.split(latents).sprites).sum().item() / len(latents)
     return min((FRAME_COST + max_sprites) / (FRAME_COST + sprites), 1.0)

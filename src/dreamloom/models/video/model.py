@@ -1,10 +1,12 @@
 """A transformer world model over the tokens of several cameras."""
 
+from typing import Annotated
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Count, Layers, Length, Positive, Weight
+from dreamloom.config.typed import Depth, Frames, Layers, Limit, Parts, Positive, Weight, Width
 from dreamloom.core.batched import Metrics
 from dreamloom.core.interfaces import Batch, Prediction, State
 from dreamloom.core.latent_layout import LatentLayout
@@ -35,12 +37,12 @@ class VideoTransformer(nn.Module):
         flow: Flow,
         text_width: int,
         text_dropout: float,
-        context: Length = 4,
-        steps: Length = 5,
-        hidden_size: tuple[Count, Count] = (192, 192),
-        depth: tuple[Length, Layers] = (3, 1),
-        num_heads: tuple[Count, Count] = (4, 4),
-        mlp_ratio: Positive = 4.0,
+        context: Frames = 4,
+        steps: Frames = 5,
+        hidden_size: tuple[Width, Width] = (192, 192),
+        depth: tuple[Depth, Layers] = (3, 1),
+        num_heads: tuple[Parts, Parts] = (4, 4),
+        mlp_ratio: Annotated[Positive, Limit(64)] = 4.0,
         context_noise: Weight = 0.1,
         outcome_weight: Weight = 0.1,
     ) -> None:
