@@ -73,7 +73,7 @@ def test_a_run_of_version_1_is_reported_and_trains_on(stored, name):
         pytest.importorskip("diffusers", reason="It needs the extra 'vae'")
     run, recipe = Path(name), RECIPES.get(name, name)
     before, logged = updates(), (run / "metrics.jsonl").read_bytes()
-    assert "<svg" in write_report([Summary.read(run)], Path("report.html")).read_text(encoding="utf-8")
+    assert "image/svg+xml" in write_report([Summary.read(run)], Path("report.html")).read_text(encoding="utf-8")
     dreamloom.train(recipe, MORE[name], run, trust_code=True, progress=False)
     assert updates() > before and (run / "metrics.jsonl").read_bytes().startswith(logged)
 
