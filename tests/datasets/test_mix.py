@@ -61,7 +61,7 @@ def test_a_store_or_a_missing_folder_in_a_mix_is_named(robots, tmp_path):
     for name, message in [("store", r"mix\[1\] is an episode store"), ("absent", "absent' is not a folder")]:
         mix = [{"data_dir": str(robots)}, {"data_dir": str(tmp_path / name)}]
         with pytest.raises(UserError, match=message):
-            dreamloom.train("video-transformer", {"dataset.mix": mix}, tmp_path / "run")
+            dreamloom.train("video", {"dataset.mix": mix}, tmp_path / "run")
 
 
 @pytest.mark.parametrize("strict", [(True, False), (False, True)])
@@ -85,7 +85,5 @@ def test_fine_tuning_starts_from_the_runs_model(robots, tiny, tmp_path):
     settings = warp_settings(write_robots(tmp_path / "new", episodes=4, length=6), encoder)
     del settings["stage_2.params"]
     settings |= {"stage_2.ckpt": str(first.path), "training.scheduler": {"base_lr": 1e-8, "final_lr": 1e-8}}
-    tuned = dreamloom.train(
-        "video-transformer", settings | {"training.global_seed": 5}, tmp_path / "tuned", progress=False
-    )
+    tuned = dreamloom.train("video", settings | {"training.global_seed": 5}, tmp_path / "tuned", progress=False)
     torch.testing.assert_close(list(tuned.world_model.parameters()), list(first.world_model.parameters()))
