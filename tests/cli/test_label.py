@@ -61,3 +61,14 @@ def test_bad_input_is_named_and_writes_nothing(tmp_path):
     for arguments, message in [([], "has actions already"), (["--goal", path], "cannot be read as a picture")]:
         result = cli("data", "label", path.parent, "--out", tmp_path / "out", *arguments)
         assert result.returncode == 2 and message in result.stderr and not (tmp_path / "out").exists()
+
+
+def test_a_labelled_store_keeps_its_environment_and_earlier_marks(tiny, tmp_path):
+    Image.new("RGB", (32, 32)).save(tmp_path / "goal.png")
+    goal = ["--goal", tmp_path / "goal.png", f"features.encoder_name={tiny['stage_1.params.encoder_name']}"]
+    cli("data", "record", "toys:Dot-v0", "env.steps=6", "--out", tmp_path / "played", check=True)
+    cli("data", "label", tmp_path / "played", *goal, "--out", tmp_path / "rewarded", check=True)
+    assert EpisodeStore(tmp_path / "rewarded").origin["env"]["id"] == "toys:Dot-v0"
+    cli("data", "label", write_video(tmp_path / "data/a.mp4", range(5)), *BRIEF, "--out", tmp_path / "a", check=True)
+    cli("data", "label", tmp_path / "a", *goal, "--out", tmp_path / "b", check=True)
+    assert EpisodeStore(tmp_path / "b").metadata(0)["model_labelled"] == ["action", "reward"]

@@ -14,7 +14,7 @@ import toys
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from helpers import BRIEF, TINY, assert_same_run, cli, stored_episodes, train_tiny
+from helpers import BRIEF, TINY, assert_same_run, cli, stored_episodes, train_joint, train_tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -31,7 +31,7 @@ def image(*shape):
 
 
 def train_on(path, make, overrides=None):
-    return train_tiny(path, BRIEF | (overrides or {}), "control-imagination", env=make)
+    return train_joint(path, {"env.num_envs": 2} | (overrides or {}), env=make)
 
 
 MIXTURE = spaces.Dict(
@@ -255,7 +255,8 @@ def test_the_guide_runs_as_written(tmp_path, monkeypatch):
     quicker = {"train": [*brief, "--smoke"], "eval": ["planner.samples=32"], "data": ["env.steps=500"]}
     for line in commands:
         arguments = line.split()
-        result = cli(*arguments, *quicker[arguments[0]])
+        offline = "dataset.data_dir" in line
+        result = cli(*arguments, *(each for each in quicker[arguments[0]] if not (offline and "env.steps" in each)))
         assert result.returncode == 0, result.stderr
     train = dreamloom.train
     monkeypatch.setattr(dreamloom, "train", lambda recipe, **options: train(recipe, brief, **options, smoke=True))

@@ -7,7 +7,7 @@ import torch
 from gymnasium.spaces import Box, Dict
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
-from helpers import configured_env
+from helpers import configured_env, stored_episodes, train_joint
 
 from dreamloom import UserError
 from dreamloom.data.recorder import Recorder
@@ -81,6 +81,7 @@ def episodes(path, make, **settings):
         (lambda: ManiSkillVector(ManiSkill(True, "final_observation")), {}),
         (lambda: gym.Wrapper(IsaacLab(True, "final_obs")), {}),
         (lambda: Stated(Counters(True, "final_observation")), {}),
+        (lambda: Vector(Counters(True, "final_observation")), {"autoreset": "same_step"}),
     ],
 )
 def test_episodes_are_stored_whole_and_cross_no_reset(tmp_path, make, settings):
@@ -97,3 +98,20 @@ def test_an_unstated_mode_is_refused_even_if_another_environment_wrote_to_the_sh
     for make in (lambda: Vector(Counters(True)), lambda: Counters(True)):
         with pytest.raises(UserError, match=r"Set env\.autoreset"):
             configured_env(make)
+
+
+def test_a_simulator_that_exists_only_once_at_a_time_trains_and_is_scored(tmp_path):
+    class Single(IsaacLab):
+        is_open = False
+
+        def __init__(self):
+            assert not Single.is_open
+            Single.is_open = True
+            super().__init__(True)
+
+        def close(self):
+            Single.is_open = False
+
+    run = train_joint(tmp_path, {"env.steps": 80, "eval.eval_interval": 20}, env=Single)
+    assert run.evaluate()["returns"] == [6, 15]
+    assert all((np.diff(each["observation/agent.t"][:, 0]) >= 0).all() for each, _ in stored_episodes(tmp_path))

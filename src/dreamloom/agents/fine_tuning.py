@@ -51,7 +51,7 @@ def spec_to_train(config: Config, run: Path, found: Spaces | Spec) -> Spec:
 
 def _loaded_spec(config: Config, run: Path) -> tuple[str, Spec | None]:
     """Return the name and the spec of the weights to start from. A plain state dict and an image run have none."""
-    if state := newest_state(run):
+    if "spec" in (state := newest_state(run) or {}):
         return "The stored run", Spec.from_json(state["spec"])
     specs: dict[str, Spec] = {}
     for section in ("stage_2", "policy", "stage_1"):

@@ -112,7 +112,7 @@ def prepare_episodes(source: Dataset, config: Config, run: Path, progress: Progr
         for ckpt in {getattr(config, section).ckpt for section in MODEL_SECTIONS} - {None, ""}:
             merge_trained(trained, read_trained(Path(ckpt).expanduser()))
         write_text(run / SOURCE, json.dumps({"files": _file_times(config), "content": source.fingerprint}))
-        conversion = Conversion(source.spec, spec) if spec and spec is not source.spec else None
+        conversion = Conversion(source.spec, spec) if spec and spec.to_json() != source.spec.to_json() else None
         copy_split(as_store(source, folder, progress), run, config.dataset.heldout, trained, conversion)
     if (folder / REPORT).exists():
         (folder / REPORT).replace(run / REPORT)

@@ -85,6 +85,7 @@ class AgentRun(StoredRun):
 
     def score(self, policy: Callable[[Any], Any], episodes: int = 16, seed: int = 0) -> dict[str, Any]:
         check_counts(episodes=episodes)
+        policy = policy.for_spaces(self.ctx.spaces) if isinstance(policy, Controller) else policy
         simulator, returns, uncertainties = copy.copy(self.simulator), [], []
 
         def imagine(state: State, action: Tensor) -> tuple[Prediction, State]:

@@ -9,6 +9,7 @@ from typing import Any
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.collector import replaced_keys
 from dreamloom.agents.context import RunContext
+from dreamloom.agents.fine_tuning import spec_to_train
 from dreamloom.agents.models import build_agent, navigation_spec, resolve_models
 from dreamloom.agents.offline import READER_KEYS, Dataset, open_dataset, prepare_episodes, stored_image_size
 from dreamloom.agents.run import AgentRun
@@ -26,6 +27,7 @@ from dreamloom.core.spec import Spec
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.make import check_copies, make_real_env
 from dreamloom.envs.single import FROM_PYTHON, Factory
+from dreamloom.envs.spaces import Spaces
 from dreamloom.nn.pretrained.features import Features
 from dreamloom.report.progress import Progress
 from dreamloom.training.run_folder import RunFolder
@@ -43,19 +45,20 @@ FIXED = (  # on resuming
 def train_agent(
     layers: ConfigLayers, folder: RunFolder, progress: Progress, factory: Factory | None, trust_code: bool
 ) -> AgentRun:
-    layers, spec, source = _open_data(layers, folder, progress, factory, trust_code)
+    layers, found, source = _open_data(layers, folder, progress, factory, trust_code)
     config, metadata = layers.resolve(), source.all_metadata() if source else []
     foreign = [name for name in config.agent.params if not ALGORITHMS.takes(config, name)]
     config.agent.params = {name: value for name, value in config.agent.params.items() if name not in foreign}
     if source and not folder.stored:
         explicit = "image_size" in section_of(layers.asked, "training")
         config.training.image_size = stored_image_size(source, config.training.image_size, explicit)
+    stored_spec = spec_to_train(config, folder.path, found)
     _resolve_conditioning(config, metadata, resumed=folder.stored is not None)
     resolve_models(config)
     freeze(config)
     layers.refuse_unused(config, [*_unused_keys(config, source, folder), *(f"agent.{name}" for name in foreign)])
     folder.check(config, FIXED)
-    spec = navigation_spec(spec, config) if navigates(config) else spec
+    spec = navigation_spec(stored_spec, config) if navigates(config) else stored_spec
     ctx = RunContext(folder.path, config, spec, choose_device(config.training.device), factory)
     if source and config.env.id:
         ctx.make_env(1, 0).close()
@@ -66,7 +69,7 @@ def train_agent(
     with folder.training(config, agent.modules, subject) as loop, ExitStack() as stack:
         env = None
         if loop.dist.is_main and source:
-            prepare_episodes(source, config, folder.path, progress)
+            prepare_episodes(source, config, folder.path, progress, stored_spec)
         elif loop.dist.is_main:
             seed = derive_seed(config.training.global_seed, "training")
             env = stack.enter_context(closing(ctx.make_env(config.env.num_envs, seed)))
@@ -83,20 +86,21 @@ def train_agent(
 
 def _open_data(
     layers: ConfigLayers, folder: RunFolder, progress: Progress, factory: Factory | None, trust_code: bool
-) -> tuple[ConfigLayers, Spec, Dataset | None]:
-    """Return the layers with the defaults for this data, the data's spec, and offline the episodes."""
+) -> tuple[ConfigLayers, Spec | Spaces, Dataset | None]:
+    """Return the layers with the defaults for this data, the spec or the spaces, and offline the episodes."""
     first = layers.peek("agent", "dataset")
     traits = ["model_free"] * (first.agent.target == "model_free" or first.agent.model_free)
     traits += ["offline"] * first.dataset.is_set
     settings, stored = layers.for_data(traits).peek("env", "dataset", "training"), folder.path / "episodes"
     source, origin, rewarded = None, None, True
+    found: Spec | Spaces
     if settings.dataset.is_set:
         if "model_free" in traits:
             raise UserError(
                 "A model-free agent learns in the real environment. Drop dataset.data_dir or agent.model_free."
             )
         source = open_dataset(settings, progress, launched_rank() > 0, folder.path if folder.stored else None)
-        spec = source.spec
+        found = spec = source.spec
         rewarded = any(each.get("rewarded", True) and each.get("actions", True) for each in source.all_metadata())
         stated = only_origin(source.origin) if isinstance(source, EpisodeStore) else {}
         named, recorded = (section_of(each, "env").get("id") for each in (layers.asked, stated))
@@ -112,13 +116,10 @@ def _open_data(
         with closing(make_real_env(settings, 1, 0, choose_device(settings.training.device), factory)) as env:
             if folder.stored is not None and (stored / "store.json").exists():
                 env.spaces.read_as(EpisodeStore(stored).spec)
-            spec = env.spaces.spec
-            if env.num_envs > 1:  # The factory makes a vector environment.
-                layers = dataclasses.replace(
-                    layers, overrides=merge(layers.overrides, {"env": {"num_envs": env.num_envs}})
-                )
+            found, spec = env.spaces, env.spaces.spec
+            layers = dataclasses.replace(layers, overrides=merge(layers.overrides, env.overrides))
     traits = ["with_cameras"] * bool(spec.cameras) + traits + ["without_cameras"] * (not spec.cameras)
-    return layers.for_data(traits + ["with_rewards"] * rewarded, origin), spec, source
+    return layers.for_data(traits + ["with_rewards"] * rewarded, origin), found, source
 
 
 def _resolve_conditioning(config: Config, metadata: list[dict[str, Any]], resumed: bool) -> None:

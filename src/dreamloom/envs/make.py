@@ -51,9 +51,9 @@ def make_real_env(
         if is_batched(first):
             if settings.action_repeat > 1 or settings.pixels:
                 raise UserError("env.action_repeat and env.pixels need a factory of single environments.")
-            env = VectorAdapter(first, getattr(settings, "autoreset", None))
+            env = VectorAdapter(first, settings.autoreset)
         else:
-            if getattr(settings, "autoreset", None):
+            if settings.autoreset:
                 raise UserError("env.autoreset describes a vector environment, and this is a single one. Drop the key.")
             make_copy = partial(make_in_worker, settings, image_size, factory, os.getpid())
             env = _vectorise(wrap(first, settings, image_size), make_copy, num_envs, settings)

@@ -1,0 +1,97 @@
+"""A run that starts from trained weights, or goes on in a changed environment, keeps the meaning of its numbers."""
+
+import json
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import zarr
+from clips import raw_actions, write_video
+from helpers import cli, train_joint
+
+import dreamloom
+from dreamloom.data.store import EpisodeStore
+
+
+def pushing(bound, taken):
+    class Push(gym.Env):
+        observation_space, action_space = gym.spaces.Box(-1, 1, (1,)), gym.spaces.Box(-bound, bound, (1,))
+
+        def reset(self, *, seed=None, options=None):
+            return np.zeros(1, np.float32), {}
+
+        def step(self, action):
+            assert action in self.action_space
+            taken.append(action[0])
+            return np.zeros(1, np.float32), float(action[0]), False, False, {}
+
+    return lambda: gym.wrappers.TimeLimit(Push(), 10)
+
+
+@pytest.mark.parametrize("bound", [0.25, 5.0])
+@pytest.mark.parametrize("resumed", [False, True])
+def test_stored_actions_keep_their_scale_when_the_bounds_change(tmp_path, bound, resumed):
+    train_joint(tmp_path / "first", env=pushing(1.0, []))
+    more = {"env.steps": 80} if resumed else {f"{name}.ckpt": str(tmp_path / "first") for name in ("stage_2", "policy")}
+    run = train_joint(tmp_path / ("first" if resumed else "tuned"), more, env=pushing(bound, []))
+    store = EpisodeStore(run.path / "episodes")
+    for episode in map(store.episode, range(len(store))):  # The reward is the action in the environment's units.
+        np.testing.assert_allclose(episode["action"][:, 0], episode["reward"], atol=1e-6)
+    assert run.make_env().action_space == gym.spaces.Box(-bound, bound, (1,))
+
+
+def test_an_offline_run_is_scored_and_tuned_in_an_environment_with_other_bounds(tmp_path):
+    train_joint(tmp_path / "source", env=pushing(1.0, []))
+    brief = {"agent.world_model_updates": 1, "agent.policy_updates": 1, "eval.episodes": 1}
+    options = {"smoke": True, "progress": False, "env": pushing(5.0, taken := [])}
+    offline = dreamloom.train(
+        "control", brief | {"dataset.data_dir": str(tmp_path / "source")}, tmp_path / "a", **options
+    )
+    agent, random = np.abs(taken[:10]), np.abs(taken[10:20])
+    assert agent.max() <= 1 < random.max() <= 5
+    brief |= {"env.steps": 120, **{f"{name}.ckpt": str(offline.path) for name in ("stage_1", "stage_2", "policy")}}
+    episode = EpisodeStore(
+        dreamloom.train("control-imagination", brief, tmp_path / "b", **options).path / "episodes"
+    ).episode(0)
+    np.testing.assert_allclose(episode["action"][:, 0], episode["reward"], atol=1e-6)
+
+
+def clone(tmp_path, name, scale, **overrides):
+    """Clone a policy that always pushes a point by `scale`, from recordings in which it once pulls."""
+    group, actions = zarr.open_group(tmp_path / f"{name}.zarr", mode="w"), np.full((120, 1), scale)
+    actions[0] = -scale
+    for key, values in {"data/action": actions, "data/state": np.cumsum(actions, 0) - actions}.items():
+        group.create_array(key, data=values)
+    group.create_array("meta/episode_ends", data=np.arange(20, 121, 20))
+    settings = {"dataset.data_dir": str(tmp_path / f"{name}.zarr"), "training.epochs": 1, "agent.policy_updates": 40}
+    settings |= {"agent.world_model_updates": 1, "policy.training.ema_decay": 0.5}
+    return dreamloom.train("clone", settings | overrides, tmp_path / name, smoke=True, progress=False)
+
+
+def test_a_clone_of_wider_recordings_reaches_beyond_the_loaded_scale(tmp_path):
+    first = clone(tmp_path, "first", 1.0)
+    tuned = clone(tmp_path, "tuned", 2.0, **{f"stage_{stage}.ckpt": str(first.path) for stage in (1, 2)})
+    assert tuned.ctx.spaces.action.encode(np.array([[0.1], [2.0]]))[:, 0] == pytest.approx([0.1, 2.0])
+    assert EpisodeStore(tuned.path / "episodes").episode(0)["action"][-1] == pytest.approx(2.0)
+    assert tuned.make_policy()({"state": np.float32([30])}) > 1.5
+
+
+@pytest.mark.slow
+def test_columns_are_matched_by_name_in_fine_tuning_and_in_scoring(tmp_path):
+    def train(name, header, row, *overrides):
+        for number in range(3):
+            write_video(tmp_path / name / f"{number}.mp4", range(number, number + 6))
+            (tmp_path / name / f"{number}.csv").write_text(f"{header},reward\n" + f"0.5,0.5,0\n{row},1\n" * 3)
+        brief = ["--smoke", "agent.world_model_updates=1", "agent.policy_updates=1"]
+        return cli("train", "video", *brief, f"dataset.data_dir={tmp_path / name}", *overrides, "--out", run(name))
+
+    def run(name):
+        return tmp_path / "runs" / name
+
+    assert train("xy", "action_x,action_y", "1,20").returncode == 0
+    assert train("yx", "action_y,action_x", "30,2", f"stage_2.ckpt={run('xy')}").returncode == 0
+    np.testing.assert_allclose(raw_actions(EpisodeStore(run("yx") / "episodes"), 0)[1], [2, 30], rtol=1e-5)
+    scores = json.loads(cli("score", run("xy"), run("yx"), "--episodes", 2, "--json", check=True).stdout)
+    assert len(scores["policies"]) == 1
+    refused = train("xz", "action_x,action_z", "1,20", f"stage_2.ckpt={run('xy')}")
+    assert refused.returncode == 2 and "named ['action_x', 'action_z']" in refused.stderr
