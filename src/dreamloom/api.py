@@ -30,8 +30,7 @@ from dreamloom.core.imports import import_extra
 from dreamloom.core.memory import limiting_memory
 from dreamloom.core.seeds import seeded
 from dreamloom.envs.single import FROM_PYTHON, Factory
-from dreamloom.images.pretrained import PretrainedRun
-from dreamloom.images.run import ImageRun
+from dreamloom.images.run import ImageRun, PretrainedRun
 from dreamloom.images.train import train_images
 from dreamloom.language.agent import LanguageAgent
 from dreamloom.language.building import build_agent, build_task

@@ -17,7 +17,7 @@ import tifffile
 import webdataset
 from pictures import numbered, png, square, write
 from PIL import Image
-from test_image_sets import contents, open_set, saved, table, write_shard
+from test_image_sets import contents, divided, open_set, saved, table, write_shard
 
 import dreamloom
 from dreamloom import UserError
@@ -153,10 +153,11 @@ def test_a_table_in_any_order_and_with_any_spelling_of_paths(tmp_path, name, see
 
 def test_an_image_folder_reads_as_datasets_reads_it(tmp_path):
     for split, rows in (("train", invent(1)), ("validation", invent(2))):
-        write_files(tmp_path / "set" / split, [(path, numbered(number)) for number, path, *_ in rows])
+        first = 0 if split == "train" else 100
+        write_files(tmp_path / "set" / split, [(path, numbered(first + number)) for number, path, *_ in rows])
         write_table(tmp_path / "set" / split / "metadata.jsonl", [{"file_name": r[1], "text": r[3]} for r in rows])
     theirs = datasets.load_dataset("imagefolder", data_dir=str(tmp_path / "set"), cache_dir=str(tmp_path / "cache"))
-    for ours, split in zip(open_set(tmp_path / "set").divide(tmp_path), ("train", "validation"), strict=True):
+    for ours, split in zip(divided(tmp_path / "set"), ("train", "validation"), strict=True):
         found = sorted((number, text) for number, _, text in contents(ours))
         assert found == sorted((row["image"].getpixel((0, 0))[0], row["text"]) for row in theirs[split])
 
@@ -196,7 +197,7 @@ def test_a_row_never_lands_on_another_picture_of_the_same_name(tmp_path):
     write_files(tmp_path, [(name, numbered(number)) for number, name in enumerate(names)])
     write(tmp_path / "val.csv", b"file,text\n0.png,held out\n")
     write(tmp_path / "train.csv", b"file,text\n0.png,ambiguous\ncat/1.png,missing\ndog/0.png,own\n")
-    training, heldout = open_set(tmp_path).divide(tmp_path)
+    training, heldout = divided(tmp_path)
     assert [text for *_, text in contents(training) + contents(heldout)] == [None, "own", None, "held out"]
 
 

@@ -15,17 +15,28 @@ from pictures import numbered, write
 from PIL import Image
 
 from dreamloom import UserError
-from dreamloom.config.schema import DatasetConfig
+from dreamloom.config.schema import DatasetConfig, EvalDatasetConfig
 from dreamloom.config.typed import structure
-from dreamloom.datasets.images.decode import decode_picture
-from dreamloom.datasets.images.order import Shuffle
-from dreamloom.datasets.images.sets import ImageSet
+from dreamloom.datasets.images.decode import CorruptError, decode_picture
+from dreamloom.datasets.images.sets import ImageSet, Shuffle
 from dreamloom.datasets.images.source import Problems
+from dreamloom.datasets.images.splits import Datasets
 
 
 def open_set(data_dir=None, **settings):
     config = structure(DatasetConfig, {"data_dir": data_dir and str(data_dir), **settings})
     return ImageSet.open(config, "dataset", Problems())
+
+
+def open_splits(data_dir=None, state=None, parents=(), evaluated=None, **settings):
+    config = structure(DatasetConfig, {"data_dir": data_dir and str(data_dir), **settings})
+    named = {"named": EvalDatasetConfig(data_dir=str(evaluated))} if evaluated else {}
+    return Datasets(config, named, state, parents)
+
+
+def divided(data_dir=None, **settings):
+    splits = open_splits(data_dir, **settings)
+    return splits.training, splits.eval_sets["heldout"][0]
 
 
 def contents(images, picks=None):
@@ -84,6 +95,16 @@ class TestDecoding:
         upright = decode_picture(saved(Image.fromarray(stored), "jpeg", exif=exif))
         assert upright.shape == (32, 16, 3) and upright[:14].min() > 245 and upright[18:].max() < 10
 
+    @pytest.mark.parametrize("format", ["jpeg", "webp", "png"])
+    def test_a_file_with_a_hole_or_without_its_second_half_is_corrupt(self, format):
+        noise = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
+        whole = saved(Image.fromarray(noise).resize((256, 256)), format)
+        start, end = whole[: len(whole) // 2], whole[len(whole) // 2 :]
+        assert decode_picture(whole + bytes(100)).shape == (256, 256, 3)
+        for rest in (bytes(len(end)), end[-2:], bytes(2048) + end[2048:], end[2048:]):
+            with pytest.raises(CorruptError):
+                decode_picture(start + rest, (8, 8))
+
     def test_another_shape_is_cropped_at_the_centre_and_not_squeezed(self):
         stripes = np.repeat(np.array([[0, 200, 0]], np.uint8), 8, 1).repeat(8, 0)
         assert (decode_picture(saved(Image.fromarray(stripes), "png"), (8, 8)) == 200).all()
@@ -110,11 +131,30 @@ class TestFolders:
     def test_splits_are_told_from_a_class_called_train(self, tmp_path):
         for name, value in (("a/train/cat", 1), ("a/validation/cat", 2), ("b/train", 3), ("b/truck", 4)):
             write(tmp_path / name / "0.png", numbered(value))
-        training, heldout = open_set(tmp_path / "a").divide(tmp_path)
+        training, heldout = divided(tmp_path / "a")
         assert (contents(training), contents(heldout)) == ([(1, "cat", None)], [(2, "cat", None)])
         assert contents(open_set(tmp_path / "b")) == [(3, "train", None), (4, "truck", None)]
         with pytest.raises(UserError, match=r"no split 'test'\. It has: train, validation"):
             open_set(tmp_path / "a", split="test")
+
+    @pytest.mark.parametrize(
+        ("training", "heldout", "labels"),
+        [
+            (["images/train", "images/train"], ["images/val"], ()),
+            (["set/train/cat", "set/train/test"], ["set/val/train"], ("cat", "test")),
+            (["cat/train", "dog/train"], ["cat/valid", "dog/valid"], ("cat", "dog")),
+            (["train2017"], ["val2017"], ()),
+            (["seg_train/seg_train/cat", "seg_train/seg_train/dog"], ["seg_val/seg_val/cat"], ("cat", "dog")),
+            (["cat", "test_tube"], ["val/cat"], ("cat", "test_tube")),
+        ],
+    )
+    def test_splits_at_any_depth_are_no_classes(self, tmp_path, training, heldout, labels):
+        for value, folder in enumerate([*training, *heldout]):
+            write(tmp_path / folder / f"{value}.png", numbered(value))
+        found = divided(tmp_path)
+        assert [len(each) for each in found] == [len(training), len(heldout)]
+        assert numbers(found[0]) == list(range(len(training))) and found[0].parts[0].source.labels == labels
+        assert len(open_set(tmp_path, split="all")) == len(training) + len(heldout)
 
     def test_an_unpacked_archive_with_its_own_folder(self, tmp_path):
         for value in range(30):
@@ -125,7 +165,7 @@ class TestFolders:
     def test_held_out_pictures_are_never_drawn(self, tmp_path):
         for value in range(40):
             write(tmp_path / f"{value}.png", numbered(value))
-        training, heldout = open_set(tmp_path).divide(tmp_path)
+        training, heldout = divided(tmp_path)
         drawn = numbers(training, training.following([0], 72))
         assert len(heldout) == 4 and Counter(drawn) == dict.fromkeys(set(range(40)) - set(numbers(heldout)), 2)
 
@@ -149,7 +189,7 @@ class TestShardsAndTables:
         train = table(range(4)).map(lambda row, index: {"label": row["label"] if index else -1}, with_indices=True)
         splits = datasets.DatasetDict(train=train, dev=table([20]), extra=table([30]))
         splits.save_to_disk(tmp_path, num_shards={"train": 2})
-        training, heldout = open_set(tmp_path).divide(tmp_path)
+        training, heldout = divided(tmp_path)
         assert [label for _, label, _ in contents(training)] == [None, "odd", "even", "odd"] and numbers(heldout) == [
             20
         ]
@@ -170,7 +210,7 @@ class TestShardsAndTables:
         if form == "hub":
             monkeypatch.setattr(datasets, "load_dataset", lambda name, subset: datasets.load_from_disk(tmp_path))
             where = {"data_dir": "someone/digits", "type": "hf"}
-        training, heldout = open_set(**where, shuffle_buffer=1).divide(tmp_path)
+        training, heldout = divided(**where, shuffle_buffer=1)
         assert contents(training) == [(value, ["even", "odd"][value % 2], f"né {value}") for value in range(7)]
         assert numbers(heldout) == [20, 21]
 
@@ -213,6 +253,7 @@ class TestDamage:
             ({"data_dir": "nowhere"}, "there is no folder nowhere"),
             ({"data_dir": "packed"}, "gunzip"),
             ({"data_dir": ".", "subsets": ["emtpy"]}, "Did you mean 'empty'?"),
+            ({"data_dir": ".", "split": "val", "splits": ["empty"]}, "are both set"),
             ({"mix": [{"mix": [{"data_dir": "empty"}]}]}, "dataset.mix[0].mix[0].data_dir"),
         ],
     )
@@ -238,6 +279,20 @@ class TestOrder:
         first, second = ([shuffle[start + place] for place in range(100)] for start in (0, 1000))
         assert len({index // 50 for index in first}) == len({index // 50 for index in first[:20]}) == 2
         assert set(first) != set(second)
+
+    @pytest.mark.parametrize("form", ["save_to_disk", "to_parquet"])
+    def test_a_table_sorted_by_class_is_shuffled_over_all_rows(self, tmp_path, form):
+        rows = datasets.Dataset.from_dict({"image": [b""] * 30_000, "label": np.arange(30_000) // 30})
+        getattr(rows, form)(tmp_path / "set.parquet")
+        picks = open_set(tmp_path).following([0], 1024)
+        assert len({index // 30 for _, index in picks}) == pytest.approx(650, abs=30)
+
+    def test_an_epoch_of_a_mix_is_the_weighted_mean_of_its_sets(self, tmp_path):
+        for name, count in (("a", 10), ("b", 30)):
+            write_shard(tmp_path / name / "0.tar", range(count))
+        a, b = ({"data_dir": str(tmp_path / name)} for name in "ab")
+        mixes = ([a], [a, b], [a | {"weight": 3}, b], [a, {"mix": [a, b]}])
+        assert [open_set(mix=mix).epoch_size for mix in mixes] == [10, 20, 15, 25]
 
     def test_a_nested_mix_keeps_its_weights(self, tmp_path):
         for value in range(3):

@@ -13,7 +13,7 @@ from dreamloom import UserError
 from dreamloom.cli.export import export
 from dreamloom.config.layers import flatten
 from dreamloom.config.schema import GuidanceConfig, GuidanceRange, InternalGuidanceRange, RepaConfig
-from dreamloom.images.distillation import StudentObjective
+from dreamloom.images.objectives import StudentObjective
 from dreamloom.models.rae.ddt import DecoupledTransformer
 from dreamloom.models.rae.generator import Condition, ConditionSpec
 from dreamloom.models.rae.student import Student

@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import Crash, learned, metrics
+from helpers import Crash, last_state, learned, metrics
 from pictures import (
     COLOURS,
     main_colours,
@@ -28,7 +28,16 @@ from typer.testing import CliRunner
 import dreamloom
 from dreamloom import UserError
 from dreamloom.cli.main import app
-from dreamloom.config.schema import GuidanceConfig, GuidanceRange, InternalGuidanceRange, RepaConfig
+from dreamloom.config.schema import (
+    ConditioningConfig,
+    Config,
+    GuidanceConfig,
+    GuidanceRange,
+    InternalGuidanceRange,
+    RepaConfig,
+)
+from dreamloom.datasets.images.sets import Sample
+from dreamloom.images.dataset_info import info_without_data
 from dreamloom.models.rae.autoencoder import Tokenizer
 from dreamloom.models.rae.generator import Condition, ConditionSpec, NoisyBatch, guided
 from dreamloom.models.rae.transformer import FlowTransformer
@@ -40,6 +49,7 @@ LEARNING = {
     "training.virtual_epoch_steps": 60,
     "training.scheduler.base_lr": 0.03,
     "training.ema_decay": 0.9,
+    "dataset.heldout": 0.25,
     "gan.loss": {"disc_weight": 0, "perceptual_weight": 0},
     "sampler.num_steps": 4,
     "misc.time_dist_shift_base": 8,
@@ -248,15 +258,44 @@ class TestData:
             return sum(counts)
 
         assert [encoded("first"), encoded("again", {"training.global_seed": 1})] == [30, 0]
-        assert encoded("uncached", {"dataset.cache_gb": 0}) == 27 + 6 * 8
+        assert encoded("uncached", {"dataset.cache_gb": 0}) == 28 + 6 * 8
         torch.testing.assert_close(*(learned(tmp_path / name) for name in ("first", "uncached")), atol=1e-3, rtol=0)
         assert encoded("size", {"training.image_size": 22}) == encoded("layers", {"stage_1.params.layers": [0]}) == 30
         assert encoded("encoder", {"stage_1.params.encoder_name": write_encoder(tmp_path / "weights", seed=1)}) == 30
         write(data / "red" / "0.png", png(square("blue", 0)))
         assert encoded("edited") == 30
         write(data / "red" / "new.png", png(square("red", 0)))
-        with pytest.raises(UserError, match="27 to train on, and there are 28"):
+        with pytest.raises(UserError, match="28 to train on, and there are 29"):
             encoded("first")
+
+    def test_fine_tuning_keeps_each_class_s_row_and_scores_no_image_that_was_trained_on(self, run, tiny, tmp_path):
+        data = shutil.copytree(tiny["dataset.data_dir"], tmp_path / "data")
+        shutil.rmtree(data / "blue")
+        for number in range(8):
+            write(data / "yellow" / f"{number}.png", numbered(number))
+        settings = {"dataset.data_dir": data, "dataset.seed": 1, "dataset.heldout": 0.9, "training.epochs": 1}
+        tuned = train_images(tmp_path / "run", tiny, settings | {"stage_1.ckpt": run.path, "stage_2.ckpt": run.path})
+        before, after = last_state(run.path), last_state(tuned.path)
+        assert after["dataset_info"]["classes"] == ["yellow", "green", "red"]
+        assert len(after["image_ids"]["held"]) >= 8
+        assert not np.isin(after["image_ids"]["held"], before["image_ids"]["trained"]).any()
+        grown = dreamloom.load(run.path, {"dataset.data_dir": write_squares(tmp_path / "grown", 30)}).evaluate()
+        assert grown["datasets"]["heldout"]["psnr_mean_frame"] == pytest.approx(run.evaluate()["psnr_mean_frame"])
+
+    @pytest.mark.parametrize(
+        ("label", "lines", "caption"),
+        [
+            ("1", "ant\n\nbee, honey bee\n", "one bee"),
+            ("1", "1: ant\n2: bee\n", "one ant"),
+            ("n00000002", "n00000001 ant\nn00000002 bee\n", "one bee"),
+            ("sea lion", "ant\n", "one sea lion"),
+        ],
+    )
+    def test_a_class_s_name_stands_in_for_a_missing_text(self, tmp_path, label, lines, caption):
+        write(tmp_path / "names.txt", lines.encode())
+        settings = {"type": "text", "class_names": str(tmp_path / "names.txt"), "prompt_template": "one {class_name}"}
+        info = info_without_data(Config(conditioning=ConditioningConfig(**settings)))
+        assert [info.caption(Sample(None, label, text)) for text in (None, "own")] == [caption, "own"]
 
     def test_a_corrupt_picture_is_counted_or_fatal_with_and_without_a_cache(self, tiny, tmp_path):
         for value in range(9):
@@ -287,7 +326,7 @@ class TestData:
         ({"stage_1.params.encoder_name": "nobody/nothing"}, "'nobody/nothing' cannot be loaded"),
         ({"stage_1.params.encoder_name": "dinov3-vit-l16[norm]"}, "the flag 'norm'"),
         ({"stage_1.params.layers": [2]}, "blocks from 0 to 1"),
-        ({"stage_1.params.resolution": [8]}, "resolution must have 2 entries"),
+        ({"stage_1.params.resolution": [8]}, "resolution has too few entries"),
         ({"stage_1.target": "small"}, "stage_1.target must be rae"),
         ({"stage_2.params.num_heads": [3, 2]}, "does not suit 3 heads"),
         ({"stage_2.params.base_model_depth": None}, "guidance.ig needs an early output"),

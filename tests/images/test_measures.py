@@ -12,7 +12,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from dreamloom import UserError
 from dreamloom.config.schema import ConditioningConfig, Config, FeaturesConfig
-from dreamloom.images.reference import Reference
+from dreamloom.images.benchmark import Reference
 from dreamloom.nn.image_metrics import Moments, frechet_distance, psnr, ssim
 from dreamloom.nn.pretrained.features import INCEPTION, LPIPS_BACKBONES, Features, InceptionEmbedding, Lpips
 from dreamloom.nn.pretrained.vision import IMAGENET, normalise

@@ -8,14 +8,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 import yaml
-from raev2_files import SIZES, write_config
+from pictures import numbered, write
+from raev2_files import SIZES, dinov3_weights, write_config
 
 import dreamloom
 from dreamloom import UserError
 from dreamloom.config.resolve import read_request, resolve
 from dreamloom.config.updates import update_config
-from dreamloom.images.building import build_models
-from dreamloom.images.dataset_info import DatasetInfo
+from dreamloom.datasets.images.sets import ImageSet
+from dreamloom.datasets.images.source import Problems
+from dreamloom.images.dataset_info import DatasetInfo, find_dataset_info
+from dreamloom.images.models import build_models
 
 FILE = {
     "stage_1": {
@@ -97,6 +100,43 @@ def test_keys_move_to_where_the_schema_has_them(tmp_path):
     assert (config.conditioning.type, config.conditioning.arch.num_c_tokens) == ("nwm", 2)
     assert (config.guidance.ig.scale, config.training.scheduler.decay_end_epoch) == (0, 20)
     assert config.training.optimizer.ns_coefficients_preset == "YOU_COEFFICIENTS"
+
+
+def test_keys_that_raev2_does_not_read_change_nothing(tmp_path):
+    rates = {"optimizer": {"lr": 1.0, "adamw_lr": 0.5}, "scheduler": {"type": "linear"}, "grad_accum_steps": 2}
+    mix = [{"target": "blip3o", "type": "hf"}, {"target": "rendertext-256", "split": "x", "subset": "root"}]
+    file = {"stage_1": FILE["stage_1"], "training": rates, "dataset": {"mix": mix}}
+    config = config_of(tmp_path, {"eval.datasets.mscoco.metrics": ["psnr"]}, file)
+    updates, (web, text) = update_config(config, "stage_1"), config.dataset.mix
+    assert (updates.scheduler.base_lr, updates.optimizer.adamw_lr, updates.grad_accum_steps) == (2e-4, None, 1)
+    assert (web.type, web.split, text.split, text.subsets) == (None, "short-caption", "train", ["root"])
+    assert config.eval.datasets["mscoco"].split == "val"
+
+
+def test_the_encoder_and_imagenet_s_names_come_from_raev2_s_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "set/a.png", numbered(1))
+    write(tmp_path / "set/a.cls", b"1")
+    changes = {"dataset": {"mix": None, "target": "imagenet", "data_dir": "set", "condition_type": "text"}}
+    changes |= {"stage_1.params.encoder_name": "dinov3-vit-l16"}
+
+    def examples():
+        config = config_of(tmp_path, changes)
+        images = ImageSet.open(config.dataset, "dataset", Problems())
+        info = find_dataset_info(config, images, None)
+        info.check_labels(images.parts[0])
+        return info.examples
+
+    with pytest.raises(UserError, match=r"Set conditioning\.class_names"):
+        examples()
+    write(tmp_path / "src/data/imagenet_classes.py", b'NAMES = [\n    "ant",  # 0\n    "blue bee",  # 1\n]\n')
+    assert examples() == ["a photo of a blue bee"]
+    (folder := tmp_path / "pretrained_models/encoders/dinov3").mkdir(parents=True)
+    torch.save(dinov3_weights(), folder / "dinov3_vitl16_pretrain_lvd1689m-8aa4cbdd.pth")
+    config = config_of(tmp_path, changes | {"stage_2.params.in_channels": 16, "stage_1.params.layers": [1]})
+    monkeypatch.chdir("/")
+    with torch.device("meta"):
+        assert build_models(config, DatasetInfo((256, 256))).autoencoder.latent_shape == (256, 16)
 
 
 def test_a_decoder_s_other_losses_are_named_unless_they_are_off(tmp_path, caplog):

@@ -14,7 +14,7 @@ from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError
 from dreamloom.data.store import is_store
 from dreamloom.datasets.images.find import NoPictures
-from dreamloom.datasets.images.summary import summarise
+from dreamloom.datasets.images.splits import summarise
 from dreamloom.datasets.images.tables import is_metadata_table
 from dreamloom.datasets.recordings.importer import REPORT, import_episodes, read_report
 from dreamloom.datasets.recordings.recording import LONGEST_SIDE

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dreamloom.config.layers import Layer, changed_keys
-from dreamloom.config.raev2.params import translate_params
+from dreamloom.config.raev2 import translate_params
 from dreamloom.config.schema import (
     FORMAT_VERSION,
     TRAINED_SECTIONS,

@@ -22,7 +22,7 @@ from dreamloom.config.layers import (
     read_layer,
     section_of,
 )
-from dreamloom.config.raev2.translate import is_raev2, translate
+from dreamloom.config.raev2 import is_raev2, translate
 from dreamloom.config.schema import MODEL_SECTIONS, Config
 from dreamloom.config.typed import structure
 from dreamloom.config.updates import set_peak_rates

@@ -209,6 +209,8 @@ class ConditioningConfig(Section):
     cfg_dropout_prob: Decay = 0.1
     text_encoder: TextEncoderConfig = field(default_factory=TextEncoderConfig)
     arch: ConditionTokensConfig = field(default_factory=ConditionTokensConfig)
+    prompt_template: str | None = None
+    class_names: str | None = None
 
 
 @dataclass

@@ -30,6 +30,7 @@ PRETRAINED = ("*.encoder_name", "*.model_name", "*.vae_type", "repa.target_encod
 UNNEEDED = (  # inputs and outputs of training that trained weights do without
     *("*.ckpt", "features.*_weights", "eval.eval_dir", "dataset.shared_tmpdir"),
     *("stage_1.params.pretrained_decoder_path", "stage_1.params.normalization_stat_path"),
+    *("stage_1.params.encoder_dir", "conditioning.class_names", "conditioning.prompt_template"),
 )
 
 

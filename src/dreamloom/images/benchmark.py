@@ -1,17 +1,21 @@
 """The benchmark of an image data set: reconstruction quality, and the Fréchet distance of samples."""
 
+import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from pathlib import Path
+from typing import IO, ClassVar, Literal
 
+import numpy as np
 import torch
+from numpy.lib import format as npy
 from torch import Tensor
 
 from dreamloom.core.distributed import Distributed
-from dreamloom.datasets.images.order import Pick
-from dreamloom.datasets.images.sets import ImageSet, Sample, stack_pictures
-from dreamloom.images.reference import Reference
+from dreamloom.core.errors import UserError
+from dreamloom.datasets.images.sets import ImageSet, Pick, Sample, stack_pictures
+from dreamloom.images.models import ImageModels
 from dreamloom.nn.image_metrics import Moments, frechet_distance, psnr, ssim
 from dreamloom.nn.pretrained.features import Features
 from dreamloom.nn.pretrained.vision import as_floats
@@ -20,15 +24,62 @@ from dreamloom.training.evaluation import Scores
 PAIRED = ("psnr", "ssim", "perceptual")
 
 
-@dataclass
-class ImageModel:
-    """Both functions return uint8 [B, H, W, 3]. `generate` takes samples as conditions, and a noise index for each."""
+class OtherFeatures(UserError):
+    """The file has only statistics, and they are of another feature network."""
 
-    size: tuple[int, int]
-    device: torch.device
-    reconstruct: Callable[[Tensor], Tensor]
-    generate: Callable[[Sequence[Sample], Sequence[int]], Tensor] | None
-    predicts: bool = False  # whether `generate` predicts each sample's own image, which paired metrics then score
+
+class Reference:
+    """A `reference_npz`: its statistics `mu` and `sigma` if they have the features' width, and else its `arr_0`."""
+
+    def __init__(self, path: str, key: str, width: int, limit: int | None = None) -> None:
+        self.limit = limit  # the most images that are read
+        self.path, self.source = Path(path).expanduser(), f"{key} ({path})"
+        self.gaussian: tuple[Tensor, Tensor] | None = None
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                self._inspect(archive, width)
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise UserError(f"{self.source} cannot be read as an .npz file: {error}.") from None
+
+    def pictures(self, batch: int) -> Iterator[Tensor]:
+        """Yield uint8 batches [B, H, W, 3], without loading the whole array."""
+        try:
+            with zipfile.ZipFile(self.path) as archive, archive.open("arr_0.npy") as file:
+                count, *shape = self._picture_shape(file)
+                count = min(count, self.limit or count)
+                for start in range(0, count, batch):
+                    size = min(batch, count - start)
+                    content = bytearray(file.read(size * int(np.prod(shape))))
+                    yield torch.frombuffer(content, dtype=torch.uint8).view(size, *shape)
+        except zipfile.BadZipFile as error:
+            raise UserError(f"{self.source} is damaged: {error}.") from None
+
+    def _inspect(self, archive: zipfile.ZipFile, width: int) -> None:
+        names, found = archive.namelist(), None
+        if {"mu.npy", "sigma.npy"} <= set(names):
+            mean, covariance = (npy.read_array(archive.open(f"{name}.npy")) for name in ("mu", "sigma"))
+            found = mean.size
+            if mean.shape == (width,) and covariance.shape == (width, width):
+                self.gaussian = torch.tensor(mean.astype(float)), torch.tensor(covariance.astype(float))
+                return
+        if "arr_0.npy" in names:
+            self._picture_shape(archive.open("arr_0.npy"))
+        elif found is None:
+            raise UserError(f"{self.source} must hold 'arr_0', or 'mu' and 'sigma'.")
+        else:
+            raise OtherFeatures(
+                f"{self.source} has statistics of {found} features, and the feature network gives {width}. "
+                "Inception's have 2048: for those, set features.inception_weights."
+            )
+
+    def _picture_shape(self, file: IO[bytes]) -> tuple[int, ...]:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, fortran_order, dtype = read_header(file)
+        if len(shape) != 4 or shape[3] != 3 or shape[0] < 2 or dtype != np.uint8 or fortran_order:
+            raise UserError(
+                f"{self.source}: 'arr_0' must be C-ordered uint8 [N, H, W, 3], but is {dtype} {list(shape)}."
+            )
+        return shape
 
 
 @dataclass
@@ -41,10 +92,10 @@ class ImageBenchmark:
 
     images: ImageSet
     training: ImageSet | None
-    model: ImageModel
+    models: ImageModels
+    generates: bool  # whether the generator is scored
     metrics: Sequence[str]
     count: int
-    batch_size: int
     features: Features
     reference: Reference | None
     dist: Distributed
@@ -52,8 +103,8 @@ class ImageBenchmark:
 
     def run(self) -> Scores:
         picks, paired = self.images.spread(self.count), [name for name in PAIRED if name in self.metrics]
-        generate = self.model.generate if "fd" in self.metrics else None
-        predict = self.model.generate if self.model.predicts and paired else None
+        generate = self.generates and "fd" in self.metrics
+        predict = self.generates and self.models.info.condition == "nwm" and paired  # Each sample's own image is drawn.
         count, mean_image = self._mean_image(picks)
         if not count:  # Every image was unreadable, and has been reported.
             return {"samples": 0}
@@ -63,11 +114,11 @@ class ImageBenchmark:
             stored = self._stack(samples)
             targets = outputs = as_floats(stored)
             if "rfd" in self.metrics or (paired and not predict):
-                outputs = as_floats(self.model.reconstruct(stored))
+                outputs = as_floats(self.models.reconstruct(stored))
                 if "rfd" in self.metrics:
                     reconstructed.add(self.features.embedding(outputs))
-            if sampler := generate or predict:
-                sampled = as_floats(sampler(samples, numbers))
+            if generate or predict:
+                sampled = as_floats(self.models.generate(samples, numbers, self.models.config.eval.seed))
                 outputs = sampled if predict else outputs
                 if generate:
                     generated.add(self.features.embedding(sampled))
@@ -99,18 +150,18 @@ class ImageBenchmark:
 
     def _mean_image(self, picks: Sequence[Pick]) -> tuple[int, Tensor]:
         """Return the number of readable images, and their mean."""
-        count, total = 0, torch.zeros(*self.model.size, 3, dtype=torch.int64)
+        count, total = 0, torch.zeros(*self.models.info.size, 3, dtype=torch.int64)
         for samples, _ in self._batches(self.images, picks):
             count, total = count + len(samples), total + self._stack(samples).sum(0).cpu()
         count = sum(self.dist.gather(count))
-        return count, as_floats(self.dist.total(total)[None].to(self.model.device) / count)
+        return count, as_floats(self.dist.total(total)[None].to(self.models.device) / count)
 
     def _target(self, real: Moments) -> tuple[Tensor, Tensor]:
         if self.reference is None:
             return self._all_reduce(real).gaussian()
         if self.reference.gaussian is None:  # Computed once, and reused in later evaluations.
-            batches = enumerate(self.reference.pictures(self.batch_size))
-            own = (batch.to(self.model.device) for index, batch in batches if index % self.dist.size == self.dist.rank)
+            batches = enumerate(self.reference.pictures(self.models.config.eval.batch_size))
+            own = (batch.to(self.models.device) for index, batch in batches if index % self.dist.size == self.dist.rank)
             self.reference.gaussian = self._all_reduce(self._moments(own)).gaussian()
         return self.reference.gaussian
 
@@ -125,11 +176,12 @@ class ImageBenchmark:
         return moments
 
     def _batches(self, images: ImageSet, picks: Sequence[Pick]) -> Iterator[tuple[list[Sample], list[int]]]:
-        for start in range(self.dist.rank * self.batch_size, len(picks), self.dist.size * self.batch_size):
-            numbers = range(start, min(start + self.batch_size, len(picks)))
-            loaded = {number: images.read(picks[number], self.model.size, seed=0) for number in numbers}
+        size = self.models.config.eval.batch_size
+        for start in range(self.dist.rank * size, len(picks), self.dist.size * size):
+            numbers = range(start, min(start + size, len(picks)))
+            loaded = {number: images.read(picks[number], self.models.info.size, seed=0) for number in numbers}
             if read := {number: sample for number, sample in loaded.items() if sample}:
                 yield list(read.values()), list(read)
 
     def _stack(self, samples: Sequence[Sample]) -> Tensor:
-        return stack_pictures(samples).to(self.model.device)
+        return stack_pictures(samples).to(self.models.device)

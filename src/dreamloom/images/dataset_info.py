@@ -1,8 +1,10 @@
 """The metadata of an image data set: its image size, condition type, classes and example conditions."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from dreamloom.config.mix import leaves
@@ -10,14 +12,16 @@ from dreamloom.config.schema import Config
 from dreamloom.config.typed import Length, check_fields
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.spec import Field, Spec
+from dreamloom.datasets.files import read_text
 from dreamloom.datasets.folders import natural_order
 from dreamloom.datasets.images.navigation import NavigationSource
-from dreamloom.datasets.images.sets import ImageSet, Sample
+from dreamloom.datasets.images.sets import ImageSet, MixPart, Sample
 from dreamloom.models.rae.autoencoder import as_size
 
 CAMERA = "image"
 EXAMPLES = 10
 MAX_CLASSES = 100_000
+CLASS_ID = re.compile(r"-?\d+|n\d{8}")  # a number, or a WordNet ID as in ImageNet's folders
 
 
 @dataclass
@@ -29,6 +33,8 @@ class DatasetInfo:
     classes: list[str] = dataclasses.field(default_factory=list)
     examples: list[str] = dataclasses.field(default_factory=list)  # the labels or texts of the sample grids
     text_width: int = 0
+    prompt_template: str | None = None  # None in runs that take each label itself as the text
+    class_names: dict[str, str] = dataclasses.field(default_factory=dict)  # by class number or WordNet ID
 
     def __post_init__(self) -> None:
         self.size = (self.size[0], self.size[1])
@@ -52,14 +58,34 @@ class DatasetInfo:
         advice = "" if name.isdecimal() else suggest(name, self.classes)
         raise UserError(f"The label {name} is out of range. The classes are {', '.join(shown)}{numbers}.{advice}")
 
+    def caption(self, sample: Sample) -> str | None:
+        """Return the sample's text, or else its class's name in the template. A class without a name gives None."""
+        if sample.text or not sample.label or self.prompt_template is None:
+            return sample.text or sample.label
+        name = self.class_names.get(sample.label, sample.label)
+        if self.prompt_template != "{class_name}":  # ImageNet lists synonyms, and a sentence takes the first.
+            name = name.split(", ")[0]
+        return None if CLASS_ID.fullmatch(name) else self.prompt_template.replace("{class_name}", name)
 
-def caption_of(sample: Sample) -> str | None:
-    """Return the sample's text, or else its class name."""
-    return sample.text or sample.label
+    def check_labels(self, part: MixPart) -> None:
+        """Refuse a set whose labels the generator cannot take: unknown classes, or numbers in place of texts."""
+        for label in part.source.labels:
+            if self.condition == "label":
+                self.class_number(label)
+            elif self.condition == "text" and not part.source.has_text and not self.caption(Sample(None, label, None)):
+                raise UserError(
+                    f"The condition is a text, and {part.config.data_dir} has only classes without names, such as "
+                    f"{label}. Set conditioning.class_names to a file with one name a line, or conditioning.type=label."
+                )
 
 
-def find_dataset_info(config: Config, images: ImageSet, known: dict[str, Any] | None) -> DatasetInfo:
-    """Derive the metadata from the data set. A resumed run passes its checkpoint's as `known`, which is kept."""
+def find_dataset_info(
+    config: Config, images: ImageSet, known: dict[str, Any] | None, earlier_classes: Sequence[str] = ()
+) -> DatasetInfo:
+    """Derive the metadata from the data set. A resumed run passes its checkpoint's as `known`, which is kept.
+
+    `earlier_classes` are those of `stage_2.ckpt`, which keep their rows in the label table.
+    """
     if known:
         return DatasetInfo(**known)
     height, width = _resolution(config) or images.usual_size(config.training.image_size)
@@ -82,14 +108,17 @@ def find_dataset_info(config: Config, images: ImageSet, known: dict[str, Any] | 
         raise UserError(f"The condition is a {kind}, and the data set has none ({wanted}). Set conditioning.type=none.")
     if kind == "label":
         numbered, limit = all(source.numbered for source in sources if source.labels), config.misc.num_classes
-        classes = _classes(labels, numbered, limit)
+        classes = _keep_rows(_classes(labels, numbered, limit), earlier_classes, limit)
         in_range = all(label.isdecimal() and int(label) < min(limit or MAX_CLASSES, MAX_CLASSES) for label in labels)
-        if in_range and config.stage_2.target == "ddt":  # In RAEv2's weights, a label's number is its row.
+        if (
+            in_range and config.stage_2.target == "ddt" and not earlier_classes
+        ):  # In RAEv2's weights, a label's number is its row.
             classes = _numbers(limit if limit and config.stage_2.ckpt else max(map(int, labels)) + 1)
         return DatasetInfo((height, width), kind, classes, _evenly_spaced(sorted(labels, key=natural_order)))
     samples = (images.read(pick, None, False) for pick in images.spread(10 * EXAMPLES if kind == "text" else 0))
-    texts = filter(None, (caption_of(sample) for sample in samples if sample))
-    return DatasetInfo((height, width), kind, examples=_evenly_spaced(list(dict.fromkeys(texts))))
+    info = DatasetInfo((height, width), kind, **_prompts(config))
+    texts = filter(None, (info.caption(sample) for sample in samples if sample))
+    return dataclasses.replace(info, examples=_evenly_spaced(list(dict.fromkeys(texts))))
 
 
 def info_without_data(config: Config) -> DatasetInfo:
@@ -99,7 +128,36 @@ def info_without_data(config: Config) -> DatasetInfo:
     if kind is None or (kind == "label" and not config.misc.num_classes):
         raise UserError("Without training, a config must state conditioning.type, and for labels misc.num_classes.")
     classes = _numbers(min(config.misc.num_classes or 0, MAX_CLASSES)) if kind == "label" else []
-    return DatasetInfo((height, width), kind, classes, _evenly_spaced(classes))
+    return DatasetInfo((height, width), kind, classes, _evenly_spaced(classes), **_prompts(config))
+
+
+def _prompts(config: Config) -> dict[str, Any]:
+    """Return the template and the class names: lines such as `tench` or `n01440764 tench`, or a Python list's items."""
+    names, template = {}, config.conditioning.prompt_template or "{class_name}"
+    if "{class_name}" not in template:
+        raise UserError(f"conditioning.prompt_template must contain {{class_name}}, but is '{template}'.")
+    if path := config.conditioning.class_names:
+        text = read_text(Path(path).expanduser())
+        lines = re.findall(r'^ +"(.*)",', text, re.MULTILINE) if path.endswith(".py") else text.split("\n")
+        for number, line in enumerate(filter(None, map(str.strip, lines))):
+            stated = re.fullmatch(r"(\d+|n\d{8})[\s,;:]+(.+)", line)
+            if stated:
+                names[stated[1]] = stated[2]
+            if not (stated and stated[1].isdecimal()):
+                names[str(number)] = stated[2] if stated else line
+    return {"prompt_template": template, "class_names": names}
+
+
+def _keep_rows(classes: list[str], earlier: Sequence[str], limit: int | None) -> list[str]:
+    """Order the classes as `earlier` does. New ones take the free rows up to `limit`, then those of absent classes."""
+    rows, present = list(earlier), set(classes)
+    absent = [row for row, name in enumerate(rows) if name not in present]
+    for name in sorted(present - set(earlier), key=classes.index) if earlier else classes:
+        if absent and len(rows) >= (limit or 0):
+            rows[absent.pop(0)] = name
+        else:
+            rows.append(name)
+    return rows
 
 
 def _resolution(config: Config) -> Sequence[int] | None:

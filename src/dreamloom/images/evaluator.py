@@ -1,26 +1,21 @@
 """Evaluating an image run, and drawing its reconstructions and samples."""
 
-import dataclasses
 import logging
 import math
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from dreamloom.config.schema import Config, EvalDatasetConfig
+from dreamloom.config.schema import EvalDatasetConfig
 from dreamloom.core.devices import device_memory
 from dreamloom.core.distributed import Distributed
 from dreamloom.core.errors import UserError
 from dreamloom.core.memory import require_memory
-from dreamloom.datasets.images.find import cache_folder
 from dreamloom.datasets.images.navigation import NavigationSource
-from dreamloom.datasets.images.sets import ImageSet, Sample, stack_pictures
-from dreamloom.datasets.images.source import Problems
-from dreamloom.images.benchmark import ImageBenchmark, ImageModel
+from dreamloom.datasets.images.sets import Sample, stack_pictures
+from dreamloom.datasets.images.splits import Datasets
+from dreamloom.images.benchmark import ImageBenchmark, OtherFeatures, Reference
 from dreamloom.images.models import ImageModels
-from dreamloom.images.reference import OtherFeatures, Reference
 from dreamloom.nn.pretrained.features import Features
 from dreamloom.report.pictures import write_grid
 from dreamloom.report.scores import add_rows
@@ -34,33 +29,19 @@ ALL_METRICS = ("psnr", "ssim", "perceptual", "rfd", "fd")
 COLUMNS = 8
 
 
-class Datasets:
-    """A run's training set and its named evaluation sets."""
-
-    def __init__(self, config: Config) -> None:
-        self.problems, cache, dataset = Problems(), cache_folder(config.dataset), config.dataset
-        self.eval_sets: dict[str, tuple[ImageSet, EvalDatasetConfig]] = {}
-        for name, settings in config.eval.datasets.items():
-            inherited = dataclasses.replace(settings, strict=settings.strict or dataset.strict)
-            self.eval_sets[name] = ImageSet.open(inherited, f"eval.datasets.{name}", self.problems, cache), settings
-        self.training: ImageSet | None = None
-        on_hub = dataset.type == "hf" and not str(dataset.data_dir).startswith(("/", ".", "~"))
-        available = dataset.data_dir and (on_hub or Path(dataset.data_dir).expanduser().exists())
-        if not self.eval_sets or dataset.mix or available:
-            self.training = ImageSet.open(dataset, "dataset", self.problems, cache)
-        if self.training and not self.eval_sets:
-            self.training, heldout = self.training.divide(cache)
-            self.eval_sets = {"heldout" if heldout else "training": (heldout or self.training, EvalDatasetConfig())}
-
-
 class ImageEvaluator:
-    def __init__(self, path: Path, models: ImageModels, datasets: Datasets, features: Features) -> None:
-        self.path, self.config, self.datasets, self.features = path, models.config, datasets, features
+    """Scores a run's evaluation sets, and draws its grids of images. The constructor checks every set first."""
+
+    def __init__(self, path: Path, models: ImageModels, datasets: Datasets) -> None:
+        self.path, self.config, self.datasets = path, models.config, datasets
+        self.features = features = Features(models.config, models.autoencoder.encoder)
         if self.config.eval.kind == "dynamic":
             raise UserError(f"The recipe '{self.config.recipe}' has only static benchmarks. Use eval.kind=static.")
         opened = [datasets.training, *(images for images, _ in datasets.eval_sets.values())]
-        for part in (part for images in opened if images and models.info.classes for part in images.parts):
-            part.source.keep_classes(models.info.classes)
+        for part in (part for images in opened if images for part in images.parts):
+            if models.info.classes:
+                part.source.keep_classes(models.info.classes)
+            models.info.check_labels(part)
         self._references: dict[str, Reference | None] = {}
         embedding = features.embedding
         reported = {"lpips": features.perceptual.name, "fid": embedding.name, "rfid": f"r{embedding.name}"}
@@ -79,9 +60,6 @@ class ImageEvaluator:
                     logger.warning("%s asks for %s without its standard weights, and gets %s.", key, metric, actual)
                 if ALIASES.get(metric, metric) == "fd" and models.generator is None:
                     raise UserError(f"{key}.metrics: {metric} scores a generator, and there is none. Use r{metric}.")
-            if models.info.condition == "label":
-                for label in (label for part in images.parts for label in part.source.labels):
-                    models.info.class_number(label)
 
     def _open_reference(self, settings: EvalDatasetConfig, key: str) -> Reference | None:
         """Open a `reference_npz`. Where a stand-in replaces `fid`, a file of Inception's statistics is passed over."""
@@ -98,29 +76,17 @@ class ImageEvaluator:
 
     def evaluate(self, models: ImageModels, dist: Distributed, generates: bool = True) -> dict[str, Scores]:
         """Return the scores of each evaluation set."""
-        settings, scores = self.config.eval, {}
-
-        def generate(samples: Sequence[Sample], numbers: Sequence[int]) -> torch.Tensor:
-            return models.generate(samples, numbers, settings.seed)
-
-        generates = generates and models.generator is not None
-        model = ImageModel(
-            models.info.size,
-            models.device,
-            models.reconstruct,
-            generate if generates else None,
-            models.info.condition == "nwm",
-        )
+        settings, training, scores = self.config.eval, self.datasets.training, {}
         for name, (images, options) in self.datasets.eval_sets.items():
             benchmark = ImageBenchmark(
                 images,
-                None if images is self.datasets.training else self.datasets.training,
-                model,
+                None if images is training else training,
+                models,
+                generates and models.generator is not None,
                 [ALIASES.get(metric, metric) for metric in options.metrics or ALL_METRICS],
                 options.num_samples or settings.num_samples,
-                settings.batch_size,
                 self.features,
-                self._references.get(name),
+                self._references[name],
                 dist,
             )
             scores[name] = evaluate([benchmark], "static", settings.seed)

@@ -1,5 +1,7 @@
-"""A trained run of the recipe `rae` or `generate`."""
+"""A trained run of the recipe `rae` or `generate`, and a config with pretrained weights opened as one."""
 
+import dataclasses
+import functools
 import json
 import logging
 import math
@@ -18,14 +20,14 @@ from dreamloom.core.files import write_text
 from dreamloom.core.memory import require_memory
 from dreamloom.core.seeds import seeded
 from dreamloom.datasets.images.sets import Sample
-from dreamloom.images.building import build_models
-from dreamloom.images.dataset_info import DatasetInfo
-from dreamloom.images.evaluator import Datasets, ImageEvaluator
-from dreamloom.images.models import ImageModels
-from dreamloom.nn.pretrained.features import Features
+from dreamloom.datasets.images.splits import Datasets
+from dreamloom.images.dataset_info import DatasetInfo, info_without_data
+from dreamloom.images.evaluator import ImageEvaluator
+from dreamloom.images.models import ImageModels, build_models, has_stage_1_weights, resolve_models
 from dreamloom.report.charts import loss_charts, read_metrics
 from dreamloom.report.pictures import check_destination, write_pictures
 from dreamloom.report.plots import draw_charts
+from dreamloom.training.building import load_initial_weights
 from dreamloom.training.run import StoredRun
 
 logger = logging.getLogger(__name__)
@@ -34,7 +36,7 @@ logger = logging.getLogger(__name__)
 class ImageRun(StoredRun):
     SETTABLE = (
         *StoredRun.SETTABLE,
-        "distill.steps",
+        *("distill.steps", "stage_1.params.encoder_dir"),
         *("guidance.*", "dataset.*", "features.*", "conditioning.text_encoder.model_name", "stage_1.params.vae_type"),
     )
 
@@ -42,7 +44,8 @@ class ImageRun(StoredRun):
         super().__init__(path, config)
         state, self._evaluator = self.read_checkpoint(), evaluator
         self._progress = {"step": state["step"], "train_seconds": state["seconds"]}
-        self._skipped, self._listing = dict(state["skipped"]["reasons"]), state["dataset_digests"]
+        self._skipped = dict(state["skipped"]["reasons"])
+        self._split = state["dataset_digests"] and {key: state.get(key) for key in ("dataset_digests", "image_ids")}
         self._generator_trained = bool(config.stage_2.ckpt or state.get("generator", {}).get("updates"))
         kinds = {"ema": "ema", "raw": "model"} if config.eval.eval_model else {"ema": "ema"}
         self._models = {name: self._load_models(state, weights) for name, weights in kinds.items()}
@@ -123,11 +126,8 @@ class ImageRun(StoredRun):
         data = self.config.dataset.data_dir
         if self.is_export and not (self.config.eval.datasets or (data and Path(data).expanduser().exists())):
             raise UserError(f"{self.path} is an export, which has no pictures to score. Set dataset.data_dir.")
-        datasets, models = Datasets(self.config), self._models["ema"]
-        held_out_of = None if self.config.eval.datasets else datasets.training
-        if held_out_of and self._listing not in (None, held_out_of.listing):
-            logger.warning("The data set is not the one that this run trained on, so other pictures are held out.")
-        return ImageEvaluator(self.path, models, datasets, Features(self.config, models.autoencoder.encoder))
+        datasets = Datasets(self.config.dataset, self.config.eval.datasets, self._split)
+        return ImageEvaluator(self.path, self._models["ema"], datasets)
 
     def _load_models(self, state: dict[str, Any], weights: str) -> ImageModels:
         with seeded(0):  # Keep weight initialisation from advancing the caller's random state.
@@ -143,3 +143,42 @@ class ImageRun(StoredRun):
                 *(self.path, steps, self.config.sampler.num_steps),
             )
         return models
+
+
+class PretrainedRun(ImageRun):
+    """Takes the weights from the files that its config names. Sampling from labels or texts needs no data set."""
+
+    def __init__(self, path: Path, config: Config) -> None:
+        missing = [] if has_stage_1_weights(config) else ["stage_1.params.pretrained_decoder_path"]
+        missing += ["stage_2.ckpt"] if config.recipe != "rae" and not config.stage_2.ckpt else []
+        if missing:
+            raise UserError(
+                f"{path} is a config without weights to run. Set {' and '.join(missing)}, or train it and give the "
+                "folder that 'dreamloom train' wrote."
+            )
+        config.eval.eval_model = False  # The files hold one set of weights.
+        self._info = info_without_data(config)
+        resolve_models(config, self._info)
+        super().__init__(path, config)
+
+    def read_checkpoint(self) -> dict[str, Any]:
+        models = self._pretrained
+        weights = {name: {"ema": module.state_dict(), "updates": 0} for name, module in models.named().items()}
+        empty = {"step": 0, "seconds": 0.0, "skipped": {"reasons": []}, "dataset_digests": None}
+        return weights | empty | {"dataset_info": dataclasses.asdict(models.info)}
+
+    @functools.cached_property
+    def _pretrained(self) -> ImageModels:
+        with seeded(0):
+            models = build_models(self.config, self._info)
+        load_initial_weights(self.config, models.named(), load_encoder=False)
+        if not models.autoencoder.calibrated:
+            raise UserError(
+                f"{self.path} has no statistics of the latents. Set stage_1.params.normalization_stat_path."
+            )
+        for module in models.named().values():
+            module.to(choose_device(self.config.training.device)).eval().requires_grad_(False)
+        return models
+
+    def _load_models(self, state: dict[str, Any], weights: str) -> ImageModels:
+        return self._pretrained

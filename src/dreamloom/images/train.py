@@ -3,6 +3,7 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from dreamloom.config.resolve import ConfigLayers
@@ -13,16 +14,16 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.memory import require_memory
 from dreamloom.core.seeds import set_seed
 from dreamloom.datasets.images.sets import ImageSet
-from dreamloom.images.building import build_models, build_repa_target, has_stage_1_weights, resolve_models
+from dreamloom.datasets.images.splits import Datasets
 from dreamloom.images.dataset_info import find_dataset_info
-from dreamloom.images.evaluator import Datasets, ImageEvaluator
-from dreamloom.images.models import ImageModels
+from dreamloom.images.evaluator import ImageEvaluator
+from dreamloom.images.models import ImageModels, build_models, build_repa_target, has_stage_1_weights, resolve_models
 from dreamloom.images.run import ImageRun
 from dreamloom.images.trainer import ImageTrainer, trains_decoder
 from dreamloom.models.rae.losses import Discriminator
-from dreamloom.nn.pretrained.features import Features
 from dreamloom.report.progress import Progress
 from dreamloom.training.building import pin_networks, pinned
+from dreamloom.training.checkpoints import is_checkpoint, newest_state
 from dreamloom.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -58,9 +59,11 @@ def train_images(layers: ConfigLayers, folder: RunFolder, progress: Progress) ->
     config, state = layers.resolve(), folder.state
     set_seed(config.training.global_seed)
     _pin_paths(config)
-    datasets = Datasets(config)
+    parents = {} if state else _parent_states(config)
+    datasets = Datasets(config.dataset, config.eval.datasets, state, list(parents.values()))
     images = _training_set(config, datasets)
-    info = find_dataset_info(config, images, (state or {}).get("dataset_info"))
+    classes = parents["stage_2"]["dataset_info"]["classes"] if "stage_2" in parents else ()
+    info = find_dataset_info(config, images, (state or {}).get("dataset_info"), classes)
     if layers.asked.get("training", {}).get("image_size") and config.training.image_size != max(info.size):
         logger.warning("stage_1.params.resolution is %s, and replaces training.image_size.", list(info.size))
     resolve_models(config, info)
@@ -73,11 +76,11 @@ def train_images(layers: ConfigLayers, folder: RunFolder, progress: Progress) ->
     for name in models.named():
         micro_batch_size(update_config(config, SECTIONS[name]), launched_processes())
     _check_sizes(config, models)
-    features, repa_target = Features(config, models.autoencoder.encoder), build_repa_target(config)
-    _ = features.encoder.fingerprint, repa_target and repa_target.encoder.fingerprint  # Load now, to fail early.
-    evaluator, discriminator = ImageEvaluator(folder.path, models, datasets, features), None
+    evaluator, discriminator = ImageEvaluator(folder.path, models, datasets), None
+    repa_target = build_repa_target(config)
+    _ = evaluator.features.encoder.model, repa_target and repa_target.encoder.model  # Load now, to fail early.
     if trains_decoder(models) and config.gan.loss.disc_weight:
-        discriminator = Discriminator(features.encoder, config.features.blocks, config.gan)
+        discriminator = Discriminator(evaluator.features.encoder, config.features.blocks, config.gan)
     if state:
         _check_resume(folder, state, images, discriminator)
     words = {"label": f" in {len(info.classes)} classes", "text": " with captions", "nwm": " after a move"}
@@ -95,6 +98,17 @@ def train_images(layers: ConfigLayers, folder: RunFolder, progress: Progress) ->
             trainer.restore(state)
         trainer.run()
     return ImageRun(folder.path, config, evaluator)
+
+
+def _parent_states(config: Config) -> dict[str, dict[str, Any]]:
+    """Return, by section, what each image run that a `ckpt` names has recorded of its data."""
+    states = {}
+    for section in ("stage_1", "stage_2"):
+        path = Path(ckpt).expanduser() if (ckpt := getattr(config, section).ckpt) else None
+        state = (path and (path.is_dir() or is_checkpoint(path)) and newest_state(path)) or {}
+        if state.get("dataset_digests"):
+            states[section] = {key: state.get(key) for key in ("dataset_info", "dataset_digests", "image_ids")}
+    return states
 
 
 def _check_resume(

@@ -11,13 +11,10 @@ from torch import Tensor
 
 from dreamloom.datasets.images.find import cache_folder
 from dreamloom.datasets.images.sets import ImageSet
-from dreamloom.images.building import has_stage_1_weights
-from dreamloom.images.distillation import StudentObjective
 from dreamloom.images.evaluator import ImageEvaluator
-from dreamloom.images.models import ImageModels
-from dreamloom.images.objectives import DecoderObjective, GeneratorObjective
-from dreamloom.images.stream import Stream
-from dreamloom.images.tokens import BATCH, Tokens
+from dreamloom.images.models import ImageModels, has_stage_1_weights
+from dreamloom.images.objectives import DecoderObjective, GeneratorObjective, StudentObjective
+from dreamloom.images.stream import BATCH, Stream, Tokens
 from dreamloom.models.rae.autoencoder import Tokenizer
 from dreamloom.models.rae.losses import Discriminator
 from dreamloom.models.rae.vae import VaeView
@@ -66,7 +63,8 @@ class ImageTrainer:
         for name, stream in streams.items():
             loop.track(f"{name}_stream", stream)
         loop.track("skipped", self)
-        self._metadata = {"dataset_info": dataclasses.asdict(models.info), "dataset_digests": images.listing}
+        split = {"dataset_digests": images.listing, "image_ids": evaluator.datasets.ids}
+        self._metadata = split | {"dataset_info": dataclasses.asdict(models.info)}
 
     @property
     def step(self) -> int:

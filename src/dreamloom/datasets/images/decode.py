@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import av
 import numpy as np
 from PIL import Image, ImageOps
 
@@ -34,6 +35,7 @@ def decode_picture(content: bytes, size: Sequence[int] | None = None, longest: i
         with _open(content) as opened:
             if longest and max(opened.size) > longest:
                 raise CorruptError(f"it is {opened.width}×{opened.height}, and no side may pass {longest}")
+            _check_compressed_data(content, opened.format)
             if size:
                 opened.draft(None, (2 * max(size), 2 * max(size)))  # A JPEG decodes faster at a fraction of its size.
             picture = _as_rgb(ImageOps.exif_transpose(opened), getattr(opened, "tag_v2", {}))
@@ -78,6 +80,20 @@ def _open(content: bytes) -> Image.Image:
         raise CorruptError(reason) from None
 
 
+def _check_compressed_data(content: bytes, format: str | None) -> None:
+    """Refuse a file with a part missing or zeroed, which libjpeg and libwebp would fill with grey or noise."""
+    if format in ("JPEG", "MPO"):
+        decoder = av.CodecContext.create("mjpeg", "r")
+        decoder.options, decoder.thread_count = {"err_detect": "explode", "lowres": "3"}, 1
+        try:
+            decoder.decode(av.Packet(content))
+        except av.FFmpegError as error:  # Other errors mean a variant that only Pillow reads.
+            if isinstance(error, av.InvalidDataError):
+                raise CorruptError("its JPEG data is cut or damaged") from None
+    elif format == "WEBP" and content[12:16] == b"VP8 " and bytes(512) in content:
+        raise CorruptError("a part of its WebP data is zeros")
+
+
 def _open_wide_tiff(content: bytes) -> Image.Image:
     """Read the sample types that Pillow lacks, such as float RGB and float64."""
     with import_extra("tifffile", "images", "A TIFF of this kind").TiffFile(io.BytesIO(content)) as file:
@@ -99,11 +115,12 @@ def _levels_of(values: np.ndarray) -> np.ndarray:
     """Return uint8 levels for samples whose type has no fixed white, such as floats.
 
     Values in [0, 1] and whole numbers in [0, 255] keep their brightness. Others are stretched from their minimum to
-    their maximum, as scientific viewers do. NaN is black.
+    their maximum, as scientific viewers do. NaN, which marks pixels without data, is black.
     """
     values = values.astype(np.float64)
-    finite = values[np.isfinite(values)]
-    low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
+    if not (finite := values[np.isfinite(values)]).size:
+        raise CorruptError("it has no finite value")
+    low, high = finite.min(), finite.max()
     if low >= -0.05 and high <= 1.05:  # Resampling overshoots a little.
         low, high = 0, 1
     elif low == high or (low >= 0 and high <= 255 and (finite == finite.round()).all()):

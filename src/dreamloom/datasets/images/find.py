@@ -1,6 +1,8 @@
 """Finding the files of a `dataset` config section, and detecting their format."""
 
+import logging
 import os
+import posixpath
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +11,7 @@ from dreamloom.config.schema import DatasetConfig
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.imports import import_extra
 from dreamloom.datasets.account import Inventory
-from dreamloom.datasets.folders import SPLITS, natural_order, split_in, walk
+from dreamloom.datasets.folders import SPLITS, folder_splits, natural_order, split_in, walk
 from dreamloom.datasets.images.decode import SUFFIXES
 from dreamloom.datasets.images.folder import FolderSource
 from dreamloom.datasets.images.metadata import passed_over
@@ -18,6 +20,9 @@ from dreamloom.datasets.images.shards import ShardSource
 from dreamloom.datasets.images.source import OTHER_SPLITS, Source
 from dreamloom.datasets.images.tables import TableSource, is_metadata_table, without_by_products
 
+logger = logging.getLogger(__name__)
+
+ALL_SPLITS = "all"
 TABLES = (".arrow", ".parquet")
 TYPE_SUFFIXES = {"hf": TABLES, "wds": (".tar",), "folder": SUFFIXES}
 _BOOKKEEPING = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-.*\.arrow")
@@ -41,6 +46,8 @@ def open_source(config: DatasetConfig, key: str, cache: Path) -> Source:
     if not config.data_dir:
         raise UserError(f"{key}.data_dir is not set. Give a folder of pictures, such as {key}.data_dir=photos.")
     root = Path(config.data_dir).expanduser()
+    if config.splits and config.split != "train":
+        raise UserError(f"{key}.split and {key}.splits are both set. Keep one of them.")
     if not root.exists():
         return _from_hub(config, key)
     single_file = root.is_file()
@@ -70,8 +77,11 @@ def open_source(config: DatasetConfig, key: str, cache: Path) -> Source:
     if kind == "hf" and not single_file:
         files = without_by_products(root, files)
     of_any_split = {*files, *(set(_with_suffix(all_names, TYPE_SUFFIXES[kind])) - set(names))}
-    if not bases and not single_file:
-        files, bases = _choose_split(root, files, config.split, kind, key)
+    if config.params.image_column and kind == "wds":
+        raise UserError(f"{key}.params.image_column is set, and tar shards have no columns. Remove the key.")
+    if config.split != "train" or not (bases or single_file):
+        files, chosen_bases = _choose_split(root, files, config.split, kind, key)
+        bases = chosen_bases or bases
     if config.target == config.condition_type == "nwm":
         if kind != "hf":
             raise UserError(f"{key}.data_dir: RAEv2's navigation data is Arrow or Parquet, and {root} has neither.")
@@ -114,28 +124,41 @@ def _subfolder(root: Path, name: str, key: str) -> str:
 
 
 def _choose_split(root: Path, files: list[str], split: str, kind: str, key: str) -> tuple[list[str], list[str]]:
-    """Return the split's files and, for picture folders, its class folders' parents. The default split is `train`."""
-    wanted = SPLITS.get(split.lower(), split)
-    tops = {name.partition("/")[0] for name in files if "/" in name}
+    """Return the split's files and, for image folders, its class folders' parents. The default split is `train`."""
+    wanted, bases = SPLITS.get(split.lower(), split), []
+    if wanted == ALL_SPLITS:
+        return files, bases
     if kind == "folder":
-        # `train` can also be a class, beside `truck`. As a split it has only other splits beside it, or has subfolders.
-        named = {top for top in tops if top.lower() in SPLITS}
-        divided = bool(named) and (
-            named == tops or any(name.count("/") > 1 and name.partition("/")[0] in named for name in files)
-        )
-        candidates = tops if divided else tops - named
-        bases = [top for top in sorted(candidates) if SPLITS.get(top.lower(), top) == wanted]
-        if not divided and wanted == "train":
-            return files, []
-        chosen, found = [name for name in files if name.partition("/")[0] in bases], named if divided else {"train"}
+        marked = _split_folders(files, wanted)
+        bases, found = [name for name in marked if marked[name] == wanted], set(marked) or {"train"}
+        unmarked = [name for name in files if not name.startswith(tuple(f"{each}/" for each in marked))]
+        chosen = [name for name in files if name.startswith(tuple(f"{base}/" for base in bases))]
+        chosen = chosen or (unmarked if wanted == "train" else [])
+        if marked and unmarked and wanted == "train":
+            message = "%s are read as splits, and %s lies in none. If they are classes, set %s.split=all."
+            logger.warning(message, ", ".join(sorted(marked)[:5]), root / unmarked[0], key)
+        if len(set(map(posixpath.dirname, bases))) > 1:  # The classes lie above the splits, as in `cat/train`.
+            bases = []
     else:
         splits = {name: _split_of(root, name, wanted) for name in files}
-        chosen, found, bases = [name for name in files if splits[name] == wanted], set(splits.values()), []
+        chosen, found = [name for name in files if splits[name] == wanted], set(splits.values())
         # If data_dir holds a single split, train on it whatever its files are named.
         chosen = chosen or (files if len(found) == 1 and wanted == "train" else [])
     if not chosen:
         raise NoSuchSplit(f"{key}.split: {root} has no split '{split}'. It has: {', '.join(sorted(found))}.")
     return chosen, bases
+
+
+def _split_folders(files: list[str], wanted: str) -> dict[str, str]:
+    """Return the split of each outermost folder that is one. Deeper ones, as in `val/train`, are classes."""
+    leaves = set(map(posixpath.dirname, files))
+    folders = {each.as_posix() for leaf in leaves for each in (Path(leaf), *Path(leaf).parents)} - {"."}
+    splits = folder_splits(folders) | ({wanted: wanted} if wanted in folders and wanted not in SPLITS else {})
+    depth = min((name.count("/") for name in folders if splits[name]), default=0)
+    marked = {name: split for name, split in splits.items() if split and name.count("/") == depth}
+    # `train` can also be a class, beside `truck`. As the only split it is at the top, and alone or with subfolders.
+    is_class = depth or (not leaves - {""} <= set(marked) and not any(posixpath.dirname(f) in marked for f in folders))
+    return {} if set(marked.values()) == {"train"} and is_class else marked
 
 
 def _split_of(root: Path, name: str, wanted: str) -> str:

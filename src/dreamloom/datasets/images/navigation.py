@@ -7,7 +7,7 @@ import numpy as np
 from dreamloom.config.schema import DatasetParams
 from dreamloom.data.navigation import POSE_COLUMNS, displacement
 from dreamloom.datasets.files import Unreadable, as_rows, as_unreadable, read_json
-from dreamloom.datasets.images.source import Source
+from dreamloom.datasets.images.source import Source, hash_bytes
 from dreamloom.datasets.images.tables import TableSource
 
 STATISTICS = "recon_action_stats.json"
@@ -22,6 +22,7 @@ class NavigationSource(Source):
     def __init__(self, table: TableSource, params: DatasetParams) -> None:
         super().__init__(table.root, table.names)
         self.table, self.params, self.damaged = table, params, table.damaged
+        self.random_access = table.random_access
         path, names = table.root / table.names[0], ("traj_id", "frame_idx", *POSE_COLUMNS)
         for damaged, reason in table.damaged.items():  # Any trajectory may have had rows in it.
             raise Unreadable(damaged, reason)
@@ -44,6 +45,12 @@ class NavigationSource(Source):
 
     def picture(self, index: int) -> bytes:
         return self.table.picture(int(self._rows[self._frame(index)]))
+
+    def identity(self, index: int) -> int:
+        """Return a hash of the trajectory's first and last frames, since its samples are each other's context."""
+        trajectory = self._locate(index)[0]
+        ends = (self._starts[trajectory], self._frame(int(self.bounds[trajectory + 1]) - 1))
+        return hash_bytes(repr([self.table.identity(int(self._rows[frame])) for frame in ends]).encode())
 
     def label_and_text(self, index: int) -> tuple[None, None]:
         return None, None

@@ -1,8 +1,14 @@
-"""An image set: one source or a weighted mix of sources, with a held-out split."""
+"""An image set: one source or a weighted mix of sources, and the order in which its samples are drawn.
+
+The order is a pure function of the number of samples drawn, so a run resumes exactly.
+"""
 
 import dataclasses
+import functools
+import itertools
 import logging
 import statistics
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,15 +22,15 @@ from dreamloom.config.mix import leaves
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.core.errors import UserError
 from dreamloom.datasets.images.decode import CorruptError, decode_picture
-from dreamloom.datasets.images.find import NoSuchSplit, cache_folder, open_source
+from dreamloom.datasets.images.find import cache_folder, open_source
 from dreamloom.datasets.images.navigation import NavigationSource
-from dreamloom.datasets.images.order import Pick, Shuffle, interleave
 from dreamloom.datasets.images.source import Problems, Source
 
 logger = logging.getLogger(__name__)
 
-MAX_HELDOUT = 5000
 MEASURED_PICTURES = 25
+
+Pick = tuple[int, int]  # the index of a part in a mix, and of a sample in that part's source
 
 
 class Sample(NamedTuple):
@@ -36,24 +42,29 @@ class Sample(NamedTuple):
 
 
 @dataclass
-class Part:
+class MixPart:
     source: Source
     config: DatasetConfig
+    key: str  # in the config
     share: float
     excluded: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, int))
+    barred: frozenset[int] = frozenset()  # held-out identities, which a source too large to hash checks as it reads
     only: np.ndarray | None = None  # a held-out part's sample indices; such a part is only evaluated
 
     def __post_init__(self) -> None:
-        self.shuffle = Shuffle(self.source.bounds, self.excluded, self.config.shuffle_buffer, self.config.seed)
+        bounds = np.arange(len(self.source) + 1) if self.source.random_access else self.source.bounds
+        self.shuffle = Shuffle(bounds, self.excluded, self.config.shuffle_buffer, self.config.seed)
         self.size = len(self.shuffle if self.only is None else self.only)
 
     def nth(self, position: int) -> int:
         return self.shuffle.nth(position) if self.only is None else int(self.only[position])
 
 
+@dataclass(eq=False)
 class ImageSet:
-    def __init__(self, parts: list[Part], problems: Problems) -> None:
-        self.parts, self.problems = parts, problems
+    parts: list[MixPart]
+    problems: Problems
+    by_position: bool = False  # true for a run whose checkpoints record no held-out identities
 
     @classmethod
     def open(cls, config: DatasetConfig, key: str, problems: Problems, cache: Path | None = None) -> "ImageSet":
@@ -66,37 +77,40 @@ class ImageSet:
                 causes = [f"{name}: {reason}" for name, reason in source.damaged.items()][:1]
                 cause = f" Skipped: {each}." if (each := [*causes, source.account.describe_skipped()][0]) else ""
                 raise UserError(f"{leaf_key}.data_dir: {leaf.data_dir} holds no readable sample.{cause}")
-            parts.append(Part(source, leaf, share))
+            parts.append(MixPart(source, leaf, leaf_key, share))
         return cls(parts, problems)
 
     def __len__(self) -> int:
         return sum(part.size for part in self.parts)
 
     @property
+    def epoch_size(self) -> int:
+        """The samples in an epoch: the weighted mean of a mix's sizes, as in RAEv2. An inner mix counts as its sum."""
+        if self.by_position:  # The run's schedule began with the sum.
+            return len(self)
+        entries = [list(parts) for _, parts in itertools.groupby(self.parts, lambda part: part.key.partition("]")[0])]
+        return round(sum(sum(part.share for part in each) * sum(part.size for part in each) for each in entries))
+
+    @property
     def listing(self) -> list[list[Any]]:
-        """The values that determine the sampling order and the held-out samples."""
+        """For each part, the values that determine the sampling order and the held-out samples."""
         return [
             [part.source.listing, part.size, part.share, part.config.seed, part.config.shuffle_buffer]
+            + ([] if self.by_position else [part.config.heldout, zlib.crc32(part.excluded.astype("<i8").tobytes())])
             for part in self.parts
         ]
 
-    def divide(self, cache: Path) -> tuple["ImageSet", "ImageSet | None"]:
-        """Return (training, held-out) sets. Each part holds out its `val` split, else a random `heldout` share."""
-        training, held = [], []
-        for part in self.parts:
-            config, size = part.config, len(part.source)
-            validation = self._validation(part, cache)
-            count = 0 if validation else min(round(config.heldout * size), MAX_HELDOUT, size - 1)
-            chosen = np.sort(np.random.default_rng(config.seed).choice(size, count, replace=False))
-            training.append(dataclasses.replace(part, excluded=chosen))
-            if validation or count:
-                held.append(validation or dataclasses.replace(part, only=chosen))
-        return ImageSet(training, self.problems), ImageSet(held, self.problems) if held else None
-
     def following(self, counts: Sequence[int], size: int) -> list[Pick]:
-        """Return the next `size` training samples, given the number already drawn from each part."""
-        draws = interleave([part.share for part in self.parts], counts, size)
-        return [(part, self.parts[part].shuffle[count]) for part, count in draws]
+        """Return the next `size` training samples, given the number already drawn from each part.
+
+        The part that is furthest behind its share goes next, so every batch has about the mix's proportions.
+        """
+        taken, picks = list(counts), []
+        for _ in range(size):
+            part = min(range(len(taken)), key=lambda each: (taken[each] + 0.5) / self.parts[each].share)
+            picks.append((part, self.parts[part].shuffle[taken[part]]))
+            taken[part] += 1
+        return picks
 
     def spread(self, limit: int) -> list[Pick]:
         """Return a fixed random subset of up to `limit` samples, in file order."""
@@ -112,8 +126,10 @@ class ImageSet:
     def read(
         self, pick: Pick, size: Sequence[int] | None, with_picture: bool = True, seed: int | None = None
     ) -> Sample | None:
-        """Decode a sample, or report it as corrupt and return None. In navigation, a `seed` draws its context too."""
+        """Decode a sample, or return None if it is corrupt or barred. In navigation, `seed` draws its context too."""
         part, index = self.parts[pick[0]], pick[1]
+        if part.barred and part.source.identity(index) in part.barred:
+            return None
         try:
             picture = decode_picture(part.source.picture(index), size) if with_picture else None
             if seed is not None and isinstance(part.source, NavigationSource):
@@ -142,16 +158,47 @@ class ImageSet:
             if skipped := part.source.account.describe_skipped():
                 logger.warning("Passed over in %s: %s.", part.config.data_dir, skipped)
 
-    def _validation(self, part: Part, cache: Path) -> Part | None:
-        config = part.config
-        if config.splits or config.subsets or config.split != "train" or Path(str(config.data_dir)).is_file():
-            return None
-        try:
-            found = ImageSet.open(dataclasses.replace(config, split="val"), "dataset", self.problems, cache).parts[0]
-        except NoSuchSplit:
-            return None
-        return None if found.source.names == part.source.names else dataclasses.replace(found, share=part.share)
-
 
 def stack_pictures(samples: Sequence[Sample]) -> Tensor:
     return torch.from_numpy(np.stack([sample.picture for sample in samples if sample.picture is not None]))
+
+
+class Shuffle:
+    """Permutes the shards in each epoch, then shuffles within blocks of `buffer` samples.
+
+    An epoch has every sample once, except those in `excluded`. A buffer of 0 keeps the files' order.
+    """
+
+    def __init__(self, bounds: np.ndarray, excluded: np.ndarray, buffer: int, seed: int) -> None:
+        self.buffer, self.seed = buffer, seed
+        # Positions in this class do not count the excluded samples.
+        self._bounds = bounds - np.searchsorted(excluded, bounds)
+        self._gaps = excluded - np.arange(len(excluded))
+        self._epoch = functools.lru_cache(2)(self._plan_epoch)
+        self._block = functools.lru_cache(2)(self._plan_block)
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1])
+
+    def __getitem__(self, count: int) -> int:
+        """The index of the sample drawn after `count` others."""
+        epoch, position = divmod(count, len(self))
+        if not self.buffer:
+            return self.nth(position)
+        block, within = divmod(position, self.buffer)
+        return self.nth(int(self._block(epoch, block)[within]))
+
+    def nth(self, position: int) -> int:
+        """The index of the sample at `position` in file order, skipping excluded samples."""
+        return position + int(np.searchsorted(self._gaps, position, side="right"))
+
+    def _plan_epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        shards = np.random.default_rng([self.seed, epoch]).permutation(len(self._bounds) - 1)
+        return shards, np.cumsum(np.concatenate([[0], np.diff(self._bounds)[shards]]))
+
+    def _plan_block(self, epoch: int, block: int) -> np.ndarray:
+        shards, starts = self._epoch(epoch)
+        positions = np.arange(block * self.buffer, min((block + 1) * self.buffer, len(self)))
+        which = np.searchsorted(starts, positions, side="right") - 1
+        samples = self._bounds[shards[which]] + positions - starts[which]
+        return np.random.default_rng([self.seed, epoch, block + 1]).permutation(samples)

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import hashlib
+import itertools
 import json
-import os
+import posixpath
 import re
 import tarfile
-import uuid
-import zipfile
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -20,17 +19,24 @@ from dreamloom.core.distributed import launched_processes, launched_rank
 from dreamloom.datasets.account import Inventory, kind_of
 from dreamloom.datasets.files import is_lfs_pointer
 from dreamloom.datasets.folders import natural_order
-from dreamloom.datasets.images import tars
-from dreamloom.datasets.images.captions import Annotation, account_for_samples, as_label, read_json_sidecar
+from dreamloom.datasets.images.captions import (
+    SIDECAR_SUFFIXES,
+    Annotation,
+    Sidecars,
+    account_for_samples,
+    as_label,
+    read_json_sidecar,
+)
 from dreamloom.datasets.images.decode import LFS_REASON, SUFFIXES, CorruptError, decode_text
 from dreamloom.datasets.images.metadata import check_selected_columns
-from dreamloom.datasets.images.source import Source, file_version
+from dreamloom.datasets.images.source import Source, cached_arrays, file_version
 
 NO_LABEL, BAD_LABEL = -1, -2
 MAX_LABEL_BYTES = 256
 # Members as offset and size, or zeros. `json` is set if it has the caption. `label` indexes the shard's labels.
 ROW = np.dtype([("picture", "<i8", 2), ("text", "<i8", 2), ("json", "<i8", 2), ("label", "<i8")])
 _WHOLE_NUMBER = re.compile(r"-?\d{1,17}")
+Members = dict[str, tarfile.TarInfo]
 
 
 class Index(NamedTuple):
@@ -95,26 +101,21 @@ class ShardSource(Source):
             return file.read(size)
 
     def _load_index(self, shard: int) -> Index:
-        """Load a shard's index from the cache, or build it. That of an unreadable or cut shard is not cached."""
         path = self.root / self.names[shard]
         key = repr((file_version(path), self._params.label_column, self._params.text_column))
-        stored = self._cache / f"{hashlib.sha256(os.fsencode(key)).hexdigest()[:32]}.npz"
-        with contextlib.suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile), np.load(stored) as saved:
-            return Index(saved["rows"], *json.loads(saved["notes"].tobytes()))
-        try:
+
+        def build() -> dict[str, np.ndarray]:
             with path.open("rb") as file:
                 index = _build_index(path, file, self._params)
+            return {"rows": index.rows, "notes": np.frombuffer(json.dumps(index[1:]).encode(), np.uint8)}
+
+        try:
+            stored = cached_arrays(self._cache, key, build)
         except OSError as error:
             account = Inventory()
             account.skip("files", "damaged", path)
             return Index(np.zeros(0, ROW), [], account.to_json(), {str(path): error.strerror or str(error)})
-        if str(path) not in index.damaged:
-            with contextlib.suppress(OSError):
-                self._cache.mkdir(parents=True, exist_ok=True)
-                partial = stored.with_name(f"{uuid.uuid4().hex}.npz")
-                np.savez(partial, rows=index.rows, notes=np.frombuffer(json.dumps(index[1:]).encode(), np.uint8))
-                partial.replace(stored)
-        return index
+        return Index(stored["rows"], *json.loads(stored["notes"].tobytes()))
 
 
 def _build_index(path: Path, file: BinaryIO, params: DatasetParams) -> Index:
@@ -122,10 +123,10 @@ def _build_index(path: Path, file: BinaryIO, params: DatasetParams) -> Index:
         file.seek(member.offset_data)
         return file.read(member.size)
 
-    members, damage = tars.list_members(file)
+    members, damage = _list_members(file)
     account, damaged, rows, used = Inventory(), {}, [], set()
     labels: dict[str, int] = {}
-    for sample in tars.samples(members):
+    for sample in _samples(members):
         used |= {member.offset_data for member in sample.values()}
         annotation = Annotation()
         try:
@@ -160,3 +161,90 @@ def _build_index(path: Path, file: BinaryIO, params: DatasetParams) -> Index:
     else:
         account.use("files", "shards, up to their damage" if damage else "shards")
     return Index(table, list(labels), account.to_json(), damaged)
+
+
+def _list_members(file: BinaryIO) -> tuple[list[tarfile.TarInfo], str | None]:
+    """Return the members that are not folders or hidden, and the reason if the archive is damaged.
+
+    The last sample before any damage may be incomplete, and is left out.
+    """
+    members = []
+    try:
+        with tarfile.open(fileobj=file, mode="r:") as tar:
+            for member in tar:
+                if member.size < 0:
+                    raise tarfile.ReadError("a member has a negative size")
+                if not member.isdir() and not posixpath.basename(member.name).startswith("."):
+                    members.append(member)
+            file.seek(tar.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile stops silently at a broken header.
+                raise tarfile.ReadError("it has no end mark")
+    except (tarfile.TarError, ValueError, OverflowError) as error:
+        last = _key(members[-1].name) if members else None
+        while members and _key(members[-1].name) == last:
+            members.pop()
+        return members, str(error)
+    return members, None
+
+
+def _samples(members: list[tarfile.TarInfo]) -> Iterator[Members]:
+    """Yield each sample's members by role ("picture", "text", "label", "json"), in the order of the pictures."""
+    for segment in _without_repeats([member for member in members if member.isfile()]):
+        pictures = [name for name in segment if name.lower().endswith(SUFFIXES)]
+        sidecars = dict(zip(pictures, Sidecars(segment).pair(pictures), strict=True))
+        paired = {name for own in sidecars.values() for name in own.values()}
+        groups: dict[str, list[str]] = defaultdict(list)
+        for name in segment:
+            if name in sidecars or name not in paired:
+                groups[_key(name)].append(name)
+        found = {picture: own for group in groups.values() for picture, own in _split_group(group, sidecars)}
+        for picture in filter(found.__contains__, pictures):
+            yield {role: segment[name] for role, name in (found[picture] | {"picture": picture}).items()}
+
+
+def _split_group(names: list[str], sidecars: dict[str, dict[str, str]]) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield the samples among the pictures and the unpaired files that share a WebDataset key.
+
+    `a.png` is the main picture, and `a.depth.png` an extra that is left out unless it has a sidecar of
+    its own. With no file named after the key alone, as in `img.001.png`, the dots are part of the names.
+    """
+    pictures = sorted((name for name in names if name in sidecars), key=lambda name: not _is_plain(name))
+    if not pictures:
+        return
+    main, *extras = pictures
+    own = dict(sidecars[main])
+    unpaired = sorted((name for name in names if name not in sidecars), key=lambda name: not _is_plain(name))
+    one_sample = not extras or any(map(_is_plain, names)) or (unpaired and not any(map(sidecars.get, pictures)))
+    for name in unpaired if one_sample else ():
+        for role, suffixes in SIDECAR_SUFFIXES.items():
+            if name.lower().endswith(suffixes):
+                own.setdefault(role, name)
+    yield main, own
+    for picture in extras:
+        if not one_sample or any(name != own.get(role) for role, name in sidecars[picture].items()):
+            yield picture, sidecars[picture]
+
+
+def _without_repeats(members: list[tarfile.TarInfo]) -> Iterator[Members]:
+    """Split the members where a name comes again, as in shards that were joined."""
+    segment: Members = {}
+    for member in members:
+        name = member.name.removeprefix("./")
+        if name in segment:
+            last_key, last_names = next(itertools.groupby(reversed(segment), _key))
+            begun = list(last_names) if last_key == _key(name) else []
+            carried = {each: segment.pop(each) for each in ([] if name in begun else reversed(begun))}
+            yield segment
+            segment = carried
+        segment[name] = member
+    yield segment
+
+
+def _key(name: str) -> str:
+    """The WebDataset key: the path up to the first dot of the file name."""
+    folder, slash, file = name.rpartition("/")
+    return folder + slash + file.partition(".")[0]
+
+
+def _is_plain(name: str) -> bool:
+    return posixpath.basename(name).count(".") == 1

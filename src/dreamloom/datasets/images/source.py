@@ -1,46 +1,49 @@
 """The base class of the image set formats, and the log of unreadable samples."""
 
+import contextlib
 import functools
 import hashlib
 import logging
 import os
 import threading
+import uuid
+import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from dreamloom.core.errors import UserError
 from dreamloom.datasets.account import Inventory
+from dreamloom.datasets.images.decode import CorruptError
 
 logger = logging.getLogger(__name__)
 
 MAX_LOGGED_PROBLEMS = 20
+MAX_COMPARED = 50_000  # the most samples of a source that are hashed before training
 OTHER_SPLITS = "of other splits or subsets"
-DECODER_REVISION = "2"  # Raise it when a file decodes to other pixels than before, to outdate cached latents.
+DECODER_REVISION = "3"  # Raise it when a file decodes to other pixels than before, to outdate cached latents.
 
 
 class Problems:
-    """Unreadable pictures and shards. Each is counted once, and the first few are logged."""
+    """Unreadable images and shards. Each is counted once, and the first few are logged."""
 
     def __init__(self, quiet: bool = False) -> None:
         self.reasons: dict[str, str] = {}
-        self._quiet = quiet
-        self._lock = threading.Lock()
+        self._quiet, self._lock = quiet, threading.Lock()
 
     def report(self, name: str, reason: str, strict: bool) -> None:
         if strict:
-            raise UserError(f"{name} cannot be read: {reason}. Mend or remove it, or drop dataset.strict to skip it.")
+            raise UserError(f"{name} cannot be read: {reason}. Move it out of the data set, or drop dataset.strict.")
         with self._lock:
-            if name not in self.reasons:
-                self.reasons[name] = reason
-                if self._quiet:
-                    return
-                if len(self.reasons) <= MAX_LOGGED_PROBLEMS:
-                    logger.warning("Skipping %s: %s.", name, reason)
-                elif len(self.reasons) == MAX_LOGGED_PROBLEMS + 1:
-                    logger.warning("More is being skipped. The run's eval/skipped.json will name it all.")
+            logs = name not in self.reasons and not self._quiet
+            self.reasons.setdefault(name, reason)
+            if logs and len(self.reasons) <= MAX_LOGGED_PROBLEMS:
+                logger.warning("Skipping %s: %s.", name, reason)
+            elif logs and len(self.reasons) == MAX_LOGGED_PROBLEMS + 1:
+                logger.warning("More is being skipped. The run's eval/skipped.json will name it all.")
 
 
 class Source(ABC):
@@ -48,6 +51,7 @@ class Source(ABC):
 
     bounds: np.ndarray  # each shard's first index, then the number of samples
     format: str  # its `dataset.type`
+    random_access = False  # whether any order is cheap to read, so that all samples are shuffled together
     has_text = False
     labels: tuple[str, ...] = ()  # the classes' names, or their numbers where `numbered`
     numbered = False
@@ -63,17 +67,33 @@ class Source(ABC):
 
     @abstractmethod
     def picture(self, index: int) -> bytes:
-        """Return the encoded picture. Raises `CorruptError` or `OSError` if it cannot be read."""
+        """Return the encoded image. Raises `CorruptError` or `OSError` if it cannot be read."""
 
     @abstractmethod
     def label_and_text(self, index: int) -> tuple[str | None, str | None]: ...
 
     @abstractmethod
     def describe(self, index: int) -> str:
-        """The sample's location, for messages."""
+        """Return the sample's location, for messages."""
 
     def keep_classes(self, classes: Collection[str]) -> None:  # noqa: B027
         """Where there are two kinds of label, switch to the kind that gives a trained model's classes."""
+
+    def identity(self, index: int) -> int:
+        """Return a hash that is equal for samples that must lie on one side of a split: copies of an image."""
+        try:
+            return hash_bytes(self.picture(index))
+        except (CorruptError, OSError):  # It is reported when it is drawn.
+            return hash_bytes(b"%d" % index)
+
+    def identities(self, cache: Path) -> tuple[np.ndarray, np.ndarray]:
+        """Return the indices of up to `MAX_COMPARED` samples, and the identity of each."""
+        indices = np.sort(np.random.default_rng(0).choice(len(self), min(len(self), MAX_COMPARED), replace=False))
+
+        def build() -> dict[str, np.ndarray]:
+            return {"ids": np.array([self.identity(index) for index in indices.tolist()], np.int64)}
+
+        return indices, cached_arrays(cache / "identities", f"{self.version} {len(indices)}", build)["ids"]
 
     @property
     def listing(self) -> str:
@@ -96,6 +116,19 @@ class Source(ABC):
         return shard, index - int(self.bounds[shard])
 
 
+def cached_arrays(folder: Path, key: str, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Return the arrays that `folder` has under `key`, or else build them, and store them if it can be written."""
+    path = folder / f"{_digest([key])}.npz"
+    with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), np.load(path) as stored:
+        return dict(stored)
+    arrays, partial = build(), folder / f"{uuid.uuid4().hex}.npz"  # Other processes may be writing the same key.
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        np.savez(partial, **arrays)
+        partial.replace(path)
+    return arrays
+
+
 def file_version(path: Path) -> str:
     try:
         status = path.stat()
@@ -104,8 +137,9 @@ def file_version(path: Path) -> str:
     return f"{path.absolute()} {status.st_size} {status.st_mtime_ns}"
 
 
+def hash_bytes(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+
+
 def _digest(lines: Iterable[str]) -> str:
-    digest = hashlib.sha256()
-    for line in lines:
-        digest.update(os.fsencode(line) + b"\0")
-    return digest.hexdigest()[:32]
+    return hashlib.sha256(b"".join(os.fsencode(line) + b"\0" for line in lines)).hexdigest()[:32]

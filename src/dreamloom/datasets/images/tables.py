@@ -20,6 +20,7 @@ from dreamloom.datasets.images.decode import LFS_REASON, CorruptError
 from dreamloom.datasets.images.source import Source
 
 ARROW_FILE_MAGIC = b"ARROW1\0\0"  # An Arrow file is this prefix followed by an Arrow stream.
+MAX_PARQUET_IN_MEMORY = 2**29  # bytes
 
 
 def without_by_products(root: Path, names: list[str]) -> list[str]:
@@ -62,7 +63,7 @@ def _features(schema: Any) -> dict[str, dict[str, Any]]:
 
 
 class TableSource(Source):
-    """A shard is a record batch or a row group. Parquet decodes whole groups, so `buffer` rows are cached."""
+    """A shard is a record batch or a row group. A large Parquet set keeps only the groups of `buffer` rows decoded."""
 
     format = "hf"
 
@@ -70,7 +71,7 @@ class TableSource(Source):
         super().__init__(root, names)
         self._arrow = import_extra("pyarrow", "images", "An Arrow or Parquet data set")
         self._parquet = import_extra("pyarrow.parquet", "images", "An Arrow or Parquet data set")
-        self._wanted, self._buffer = columns, buffer
+        self._wanted = columns
         self._columns: dict[str, str] = {}
         self._class_names: list[str] = []
         self.names_files = False  # whether rows may give a file name in place of a picture
@@ -96,6 +97,9 @@ class TableSource(Source):
             else:
                 self.account.skip_file(root / name, "damaged")
         self._set_shards(sizes)
+        parquet = {path for path, _, schema in self._shards if schema is None}
+        self.random_access = sum(path.stat().st_size for path in parquet) <= MAX_PARQUET_IN_MEMORY
+        self._buffer = len(self) if buffer and self.random_access else buffer
         self.account.use("rows", "samples", count=len(self))
         self.has_text = "text" in self._columns
         labels -= {None, -1} if self._class_names else {None}  # In a ClassLabel, -1 means unlabelled.

@@ -1,13 +1,17 @@
-"""Translating an RAEv2 file to a layer, with RAEv2's defaults for the keys that it omits."""
+"""Translating RAEv2's YAML files, with its defaults for the keys that they omit.
+
+Each key is honoured, named in a warning as not honoured, or refused.
+"""
 
 import copy
+import json
 import logging
-from typing import get_args, get_type_hints
+import os
+from pathlib import Path
+from typing import Any, get_args, get_type_hints
 
 from dreamloom.config.layers import DEFAULTS, Layer, flatten, merge, section_of
-from dreamloom.config.raev2.datasets import translate_dataset, translate_eval_datasets
-from dreamloom.config.raev2.params import decoder_sizes
-from dreamloom.config.schema import Config, OptimizerConfig, SchedulerConfig
+from dreamloom.config.schema import Config, DatasetParams, EvalDatasetConfig, OptimizerConfig, SchedulerConfig
 from dreamloom.config.typed import dotted_keys
 from dreamloom.core.errors import UserError
 
@@ -31,10 +35,33 @@ TRAINING_DEFAULTS = {
 STAGE_2_DEFAULTS = {
     "stage_2": {"target": "ddt"},
     "transport": {"prediction": "velocity"},
-    "conditioning": {"text_encoder": {"model_name": "Qwen/Qwen3-0.6B", "max_length": 256}},
+    "conditioning": {
+        "text_encoder": {"model_name": "Qwen/Qwen3-0.6B", "max_length": 256},
+        "prompt_template": "a photo of a {class_name}",
+    },
     "repa": {"target_encoder": "dinov2-vit-b"},
     "misc": {"time_dist_shift_dim": 768 * 16 * 16},
 }
+DEFAULT_SPLITS = {"blip3o": "short-caption", "mscoco": "val", "mjhq": "val"}
+SHARD_TARGETS = ("blip3o", "rendertext-256", "flux-synthetic-256")
+TARGETS_WITHOUT_SPLIT = (*SHARD_TARGETS[1:], "arrow-eval")
+IMAGENET_NAMES = "src/data/imagenet_classes.py"
+DINOV3_FOLDER = "pretrained_models/encoders/dinov3"
+METRICS = get_args(get_args(get_type_hints(EvalDatasetConfig)["metrics"])[0])
+DECODER_KEYS = {
+    "decoder_hidden_size": "decoder_width",
+    "decoder_num_hidden_layers": "decoder_depth",
+    "decoder_num_attention_heads": "decoder_heads",
+    "decoder_intermediate_size": "decoder_mlp_width",
+}
+PUBLISHED_DECODERS = {
+    "vit_mae-base": (512, 8, 16, 2048),
+    "ViTB": (768, 12, 12, 3072),
+    "ViTL": (1024, 24, 16, 4096),
+    "ViTSO": (1152, 28, 16, 4096),
+    "ViTXL": (1152, 28, 16, 4096),
+}
+FIXED_IN_DECODER = {"hidden_act": "gelu", "qkv_bias": True, "layer_norm_eps": 1e-12}
 
 
 def is_raev2(layer: Layer) -> bool:
@@ -56,15 +83,17 @@ def translate(layer: Layer, trains: bool = True) -> Layer:
         defaults = merge(defaults, copy.deepcopy(STAGE_2_DEFAULTS))
         notes += _translate_stage_2(layer, defaults)
     _translate_guidance(section_of(layer, "guidance"))
-    notes += translate_dataset(section_of(layer, "dataset"), "dataset")
+    notes += _translate_dataset(section_of(layer, "dataset"), "dataset")
     eval_sets = section_of(section_of(layer, "eval"), "datasets")
-    notes += translate_eval_datasets(eval_sets, generates)
+    notes += _translate_eval_datasets(eval_sets, generates)
     if eval_sets:
         defaults["eval"] = {"num_samples": WHOLE_DATA_SET}
     if "dataset" in layer:  # RAEv2 trains on all of it.
         defaults["dataset"] = {"heldout": 0.0}
     if not generates and ("gan" in layer or "dataset" in layer):
         notes += _describe_losses(section_of(layer, "gan"))
+    if not generates and section_of(layer, "training").pop("grad_accum_steps", 1) != 1:
+        notes.append("training.grad_accum_steps: ignored, as RAEv2's stage 1 does")
     for name in ("training", "gan"):
         notes += _translate_optimisation(section_of(layer, name), name)
     notes += _drop_unknown(layer)
@@ -83,6 +112,8 @@ def _translate_stage_1(layer: Layer, defaults: Layer) -> list[str]:
     if eps != 1e-5:
         raise UserError("stage_1.params.eps would change the latents. Only 1e-5 is supported.")
     defaults["stage_1"] = {"target": "rae", "params": {"convention": "raev2"} | decoder_sizes("vit_mae-base")}
+    if (folder := Path(os.environ.get("DINOV3_CKPT_DIR", DINOV3_FOLDER))).is_dir():
+        defaults["stage_1"]["params"]["encoder_dir"] = str(folder.absolute())
     notes = []
     if params.setdefault("decoder_patch_size", 16) != 16:
         notes.append("stage_1.params.decoder_patch_size: changes the number of tokens, not the output's size")
@@ -131,9 +162,17 @@ def _translate_stage_2(layer: Layer, defaults: Layer) -> list[str]:
     notes, resolution = [], section_of(section_of(layer, "stage_1"), "params").get("resolution", 256)
     if repa.pop("target_encoder_resolution", resolution) != resolution and repa.get("use_repa"):
         notes.append("repa.target_encoder_resolution: the target encoder runs at the transformer's grid of tokens")
+    if kind == "text" and Path(IMAGENET_NAMES).is_file() and _reads_imagenet(section_of(layer, "dataset")):
+        defaults["conditioning"]["class_names"] = IMAGENET_NAMES
     if kind == "text" and "qwen" not in str(section_of(conditioning, "text_encoder").get("model_name", "qwen")).lower():
         notes.append("conditioning.text_encoder: the null text has no tokens, even if this tokenizer adds some to ''")
     return notes
+
+
+def _reads_imagenet(dataset: Layer) -> bool:
+    mix = dataset.get("mix")
+    sets = mix if isinstance(mix, list) else [dataset]
+    return any(isinstance(each, dict) and each.get("target", "imagenet") == "imagenet" for each in sets)
 
 
 def _translate_guidance(guidance: Layer) -> None:
@@ -166,10 +205,10 @@ def _translate_optimisation(section: Layer, key: str) -> list[str]:
     schedule, optimizer = section_of(section, "scheduler"), section_of(section, "optimizer")
     for warmup, end in (("warmup_epochs", "decay_end_epoch"), ("warmup_steps", "decay_end_steps")):
         first, last = (schedule.get(name, getattr(SchedulerConfig, name)) for name in (warmup, end))
-        if (
-            isinstance(first, int | float) and isinstance(last, int | float) and last < first
-        ):  # RAEv2 then has no decay phase.
-            schedule[end] = first
+        if isinstance(first, int | float) and isinstance(last, int | float) and last < first:
+            schedule[end] = first  # RAEv2 then has no decay phase.
+    for name in ("lr", "adamw_lr") if isinstance(section.get("scheduler"), dict) else ():
+        optimizer.pop(name, None)  # RAEv2's scheduler replaces both with `base_lr`.
     presets = get_args(get_type_hints(OptimizerConfig)["ns_coefficients_preset"])
     if optimizer.get("ns_coefficients_preset", presets[0]) in presets:
         return []
@@ -199,3 +238,95 @@ def _drop_unknown(layer: Layer) -> list[str]:
 
 def _has_their_target(layer: Layer, name: str) -> bool:
     return str(section_of(layer, name).get("target")).startswith(("stage1.", "stage2."))
+
+
+def _translate_dataset(dataset: Layer, key: str) -> list[str]:
+    """`target` names an RAEv2 reader. Except for `nwm`, the files show the format, and it only selects a subfolder."""
+    target, params = dataset.pop("target", None) or key.partition("eval.datasets.")[2], section_of(dataset, "params")
+    if "nwm" in (target, dataset.get("condition_type")):
+        dataset |= {"target": "nwm", "condition_type": "nwm"}
+        dataset |= {name: params.pop(name) for name in ("data_dir", "split") if name in params}
+        if "metric_waypoint_spacing" in params:
+            params["waypoint_spacing"] = params.pop("metric_waypoint_spacing")
+    elif (
+        target and isinstance(root := dataset.get("data_dir"), str) and (Path(root).expanduser() / str(target)).is_dir()
+    ):
+        dataset["data_dir"] = str(Path(root) / str(target))
+    dataset.pop("name", None)
+    if target in SHARD_TARGETS:  # RAEv2 reads these as shards whatever `type` says, and its stage 1 demands `hf`.
+        dataset.pop("type", None)
+    if dataset.get("splits") or dataset.get("mix") or target in TARGETS_WITHOUT_SPLIT:
+        dataset.pop("split", None)  # RAEv2 does not read it there.
+    elif str(target) in DEFAULT_SPLITS and key != "dataset":
+        dataset.setdefault("split", DEFAULT_SPLITS[target])
+    if isinstance(dataset.get("split"), list):
+        dataset["splits"] = dataset.pop("split")
+    if "subset" in dataset:
+        dataset.setdefault("subsets", dataset.pop("subset"))
+    dataset |= {name: [dataset[name]] for name in ("splits", "subsets") if isinstance(dataset.get(name), str)}
+    notes = []
+    for section, prefix, schema in ((dataset, key, EvalDatasetConfig), (params, f"{key}.params", DatasetParams)):
+        for name in [name for name in section if name not in get_type_hints(schema)]:
+            notes.append(f"{prefix}.{name}: ignored")
+            del section[name]
+    mix = dataset.get("mix")
+    for index, child in enumerate(mix if isinstance(mix, list) else ()):
+        notes += _translate_dataset(child, f"{key}.mix[{index}]") if isinstance(child, dict) else []
+    return notes
+
+
+def _translate_eval_datasets(datasets: Layer, generates: bool) -> list[str]:
+    """Drop the metrics that dreamloom lacks, and the data sets that have no other."""
+    notes = []
+    for name, dataset in list(datasets.items()):
+        if not isinstance(dataset, dict):
+            continue
+        key, asked = (
+            f"eval.datasets.{name}",
+            dataset.get("metrics") or (["fid"] if generates else ["psnr", "ssim", "rfid"]),
+        )
+        asked = asked if isinstance(asked, list) else [asked]
+        dataset["metrics"] = [metric for metric in asked if metric in METRICS]
+        if missing := [str(metric) for metric in asked if metric not in METRICS]:
+            notes.append(f"{key}.metrics: not computed: {', '.join(missing)}")
+        if not dataset["metrics"]:
+            del datasets[name]
+            continue
+        references = dataset.get("reference_npz")
+        if isinstance(references, list):
+            dataset["reference_npz"] = references[0] if references else None
+            notes += [f"{key}.reference_npz: only the first file is used"] * (len(references) > 1)
+        if "fid" in asked and not dataset.get("reference_npz"):
+            notes.append(f"{key}.reference_npz: unset, so fid compares with this data set, not published statistics")
+        notes += _translate_dataset(dataset, key)
+    return notes
+
+
+def translate_params(config: Config) -> None:
+    if config.stage_1.target == "rae" and (path := config.stage_1.params.pop("decoder_config_path", None)):
+        config.stage_1.params.update(decoder_sizes(str(path)))
+    params = config.stage_2.params
+    if config.stage_2.target == "transformer" and params.pop("patch_size", 1) not in (1, [1, 1]):
+        raise UserError("stage_2.params.patch_size must be 1: the transformer has one token for each latent token.")
+    if config.stage_2.target in ("transformer", "ddt"):
+        stated: Layer = {name: params.pop(name) for name in ("in_channels", "input_size") if name in params}
+        if len(stated) == 2 and config.misc.latent_size is None:
+            config.misc.latent_size = (stated["in_channels"], stated["input_size"], stated["input_size"])
+        for name, size in zip(("in_channels", "input_size"), config.misc.latent_size or (), strict=False):
+            if stated.get(name, size) != size:
+                raise UserError(f"stage_2.params.{name} is {stated[name]}, but misc.latent_size says {size}.")
+
+
+def decoder_sizes(name: str) -> dict[str, Any]:
+    """Return the `params` for a `decoder_config_path`. A missing folder with a published name has those sizes."""
+    path, key = Path(name).expanduser(), f"stage_1.params.decoder_config_path ({name})"
+    if not path.exists() and path.name in PUBLISHED_DECODERS:
+        return dict(zip(DECODER_KEYS.values(), PUBLISHED_DECODERS[path.name], strict=True))
+    try:
+        stated = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())
+        for fixed, value in FIXED_IN_DECODER.items():
+            if stated.get(fixed, value) != value:
+                raise UserError(f"{key} asks for another {fixed} than {value}, which would change the model.")
+        return {ours: stated[theirs] for theirs, ours in DECODER_KEYS.items()}
+    except (OSError, ValueError, KeyError, AttributeError):
+        raise UserError(f"{key} must be a folder with a config.json that has {', '.join(DECODER_KEYS)}.") from None
