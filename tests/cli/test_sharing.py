@@ -15,6 +15,7 @@ import dreamloom
 from dreamloom import UserError
 from dreamloom.cli.export import export
 from dreamloom.cli.main import app
+from dreamloom.config.resolve import resolve
 from dreamloom.config.schema import Config, DatasetConfig
 from dreamloom.config.sharing import LEFT_OUT, left_out, require_given, shareable
 from dreamloom.report.summary import is_public, shareable_scores
@@ -55,6 +56,8 @@ def test_only_listed_text_is_shared():
     assert shareable(shared, {"stage_2": Mine}) == shared and not left_out(shareable(Config()))
     with pytest.raises(UserError, match=r"overrides: task\.params\.instruction=\.\.\.$"):
         require_given(shared, "task.*")
+    with pytest.raises(UserError, match=r"stage_2\.params\.table="):
+        resolve({"recipe": "control"}, {"stage_2": {"target": "mine.Mine", "params": shared.stage_2.params}})
     assert shareable_scores({"fd": 1, "split": "heldout", "examples": [SECRET]}) == {"fd": 1, "split": "heldout"}
 
 
@@ -101,6 +104,7 @@ def test_an_export_of_recordings_starts_from_a_given_observation(recorded, tmp_p
     np.testing.assert_equal([copies.step(copies.action_space.sample()) for _ in range(2)][1][0], given)
     with pytest.raises(UserError, match="does not fit"):
         copies.reset(options={"observation": np.zeros(3)})
+    assert exported.bench()["imagined_frames_per_s"] > 0
     refused = CliRunner().invoke(app, ["score", str(tmp_path / "out"), "random"])
     assert "have no rewards" in str(refused.exception) + refused.output
     export(recorded.path, tmp_path / "frames", onnx=False, starting_frames=True)

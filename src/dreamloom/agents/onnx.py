@@ -15,10 +15,9 @@ from torch import Tensor, nn
 
 from dreamloom.agents.agent import MODEL, Agent
 from dreamloom.agents.rollout import masked
-from dreamloom.agents.simulator import Simulator
-from dreamloom.core.batched import LATENT, Observation
+from dreamloom.agents.simulator import Simulator, random_observation
+from dreamloom.core.batched import LATENT
 from dreamloom.core.interfaces import Batch
-from dreamloom.core.spec import Spec
 from dreamloom.data.store import observation_name
 from dreamloom.envs.actions import BoxActionCodec, CompositeActionCodec, action_parts
 from dreamloom.envs.codecs import Codec
@@ -66,7 +65,9 @@ class PolicyStep(Exportable):
     def __init__(self, agent: Agent, spaces: Spaces) -> None:
         super().__init__()
         self.agent, self.codec, self.parts = agent, spaces.action, nn.ModuleDict(agent.modules)
-        self.example = {observation_name(key): value for key, value in _random_observation(agent.spec).items()}
+        self.example = {
+            observation_name(key): value for key, value in random_observation(agent.spec, TRACED_BATCH).items()
+        }
         compact = agent.encoder_info.compact_shape
         if compact or (agent.policy.reads_latents and not agent.encoder_info.traceable):
             self.example = {"latent": torch.rand(TRACED_BATCH, *(compact or agent.autoencoder.latent_shape)).round()}
@@ -130,10 +131,7 @@ class ModelStep(Exportable):
         super().__init__()
         agent, action = simulator.agent, simulator.ctx.spec.action
         self.model, self.dynamics = simulator.model, agent.modules["world_model"]
-        if len(simulator.initial_states.latents):
-            state = simulator.sample_initial(TRACED_BATCH)
-        else:
-            state = agent.model_state_at(_random_observation(agent.spec))
+        state = simulator.example_states(TRACED_BATCH)
         shape = self.model.info.noise_shape
         noise = {"noise": torch.randn(TRACED_BATCH, *shape)} if shape else {}
         self.scene, self.empty = list(agent.scene), {}  # Tensors without entries cannot be inputs.
@@ -166,15 +164,6 @@ class ModelStep(Exportable):
         mask = inputs.get("mask", torch.ones_like(latents[:, :, 0, 0], dtype=torch.bool))
         window = Batch.context(latents, actions[:, :-1], mask, {name: inputs[name] for name in self.scene})
         return self.model.imagine(from_window(window), actions[:, -1], noise=noise)[0][:3]
-
-
-def _random_observation(spec: Spec) -> Observation:
-    return {
-        key: torch.randint(256, (TRACED_BATCH, *field.shape)).to(field.dtype)
-        if field.kind == "image"
-        else field.random(TRACED_BATCH)
-        for key, field in spec.observations.items()
-    }
 
 
 @torch.no_grad()

@@ -22,6 +22,7 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Imagine, State, WorldModel
 from dreamloom.core.memory import require_memory
 from dreamloom.core.seeds import seeded
+from dreamloom.core.spec import Spec
 from dreamloom.data.replay import ReplayBuffer
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,13 @@ def latent_bytes(agent: Agent) -> int:
     if agent.autoencoder is not None:
         return 4 * math.prod(agent.autoencoder.latent_shape)
     return 0 if agent.world_model is None else 4 * math.prod(agent.world_model.info.feature_shape)
+
+
+def random_observation(spec: Spec, count: int) -> Observation:
+    return {
+        key: torch.randint(256, (count, *field.shape)).to(field.dtype) if field.kind == "image" else field.random(count)
+        for key, field in spec.observations.items()
+    }
 
 
 def check_planner(config: Config, agent: Agent) -> None:
@@ -98,6 +106,13 @@ class Simulator:
             raise UserError(f"{refusal} The real environment cannot give any: {error}") from None
         return {key: torch.cat([start[key][:1, 0] for start in starts]) for key in starts[0]}
 
+    def example_states(self, count: int) -> State:
+        """Return states to trace or time the model on: initial ones, or without those the states at random inputs."""
+        if len(self.initial_states.latents):
+            return self.sample_initial(count)
+        observation = random_observation(self.ctx.spec, count)
+        return self.agent.model_state_at({key: value.to(self.ctx.device) for key, value in observation.items()})
+
     @property
     def rewarded(self) -> bool:
         """Whether any training episode had rewards."""
@@ -107,7 +122,7 @@ class Simulator:
     def sample_starts(self, count: int) -> State:
         """Sample model states from anywhere in the stored episodes, as training does. Compact ones cannot be drawn."""
         if self.ctx.exported:
-            return self.sample_initial(count)
+            return self.example_states(count)
         return self.model.start(self._training_replay.sample_contexts(count, self.model.info.context))
 
     def vector_env(self, copies: int, render_mode: str | None, limit: int | None) -> LearnedVectorEnv:

@@ -24,6 +24,7 @@ from dreamloom.config.layers import (
 )
 from dreamloom.config.raev2 import is_raev2, translate
 from dreamloom.config.schema import MODEL_SECTIONS, Config
+from dreamloom.config.sharing import require_given
 from dreamloom.config.typed import structure
 from dreamloom.config.updates import set_peak_rates
 from dreamloom.core.errors import UserError, suggest
@@ -83,6 +84,7 @@ class ConfigLayers:
 
     def resolve(self) -> Config:
         config = checked(interpolate(self._merged(self.file, self.overrides)))
+        require_given(config, "*")  # An export's config, or the params of a `ckpt` that names one.
         own = [self.overrides] if self._is_record else [self.file, self.overrides]
         set_peak_rates(config, [each for layer in own for each in self._with_traits(layer)])
         return config
