@@ -104,7 +104,7 @@ def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> s
 
 def _checkpoint(run: StoredRun) -> dict[str, Any]:
     state = run.read_checkpoint()
-    kept = {name: state[name] for name in KEPT if name in state} | {"skipped": {"reasons": []}}
+    kept: dict[str, Any] = {name: state[name] for name in KEPT if name in state} | {"skipped": {"reasons": []}}
     if "dataset_info" in kept:
         kept["dataset_info"] = kept["dataset_info"] | {"examples": []}
     for name in (name for name in SECTIONS if name in state):

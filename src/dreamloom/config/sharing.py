@@ -15,7 +15,7 @@ from typing import Any
 
 from dreamloom.config.checks import matches
 from dreamloom.config.layers import flatten
-from dreamloom.config.schema import MODEL_SECTIONS, Config, WandbConfig
+from dreamloom.config.schema import MODEL_SECTIONS, Config, Section, WandbConfig
 from dreamloom.core.errors import UserError
 
 LEFT_OUT = "(left out)"
@@ -64,7 +64,7 @@ def shareable(config: Config, classes: Mapping[str, type] | None = None) -> Conf
         return value if public else [LEFT_OUT] if isinstance(value, list) else LEFT_OUT
 
     def visit(value: Any, key: str, parameter: inspect.Parameter | None) -> Any:
-        if dataclasses.is_dataclass(value):
+        if isinstance(value, Section):
             fields = _parameters(type(value)).items()
             return type(value)(
                 **{name: visit(getattr(value, name), f"{key}.{name}".lstrip("."), each) for name, each in fields}

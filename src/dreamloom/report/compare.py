@@ -22,8 +22,10 @@ IGNORED_KEYS = (
     *("training.global_seed", "training.device", "eval.eval_dir", "dataset.shared_tmpdir", "wandb.*"),
     "env.required_kwargs",
 )
-TASK_KEYS = ("env.id", "env.kwargs.*", "task.target", "task.params.*", "eval.datasets.*")
-TASK_KEYS += tuple(f"dataset.{name}" for name in ("data_dir", "mix", "split", "splits", "subsets"))
+TASK_KEYS = (
+    *("env.id", "env.kwargs.*", "task.target", "task.params.*", "eval.datasets.*"),
+    *(f"dataset.{name}" for name in ("data_dir", "mix", "split", "splits", "subsets")),
+)
 NAMING_KEYS = ("recipe", "*.target", "agent.algorithm")  # They change many other keys, so they name a group best.
 BINS = 25
 
@@ -98,7 +100,7 @@ def group_runs(runs: Sequence[Summary]) -> list[Group]:
     tasks = _partition(runs, [key for key in differing if matches(key, TASK_KEYS)], by_data=True)
     groups: list[Group] = []
     for task in tasks:
-        title, naming = task[0].title, []
+        title, naming = task[0].title, list[str]()
         if sum(other[0].title == title for other in tasks) > 1:
             title += f" of {_name(task[0], runs)}"
         for key in sorted(differing, key=lambda key: not matches(key, NAMING_KEYS)):

@@ -51,7 +51,7 @@ def as_svg(chart: Chart) -> bytes:
 
 def _draw(axes: Axes, chart: Chart) -> None:
     for series in chart.series:
-        style = STYLES[series.style] | {"color": series.colour, "label": series.label}
+        style: dict[str, Any] = STYLES[series.style] | {"color": series.colour, "label": series.label}
         if not len(series.x):
             axes.axhline(series.y[0], **style)
             continue
@@ -59,7 +59,8 @@ def _draw(axes: Axes, chart: Chart) -> None:
         x, y = np.take(series.x, kept), np.take(series.y, kept)
         spread = None if series.spread is None else np.take(series.spread, kept)
         if len(kept) == 1:
-            axes.errorbar(x, y, spread, **{"marker": "o"} | style)
+            style.setdefault("marker", "o")
+            axes.errorbar(x, y, spread, **style)
             continue
         axes.plot(x, y, **style)
         if spread is not None:
@@ -95,8 +96,8 @@ def draw_traces(
     some = f" ({len(shown)} of {len(dimensions)} values)" if len(shown) < len(dimensions) else ""
     for (key, index), clip in itertools.product(shown, range(clips)):
         series = [
-            Series("real", range(1, steps + 1), real[key][clip, :, index]),
-            Series("imagined", range(1, steps + 1), predicted[key][clip, :, index], IMAGINED, "dashed"),
+            Series("real", range(1, steps + 1), real[key][clip, :, index].tolist()),
+            Series("imagined", range(1, steps + 1), predicted[key][clip, :, index].tolist(), IMAGINED, "dashed"),
         ]
         x_label = f"steps ahead in sequence {clip + 1}{some}" if (key, index) == shown[-1] else ""
         charts.append(Chart(names[key][index], x_label, series))
