@@ -10,7 +10,13 @@ from clips import raw_actions, write_video
 from helpers import cli, train_joint
 
 import dreamloom
+from dreamloom import UserError
+from dreamloom.agents.fine_tuning import spec_to_train
+from dreamloom.agents.models import navigation_spec
+from dreamloom.config.schema import Config
 from dreamloom.data.store import EpisodeStore
+from dreamloom.envs.spaces import Spaces
+from dreamloom.training.checkpoints import write_checkpoint
 
 
 def pushing(bound, taken):
@@ -54,6 +60,18 @@ def test_an_offline_run_is_scored_and_tuned_in_an_environment_with_other_bounds(
         dreamloom.train("control-imagination", brief, tmp_path / "b", **options).path / "episodes"
     ).episode(0)
     np.testing.assert_allclose(episode["action"][:, 0], episode["reward"], atol=1e-6)
+
+
+def test_navigation_keeps_the_spacing_of_its_weights(tmp_path):
+    spec, first, tuned = Spaces(gym.spaces.Box(0, 1, (2,)), gym.spaces.Box(-1, 1, (3,))).spec, Config(), Config()
+    first.dataset.params.waypoint_spacing = 0.25
+    tuned.conditioning.type, tuned.stage_2.ckpt = "nwm", str(tmp_path / "w")
+    write_checkpoint(tmp_path / "w", {"spec": navigation_spec(spec, first).to_json()})
+    assert spec_to_train(tuned, tmp_path / "run", spec).difference(spec) is None
+    assert tuned.dataset.params.waypoint_spacing == 0.25
+    tuned.dataset.params.len_traj_pred += 1
+    with pytest.raises(UserError, match="len_traj_pred"):
+        spec_to_train(tuned, tmp_path / "run", spec)
 
 
 def clone(tmp_path, name, scale, **overrides):

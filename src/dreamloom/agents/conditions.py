@@ -48,7 +48,8 @@ class EpisodeConditions:
 
     def __init__(self, layout: LatentLayout | None, text_encoder: TextEncoder | None, text: str | None = None) -> None:
         self.layout, self.text_encoder, self.text = layout, text_encoder, text
-        self._scene, self._embedded = (functools.lru_cache(CACHE_SIZE)(each) for each in (self._read, self._embed))
+        self._scene = functools.lru_cache(CACHE_SIZE)(self._read)
+        self._embedded = functools.lru_cache(CACHE_SIZE)(self._embed)
 
     def __call__(self, replay: ReplayBuffer, episodes: np.ndarray) -> dict[str, Tensor]:
         samples = [self._scene(replay, number) for number in episodes.tolist()]

@@ -31,6 +31,7 @@ from dreamloom.report.progress import Pace, Progress, showing
 from dreamloom.training.checkpoints import Checkpoints
 from dreamloom.training.folders import NEW, writing
 from dreamloom.training.learner import Objective
+from dreamloom.training.logs import MetricsLog
 from dreamloom.training.loop import Loop
 
 BATCH = 32
@@ -80,7 +81,8 @@ def infer_actions(
     model, pool = LatentActionModel(replay.spec.observations[camera].shape, count), _training_rows(replay)
     epoch, pace = config.agent.world_model_updates, Pace(progress, "learning actions")
     objective = Objective("action model", model, lambda _: pairs(pool[torch.randint(len(pool), (BATCH,))]), loss, epoch)
-    learner = Loop(config.training, scratch, Checkpoints(scratch)).add(objective, update_config(config, "stage_2"))
+    loop = Loop(config.training, MetricsLog(scratch, writes=False), Checkpoints(scratch))
+    learner = loop.add(objective, update_config(config, "stage_2"))
     for update in range(updates := epoch * config.training.epochs):
         learner.update()
         pace(update, updates)

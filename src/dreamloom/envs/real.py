@@ -1,5 +1,7 @@
 """A Gymnasium vector environment behind the batched tensor interface."""
 
+import functools
+import logging
 from typing import Any, cast
 
 import numpy as np
@@ -15,6 +17,8 @@ from dreamloom.envs.atari import AtariGame
 from dreamloom.envs.masks import MASK, masks_of
 from dreamloom.envs.spaces import Spaces
 from dreamloom.envs.vector import ISAAC_LAB, VectorAdapter, is_from
+
+logger = logging.getLogger(__name__)
 
 
 class RealEnv:
@@ -115,6 +119,7 @@ class RealEnv:
             finals = [info["final_obs"][row] for row in np.flatnonzero(done)]
             encoded = self.spaces.encode_each(finals, None if masks is None else masks[done])
         else:
+            _warn_of_hidden_observations()
             encoded = {key: value[done] for key, value in self._previous.items()}
         final = {key: value.copy() for key, value in observation.items()}
         for key, value in encoded.items():
@@ -123,6 +128,11 @@ class RealEnv:
 
     def _tensors(self, arrays: dict[str, np.ndarray]) -> Observation:
         return {key: to_device(torch.from_numpy(array), self.device) for key, array in arrays.items()}
+
+
+@functools.cache
+def _warn_of_hidden_observations() -> None:
+    logger.warning("The environment gives no info['final_obs'], so episodes lack their true last observation.")
 
 
 def _lives_in(info: dict[str, Any]) -> np.ndarray | None:

@@ -16,7 +16,7 @@ from dreamloom.config.schema import EnvConfig
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.imports import import_extra, import_user_module
 from dreamloom.envs import atari, old_gym
-from dreamloom.envs.wrappers import OLD_GYM, ActionRepeat, Checked, Rendered
+from dreamloom.envs.wrappers import OLD_GYM, ActionRepeat, PixelObservation, ValidatedEnv
 
 Factory = Callable[..., Any]  # takes `env.kwargs` and returns a single or vector Gymnasium environment
 FROM_PYTHON = "(factory)"  # the `env.id` of a run whose environment came from a factory
@@ -74,10 +74,10 @@ def wrap(env: Any, config: EnvConfig, image_size: int) -> gym.Env:
     for name in ("observation_space", "action_space"):
         if not isinstance(getattr(env, name, None), gym.Space):
             raise UserError(f"The environment's {name} must be a space from gymnasium.spaces, not from the old gym.")
-    env = Checked(env)
+    env = ValidatedEnv(env)
     if config.action_repeat > 1:
         env = ActionRepeat(env, config.action_repeat)
-    return Rendered(env, image_size) if config.pixels else env
+    return PixelObservation(env, image_size) if config.pixels else env
 
 
 def make_in_worker(config: EnvConfig, image_size: int, factory: Factory | None, parent: int) -> gym.Env:

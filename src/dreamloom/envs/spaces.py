@@ -34,7 +34,7 @@ ROLES = {
 LARGEST_EXACT = 2**24  # float32 holds every integer up to this
 
 
-class Part(NamedTuple):
+class ObservationPart(NamedTuple):
     """A part of the observation that can become one field: a leaf of the space, or one frame of a stacked leaf."""
 
     path: layout.Path
@@ -69,7 +69,7 @@ class Spaces:
         self._mask_path = observed_mask(observation, action)
         if info_mask and self._mask_path is None:
             self._mask_path, self._leaves[INFO] = INFO, spaces.MultiBinary(mask_width(action))
-            self.parts[f"info.{MASK}" if MASK in self.parts else MASK] = Part(INFO, self._leaves[INFO])
+            self.parts[f"info.{MASK}" if MASK in self.parts else MASK] = ObservationPart(INFO, self._leaves[INFO])
         for setting, named in (("env.keys", keys or ()), ("env.read_as", self._choices)):
             for key in named:
                 if not any(_selects(key, name) for name in self.parts):
@@ -125,7 +125,7 @@ class Spaces:
             codec, (path, _, frame) = self.codecs[name], self.parts[name]
             if frame and layout.key_of(path) in stored.observations:  # The whole stack was stored as one vector.
                 name = layout.key_of(path)
-                self.parts[name] = Part(path, self._leaves[path])
+                self.parts[name] = ObservationPart(path, self._leaves[path])
             elif renames:
                 self.parts[name := theirs] = self.parts[names[0]]
             if name not in chosen:
@@ -252,10 +252,10 @@ class Spaces:
         fields = {name: each.field for name, each in chosen.items()}
         self.spec = dataclasses.replace(self.spec, observations=fields, spaces=described)
 
-    def _parts_of(self, path: layout.Path, leaf: spaces.Space) -> list[Part]:
+    def _parts_of(self, path: layout.Path, leaf: spaces.Space) -> list[ObservationPart]:
         """Split a stack of images into its frames, unless `env.read_as` reads it as something else."""
         frames = codecs.stacked_frames(leaf) if self._choice(layout.key_of(path)) in (None, "image") else {}
-        return [Part(path, frame, index) for index, frame in frames.items()] or [Part(path, leaf)]
+        return [ObservationPart(path, frame, index) for index, frame in frames.items()] or [ObservationPart(path, leaf)]
 
     def _choice(self, name: str) -> Any:
         return next((choice for key, choice in self._choices.items() if _selects(key, name)), None)

@@ -17,7 +17,7 @@ OLD_GYM = (
 )
 
 
-class Checked(gym.Wrapper):
+class ValidatedEnv(gym.Wrapper):
     """Validates what `reset` and `step` return. A vector environment would fail in `np.stack`, or cast silently.
 
     `info` keeps only the lives and the action mask, wherever the environment gives that.
@@ -102,7 +102,7 @@ class ActionRepeat(gym.Wrapper):
         return observation, total, terminated, truncated, info
 
 
-class Rendered(gym.ObservationWrapper):
+class PixelObservation(gym.ObservationWrapper):
     """Observes `render()` in place of the state, shrunk so that its longer side is at most `size`."""
 
     def __init__(self, env: gym.Env, size: int) -> None:
