@@ -114,7 +114,7 @@ def scene(things, slots):
     return latents[..., 0].mean(0).tolist(), autoencoder.slots.get().kinds, (8 * latents[..., 3].amax(0)).tolist()
 
 
-def test_a_thing_with_two_looks_keeps_one_slot():
+def test_a_thing_with_two_shapes_keeps_one_slot():
     assert scene(lambda clip, t: [(clip, 3 * t, (2, 7)[clip % 2], 0)], 2)[0] == [1, 0]
 
 
@@ -211,7 +211,8 @@ def test_the_rollout_and_the_updates_compile_without_a_break(tmp_path, monkeypat
 
     monkeypatch.setattr(torch, "compile", whole)
     for name, on in (("plain", False), ("graphs", True)):
-        dreamloom.train("atari-gpu", CATCH | BRIEF | {"training.cuda_graphs": on}, tmp_path / name, progress=False)
+        overrides = CATCH | BRIEF | {"training.cuda_graphs": on}
+        dreamloom.train("atari-objects-gpu", overrides, tmp_path / name, progress=False)
     assert len(graphs) == 2 and set(modes) == {"reduce-overhead"}
     torch.testing.assert_close(learned(tmp_path / "graphs"), learned(tmp_path / "plain"))
 

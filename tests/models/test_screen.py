@@ -15,7 +15,6 @@ import dreamloom
 from dreamloom import UserError
 from dreamloom.agents.evaluation.prediction import CHANGED
 from dreamloom.cli.export import export
-from dreamloom.config.resolve import read_request, resolve
 from dreamloom.core.spec import Field, Spec
 from dreamloom.models.screen import packing
 from dreamloom.models.screen.autoencoder import ScreenAutoencoder
@@ -142,21 +141,12 @@ def test_batches_shrink_only_on_a_crowded_screen(fitted):
         ({"env.id": "CartPole-v1"}, "one picture"),
         ({"stage_1.params.slots": 64}, "the limit is 63"),
         ({"stage_2.target": "mlp"}, "screen"),
-        ({"policy.target": "actor_critic"}, "policy.target=sprites"),
+        ({"policy.target": "actor_critic"}, "such as sprites"),
     ],
 )
 def test_what_does_not_fit_the_screen_models_is_refused(tmp_path, overrides, message):
     with pytest.raises(UserError, match=message):
         dreamloom.train("atari", SCREEN | overrides, tmp_path / "run")
-
-
-@pytest.mark.parametrize("recipe", ["atari", "atari-full", "atari-gpu"])
-@pytest.mark.parametrize("asked", [{"policy": {"params": {"frames": 2}}}, {"stage_2": {"target": "objects"}}])
-def test_an_override_of_the_object_models_selects_them(recipe, asked):
-    earlier = recipe.replace("atari", "atari-objects")
-    config, expected = (resolve(read_request(name), asked, False) for name in (recipe, earlier))
-    assert (config.agent, config.stage_1, config.stage_2) == (expected.agent, expected.stage_1, expected.stage_2)
-    assert resolve(read_request(recipe), {}, False).stage_2.target == "screen"
 
 
 def test_an_agent_learns_to_catch_and_its_export_agrees(tmp_path, caplog, monkeypatch):

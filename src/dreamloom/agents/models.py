@@ -105,7 +105,7 @@ def _build_dynamics(config: Config, spec: Spec, shape: tuple[int, ...], encoder:
         raise UserError(f"stage_1.target lacks layout, which {target} needs. docs/config.md describes it.")
     needed, offered = getattr(cls, "latent_format", None), encoder.latent_format
     if needed not in (None, offered):
-        raise UserError(f"stage_2.target={target} reads the latents of stage_1.target={needed}. Set both, or neither.")
+        raise UserError(f"stage_2.target={target} needs stage_1.target={needed}. Set that, or stage_2.target=mlp.")
     if encoder.compact_shape and needed != offered:
         raise UserError(f"Only stage_2.target={offered} reads the latents of this stage_1. Set both, or neither.")
     if encoder.compact_shape and config.agent.model_free:

@@ -181,9 +181,8 @@ def rms_norm(x: Tensor, gain: Tensor | None = None) -> Tensor:
     """Return gain · x / √(mean(x²) + 1e-6) over the last dimension. `gain` is [C]."""
     if x.is_cpu and x.requires_grad and x.dtype == torch.float32 and not torch.compiler.is_compiling():
         return _RmsNorm.apply(x, gain)
-    normed = (
-        x * _inverse_rms(x) if x.is_cpu else F.rms_norm(x, x.shape[-1:], eps=RMS_EPS)
-    )  # The CPU has no fused kernel.
+    # The CPU has no fused kernel.
+    normed = x * _inverse_rms(x) if x.is_cpu else F.rms_norm(x, x.shape[-1:], eps=RMS_EPS)
     return normed if gain is None else normed * gain
 
 

@@ -60,9 +60,8 @@ class FrameStack(nn.Module):
 
     def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         started, last, changes = state[:, :1], state[:, 1 : 1 + self.features], state[:, 1 + self.features :]
-        output = (
-            features if self.size == self.features else torch.cat([features, (features - last) * started, changes], 1)
-        )
+        stacks = self.size > self.features
+        output = torch.cat([features, (features - last) * started, changes], 1) if stacks else features
         return output, torch.cat([torch.ones_like(started), output[:, : -self.features]], 1)
 
 

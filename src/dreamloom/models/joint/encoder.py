@@ -43,8 +43,9 @@ class Encoded(NamedTuple):
 
 
 class JointEncoder(nn.Module):
-    """The latent is [vectors, a code for each camera and grid, the memory's code, one-hot discrete values, motion].
+    """Encodes observations as one Markov state, and decodes it.
 
+    The latent is [vectors, a code for each camera and grid, the memory's code, one-hot discrete values, motion].
     The vectors end with the positions of each camera's sprites, and their changes since the previous frame.
     Motion is each camera code's change, with the action between the two frames.
     A frame's latent depends on the `context` frames that end with it.

@@ -14,31 +14,10 @@ from dreamloom.core.devices import to_device
 from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Spec
 from dreamloom.models.flat_screens import ADVICE, Arrays, frame_bytes, only_camera, require_flat
-from dreamloom.models.screen.latent import (
-    BASE,
-    CHANNELS,
-    MAX_SPRITES,
-    POSITION,
-    PROTOTYPE,
-    PROTOTYPES,
-    SHAPE,
-    SHAPE_DIGITS,
-    SOURCE,
-    ScreenLatent,
-    ScreenLayout,
-)
-from dreamloom.models.screen.prototypes import COLOURS, SIDE, Codebook, draw_sprites
-from dreamloom.models.screen.regions import (
-    BUCKETS,
-    CODES,
-    COVER_LEVELS,
-    TABLES,
-    count_covers,
-    count_moves,
-    extend_palette,
-    find_regions,
-)
-from dreamloom.models.screen.separation import RegionCounts, Separation, count_contacts, separate
+from dreamloom.models.screen.latent import BASE, MAX_SPRITES, SHAPE_DIGITS, ScreenLatent, ScreenLayout
+from dreamloom.models.screen.prototypes import Codebook, draw_sprites
+from dreamloom.models.screen.regions import CODES, RegionCounts
+from dreamloom.models.screen.separation import Separation, separate
 
 logger = logging.getLogger(__name__)
 
@@ -57,28 +36,17 @@ class ScreenAutoencoder(nn.Module):
         self.frame_shape = spec.observations[self.key].shape
         self.screen = ScreenLayout.of(self.frame_shape[0], self.frame_shape[1], slots)
         self.latent_shape, self.compact_shape = self.screen.shape, self.screen.compact_shape
-        shapes = (TABLES, BUCKETS, 2), (COVER_LEVELS, BUCKETS, 2), (2, BUCKETS)
-        counts = (np.zeros(shape, np.float32) for shape in shapes)
-        self.statistics = Arrays(RegionCounts(np.full(CODES, -1, np.int32), *counts))
-        drawings = np.zeros((PROTOTYPES, SIDE, SIDE), np.uint8), np.zeros((PROTOTYPES, COLOURS), np.int32)
-        self.looks = Arrays(Codebook(np.zeros((PROTOTYPES, SHAPE_DIGITS), np.uint8), *drawings))
+        self.statistics, self.looks = Arrays(RegionCounts.empty()), Arrays(Codebook.empty())
 
     def fit(self, clips: Observation) -> None:
         """Add the counts of clips [B, T, ...] to those of earlier fits, and extend the codebook."""
-        videos, statistics = _as_rgb(without_padding(clips, self.key)), self.statistics.get()
+        videos, codebook = _as_rgb(without_padding(clips, self.key)), self.looks.get()
         frames = videos.reshape(-1, *videos.shape[2:])
         require_flat(frames, "screen")
-        extend_palette(statistics.palette, np.ascontiguousarray(videos[:, 0]))
-        for clip in videos:
-            count_moves(clip, statistics.palette, statistics.moves)
-            for frame in clip[::4]:
-                count_covers(find_regions(frame, statistics.palette), statistics.covers)
-        for frame in frames:
-            count_contacts(frame, statistics)
+        self.statistics.get().add(videos)
         sample = np.ascontiguousarray(frames[:: -(-len(frames) // CODEBOOK_FRAMES)])
-        prototypes = self.looks.get()
-        prototypes.extend(self._separate(sample, full=True))
-        if not prototypes.used:
+        codebook.extend(self._separate(sample, full=True))
+        if not codebook.used:
             logger.warning("Nothing on the screen was seen to move, so the agent is nearly blind. %s", ADVICE)
 
     def encode(self, observation: Observation) -> Tensor:
@@ -92,24 +60,18 @@ class ScreenAutoencoder(nn.Module):
         sprites, _, scenery, sheet = self.screen.split(latents.detach().float().nan_to_num().int().cpu())
         if scenery is None or sheet is None:
             raise UserError("These latents are compact, and have no pixels to draw. Use those of `encode`.")
-        canvas, prototypes = scenery.numpy() % CODES, self.looks.get()
+        canvas, codebook = scenery.numpy() % CODES, self.looks.get()
         for frame, rows, own in zip(canvas, sprites.contiguous().numpy(), sheet.contiguous().numpy(), strict=True):
-            draw_sprites(frame, rows, own, prototypes)
+            draw_sprites(frame, rows, own, codebook)
         height, width, channels = self.frame_shape
         frames = _rgb_of_codes().take(canvas[:, :height, :width], 0)[..., : 3 if channels >= 3 else 1]
         frames = np.pad(frames, ((0, 0), (0, 0), (0, 0), (0, channels - frames.shape[3])), constant_values=255)
         return {self.key: torch.from_numpy(frames).to(latents.device)}
 
     def _encode(self, observation: Observation, full: bool) -> Tensor:
-        frames, prototypes = without_padding(observation, self.key), self.looks.get()
+        frames = without_padding(observation, self.key)
         separated = self._separate(_as_rgb(frames), full)
-        rows, found = (
-            np.zeros((len(frames), self.screen.slots, CHANNELS), np.float32),
-            prototypes.nearest(separated.shapes),
-        )
-        rows[..., PROTOTYPE], rows[..., POSITION] = found, separated.positions
-        rows[..., SOURCE] = (separated.shapes[..., 0] > 0) * np.arange(1, 1 + self.screen.slots)
-        rows[..., SHAPE] = (prototypes.shapes.reshape(PROTOTYPES, -1, 4) @ BASE ** np.arange(4))[found]
+        rows = self.looks.get().encode(separated)
         parts = (rows, separated.cells, *([separated.scenery, separated.sheet] if full else []))
         return to_device(self.screen.join(ScreenLatent(*map(torch.from_numpy, parts))), frames.device)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def has_fixed_shapes(tensor: Tensor) -> bool:
-    """Whether shapes must not depend on values: in a compiled or exported graph, and off the CPU."""
+    """Return whether shapes must not depend on values: in a compiled or exported graph, and off the CPU."""
     return torch.compiler.is_compiling() or tensor.device.type != "cpu"
 
 

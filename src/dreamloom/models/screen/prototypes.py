@@ -1,10 +1,10 @@
 """The codebook of *prototypes*, which are typical sprites, and drawing sprites over the scenery."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from dreamloom.models.screen.latent import BASE, PROTOTYPE, SOURCE
+from dreamloom.models.screen.latent import BASE, CHANNELS, POSITION, PROTOTYPE, PROTOTYPES, SHAPE, SHAPE_DIGITS, SOURCE
 from dreamloom.models.screen.regions import CODES, MAX_SIDE, jit
 from dreamloom.models.screen.separation import Separation
 
@@ -20,12 +20,21 @@ class Codebook(NamedTuple):
     pixels: np.ndarray  # [PROTOTYPES, SIDE, SIDE], centred: indices into `colours`, or 0 where transparent
     colours: np.ndarray  # [PROTOTYPES, COLOURS], as codes
 
-    def nearest(self, shapes: np.ndarray) -> np.ndarray:
-        """Return the prototype of each of the shapes [..., SHAPE_DIGITS], or 0 for an empty one."""
-        found, present = np.zeros(shapes.shape[:-1], int), shapes[..., 0] > 0
+    @classmethod
+    def empty(cls) -> Self:
+        drawings = np.zeros((PROTOTYPES, SIDE, SIDE), np.uint8), np.zeros((PROTOTYPES, COLOURS), np.int32)
+        return cls(np.zeros((PROTOTYPES, SHAPE_DIGITS), np.uint8), *drawings)
+
+    def encode(self, separated: Separation) -> np.ndarray:
+        """Return the sprites' rows [B, slots, CHANNELS] of the latent, each with its nearest prototype."""
+        shapes, present = separated.shapes, separated.shapes[..., 0] > 0
+        rows, nearest = np.zeros((*present.shape, CHANNELS), np.float32), np.zeros(present.shape, int)
         if count := self.used:
-            found[present] = 1 + _distances(shapes[present], self.shapes[1 : 1 + count]).argmin(1)
-        return found
+            nearest[present] = 1 + _distances(shapes[present], self.shapes[1 : 1 + count]).argmin(1)
+        rows[..., PROTOTYPE], rows[..., POSITION] = nearest, separated.positions
+        rows[..., SOURCE] = present * np.arange(1, 1 + present.shape[1])
+        rows[..., SHAPE] = (self.shapes.reshape(PROTOTYPES, -1, 4) @ BASE ** np.arange(4))[nearest]
+        return rows
 
     @property
     def used(self) -> int:
@@ -34,9 +43,8 @@ class Codebook(NamedTuple):
     def extend(self, separated: Separation) -> None:
         """Add medoids of the sprites greedily. Half of the free numbers are left for later fits."""
         frames, slots = separated.shapes[..., 0].nonzero()
-        shapes, first, counts = np.unique(
-            separated.shapes[frames, slots], axis=0, return_index=True, return_counts=True
-        )
+        seen = separated.shapes[frames, slots]
+        shapes, first, counts = np.unique(seen, axis=0, return_index=True, return_counts=True)
         chosen = np.argsort(-counts, kind="stable")[:CANDIDATES]
         if not len(chosen):
             return

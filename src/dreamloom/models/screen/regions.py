@@ -3,7 +3,7 @@
 *Backdrop* regions are pieces of ground or wall. They only seem to move, as sprites cut them off.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numba import njit
@@ -32,6 +32,33 @@ COVER_ROWS = 12  # rows above and below a region
 # On average a sprite's colour fills less than this share of those rows: if it never moves, and if it always does.
 RESTING_COVER, MOVING_COVER = 0.04, 0.24
 PRIOR_REGIONS = 3.0
+MIN_RATE = 0.03  # the share of steps in which a sprite's region moves
+GAP = 2  # pixels between regions that are near each other
+MAX_MOVING = 512  # moving regions in a frame
+
+
+class RegionCounts(NamedTuple):
+    """The counts from which regions are classified. Each fit adds to them."""
+
+    palette: np.ndarray  # as in `extend_palette`
+    moves: np.ndarray  # as in `move_rates`
+    covers: np.ndarray  # as in `count_covers`
+    contacts: np.ndarray  # [2, BUCKETS]: moving regions by colour, and by their own and a near region's colour
+
+    @classmethod
+    def empty(cls) -> Self:
+        shapes = (TABLES, BUCKETS, 2), (COVER_LEVELS, BUCKETS, 2), (2, BUCKETS)
+        return cls(np.full(CODES, -1, np.int32), *(np.zeros(shape, np.float32) for shape in shapes))
+
+    def add(self, videos: np.ndarray) -> None:
+        """Add the counts of RGB clips [B, T, H, W, 3], in place."""
+        extend_palette(self.palette, np.ascontiguousarray(videos[:, 0]))
+        for clip in videos:
+            count_moves(clip, self.palette, self.moves)
+            for frame in clip[::4]:
+                count_covers(find_regions(frame, self.palette), self.covers)
+        for frame in videos.reshape(-1, *videos.shape[2:]):
+            count_contacts(frame, self)
 
 
 class Regions(NamedTuple):
@@ -258,3 +285,31 @@ def is_backdrop(boxes: np.ndarray, region: int, rate: float, covers: np.ndarray)
         index = bucket_at(boxes, region, level)
         cover = (covers[level, index, 0] + PRIOR_REGIONS * cover) / (covers[level, index, 1] + PRIOR_REGIONS)
     return cover > RESTING_COVER + rate * (MOVING_COVER - RESTING_COVER)
+
+
+@jit
+def moving_regions(boxes: np.ndarray, rates: np.ndarray, covers: np.ndarray) -> np.ndarray:
+    """Return the indices of the regions that move and are not backdrop."""
+    moves = rates >= MIN_RATE
+    for region in range(len(boxes)):
+        moves[region] = moves[region] and not is_backdrop(boxes, region, rates[region], covers)
+    return np.flatnonzero(moves)[:MAX_MOVING]
+
+
+@jit
+def are_near(boxes: np.ndarray, first: int, second: int) -> bool:
+    dy = max(boxes[first, TOP] - boxes[second, BOTTOM], boxes[second, TOP] - boxes[first, BOTTOM])
+    return max(dy, boxes[first, LEFT] - boxes[second, RIGHT], boxes[second, LEFT] - boxes[first, RIGHT]) <= GAP
+
+
+@jit
+def count_contacts(frame: np.ndarray, statistics: RegionCounts) -> None:
+    boxes = find_regions(frame, statistics.palette).boxes
+    parts = moving_regions(boxes, move_rates(boxes, statistics.moves), statistics.covers)
+    for part in parts:
+        statistics.contacts[0, bucket(boxes[part, COLOUR], 0)] += 1
+        colours = []
+        for other in parts:
+            if are_near(boxes, part, other) and boxes[other, COLOUR] not in colours:
+                colours.append(boxes[other, COLOUR])
+                statistics.contacts[1, bucket(boxes[part, COLOUR], colours[-1])] += 1

@@ -77,10 +77,8 @@ class SceneryDynamics(nn.Module):
         self.pixels, self.places = nn.Linear(window, WIDTH), zeroed(nn.Embedding(layout.rows * layout.columns, WIDTH))
         self.scroll = nn.Linear(len(SCROLL_STEPS), 2 * WIDTH, bias=False)
         self.frame = nn.Linear(summary + 4, WIDTH, bias=False)
-        self.event, self.cause = (
-            nn.Linear(event, EVENT_WIDTH),
-            nn.Linear(EVENT_WIDTH + OFFSET_FEATURES, WIDTH, bias=False),
-        )
+        self.event = nn.Linear(event, EVENT_WIDTH)
+        self.cause = nn.Linear(EVENT_WIDTH + OFFSET_FEATURES, WIDTH, bias=False)  # reads the nearest sprite
         self.changed, self.trunk = nn.Linear(1 + len(SIDES), WIDTH, bias=False), mlp(WIDTH, WIDTH, 2)
         self.operation = nn.Linear(WIDTH, REPLACE + 1)
         self.operation.bias.data[0] = 8

@@ -11,6 +11,7 @@ from dreamloom.models.screen.regions import (
     CODE,
     CODES,
     COLOUR,
+    GAP,
     LEFT,
     MAX_SIDE,
     REGION,
@@ -19,69 +20,31 @@ from dreamloom.models.screen.regions import (
     START,
     STOP,
     TOP,
+    RegionCounts,
     Regions,
+    are_near,
     bucket,
     find_regions,
-    is_backdrop,
     jit,
     move_rates,
+    moving_regions,
     root,
     unite,
 )
 
-MIN_RATE = 0.03  # the share of steps in which a sprite's region moves
-GAP = 2  # pixels between regions that are near each other
 TOGETHER = 0.7  # the share of a colour's regions that must be near another colour to be joined to it
 SLOWER = 2.5  # the ratio of rates from which two regions do not move together
-MAX_PARTS = 512  # moving regions in a frame
-
-
-class RegionCounts(NamedTuple):
-    """The counts from which regions are classified. Each fit adds to them."""
-
-    palette: np.ndarray  # as in `extend_palette`
-    moves: np.ndarray  # as in `move_rates`
-    covers: np.ndarray  # as in `count_covers`
-    contacts: np.ndarray  # [2, BUCKETS]: moving regions by colour, and by their own and a near region's colour
-
-
-@jit
-def _parts(boxes: np.ndarray, rates: np.ndarray, covers: np.ndarray) -> np.ndarray:
-    """Return the indices of the regions that move and are not backdrop."""
-    moves = rates >= MIN_RATE
-    for region in range(len(boxes)):
-        moves[region] = moves[region] and not is_backdrop(boxes, region, rates[region], covers)
-    return np.flatnonzero(moves)[:MAX_PARTS]
-
-
-@jit
-def _near(boxes: np.ndarray, first: int, second: int) -> bool:
-    dy = max(boxes[first, TOP] - boxes[second, BOTTOM], boxes[second, TOP] - boxes[first, BOTTOM])
-    return max(dy, boxes[first, LEFT] - boxes[second, RIGHT], boxes[second, LEFT] - boxes[first, RIGHT]) <= GAP
-
-
-@jit
-def count_contacts(frame: np.ndarray, statistics: RegionCounts) -> None:
-    boxes = find_regions(frame, statistics.palette).boxes
-    parts = _parts(boxes, move_rates(boxes, statistics.moves), statistics.covers)
-    for part in parts:
-        statistics.contacts[0, bucket(boxes[part, COLOUR], 0)] += 1
-        colours = []
-        for other in parts:
-            if _near(boxes, part, other) and boxes[other, COLOUR] not in colours:
-                colours.append(boxes[other, COLOUR])
-                statistics.contacts[1, bucket(boxes[part, COLOUR], colours[-1])] += 1
 
 
 @jit
 def _belongs_with(colour: int, other: int, contacts: np.ndarray) -> bool:
-    """Whether most regions of one colour are near one of the other. That holds for a colour that was never seen."""
+    """Return whether most regions of one colour are near one of the other. An unseen colour counts as near."""
     return contacts[1, bucket(colour, other)] + 1 >= TOGETHER * contacts[0, bucket(colour, 0)]
 
 
 @jit
 def _lies_behind(boxes: np.ndarray, rates: np.ndarray, part: int, other: int) -> bool:
-    """Whether a region is larger than the other and moves far less often, as a tunnel does with the mole in it."""
+    """Return whether a region is larger than the other and moves far less often, as a tunnel around a mole does."""
     return boxes[part, AREA] > boxes[other, AREA] and SLOWER * rates[part] < rates[other]
 
 
@@ -93,7 +56,7 @@ def group_sprites(regions: Regions, statistics: RegionCounts, slots: int) -> tup
     """
     boxes = regions.boxes
     rates = move_rates(boxes, statistics.moves)
-    parts = _parts(boxes, rates, statistics.covers)
+    parts = moving_regions(boxes, rates, statistics.covers)
     parents, merged = np.arange(len(parts)).astype(np.int32), boxes[parts]
     for index, part in enumerate(parts):
         for later in range(index + 1, len(parts)):
@@ -102,7 +65,7 @@ def group_sprites(regions: Regions, statistics: RegionCounts, slots: int) -> tup
                 break
             own, theirs, contacts = boxes[part, COLOUR], boxes[other, COLOUR], statistics.contacts
             if (
-                _near(boxes, part, other)
+                are_near(boxes, part, other)
                 and (_belongs_with(own, theirs, contacts) or _belongs_with(theirs, own, contacts))
                 and not (_lies_behind(boxes, rates, part, other) or _lies_behind(boxes, rates, other, part))
             ):
