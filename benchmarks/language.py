@@ -19,9 +19,8 @@ import torch
 from language_tasks import CAPITAL_QUESTIONS, write_facts, write_records
 
 import dreamloom
-from dreamloom.language.agent import GenerationConfig
+from dreamloom.language.agent import BatchGenerator, GenerationConfig
 from dreamloom.language.dialogue import DialogueRunner
-from dreamloom.language.generator import BatchGenerator
 
 SOFT_PROMPT = {"weaver.target": "soft_prompt", "weaver.training.scheduler.base_lr": 0.1}
 LORA = {"weaver.target": "lora", "weaver.training.scheduler.base_lr": 2e-3}
@@ -56,7 +55,9 @@ def train(case: str, seed: int, args: argparse.Namespace) -> Path:
     folder = args.out / "-".join([case, *args.set, f"seed{seed}"]).replace("/", "_")
     if (folder / "eval" / "scores.json").exists():
         return folder
-    settings = SETTINGS[case] | {"training.global_seed": seed, "dataset.seed": seed}
+    settings = SETTINGS[case] | {"training.global_seed": seed, "training.precision": "fastest"}
+    if not case.startswith(("records", "gsm8k")):  # These have a held-out split of their own.
+        settings |= {"dataset.seed": seed}
     if case.startswith("search"):
         settings |= write_facts(args.out / "facts")
     if case.startswith("records"):
@@ -75,8 +76,9 @@ def train(case: str, seed: int, args: argparse.Namespace) -> Path:
 def play(runner: DialogueRunner, decoding: GenerationConfig, count: int) -> dict:
     """Score the first `count` held-out problems. Unlike `eval`, this runs no baselines, which take most of its time."""
     batches = [range(start, min(start + 50, count)) for start in range(0, count, 50)]
-    episodes = [episode for seeds in batches for episode in runner.play(seeds, "heldout", decoding, seeds)]
-    insertions = statistics.fmean(len(reply.woven) for episode in episodes for reply in episode.replies)
+    played = [runner.play(seeds, "heldout", BatchGenerator(runner.agent, decoding, seeds)) for seeds in batches]
+    episodes = [episode for batch in played for episode in batch]
+    insertions = statistics.fmean(len(reply.insertions) for episode in episodes for reply in episode.replies)
     return {"accuracy": statistics.fmean(episode.total for episode in episodes), "insertions": insertions}
 
 
@@ -105,7 +107,8 @@ def measure(case: str, seed: int, args: argparse.Namespace) -> dict:
     if case == "gsm8k":
         scores = run.evaluate()
     else:
-        runner, count = run._open_runner(run._agent), 50 if case.startswith(("records", "search")) else 200
+        runner = DialogueRunner(run._open_task(), run._agent, run.config.task)
+        count = 50 if case.startswith(("records", "search")) else 200
         scores = play(runner, run._decoding, count)
         if case.startswith("records"):
             scores |= capitals(runner, [run._decoding, GenerationConfig(no_memory=True)])

@@ -6,7 +6,6 @@ Both variants run the same code and generate the same reply. The slow one clears
 """
 
 import argparse
-import dataclasses
 import statistics
 import time
 
@@ -14,10 +13,8 @@ import torch
 
 from dreamloom.config.layers import parse_overrides
 from dreamloom.config.resolve import resolve
-from dreamloom.language.agent import GenerationConfig, LanguageAgent
-from dreamloom.language.building import build_agent, trained_parts
-from dreamloom.language.generator import BatchGenerator
-from dreamloom.language.reader import Reader
+from dreamloom.language.agent import BatchGenerator, GenerationConfig, LanguageAgent
+from dreamloom.language.cache import CachedModel
 
 PROMPT_TOKENS, INSERTIONS = 512, 5
 
@@ -32,16 +29,19 @@ class FixedIntervalAgent(LanguageAgent):
 class RecomputingGenerator(BatchGenerator):
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.appended = {reader: [] for reader in (self.reasoning, self.weaving, self.triggering)}
-        for reader, kept in self.appended.items():
-            reader.append = lambda *pair, reader=reader, kept=kept: (kept.append(pair), Reader.append(reader, *pair))
+        self.appended = {cached: [] for cached in (self.reasoning, self.weaving, self.triggering)}
+        for cached, kept in self.appended.items():
+            cached.append = lambda *pair, cached=cached, kept=kept: (
+                kept.append(pair),
+                CachedModel.append(cached, *pair),
+            )
 
     def _weave(self, replies, point):
-        for reader, kept in self.appended.items() if replies else ():
-            reader.__init__(reader.reasoner, reader.adapter, len(self.rng), reader.separate)
-            reader.begin({row: reply.prompt for row, reply in replies.items()})
+        for cached, kept in self.appended.items() if replies else ():
+            cached.__init__(cached.model, cached.adapter, len(self.rng), cached.separate)
+            cached.reset({row: reply.prompt for row, reply in replies.items()})
             for pair in kept:
-                Reader.append(reader, *pair)
+                CachedModel.append(cached, *pair)
         super()._weave(replies, point)
 
 
@@ -51,8 +51,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
-    agent = build_agent(resolve({"recipe": "memory"}, parse_overrides(["weaver.target=weaver", *args.set]), False))
-    agent = FixedIntervalAgent(*(getattr(agent, field.name) for field in dataclasses.fields(agent)))
+    overrides = parse_overrides(["weaver.target=weaver", "training.precision=fastest", *args.set])
+    agent = FixedIntervalAgent(resolve({"recipe": "memory"}, overrides, False))
     agent.reasoner.chat.ends.clear()
     agent.trigger.head.bias.data[1::2] = 1  # The trigger runs at each point, and always fires.
     prompts = dict(enumerate(torch.randint(100, 10_000, (args.batch, PROMPT_TOKENS)).tolist()))
@@ -62,13 +62,13 @@ def main() -> None:
             began = time.perf_counter()
             replies = kind(agent, GenerationConfig("trigger"), range(args.batch)).reply(prompts).values()
             times.append(time.perf_counter() - began)
-            assert all(len(reply.woven) == INSERTIONS for reply in replies)
+            assert all(len(reply.insertions) == INSERTIONS for reply in replies)
             tokens[kind] = [reply.tokens for reply in replies]
     kept, again = map(statistics.median, seconds.values())
     print(f"{agent.reasoner.dtype}, batch {args.batch}, {agent.max_new_tokens} new tokens")
     print(f"Kept caches {kept:.2f} s, recomputing {again:.2f} s: {again / kept:.2f} times as fast")
     print("The replies are the same:", tokens[BatchGenerator] == tokens[RecomputingGenerator])
-    trained = {weight for part in trained_parts(agent).values() for weight in part.parameters()}
+    trained = {weight for part in agent.modules.values() for weight in part.parameters()}
     frozen = sum(weight.nbytes for weight in set(agent.reasoner.model.parameters()) - trained)
     ratio = 1 + sum(weight.nbytes for weight in trained) / frozen
     print(f"Weights: {ratio:.3f} times the model's {frozen / 1e6:.0f} MB")

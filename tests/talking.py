@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import dreamloom
 from dreamloom.config.resolve import resolve
-from dreamloom.language.building import build_agent
+from dreamloom.language.agent import LanguageAgent
 
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
@@ -75,7 +75,7 @@ def train_language(model, out, overrides=None, **options):
 
 def random_agent(model, **overrides):
     """Its adapters and its trigger's head do something, where new ones would be zero."""
-    agent = build_agent(
+    agent = LanguageAgent(
         resolve(
             {"recipe": "memory"},
             {"training": {"precision": "fp32", "device": "cpu"}}

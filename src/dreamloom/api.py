@@ -33,8 +33,7 @@ from dreamloom.envs.single import FROM_PYTHON, Factory
 from dreamloom.images.run import ImageRun, PretrainedRun
 from dreamloom.images.train import train_images
 from dreamloom.language.agent import LanguageAgent
-from dreamloom.language.building import build_agent, build_task
-from dreamloom.language.dialogue import DialogueRunner
+from dreamloom.language.dialogue import open_task
 from dreamloom.language.run import LanguageRun
 from dreamloom.language.train import train_language
 from dreamloom.report.page import write_report
@@ -124,11 +123,13 @@ def read_config(path: Path, trust_code: bool) -> Config:
 def _models_of_runs(asked: Layer, trust_code: bool) -> Layer:
     """Return the `target` and `params` of each model whose `ckpt` names a run, as a layer."""
     inherited = {}
-    for name in ("stage_1", "stage_2", "policy"):
+    for name in ("stage_1", "stage_2", "policy", "weaver", "trigger"):
         folder = Path(str(section_of(asked, name).get("ckpt"))).expanduser()
         if (folder / "config.yaml").is_file() and (theirs := getattr(read_config(folder, trust_code), name)).target:
             params = {key: value for key, value in theirs.params.items() if not key.endswith("_path")}
             inherited[name] = {"target": theirs.target, "params": params}
+            if name in ("weaver", "trigger"):  # An adapter fits only the model that it was trained on.
+                inherited["reasoner"] = {"model_name": read_config(folder, trust_code).reasoner.model_name}
     return inherited
 
 
@@ -193,13 +194,9 @@ def _pretrained_run(path: Path, overrides: Layer, trust_code: bool) -> Pretraine
 
 
 def _language_run(path: Path, config: Config, env: Factory | None, trust_code: bool) -> LanguageRun:
-    def open_runner(agent: LanguageAgent) -> DialogueRunner:
-        return DialogueRunner(
-            build_task(config, env, lambda simulator: load(simulator, trust_code=trust_code)), agent, config.task
-        )
-
+    task = functools.partial(open_task, config, env, functools.partial(load, trust_code=trust_code))
     with seeded(0):  # Building draws initial weights, which must not advance the caller's generators.
-        return LanguageRun(path, config, build_agent(config), open_runner)
+        return LanguageRun(path, config, LanguageAgent(config), task)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from dreamloom.config.resolve import read_request
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.datasets.images.sets import ImageSet
 from dreamloom.datasets.images.source import Problems
-from dreamloom.language.tasks.search import _passages, _read_documents
+from dreamloom.language.tasks.dynamic import _passages, _read_documents
 from dreamloom.language.tasks.static import Table
 
 SAVED = {

@@ -5,8 +5,7 @@ import torch
 from helpers import last_state
 from talking import random_agent, train_language, write_model
 
-from dreamloom.language.agent import GenerationConfig
-from dreamloom.language.generator import BatchGenerator
+from dreamloom.language.agent import BatchGenerator, GenerationConfig
 
 KV = {"target": "kv_weaver"}
 
@@ -30,7 +29,7 @@ def stepwise(agent, reply):
     found, pending = [], reasoner.embed(reply.prompt)
     for point, token in enumerate(reply.tokens):
         log_probs = advance(None, pending)
-        if point in reply.woven:
+        if point in reply.insertions:
             queries = weaver.queries[int(point == 0)] * weaver.scale
             log_probs = advance("weaver", torch.cat([queries[:-1], queries[-1:] + pending[-1:]]))
         found.append(log_probs[token])
@@ -43,7 +42,7 @@ def test_the_adapter_acts_only_at_the_latents_in_generation_and_in_training(kind
     agent = random_agent(write_model(tmp_path, kind), weaver=KV)
     decoding = GenerationConfig(0.7, always_at_prompt=True, temperature=1.0)
     replies = generate(agent, decoding, ["hello", "a longer prompt", "x"])
-    assert any(point > 0 for reply in replies for point in reply.woven)
+    assert any(point > 0 for reply in replies for point in reply.insertions)
     found, wanted = torch.cat(agent.token_log_probs(replies)), torch.cat([stepwise(agent, each) for each in replies])
     assert [value for each in replies for value in each.token_log_probs] == pytest.approx(wanted.tolist(), abs=1e-3)
     assert found.tolist() == pytest.approx(wanted.tolist(), abs=1e-3)
@@ -72,7 +71,7 @@ def test_a_shared_prefix_is_read_once_over_batches_and_replaced_by_another(langu
             assert reply.token_log_probs == pytest.approx(stepwise(agent, reply).tolist(), abs=1e-3)
 
 
-def test_weights_of_memgens_weaver_select_it(language_model, tmp_path):
+def test_a_ckpt_run_supplies_its_weaver(language_model, tmp_path):
     short = {"memory.supervised_updates": 1, "memory.grpo_updates": 0, "memory.trigger_updates": 0}
     short |= {"reasoner.max_new_tokens": 1, "eval.num_samples": 1}
     first = train_language(language_model, tmp_path / "first", short | {"weaver.target": "weaver"})

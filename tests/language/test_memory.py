@@ -1,22 +1,23 @@
 """The language agent's generation and likelihoods, on tiny random models."""
 
+import copy
 import dataclasses
 import random
 
 import pytest
 import torch
 import transformers
-from talking import PIECES, Corridor, Echo, random_agent, write_model
+from talking import PIECES, TEMPLATE, Corridor, Echo, random_agent, write_model
 
 from dreamloom import UserError
 from dreamloom.config.resolve import resolve
 from dreamloom.core.distributed import Distributed
-from dreamloom.language import grpo
-from dreamloom.language.agent import GenerationConfig, Reply
-from dreamloom.language.dialogue import DialogueRunner, Questions
-from dreamloom.language.generator import BatchGenerator
+from dreamloom.language import objectives
+from dreamloom.language.agent import BatchGenerator, GenerationConfig, Reply
+from dreamloom.language.dialogue import DialogueRunner
+from dreamloom.language.modules import SeparateModel
 from dreamloom.language.objectives import Grpo, ProblemSampler
-from dreamloom.language.separate import SeparateModel
+from dreamloom.language.tasks.base import Questions
 
 TEXTS = ["hello", "a much longer prompt, which the short ones must not wait for. " * 2, "hello there", "x", "hello"]
 
@@ -49,7 +50,7 @@ def recomputed(agent, reply):
         if point in reply.decisions:
             text = reasoner.embed(reply.prompt + reply.tokens[:point])
             choices.append(agent.trigger(last("trigger", text), [point])[0, int(reply.decisions[point])].item())
-        if point in reply.woven:
+        if point in reply.insertions:
             asked = torch.cat([context, weaver.queries[int(point == 0)] * weaver.scale])
             hidden = torch.nn.functional.layer_norm(
                 last("weaver", asked, weaver.latents), [weaver.projection.in_features]
@@ -66,7 +67,7 @@ def test_cached_generation_equals_full_recomputation(kind, tmp_path):
     agent = random_agent(write_model(tmp_path, kind))
     agent.trigger.head.weight.data *= 0.05
     replies = generate(agent, GenerationConfig("explore", temperature=1.0), TEXTS * 2)
-    assert any(point > 0 for reply in replies for point in reply.woven)
+    assert any(point > 0 for reply in replies for point in reply.insertions)
     assert not all(fired for reply in replies for fired in reply.decisions.values())
     for reply in replies:
         tokens, choices = recomputed(agent, reply)
@@ -80,7 +81,7 @@ def test_cached_generation_equals_full_recomputation(kind, tmp_path):
 )
 def test_a_padded_batch_equals_its_rows_alone(agent, decoding):
     together = generate(agent, decoding)
-    assert len({tuple(reply.woven) for reply in together}) > 1
+    assert len({tuple(reply.insertions) for reply in together}) > 1
     for row, reply in enumerate(together):
         (alone,) = generate(agent, decoding, [TEXTS[row]], [row])
         assert (alone.tokens, alone.decisions) == (reply.tokens, reply.decisions)
@@ -134,16 +135,26 @@ def test_memory_is_woven_at_the_prompts_end_and_after_at_most_five_pauses(agent)
     chat = agent.reasoner.chat
     text = "it is 3.5 now. a, b\nc, d, e, f, g"
     reply = agent.annotate(chat.prompt(["x"]), chat.reply(text), GenerationConfig(1.0), random.Random(0))
-    assert [text[:point][-4:] for point in reply.woven] == ["", "now.", ". a,", ", b\n", "\nc,".rjust(4, "b"), ", d,"]
-    few = dataclasses.replace(agent, max_insertions=0)
-    assert few.annotate(reply.prompt, reply.tokens, GenerationConfig(1.0), random.Random(0)).woven == [0]
+    assert [text[:point][-4:] for point in reply.insertions] == [
+        "",
+        "now.",
+        ". a,",
+        ", b\n",
+        "\nc,".rjust(4, "b"),
+        ", d,",
+    ]
+    few = copy.copy(agent)
+    few.max_insertions = 0
+    assert few.annotate(reply.prompt, reply.tokens, GenerationConfig(1.0), random.Random(0)).insertions == [0]
 
 
 @pytest.mark.parametrize("target", ["soft_prompt", "lora"])
 def test_the_simpler_baselines_change_replies_and_score_them_alike(language_model, target):
     agent = random_agent(language_model, weaver={"target": target})
     replies = generate(agent, GenerationConfig(temperature=1.0))
-    assert agent.trigger is None and {tuple(reply.woven) for reply in replies} == {(0,) if target != "lora" else ()}
+    assert agent.trigger is None and {tuple(reply.insertions) for reply in replies} == {
+        (0,) if target != "lora" else ()
+    }
     bare = agent.token_log_probs([Reply(reply.prompt, reply.tokens) for reply in replies], no_memory=True)
     for reply, found, without in zip(replies, agent.token_log_probs(replies), bare, strict=True):
         assert found.tolist() == pytest.approx(reply.token_log_probs, abs=1e-3)
@@ -155,7 +166,7 @@ def test_a_separate_weaver_equals_full_recomputation_and_gets_every_gradient(lan
     agent = random_agent(language_model, weaver={"target": "weaver", "params": {"model_name": name}})
     assert not any("weaver" in key for key in agent.reasoner.model.state_dict())
     replies = generate(agent, GenerationConfig(1.0, temperature=1.0), TEXTS[2:4])
-    assert any(point > 0 for reply in replies for point in reply.woven)
+    assert any(point > 0 for reply in replies for point in reply.insertions)
     found = agent.token_log_probs(replies)
     assert all(each.any() for each in torch.autograd.grad(torch.cat(found).sum(), list(agent.weaver.parameters())))
     for reply, tokens in zip(replies, found, strict=True):
@@ -194,6 +205,11 @@ def test_a_model_without_a_chat_template_gets_plain_turns(tmp_path):
     assert chat.prompt(["a", "b", "c"]) == wanted
 
 
+def test_a_chat_template_gets_the_same_date_every_day(tmp_path):
+    chat = random_agent(write_model(tmp_path, template="{{ strftime_now('%Y') }}" + TEMPLATE)).reasoner.chat
+    assert chat.text(chat.prompt(["a"])).startswith("2024")
+
+
 def test_a_model_without_attention_is_refused(language_model, tmp_path):
     name = write_model(tmp_path, "mamba")
     with pytest.raises(UserError, match=r"reasoner\.model_name: latents cannot be inserted"):
@@ -208,33 +224,35 @@ def test_unknown_layers_to_adapt_are_named_beside_those_there_are(language_model
 
 
 def test_advantages_are_relative_to_the_group():
-    found = grpo.advantages(torch.tensor([[0.0, 0, 0, 1], [0.1, 0.1, 0.1, 0.1]]))
+    found = objectives.group_advantages(torch.tensor([[0.0, 0, 0, 1], [0.1, 0.1, 0.1, 0.1]]))
     torch.testing.assert_close(found, torch.tensor([[-0.5, -0.5, -0.5, 1.5], [0, 0, 0, 0]]), atol=1e-3, rtol=0)
 
 
 def test_a_penalty_in_a_failing_group_stays_small_beside_a_success():
-    found = grpo.advantages(torch.tensor([[0.0, -0.02], [0, 0.98]]), scaled=False)
+    found = objectives.group_advantages(torch.tensor([[0.0, -0.02], [0, 0.98]]), scaled=False)
     torch.testing.assert_close(found, torch.tensor([[0.01, -0.01], [-0.49, 0.49]]))
 
 
 @pytest.mark.parametrize(("advantage", "gradients"), [(1, [-0.5, -1, 0]), (-1, [0, 1, 1.5])])
 def test_the_clip_stops_only_gains_beyond_it(advantage, gradients):
     new = torch.tensor([0.5, 1, 1.5]).log().requires_grad_()
-    grpo.clipped_loss(new, torch.zeros(3), advantage, 0.2).sum().backward()
+    objectives.clipped_loss(new, torch.zeros(3), advantage, 0.2).sum().backward()
     assert new.grad.tolist() == pytest.approx(gradients)
 
 
 def test_the_kl_estimate_averages_to_the_kl_divergence():
     policy, reference = torch.tensor([0.7, 0.2, 0.1]), torch.tensor([0.2, 0.3, 0.5])
-    found = grpo.kl_estimate(policy.log(), reference.log())
+    found = objectives.kl_estimate(policy.log(), reference.log())
     assert (found >= 0).all()
     torch.testing.assert_close(policy @ found, policy @ (policy / reference).log())
 
 
 def grpo_objective(agent, task, trigger=False, **settings):
     config = resolve({"recipe": "memory"}, {"task": {"max_turns": 2}, "grpo": {"group_size": 4} | settings}, False)
-    runner = DialogueRunner(task, dataclasses.replace(agent, max_new_tokens=3), config.task)
-    return Grpo(ProblemSampler(runner, config, Distributed()), trigger)
+    brief = copy.copy(agent)
+    brief.max_new_tokens = 3
+    runner = DialogueRunner(task, brief, config.task)
+    return Grpo(ProblemSampler(runner, config, Distributed(), set()), trigger)
 
 
 def test_the_loss_types_divide_by_the_episode_the_batch_or_the_longest_possible_episode(agent):
@@ -274,5 +292,5 @@ def test_the_kl_term_pulls_towards_the_first_weights_even_without_advantages(lan
 
 def test_firing_is_charged_beyond_the_rate_of_the_better_rollouts():
     decisions = [[True, False], [False, False], [True, True], [True, True]]
-    found = grpo.sparse_rewards(torch.tensor([1.0, 1, 0, 0]), decisions, 0.1)
+    found = objectives.sparse_rewards(torch.tensor([1.0, 1, 0, 0]), decisions, 0.1)
     assert found.tolist() == pytest.approx([1 - 0.075, 1, -0.15, -0.15])

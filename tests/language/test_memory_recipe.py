@@ -13,6 +13,8 @@ from talking import language_settings, train_language, write_lines, write_model
 import dreamloom
 from dreamloom import UserError
 from dreamloom.cli.export import export
+from dreamloom.report.page import write_report
+from dreamloom.report.summary import Summary
 from dreamloom.training.learner import Learner
 
 ONLY = dict.fromkeys(("memory.supervised_updates", "memory.grpo_updates", "memory.trigger_updates"), 0)
@@ -112,6 +114,9 @@ def test_a_killed_run_resumes_to_the_same_bits(run, language_model, tmp_path, mo
 def test_a_separate_weaver_with_a_kl_term_resumes_exports_and_may_move(language_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = {"weaver.params": {"latents": 2, "model_name": write_model("small", "narrow")}, "grpo.kl_weight": 1.0}
+    with pytest.raises(UserError, match=r"no parameter of kv_weaver\. weaver\.target=weaver"):
+        train_language(language_model, tmp_path / "whole", settings)
+    settings |= {"weaver.target": "weaver"}
     settings |= {"memory.supervised_updates": 1, "reasoner.max_new_tokens": 3, "eval.num_samples": 2}
     run = train_language(language_model, tmp_path / "whole", settings)
     assert run.config.weaver.params["model_name"] == str(tmp_path / "small")
@@ -175,15 +180,40 @@ def test_it_practises_in_a_world_model_and_is_scored_in_the_real_environment(lan
 
 
 def test_the_report_marks_insertions_and_keeps_text_as_text(language_model, tmp_path):
-    path = write_lines(tmp_path / "a.jsonl", [{"question": f"<img src={n}>", "answer": "<b>"} for n in range(30)])
+    path = write_lines(tmp_path / "a.jsonl", [{"question": f"<img src={n}>", "answer": "<u>"} for n in range(30)])
     train_language(language_model, tmp_path / "run", ONLY | {"task.target": "table", "dataset.data_dir": path})
-    page = (tmp_path / "run" / "report.html").read_text()
-    assert '<p class="reply"><span class="woven">' in page and "&lt;img src=" in page and "<b>" not in page
+    assert "img src" not in (tmp_path / "run" / "report.html").read_text()
+    page = write_report([Summary.read(tmp_path / "run")], tmp_path / "shown.html", with_data=True).read_text()
+    assert '<p class="reply"><span class="woven">' in page and "&lt;img src=" in page and "<u>" not in page
+
+
+def test_what_any_earlier_run_trained_on_is_never_scored_and_changed_data_is_noticed(language_model, tmp_path, caplog):
+    rows = [{"question": f"q{n}", "answer": "a"} for n in range(12)]
+    data = {"task.target": "table", "dataset.data_dir": write_lines(tmp_path / "a.jsonl", rows), "dataset.heldout": 0.5}
+    data |= ONLY | {"reasoner.max_new_tokens": 1, "eval.num_samples": 12}
+    first = train_language(language_model, tmp_path / "1", data | {"memory.supervised_updates": 6})
+    assert "differs" not in caplog.text
+
+    def scored(run):
+        return {line["turns"][0]["user"].split()[-1] for line in transcripts(run)}
+
+    export(first.path, tmp_path / "export")
+    other = {"weaver.ckpt": tmp_path / "export", "dataset.seed": 1, "task.params.instruction": "say"}
+    second = train_language(language_model, tmp_path / "2", data | other)
+    assert scored(second) <= scored(first) and "held-out problems, which are left out" in caplog.text
+    everything = {"dataset.heldout": 0.9, "dataset.seed": 2}
+    assert dreamloom.load(second.path, everything).evaluate()["problems"] <= len(scored(first))
+    caplog.clear()
+    write_lines(tmp_path / "a.jsonl", [row | {"answer": "b"} for row in rows])
+    dreamloom.load(first.path).evaluate()
+    assert "The task's data differs" in caplog.text
 
 
 def test_mistakes_are_refused_before_a_folder_is_made(language_model, tmp_path):
     rows = [{"question": f"q{n}" * (200 if n == 6 else 1), "answer": "a"} for n in range(30)]
     long = {"task.target": "table", "dataset.data_dir": write_lines(tmp_path / "a.jsonl", rows)}
+    listed = write_lines(tmp_path / "b.jsonl", [{"question": f"t{n}", "answer": ["assert f()"]} for n in range(30)])
+    tests = long | {"dataset.data_dir": listed, "task.params.scorer": "talking:same_length"}
     for overrides, message in (
         (long, r"a.jsonl, line 7 has 4\d\d tokens.*context length of 256"),
         ({"task.target": "tabel"}, "Did you mean 'table'"),
@@ -191,6 +221,11 @@ def test_mistakes_are_refused_before_a_folder_is_made(language_model, tmp_path):
         ({"task.target": "dreamloom.DynamicTask"}, "must define reset, step"),
         ({"reasoner.model_name": str(tmp_path)}, "reasoner.model_name"),
         ({"grpo.group_size": 1}, "at least 2"),
+        ({"env.action_repeat": 2, "dataset.seed": 1}, r"does not use (?=.*env\.action_repeat)(?=.*dataset\.seed)"),
+        ({"training.epochs": 3}, r"does not use training\.epochs"),
+        ({"weaver.target": "lora", "weaver.params": {}}, r"does not use memory\.trigger_updates"),
+        (tests | {"task.params.heldout": long["dataset.data_dir"], "dataset.heldout": 0.3}, r"use dataset\.heldout"),
+        (tests, r"task\.params\.solution_column"),
     ):
         with pytest.raises(UserError, match=message):
             dreamloom.train("memory", language_settings(language_model) | overrides, tmp_path / "run")

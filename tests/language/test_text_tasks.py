@@ -17,11 +17,9 @@ from talking import write_lines
 from dreamloom import UserError
 from dreamloom.cli.datasets import inspect
 from dreamloom.config.schema import DatasetConfig
-from dreamloom.language.dialogue import Questions
 from dreamloom.language.tasks import scorers
-from dreamloom.language.tasks.games import TextArena
-from dreamloom.language.tasks.gym import GymDialogue
-from dreamloom.language.tasks.search import Search
+from dreamloom.language.tasks.base import Questions
+from dreamloom.language.tasks.dynamic import GymDialogue, Search, TextArena
 from dreamloom.language.tasks.static import Gsm8k, ReasoningGym, Table
 from dreamloom.report.dataset import describe_dataset
 
@@ -111,6 +109,7 @@ def test_every_format_gives_the_same_problems_and_split(tmp_path):
         ("a.jsonl", "", "has no rows"),
         ("a.csv", "question,answer\na,b\nc, d,e", "line 3 has 3 cell"),
         ("a.csv", 'question,answer\n"a,b', "line 2 is not valid CSV"),
+        ("a.csv", "question,answer\na,Na\nb,?\nc,#REF!", "line 4: 'answer' .* an error value"),
         ("a.ods", "", "no known format"),
         ("a.xlsx", "", "cannot be read"),
         ("a.jsonl", '{"question": "a", "answer": "b", "answer": "c"}', "two values for the key 'answer'"),
@@ -159,6 +158,52 @@ def test_options_are_lettered_however_the_answer_names_one(tmp_path, answer):
     (problem,) = task.problems("heldout")
     assert (problem.prompt, problem.answer) == ("Leaf?\nA. red\nB. green", "B")
     assert [task.score(problem, reply) for reply in ("green", "A")] == [1, 0]
+
+
+def test_twins_share_a_split_whatever_their_case_punctuation_or_order_of_options(tmp_path):
+    rows = [{"question": f"Is it {n}?", "answer": "x", "options": ["x", "y"]} for n in range(40)]
+    rows += [{"question": f"IS  it {n} ", "answer": "x", "options": ["y", "x"]} for n in range(40)]
+    found = pairs(table(write_lines(tmp_path / "a.jsonl", rows), choices_column="options"))
+    training, heldout = ({re.search(r"\d+", prompt)[0] for prompt, _ in each} for each in found.values())
+    assert training and heldout and not training & heldout and sum(map(len, found.values())) == 80
+
+
+def test_splits_are_found_by_file_name_or_column_and_a_test_split_is_trained_on_only_by_name(tmp_path):
+    for name, rows in {"quiz_training": ROWS[:5], "quiz_dev": ROWS[5:7], "quiz_test": ROWS[7:10]}.items():
+        write(tmp_path / "set" / f"{name}.json", json.dumps(rows).encode())
+    marked = [row | {"Split": "train" if n < 5 else "val" if n < 7 else "Test"} for n, row in enumerate(ROWS[:10])]
+    found = pairs(table(tmp_path / "set"))
+    assert sorted(answer for _, answer in found["heldout"]) == list("789") and len(found["training"]) == 5
+    assert pairs(table(write_lines(tmp_path / "a.jsonl", marked))) == found
+    write(tmp_path / "benchmark" / "test.json", json.dumps(ROWS).encode())
+    with pytest.raises(UserError, match=r"splits are: test\. Set dataset\.split"):
+        table(tmp_path / "benchmark")
+    assert Table(DatasetConfig(data_dir=str(tmp_path / "benchmark"), split="test")).problems("training")
+    with pytest.raises(UserError, match=r"dataset\.subsets"):
+        Table(DatasetConfig(data_dir=str(tmp_path / "set"), subsets=["hard"]))
+
+
+@pytest.mark.parametrize(
+    ("cells", "refused", "settled", "wanted"),
+    [
+        ({"prompt": "p"}, {}, {"prompt_column": "prompt"}, ("p", "1")),
+        ({"choices": ["x", "y"]}, {}, {"choices_column": []}, ("q", "1")),
+        ({"o": ["1", "0"]}, {"choices_column": "o"}, {"answer_form": "index"}, ("q\nA. 1\nB. 0", "B")),
+        ({"o": [1, 0]}, {"choices_column": "o"}, {"answer_form": "option"}, ("q\nA. 1\nB. 0", "A")),
+    ],
+)
+def test_what_would_be_a_guess_is_refused_with_its_key(tmp_path, cells, refused, settled, wanted):
+    path = write_lines(tmp_path / "a.jsonl", [{"question": "q", "answer": "1"} | cells])
+    with pytest.raises(UserError, match=rf"task\.params\.{next(iter(settled))}"):
+        table(path, **refused)
+    (problem,) = table(path, heldout=path, **refused, **settled).problems("training")
+    assert (problem.prompt, problem.answer) == wanted
+
+
+def test_options_with_labels_of_their_own_are_matched_by_label(tmp_path):
+    row = {"question": "q", "answer": "1", "choices": {"text": ["x", "y"], "label": ["1", "2"]}}
+    path = write_lines(tmp_path / "a.jsonl", [row])
+    assert table(path, choices_column="choices", heldout=path).problems("training")[0].answer == "A"
 
 
 def test_the_manuals_scorer_runs_the_tests_of_a_code_task(tmp_path, monkeypatch):

@@ -30,14 +30,14 @@ def device_memory(device: torch.device) -> Memory:
     return process_memory()
 
 
-def choose_precision(name: str, device: torch.device, large: bool = False) -> str:
+def choose_precision(name: str, device: torch.device) -> str:
     """Resolve `auto` and `fastest` to bf16 where the hardware supports it, else to fp32: emulation is far slower.
 
-    On a CPU, `auto` picks bf16 only for a `large` model, since a small one loses the gain in conversions.
+    On a CPU, `auto` is always fp32, so that a run is the same on every CPU.
     """
     if name not in ("auto", "fastest"):
         return name
-    if device.type == "cpu" and (large or name == "fastest"):
+    if device.type == "cpu" and name == "fastest":
         return "bf16" if getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)() else "fp32"
     return "bf16" if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
 

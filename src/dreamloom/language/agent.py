@@ -1,4 +1,4 @@
-"""The language agent: its insertion decisions, and the log-probabilities of replies."""
+"""The language agent: generating replies with inserted latents, and computing their log-probabilities."""
 
 import itertools
 import random
@@ -9,11 +9,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from dreamloom.config.registry import TRIGGERS, WEAVERS
+from dreamloom.config.schema import Config
+from dreamloom.core.devices import choose_device, choose_precision
 from dreamloom.core.errors import UserError
-from dreamloom.language.modules import TRIGGER, WEAVER, Memory, Trigger
-from dreamloom.language.reader import Reader
-from dreamloom.language.reasoner import Reasoner
-from dreamloom.language.separate import SeparateModel
+from dreamloom.language.cache import CachedModel, check_supported
+from dreamloom.language.model import LanguageModel
+from dreamloom.language.modules import TRIGGER, WEAVER
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Reply:
     decision_log_probs: list[float] = field(default_factory=list)
 
     @property
-    def woven(self) -> list[int]:
+    def insertions(self) -> list[int]:
         return [point for point, fired in self.decisions.items() if fired]
 
 
@@ -40,20 +42,21 @@ class GenerationConfig:
     temperature: float = 0.0
     no_memory: bool = False  # use the frozen model alone
 
+    def draw(self, point: int, rng: random.Random) -> bool:
+        return (point == 0 and self.always_at_prompt) or rng.random() < float(self.firing)
 
-@dataclass
+
 class LanguageAgent:
-    reasoner: Reasoner
-    weaver: Memory
-    trigger: Trigger | None
-    max_new_tokens: int
-    max_insertions: int  # within a reply, not counting the one at the prompt's end
-
-    @property
-    def context(self) -> int:
-        """The context length: the shorter of the reasoner's and the weaver's, which read the same positions."""
-        separate = self.weaver.separate
-        return min(self.reasoner.context, separate.model.context) if separate else self.reasoner.context
+    def __init__(self, config: Config) -> None:
+        settings, device = config.reasoner, choose_device(config.training.device)
+        dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[choose_precision(config.training.precision, device)]
+        self.reasoner = LanguageModel(settings.model_name, "reasoner.model_name", device, dtype, settings.system_prompt)
+        check_supported(self.reasoner)
+        self.weaver = WEAVERS.build(config, reasoner=self.reasoner).to(device)
+        self.trigger = TRIGGERS.build(config, reasoner=self.reasoner).to(device) if self.weaver.mid_reply else None
+        self.modules = {"weaver": self.weaver} | ({"trigger": self.trigger} if self.trigger else {})
+        self.max_new_tokens, self.max_insertions = settings.max_new_tokens, config.memory.max_insertions
+        self.context = min(self.reasoner.context, getattr(self.weaver.separate, "model", self.reasoner).context)
 
     def prompt_limit(self, reply_tokens: int = 0) -> int:
         """Return the context length minus the space reserved for the reply and its latents."""
@@ -72,58 +75,34 @@ class LanguageAgent:
     def can_insert(self, reply: Reply, point: int) -> bool:
         if point == 0 or not self.weaver.mid_reply:
             return point == 0 and self.weaver.latents > 0
-        used = sum(earlier > 0 for earlier in reply.woven)
+        used = sum(earlier > 0 for earlier in reply.insertions)
         return used < self.max_insertions and self.reasoner.chat.at_delimiter(reply.tokens[max(point - 2, 0) : point])
 
     def annotate(self, prompt: list[int], tokens: list[int], decoding: GenerationConfig, rng: random.Random) -> Reply:
-        """Wrap given reply tokens in a `Reply`, with the insertion decisions that this agent makes on them."""
-        reply, reader = Reply(prompt, tokens), Reader(self.reasoner, TRIGGER, 1)
-        reader.begin({0: prompt})
+        """Return a `Reply` of given tokens, with insertions drawn at the fixed probability of `decoding`."""
+        reply = Reply(prompt, tokens)
         for point in range(0 if decoding.no_memory else len(tokens)):
             if self.can_insert(reply, point):
-                self.decide(reader, {0: reply}, point, decoding, {0: rng})
-            reader.append(0, self.reasoner.embed(tokens[point : point + 1]))
+                reply.decisions[point] = decoding.draw(point, rng)
         return reply
-
-    @torch.no_grad()
-    def decide(
-        self,
-        reader: Reader,
-        replies: Mapping[int, Reply],
-        point: int,
-        decoding: GenerationConfig,
-        rng: Mapping[int, random.Random],
-    ) -> None:
-        if not isinstance(decoding.firing, str):
-            for row, reply in replies.items():
-                forced = point == 0 and decoding.always_at_prompt
-                reply.decisions[point] = forced or rng[row].random() < decoding.firing
-        elif replies:
-            assert self.trigger is not None
-            hidden = torch.stack([states[-1] for states in reader.read(list(replies))])
-            choices = self.trigger(hidden, [point] * len(replies))
-            for (row, reply), choice in zip(replies.items(), choices.cpu(), strict=True):
-                threshold = rng[row].random() if decoding.firing == "explore" else 0.5
-                fired = reply.decisions[point] = choice[1].exp().item() > threshold
-                reply.decision_log_probs.append(choice[int(fired)].item())
 
     def token_log_probs(
         self, replies: Sequence[Reply], temperature: float = 1.0, no_memory: bool = False
     ) -> list[Tensor]:
         """Return each reply's token log-probabilities, with gradients. Prompts and latents are not predicted."""
-        embed, woven = self.reasoner.embed, [reply.woven for reply in replies]
-        reader = self._reader(None if no_memory else self.weaver.reasoner_adapter, replies)
-        if reader.adapter is None and torch.is_grad_enabled():
-            reader.read_prompts()
+        embed, woven = self.reasoner.embed, [reply.insertions for reply in replies]
+        cached = self._cached(None if no_memory else self.weaver.reasoner_adapter, replies)
+        if cached.adapter is None and torch.is_grad_enabled():
+            cached.prefill()
         latents, count = self._weave_all(replies), self.weaver.latents
         for row, reply in enumerate(replies):
             bounds = [0, *woven[row], len(reply.tokens) - 1]
             for index, (start, end) in enumerate(itertools.pairwise(bounds)):
                 if index:
-                    reader.append(row, latents[row][index - 1], self.weaver.latent_adapter)
-                reader.append(row, embed(reply.tokens[start:end]))
+                    cached.append(row, latents[row][index - 1], self.weaver.latent_adapter)
+                cached.append(row, embed(reply.tokens[start:end]))
         states = []
-        for reply, points, hidden in zip(replies, woven, reader.read(range(len(replies))), strict=True):
+        for reply, points, hidden in zip(replies, woven, cached.run(range(len(replies))), strict=True):
             # Index the hidden state before each token from the end, skipping the latents inserted after it.
             last = len(reply.tokens) - 1
             states.append(hidden[[-1 - (last - n) - count * sum(p > n for p in points) for n in range(last + 1)]])
@@ -135,10 +114,10 @@ class LanguageAgent:
     def decision_log_probs(self, replies: Sequence[Reply]) -> list[Tensor]:
         """Return the log-probabilities of the trigger's decisions in each reply, with gradients."""
         assert self.trigger is not None
-        reader, log_probs = self._reader(TRIGGER, replies), []
+        cached, log_probs = self._cached(TRIGGER, replies), []
         for row, reply in enumerate(replies):
-            reader.append(row, self.reasoner.embed(reply.tokens[: max(reply.decisions)]))
-        for reply, hidden in zip(replies, reader.read(range(len(replies))), strict=True):
+            cached.append(row, self.reasoner.embed(reply.tokens[: max(reply.decisions)]))
+        for reply, hidden in zip(replies, cached.run(range(len(replies))), strict=True):
             points = list(reply.decisions)
             choices = self.trigger(hidden[[point - points[-1] - 1 for point in points]], points)
             log_probs.append(choices[range(len(choices)), [int(fired) for fired in reply.decisions.values()]])
@@ -146,18 +125,77 @@ class LanguageAgent:
 
     def _weave_all(self, replies: Sequence[Reply]) -> list[list[Tensor]]:
         """Compute the latents of all insertions, one index at a time, since each depends on the earlier ones."""
-        reader, woven = self._reader(WEAVER, replies, self.weaver.separate), [[0, *each.woven] for each in replies]
+        cached, woven = self._cached(WEAVER, replies), [[0, *each.insertions] for each in replies]
         latents: list[list[Tensor]] = [[] for _ in replies]
         for index in range(1, max(map(len, woven))):
             rows = [row for row, points in enumerate(woven) if index < len(points)]
             for row in rows:
-                reader.append(row, self.reasoner.embed(replies[row].tokens[woven[row][index - 1] : woven[row][index]]))
-            for row, new in zip(rows, self.weaver(reader, rows, [woven[row][index] == 0 for row in rows]), strict=True):
+                cached.append(row, self.reasoner.embed(replies[row].tokens[woven[row][index - 1] : woven[row][index]]))
+            for row, new in zip(rows, self.weaver(cached, rows, [woven[row][index] == 0 for row in rows]), strict=True):
                 latents[row].append(new)
-                reader.append(row, new)
+                cached.append(row, new)
         return latents
 
-    def _reader(self, adapter: str | None, replies: Sequence[Reply], separate: SeparateModel | None = None) -> Reader:
-        reader = Reader(self.reasoner, adapter, len(replies), separate)
-        reader.begin({row: reply.prompt for row, reply in enumerate(replies)})
-        return reader
+    def _cached(self, adapter: str | None, replies: Sequence[Reply]) -> CachedModel:
+        cached = CachedModel(self.reasoner, adapter, len(replies), self.weaver.separate if adapter == WEAVER else None)
+        cached.reset({row: reply.prompt for row, reply in enumerate(replies)})
+        return cached
+
+
+class BatchGenerator:
+    """Generates replies for one conversation per seed. The reasoner, weaver and trigger have a KV cache each."""
+
+    def __init__(self, agent: LanguageAgent, decoding: GenerationConfig, seeds: Sequence[int]) -> None:
+        self.agent, self.decoding = agent, decoding
+        self.rng = {row: random.Random(seed) for row, seed in enumerate(seeds)}
+        adapter = None if decoding.no_memory else agent.weaver.reasoner_adapter
+        self.reasoning = CachedModel(agent.reasoner, adapter, len(seeds))
+        self.weaving = CachedModel(agent.reasoner, WEAVER, len(seeds), agent.weaver.separate)
+        self.triggering = CachedModel(agent.reasoner, TRIGGER, len(seeds))
+
+    @torch.no_grad()
+    def reply(self, prompts: Mapping[int, list[int]]) -> dict[int, Reply]:
+        reasoner, models = self.agent.reasoner, (self.reasoning, self.weaving, self.triggering)
+        for cached in models:
+            cached.reset(prompts)
+        replies = active = {row: Reply(prompt) for row, prompt in prompts.items()}
+        for point in range(self.agent.max_new_tokens):
+            if not self.decoding.no_memory:
+                self._weave({row: reply for row, reply in active.items() if self.agent.can_insert(reply, point)}, point)
+            hidden = torch.stack([states[-1] for states in self.reasoning.run(list(active))])
+            tokens, log_probs = self._sample(reasoner.logits(hidden), list(active))
+            for row, token, log_prob, embedding in zip(active, tokens, log_probs, reasoner.embed(tokens), strict=True):
+                active[row].tokens.append(token)
+                active[row].token_log_probs.append(log_prob)
+                for cached in models:
+                    cached.append(row, embedding[None])
+            if not (active := {row: reply for row, reply in active.items() if not reasoner.chat.ended(reply.tokens)}):
+                break
+        return replies
+
+    def _weave(self, replies: Mapping[int, Reply], point: int) -> None:
+        """Decide for each reply whether to insert latents at this point, and insert them."""
+        if not isinstance(self.decoding.firing, str):
+            for row, reply in replies.items():
+                reply.decisions[point] = self.decoding.draw(point, self.rng[row])
+        elif replies and self.agent.trigger:
+            hidden = torch.stack([states[-1] for states in self.triggering.run(list(replies))])
+            choices = self.agent.trigger(hidden, [point] * len(replies))
+            for (row, reply), choice in zip(replies.items(), choices.cpu(), strict=True):
+                threshold = self.rng[row].random() if self.decoding.firing == "explore" else 0.5
+                fired = reply.decisions[point] = choice[1].exp().item() > threshold
+                reply.decision_log_probs.append(choice[int(fired)].item())
+        if rows := [row for row, reply in replies.items() if reply.decisions[point]]:
+            for row, latents in zip(rows, self.agent.weaver(self.weaving, rows, [point == 0] * len(rows)), strict=True):
+                self.reasoning.append(row, latents, self.agent.weaver.latent_adapter)
+                self.weaving.append(row, latents)
+
+    def _sample(self, logits: Tensor, rows: Sequence[int]) -> tuple[list[int], list[float]]:
+        log_probs = (logits / (self.decoding.temperature or 1)).log_softmax(-1)
+        if self.decoding.temperature:
+            cdf = log_probs.exp().cumsum(-1)
+            thresholds = logits.new_tensor([[self.rng[row].random()] for row in rows]) * cdf[:, -1:]
+            tokens = torch.searchsorted(cdf, thresholds)
+        else:
+            tokens = logits.argmax(-1, keepdim=True)
+        return tokens[:, 0].tolist(), log_probs.gather(1, tokens)[:, 0].tolist()

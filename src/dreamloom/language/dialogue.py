@@ -1,23 +1,42 @@
-"""Running episodes of a text task. A static task is wrapped as a one-turn dialogue."""
+"""Opening a text task, and running its episodes."""
 
 import copy
+import functools
 import math
 import numbers
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
 
+import gymnasium as gym
 import numpy as np
 
-from dreamloom.config.schema import TaskConfig
+from dreamloom.config.registry import TASKS
+from dreamloom.config.schema import Config, TaskConfig
+from dreamloom.config.sharing import require_given
 from dreamloom.core.errors import UserError
-from dreamloom.language.agent import GenerationConfig, LanguageAgent, Reply
-from dreamloom.language.generator import BatchGenerator
-from dreamloom.language.tasks.base import DynamicTask, Problem, Split, StaticTask, Step
-from dreamloom.language.tasks.splits import separate
+from dreamloom.envs.single import Factory, make_raw, wrap
+from dreamloom.language.agent import BatchGenerator, GenerationConfig, LanguageAgent, Reply
+from dreamloom.language.tasks.base import DynamicTask, Problem, Questions, Split, StaticTask, Step
+from dreamloom.training.run import Run
 
 TEMPLATE_TOKENS = 512  # an upper bound on the tokens that a chat template adds
+
+
+def open_task(config: Config, factory: Factory | None, load: Callable[[str], Run]) -> DynamicTask:
+    """Build the config's task. `load` opens the run of a learned simulator that it names."""
+    require_given(config, "task.*", "dataset.*")
+    load_once = functools.cache(load)
+
+    def make_env(split: Split, simulator: str | None) -> gym.Env:
+        if simulator and (split == "training" or not config.env.id):
+            return load_once(simulator).make_env()
+        if not config.env.id:
+            raise UserError("env.id is empty. Name a Gymnasium environment, such as env.id=FrozenLake-v1.")
+        return wrap(make_raw(config.env, config.training.image_size, factory), config.env, config.training.image_size)
+
+    task = TASKS.build(config, dataset=config.dataset, drop_overlap=config.task.drop_overlap, make_env=make_env)
+    return Questions(task, config.task.drop_overlap) if isinstance(task, StaticTask) else task
 
 
 @dataclass
@@ -47,81 +66,46 @@ class Episode:
         return [turn.reply for turn in self.turns if turn.reply]
 
 
-class Questions:
-    """A static task with validated problems and disjoint splits."""
-
-    def __init__(self, task: StaticTask, drop_overlap: bool) -> None:
-        self.task, splits = task, [list(task.problems("training")), list(task.problems("heldout"))]
-        for problem in splits[0] + splits[1]:
-            if not (
-                isinstance(problem, Problem) and isinstance(problem.prompt, str) and isinstance(problem.answer, str)
-            ):
-                raise UserError(f"A task's problems must be dreamloom.Problem(text, text), but one is {problem!r:.80}.")
-        self.problems = separate(splits[0], splits[1], drop_overlap)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
-
-    def at(self, seed: int, split: Split) -> Problem:
-        return self.problems[split][seed % len(self.problems[split])]
-
-    def score(self, problem: Problem, reply: str) -> float:
-        score = self.task.score(problem, reply)
-        if not (_is_number(score) and 0 <= score <= 1):
-            raise UserError(f"A scorer must return a number from 0 to 1, or true or false, but returned {score!r:.60}.")
-        return float(score)
-
-
-class _OneTurn(DynamicTask):
-    def __init__(self, questions: Questions) -> None:
-        self.questions, self.heldout_episodes = questions, len(questions.problems["heldout"])
-
-    def reset(self, seed: int, split: Split) -> str:
-        self.problem = self.questions.at(seed, split)
-        return self.problem.prompt
-
-    def step(self, reply: str) -> Step:
-        score = self.questions.score(self.problem, reply)
-        return Step(reward=score, done=True, success=score >= 1)
-
-    def expert(self) -> str:
-        return self.problem.solution or self.problem.answer
-
-
 class DialogueRunner:
-    def __init__(self, task: Questions | DynamicTask, agent: LanguageAgent, config: TaskConfig) -> None:
-        self.questions = task if isinstance(task, Questions) else None
-        self.task = _OneTurn(task) if isinstance(task, Questions) else task
-        self.agent, self.config = agent, config
+    """Runs batches of episodes on copies of a task. `questions` is the task if it is a static one."""
+
+    def __init__(self, task: DynamicTask, agent: LanguageAgent, config: TaskConfig) -> None:
+        self.task, self.agent, self.config = task, agent, config
+        self.questions = task if type(task) is Questions else None
         self._envs: list[DynamicTask] = []
         for problems in self.questions.problems.values() if self.questions else ():
             for problem in problems:
                 self._check_fits(problem)
 
     def play(
-        self, seeds: Sequence[int], split: Split, decoding: GenerationConfig, rng_seeds: Sequence[int]
+        self, seeds: Sequence[int], split: Split, actor: BatchGenerator | Callable[[DynamicTask], str | None]
     ) -> list[Episode]:
-        """Run episodes with the agent's replies. `seeds` select the problems."""
-        generator = BatchGenerator(self.agent, decoding, rng_seeds)
-
-        def respond(active: dict[int, Episode]) -> dict[int, tuple[str, Reply | None]]:
-            replies = generator.reply({row: self.prompt(each.turns, each.observation) for row, each in active.items()})
-            return {row: (self.agent.reasoner.chat.message(reply.tokens), reply) for row, reply in replies.items()}
-
-        return self._run(seeds, split, respond)
-
-    def play_with(
-        self, seeds: Sequence[int], split: Split, actor: Callable[[DynamicTask], str | None]
-    ) -> list[Episode]:
-        """Run episodes with replies from `actor`. An episode ends early if that returns None."""
-
-        def respond(active: dict[int, Episode]) -> dict[int, tuple[str, Reply | None]]:
-            return {row: (text, None) for row in active if (text := actor(self._envs[row])) is not None}
-
-        return self._run(seeds, split, respond)
+        """Run an episode for each seed, with generated replies or those of a function. Its None ends an episode."""
+        try:
+            self._envs += [copy.deepcopy(self.task) for _ in range(len(seeds) - len(self._envs))]
+        except TypeError as error:
+            raise UserError(f"The task cannot be copied ({error}). Open files and the like in its reset.") from None
+        episodes = [Episode(seed, env.reset(seed, split)) for seed, env in zip(seeds, self._envs, strict=False)]
+        if invalid := [episode.observation for episode in episodes if not isinstance(episode.observation, str)]:
+            raise UserError(f"A task's reset must return a text, but returned {invalid[0]!r:.60}.")
+        active, chat = dict(enumerate(episodes)), self.agent.reasoner.chat
+        while active:
+            replies = {}
+            if isinstance(actor, BatchGenerator):
+                replies = actor.reply({row: self.prompt(each.turns, each.observation) for row, each in active.items()})
+            for row, episode in list(active.items()):
+                env = self._envs[row]
+                text = chat.message(replies[row].tokens) if isinstance(actor, BatchGenerator) else actor(env)
+                if text is not None:
+                    step = _checked(env.step(text))
+                    episode.turns.append(Turn(episode.observation, text, step, replies.get(row)))
+                    episode.observation = step.observation
+                if text is None or step.done or len(episode.turns) == self.config.max_turns:
+                    del active[row]
+        return episodes
 
     def play_random(self, seeds: Sequence[int], split: Split, rng: random.Random) -> list[Episode]:
-        return self.play_with(seeds, split, lambda env: rng.choice(legal) if (legal := env.actions()) else None)
+        return self.play(seeds, split, lambda env: rng.choice(legal) if (legal := env.actions()) else None)
 
     def targets(self, episode: Episode, decoding: GenerationConfig, rng: random.Random) -> list[Reply]:
         """Return an episode's valid replies as training targets, with this agent's insertion decisions."""
@@ -148,33 +132,6 @@ class DialogueRunner:
         while self._envs:
             self._envs.pop().close()
 
-    def _run(
-        self,
-        seeds: Sequence[int],
-        split: Split,
-        respond: Callable[[dict[int, Episode]], dict[int, tuple[str, Reply | None]]],
-    ) -> list[Episode]:
-        self._envs += [self._copy() for _ in range(len(seeds) - len(self._envs))]
-        episodes = [Episode(seed, env.reset(seed, split)) for seed, env in zip(seeds, self._envs, strict=False)]
-        if invalid := [episode.observation for episode in episodes if not isinstance(episode.observation, str)]:
-            raise UserError(f"A task's reset must return a text, but returned {invalid[0]!r:.60}.")
-        active = dict(enumerate(episodes))
-        for _ in range(self.config.max_turns):
-            responses, active = respond(active) if active else {}, {}
-            for row, (text, reply) in responses.items():
-                step, episode = _checked(self._envs[row].step(text)), episodes[row]
-                episode.turns.append(Turn(episode.observation, text, step, reply))
-                episode.observation = step.observation
-                if not step.done:
-                    active[row] = episode
-        return episodes
-
-    def _copy(self) -> DynamicTask:
-        try:
-            return copy.deepcopy(self.task)
-        except TypeError as error:
-            raise UserError(f"The task cannot be copied ({error}). Open files and the like in its reset.") from None
-
     def _check_fits(self, problem: Problem) -> None:
         """Raise if a problem exceeds the context. Bytes bound the token count, so most need no tokenising."""
         chat, solution = self.agent.reasoner.chat, problem.solution or problem.answer
@@ -184,11 +141,8 @@ class DialogueRunner:
             self.agent.check_fits(chat.prompt([problem.prompt]), where, len(chat.reply(solution)))
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real | np.bool_) and math.isfinite(value)
-
-
-def _checked(step: object) -> Step:
-    if not (isinstance(step, Step) and isinstance(step.observation, str) and _is_number(step.reward)):
+def _checked(step: Step) -> Step:
+    is_number = isinstance(step, Step) and isinstance(step.reward, numbers.Real | np.bool_)
+    if not (is_number and isinstance(step.observation, str) and math.isfinite(step.reward)):
         raise UserError(f"A task's step must return dreamloom.Step(text, finite reward), but returned {step!r:.120}.")
     return Step(step.observation, float(step.reward), bool(step.done), bool(step.success), bool(step.invalid))

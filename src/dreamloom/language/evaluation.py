@@ -3,17 +3,20 @@
 import dataclasses
 import logging
 import random
-import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal, TypeVar
+from statistics import fmean, pstdev
+from typing import Any, TypeVar
 
-from dreamloom.config.schema import EvalConfig
+from dreamloom.config.schema import Config
 from dreamloom.core.distributed import Distributed
+from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import derive_seed
-from dreamloom.language.agent import GenerationConfig
+from dreamloom.language.agent import BatchGenerator, GenerationConfig
 from dreamloom.language.dialogue import DialogueRunner, Episode, Turn
+from dreamloom.language.objectives import training_config
+from dreamloom.language.tasks.base import Questions
 from dreamloom.training.evaluation import QUIET_SECONDS, Scores
 
 logger = logging.getLogger(__name__)
@@ -24,52 +27,89 @@ MAJORITY_CANDIDATES = 3
 LOSS_BATCH = 8  # The logits of whole replies are large.
 
 
-class _LanguageBenchmark:
+class LanguageBenchmark:
     """With a trained trigger, two more baselines run: always firing, and firing at random at the trigger's rate."""
 
-    def __init__(
-        self,
-        runner: DialogueRunner,
-        decoding: GenerationConfig,
-        in_training: GenerationConfig,
-        config: EvalConfig,
-        dist: Distributed,
-    ) -> None:
-        self.runner, self.config, self.dist = runner, config, dist
-        self.decoding, self.in_training = decoding, in_training
-        count = config.num_samples if runner.questions else config.episodes
-        first = config.seed % HELDOUT_STARTS
+    def __init__(self, runner: DialogueRunner, decoding: GenerationConfig, config: Config, dist: Distributed) -> None:
+        self.runner, self.decoding, self.config, self.dist = runner, decoding, config, dist
+        self.kind = "static" if runner.questions else "dynamic"
+        if config.eval.kind not in ("all", self.kind):
+            raise UserError(f"eval.kind is {config.eval.kind}, but the task is {self.kind}. Drop eval.kind.")
+        count = config.eval.num_samples if runner.questions else config.eval.episodes
+        first = config.eval.seed % HELDOUT_STARTS
         self.seeds = range(first, first + min(count, runner.task.heldout_episodes or count))
         self.transcripts: list[dict[str, Any]] = []
 
-    def _compare(self, measure: Callable[[list[Episode]], Scores]) -> Scores:
+    def run(self) -> Scores:
         """Run the agent and its baselines. The agent's metrics are keyed NAME, and a baseline's NAME_BASELINE."""
         played = {"memory": self._play("memory", self.decoding)}
         baselines = {"no_memory": dataclasses.replace(self.decoding, no_memory=True)}
         if self.decoding.firing == "trigger":
             replies = [reply for episode in played["memory"] for reply in episode.replies]
-            rate = statistics.fmean(fired for reply in replies for fired in reply.decisions.values())
+            rate = fmean(fired for reply in replies for fired in reply.decisions.values())
             baselines["always_firing"] = dataclasses.replace(self.decoding, firing=1.0)
             baselines["random_firing"] = dataclasses.replace(self.decoding, firing=rate)
         played |= {name: self._play(name, decoding) for name, decoding in baselines.items()}
-        scores: Scores = {}
-        chat = self.runner.agent.reasoner.chat
-        for name, episodes in played.items():
-            replies = [reply for episode in episodes for reply in episode.replies]
-            found = measure(episodes) | {
-                "insertions": statistics.fmean(len(reply.woven) for reply in replies),
-                "cut_off": statistics.fmean(not chat.ended(reply.tokens) for reply in replies),
+        scores = {
+            key if name == "memory" else f"{key}_{name}": value
+            for name, episodes in played.items()
+            for key, value in self._metrics(episodes).items()
+        }
+        return scores | (self._static_scores(self.runner.questions) if self.runner.questions else self._random_scores())
+
+    def _metrics(self, episodes: list[Episode]) -> Scores:
+        returns, replies = [each.total for each in episodes], [reply for each in episodes for reply in each.replies]
+        scores = {"accuracy": fmean(returns)}
+        if not self.runner.questions:
+            scores = {
+                "success": fmean(episode.success for episode in episodes),
+                "return_mean": fmean(returns),
+                "return_std": pstdev(returns),
+                "turns": len(replies),
+                "invalid_actions": sum(turn.step.invalid for episode in episodes for turn in episode.turns),
             }
-            scores |= {key if name == "memory" else f"{key}_{name}": value for key, value in found.items()}
-        return scores
+        cut_off = fmean(not self.runner.agent.reasoner.chat.ended(reply.tokens) for reply in replies)
+        return scores | {"insertions": fmean(len(reply.insertions) for reply in replies), "cut_off": cut_off}
+
+    def _static_scores(self, questions: Questions) -> Scores:
+        problems = [questions.at(seed, "heldout") for seed in self.seeds]
+        # The held-out set's own most common answers give the best score of any constant reply.
+        candidates = Counter(problem.answer for problem in problems).most_common(MAJORITY_CANDIDATES)
+        majority = max(fmean(questions.score(each, answer) for each in problems) for answer, _ in candidates)
+        loss, without = map(self._loss, (training_config(self.config), GenerationConfig(no_memory=True)))
+        return {
+            "accuracy_majority": majority,
+            "loss": loss,
+            "loss_no_memory": without,
+            "problems": len(problems),
+        }
+
+    def _loss(self, decoding: GenerationConfig) -> float:
+        """Return the cross-entropy of the reference replies, in nats per token."""
+
+        def measure(seeds: Sequence[int]) -> list[list[float]]:
+            episodes = self.runner.play(seeds, "heldout", lambda env: env.expert())
+            replies = [self.runner.targets(each, decoding, random.Random(each.seed))[0] for each in episodes]
+            return [each.tolist() for each in self.runner.agent.token_log_probs(replies, no_memory=decoding.no_memory)]
+
+        found = self._map_seeds(measure, min(self.config.eval.batch_size, LOSS_BATCH))
+        return -fmean(value for reply in found for value in reply)
+
+    def _random_scores(self) -> Scores:
+        episodes = self._map_seeds(lambda one: self.runner.play_random(one, "heldout", random.Random(one[0])), 1)
+        if not all(episode.turns for episode in episodes):  # The task does not list its actions.
+            return {"episodes": len(episodes), "random_return_mean": None}
+        total, success = fmean(each.total for each in episodes), fmean(each.success for each in episodes)
+        return {"episodes": len(episodes), "random_return_mean": total, "success_random": success}
 
     def _play(self, name: str, decoding: GenerationConfig) -> list[Episode]:
         def play(seeds: Sequence[int]) -> list[Episode]:
-            return self.runner.play(seeds, "heldout", decoding, [derive_seed(seed, "luck") for seed in seeds])
+            generator = BatchGenerator(self.runner.agent, decoding, [derive_seed(seed, "luck") for seed in seeds])
+            return self.runner.play(seeds, "heldout", generator)
 
         if self.dist.is_main:
             logger.info("  %d held-out problems, with %s", len(self.seeds), name.replace("_", " "))
-        episodes = self._map_seeds(play, self.config.batch_size)
+        episodes = self._map_seeds(play, self.config.eval.batch_size)
         self.transcripts += [self._transcript(name, episode) for episode in episodes]
         return episodes
 
@@ -106,54 +146,3 @@ class _LanguageBenchmark:
             "invalid": turn.step.invalid,
             "reward": turn.step.reward,
         }
-
-
-class QuestionBenchmark(_LanguageBenchmark):
-    kind: ClassVar[Literal["static", "dynamic"]] = "static"
-
-    def run(self) -> Scores:
-        questions = self.runner.questions
-        assert questions is not None
-        scores = self._compare(lambda episodes: {"accuracy": statistics.fmean(each.total for each in episodes)})
-        problems = [questions.at(seed, "heldout") for seed in self.seeds]
-        # The held-out set's own most common answers give the best score of any constant reply.
-        candidates = Counter(problem.answer for problem in problems).most_common(MAJORITY_CANDIDATES)
-        majority = max(statistics.fmean(questions.score(each, answer) for each in problems) for answer, _ in candidates)
-        losses = {"loss": self._loss(self.in_training), "loss_no_memory": self._loss(GenerationConfig(no_memory=True))}
-        return scores | {"accuracy_majority": majority, **losses, "problems": len(problems)}
-
-    def _loss(self, decoding: GenerationConfig) -> float:
-        """Return the cross-entropy of the reference replies, in nats per token."""
-
-        def measure(seeds: Sequence[int]) -> list[list[float]]:
-            episodes = self.runner.play_with(seeds, "heldout", lambda env: env.expert())
-            replies = [self.runner.targets(each, decoding, random.Random(each.seed))[0] for each in episodes]
-            return [each.tolist() for each in self.runner.agent.token_log_probs(replies, no_memory=decoding.no_memory)]
-
-        found = self._map_seeds(measure, min(self.config.batch_size, LOSS_BATCH))
-        return -statistics.fmean(value for reply in found for value in reply)
-
-
-class DialogueBenchmark(_LanguageBenchmark):
-    kind: ClassVar[Literal["static", "dynamic"]] = "dynamic"
-
-    def run(self) -> Scores:
-        def play_random(seeds: Sequence[int]) -> list[Episode]:
-            return [self.runner.play_random([seed], "heldout", random.Random(seed))[0] for seed in seeds]
-
-        scores, episodes = self._compare(_dialogue_metrics), self._map_seeds(play_random, self.config.batch_size)
-        if not all(episode.turns for episode in episodes):  # The task does not list its actions.
-            return scores | {"episodes": len(self.seeds), "random_return_mean": None}
-        chance = _dialogue_metrics(episodes)
-        baselines = {"random_return_mean": chance["return_mean"], "success_random": chance["success"]}
-        return scores | {"episodes": len(self.seeds)} | baselines
-
-
-def _dialogue_metrics(episodes: list[Episode]) -> Scores:
-    return {
-        "success": statistics.fmean(episode.success for episode in episodes),
-        "return_mean": statistics.fmean(episode.total for episode in episodes),
-        "return_std": statistics.pstdev(episode.total for episode in episodes),
-        "turns": sum(len(episode.turns) for episode in episodes),
-        "invalid_actions": sum(turn.step.invalid for episode in episodes for turn in episode.turns),
-    }

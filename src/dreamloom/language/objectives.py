@@ -1,5 +1,6 @@
-"""The language agent's training objectives: supervised learning and GRPO."""
+"""The language agent's training objectives: supervised learning, and group relative policy optimisation (GRPO)."""
 
+import copy
 import itertools
 import random
 from collections.abc import Iterator, Sequence
@@ -13,28 +14,32 @@ from dreamloom.config.schema import Config
 from dreamloom.core.batched import Metrics
 from dreamloom.core.distributed import Distributed
 from dreamloom.core.seeds import derive_seed
-from dreamloom.language import grpo
-from dreamloom.language.agent import GenerationConfig, Reply
+from dreamloom.language.agent import BatchGenerator, GenerationConfig, Reply
 from dreamloom.language.dialogue import DialogueRunner, Episode
-from dreamloom.language.reference import ReferencePolicy
+from dreamloom.language.tasks.base import Questions
 
 TRAINING_SEEDS = range(2**30, 2**31)  # Held-out problems have seeds below these.
 
 
 class ProblemSampler:
-    """Samples training problems. Ranks take consecutive slices of one seed sequence, which covers a task evenly."""
+    """Samples training problems. Ranks take consecutive slices of one seed sequence, which covers a task evenly.
 
-    def __init__(self, runner: DialogueRunner, config: Config, dist: Distributed) -> None:
-        self.runner, self.config, self.dist = runner, config, dist
+    `trained` has the fingerprints of all problems that the weights were trained on, in earlier runs too.
+    """
+
+    def __init__(self, runner: DialogueRunner, config: Config, dist: Distributed, trained: set[int]) -> None:
+        self.runner, self.config, self.dist, self.trained = runner, config, dist, trained
         self._drawn = self._turns = 0
 
     def draw(self, count: int) -> tuple[list[int], random.Random]:
         """Return the next problem seeds, and the random generator for their episodes."""
-        seed, first = self.config.training.global_seed, self._drawn + self.dist.rank * count
-        self._drawn += self.dist.size * count
-        start = derive_seed(seed, "problems") + first
-        seeds = [TRAINING_SEEDS[(start + index) % len(TRAINING_SEEDS)] for index in range(count)]
-        return seeds, random.Random(derive_seed(seed, "practice", first))
+        seed, task, first = self.config.training.global_seed, self.runner.task, self.dist.rank * count
+        start, rng = derive_seed(seed, "problems") + self._drawn, derive_seed(seed, "practice", self._drawn + first)
+        seeds = [TRAINING_SEEDS[(start + index) % len(TRAINING_SEEDS)] for index in range(self.dist.size * count)]
+        self._drawn += len(seeds)
+        if isinstance(task, Questions):
+            self.trained.update(task.at(each, "training").fingerprint for each in seeds)
+        return seeds[first : first + count], random.Random(rng)
 
     def groups(
         self, seeds: Sequence[int], size: int, decoding: GenerationConfig | None, rng: random.Random
@@ -44,7 +49,8 @@ class ProblemSampler:
         if decoding is None:
             episodes = self.runner.play_random(repeated, "training", rng)
         else:
-            episodes = self.runner.play(repeated, "training", decoding, [rng.getrandbits(32) for _ in repeated])
+            generator = BatchGenerator(self.runner.agent, decoding, [rng.getrandbits(32) for _ in repeated])
+            episodes = self.runner.play(repeated, "training", generator)
         return [self.count_turns(episodes[start : start + size]) for start in range(0, len(episodes), size)]
 
     def count_turns(self, episodes: list[Episode]) -> list[Episode]:
@@ -52,7 +58,8 @@ class ProblemSampler:
         return episodes
 
     def state_dict(self) -> dict[str, Any]:
-        return {"drawn": self._drawn, "turns": sum(self.dist.gather(self._turns))}
+        problems = {"trained": torch.tensor(sorted(self.trained)), "digest": getattr(self.runner.task, "digest", None)}
+        return {"drawn": self._drawn, "turns": sum(self.dist.gather(self._turns))} | problems
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._drawn, self._turns = state["drawn"], state["turns"] * self.dist.is_main
@@ -68,13 +75,13 @@ class Supervised:
 
     def batch(self, size: int) -> list[Reply]:
         seeds, rng = self.sampler.draw(size)
-        episodes = self.sampler.count_turns(self.runner.play_with(seeds, "training", lambda env: env.expert()))
+        episodes = self.sampler.count_turns(self.runner.play(seeds, "training", lambda env: env.expert()))
         seeds = [episode.seed for episode in episodes if not episode.turns]
-        for decoding in (None, in_training(self.config, self.config.grpo.temperature)):
+        for decoding in (None, training_config(self.config, self.config.grpo.temperature)):
             groups = self.sampler.groups(seeds, self.config.memory.attempts, decoding, rng)
             episodes += filter(None, map(_best, groups))
             seeds = [group[0].seed for group in groups if not group[0].turns]
-        decoding = in_training(self.config)
+        decoding = training_config(self.config)
         replies = [reply for each in episodes for reply in self.runner.targets(each, decoding, rng)]
         self.useful_samples += len(replies)
         return replies
@@ -94,15 +101,18 @@ class Rollouts:
 
 
 class Grpo:
-    """GRPO on the weaver's sampled tokens, or on the trigger's sampled decisions with greedy tokens."""
+    """GRPO on the weaver's sampled tokens, or on the trigger's sampled decisions with greedy tokens.
+
+    Its state is the KL term's reference policy: the module's weights at the first batch that needs them.
+    """
 
     def __init__(self, sampler: ProblemSampler, trigger: bool) -> None:
         self.sampler, self.config, self.agent, self.trigger = sampler, sampler.config, sampler.runner.agent, trigger
         self.module: nn.Module = (trigger and self.agent.trigger) or self.agent.weaver
         temperature = self.config.grpo.temperature
-        self.decoding = GenerationConfig("explore") if trigger else in_training(self.config, temperature)
+        self.decoding = GenerationConfig("explore") if trigger else training_config(self.config, temperature)
         self.useful_samples = 0  # those that gave a gradient
-        self.reference = ReferencePolicy(self.module)
+        self.reference: dict[str, Tensor] = {}
         turns = 1 if sampler.runner.questions else self.config.task.max_turns
         self._max_length = turns * self.agent.max_new_tokens
         self._rollouts: list[Rollouts] = []  # one for each micro-batch of an update
@@ -117,14 +127,11 @@ class Grpo:
         rewards = torch.tensor([episode.total for episode in episodes])
         if self.trigger:
             decisions = [[d for reply in each.replies for d in reply.decisions.values()] for each in episodes]
-            rewards = grpo.sparse_rewards(rewards, decisions, self.config.memory.sparsity)
-        advantages = grpo.advantages(rewards.view(size, -1), scaled=not self.trigger).flatten()
+            rewards = sparse_rewards(rewards, decisions, self.config.memory.sparsity)
+        advantages = group_advantages(rewards.view(size, -1), scaled=not self.trigger).flatten()
         self.useful_samples += int(advantages.count_nonzero())
-        reference_log_probs = []
-        if self.config.grpo.kl_weight:
-            with self.reference.swapped_in():
-                reference_log_probs = self._log_probs(episodes)
-        self._rollouts.append(Rollouts(episodes, advantages.tolist(), reference_log_probs))
+        reference = self._reference_log_probs(episodes) if self.config.grpo.kl_weight else []
+        self._rollouts.append(Rollouts(episodes, advantages.tolist(), reference))
         return self._rollouts[-1]
 
     def repeat(self, times: int) -> None:
@@ -137,20 +144,20 @@ class Grpo:
         Without a KL term, episodes with advantage 0 have no gradient and skip the forward pass.
         """
         settings, episodes = self.config.grpo, rollouts.episodes
-        old = [self._sampled_log_probs(episode) for episode in episodes]
-        divisors = grpo.divisors([len(each) for each in old], settings.loss_type, self._max_length)
+        old = [[value for reply in each.replies for value in self._sampled(reply)] for each in episodes]
+        divisor = {"bnpo": sum(map(len, old)), "dr_grpo": len(old) * self._max_length}.get(settings.loss_type)
         scored = [index for index, advantage in enumerate(rollouts.advantages) if advantage or settings.kl_weight]
         loss, kls = _zero_loss(self.module), []
         for index, new in zip(scored, self._log_probs([episodes[index] for index in scored]), strict=True):
-            losses = grpo.clipped_loss(new, new.new_tensor(old[index]), rollouts.advantages[index], settings.clip)
+            losses = clipped_loss(new, new.new_tensor(old[index]), rollouts.advantages[index], settings.clip)
             if settings.kl_weight:
-                kls.append(grpo.kl_estimate(new, rollouts.reference_log_probs[index]))
+                kls.append(kl_estimate(new, rollouts.reference_log_probs[index]))
                 losses = losses + settings.kl_weight * kls[-1]
-            loss = loss + losses.sum() / divisors[index]
+            loss = loss + losses.sum() / (divisor or len(old) * len(old[index]))
         replies = [reply for episode in episodes for reply in episode.replies]
         means = {
             "reward": sum(episode.total for episode in episodes) / len(episodes),
-            "insertions": sum(len(reply.woven) for reply in replies) / len(replies),
+            "insertions": sum(len(reply.insertions) for reply in replies) / len(replies),
             "informative": sum(map(bool, rollouts.advantages)) / len(episodes),
         }
         metrics = {name: loss.new_tensor(value) for name, value in means.items()}
@@ -166,9 +173,55 @@ class Grpo:
             found = iter(self.agent.token_log_probs(replies, self.decoding.temperature))
         return [torch.cat([next(found) for _ in episode.replies]) for episode in episodes]
 
-    def _sampled_log_probs(self, episode: Episode) -> list[float]:
-        turns = (each.decision_log_probs if self.trigger else each.token_log_probs for each in episode.replies)
-        return [*itertools.chain(*turns)]
+    def _sampled(self, reply: Reply) -> list[float]:
+        return reply.decision_log_probs if self.trigger else reply.token_log_probs
+
+    @torch.no_grad()
+    def _reference_log_probs(self, episodes: list[Episode]) -> list[Tensor]:
+        """Swap the reference weights in and out. A copy of the module cannot run: its adapter is in the model."""
+        current = copy.deepcopy(self.module.state_dict())
+        self.reference = self.reference or current
+        self.module.load_state_dict(self.reference)
+        try:
+            return self._log_probs(episodes)
+        finally:
+            self.module.load_state_dict(current)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.reference
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.reference = copy.deepcopy(state)
+
+
+def group_advantages(rewards: Tensor, scaled: bool = True) -> Tensor:
+    """Return A = (r − mean) / (std + 1e-4) within each group, or r − mean if not `scaled`. `rewards` is [groups, size].
+
+    Do not scale rewards that include a penalty. In a group where every episode fails, scaling makes the smallest
+    penalty as large as a success, and the trigger learns never to fire.
+    """
+    centred = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4 if scaled else 1)
+    return centred * (rewards.amax(1, keepdim=True) > rewards.amin(1, keepdim=True))  # Equal rewards give exactly 0.
+
+
+def clipped_loss(log_probs: Tensor, old_log_probs: Tensor, advantage: float, clip: float) -> Tensor:
+    """Return −min(ρA, clip(ρ, 1 − ε, 1 + ε)A) for each action, where ρ = π / π_old."""
+    ratio = (log_probs - old_log_probs).exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def kl_estimate(log_probs: Tensor, reference_log_probs: Tensor) -> Tensor:
+    """Return q − ln q − 1 for each action, where q = π_ref / π. Its mean under π is KL(π ‖ π_ref)."""
+    log_ratio = reference_log_probs - log_probs
+    return log_ratio.expm1() - log_ratio
+
+
+def sparse_rewards(rewards: Tensor, decisions: Sequence[Sequence[bool]], weight: float) -> Tensor:
+    """Return R − λ Σ max(0, d − p̄), where p̄ is the mean firing rate of the rollouts at or above the median reward."""
+    fired = rewards.new_tensor([sum(each) for each in decisions])
+    rates = fired / rewards.new_tensor([max(len(each), 1) for each in decisions])
+    reference_rate = rates[rewards >= rewards.quantile(0.5)].mean()
+    return rewards - weight * fired * (1 - reference_rate)
 
 
 def _best(group: Sequence[Episode]) -> Episode | None:
@@ -182,6 +235,6 @@ def _zero_loss(module: nn.Module) -> Tensor:
     return torch.stack([weight.flatten()[0] for weight in module.parameters()]).sum() * 0
 
 
-def in_training(config: Config, temperature: float = 0.0) -> GenerationConfig:
+def training_config(config: Config, temperature: float = 0.0) -> GenerationConfig:
     """Return the settings for training the weaver. Random insertions make it robust to those that the trigger skips."""
     return GenerationConfig(config.memory.mid_reply_rate, always_at_prompt=True, temperature=temperature)

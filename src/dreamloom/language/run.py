@@ -8,22 +8,21 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import check_counts
 from dreamloom.core.distributed import Distributed
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
-from dreamloom.core.seeds import derive_seed
-from dreamloom.language.agent import GenerationConfig, LanguageAgent, Reply
-from dreamloom.language.building import trained_parts
+from dreamloom.core.seeds import derive_seed, seeded
+from dreamloom.language.agent import BatchGenerator, GenerationConfig, LanguageAgent, Reply
 from dreamloom.language.dialogue import DialogueRunner
-from dreamloom.language.evaluation import DialogueBenchmark, QuestionBenchmark
-from dreamloom.language.generator import BatchGenerator
-from dreamloom.language.objectives import in_training
+from dreamloom.language.evaluation import LanguageBenchmark
+from dreamloom.language.tasks.base import DynamicTask, Questions
 from dreamloom.report.charts import language_charts, read_metrics
 from dreamloom.report.plots import draw_charts
 from dreamloom.report.summary import TRANSCRIPTS
-from dreamloom.training.evaluation import evaluate
 from dreamloom.training.folders import SCORES, writing
 from dreamloom.training.run import StoredRun
 
@@ -38,14 +37,12 @@ class LanguageRun(StoredRun):
         *("training.device", "training.precision", "memory.max_insertions", "weaver.params.model_name"),
     )
 
-    def __init__(
-        self, path: Path, config: Config, agent: LanguageAgent, open_runner: Callable[[LanguageAgent], DialogueRunner]
-    ) -> None:
+    def __init__(self, path: Path, config: Config, agent: LanguageAgent, open_task: Callable[[], DynamicTask]) -> None:
         super().__init__(path, config)
-        state, self._agent, self._open_runner = self.read_checkpoint(), agent, open_runner
-        self._restore(trained_parts(agent), state, "model" if config.eval.eval_model else "ema", agent.reasoner.device)
+        state, self._agent, self._open_task = self.read_checkpoint(), agent, open_task
+        self._restore(agent.modules, state, "model" if config.eval.eval_model else "ema", agent.reasoner.device)
         self._progress = {"step": state["step"], "train_seconds": state["seconds"]}
-        self._turns = state["problem_sampler"]["turns"]
+        self._sampled = state["problem_sampler"]
         triggered = agent.trigger and (config.trigger.ckpt or state["trigger"]["updates"])
         self._decoding = GenerationConfig("trigger" if triggered else 1.0, temperature=config.reasoner.temperature)
 
@@ -93,15 +90,15 @@ class LanguageRun(StoredRun):
         return scores, files
 
     def _evaluate(self, dist: Distributed, folder: Path | None) -> tuple[dict[str, Any], list[Path]]:
-        settings, files = self.config.eval, [folder / TRANSCRIPTS, folder / "scores.json"] if folder else []
-        runner = self._open_runner(self._agent)
+        files, task = [folder / TRANSCRIPTS, folder / "scores.json"] if folder else [], self._open_task()
+        if isinstance(task, Questions):
+            task.compare(set(map(int, self._sampled["trained"])), self._sampled["digest"])
+        runner = DialogueRunner(task, self._agent, self.config.task)
+        benchmark = LanguageBenchmark(runner, self._decoding, self.config, dist)
         with closing(runner), writing(folder, SCORES, "eval.eval_dir") if folder and dist.is_main else nullcontext():
-            kind = QuestionBenchmark if runner.questions else DialogueBenchmark
-            if settings.kind not in ("all", kind.kind):
-                raise UserError(f"eval.kind is {settings.kind}, but the task is {kind.kind}. Drop eval.kind.")
-            benchmark = kind(runner, self._decoding, in_training(self.config), settings, dist)
-            scores = evaluate([benchmark], settings.kind, settings.seed) | self._progress
-            scores |= {} if runner.questions else {"env_steps": self._turns}
+            with seeded(derive_seed(self.config.eval.seed, "evaluation", benchmark.kind)), torch.no_grad():
+                scores = benchmark.run() | self._progress
+            scores |= {} if runner.questions else {"env_steps": self._sampled["turns"]}
             if files and dist.is_main:
                 write_text(files[0], "".join(json.dumps(line) + "\n" for line in benchmark.transcripts))
                 write_text(files[1], json.dumps(scores, indent=2) + "\n")

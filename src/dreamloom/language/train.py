@@ -1,47 +1,51 @@
-"""Training the language agent: resolve the config, open the task, build the agent, and run the trainer."""
+"""Training the language agent: the weaver by supervised learning and by GRPO, then the trigger by GRPO."""
 
 import logging
 from collections.abc import Callable
 from contextlib import closing
+from pathlib import Path
 
-from dreamloom.config.layers import Layer, merge, section_of
+from dreamloom.config.layers import merge, section_of
+from dreamloom.config.registry import TASKS, TRIGGERS, WEAVERS
 from dreamloom.config.resolve import ConfigLayers
-from dreamloom.config.schema import freeze
+from dreamloom.config.schema import Config, freeze
 from dreamloom.config.updates import micro_batch_size, update_config
 from dreamloom.core.distributed import launched_processes
+from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import set_seed
 from dreamloom.envs.single import Factory
-from dreamloom.language.building import build_agent, build_task, resolve_targets, trained_parts
-from dreamloom.language.dialogue import DialogueRunner
+from dreamloom.language.agent import LanguageAgent
+from dreamloom.language.dialogue import DialogueRunner, open_task
+from dreamloom.language.objectives import Grpo, ProblemSampler, Supervised
 from dreamloom.language.run import LanguageRun
-from dreamloom.language.trainer import STAGES, LanguageTrainer
-from dreamloom.report.progress import Progress
-from dreamloom.training.building import pinned, read_ckpt
+from dreamloom.language.tasks.base import Questions
+from dreamloom.report.progress import Pace, Progress
+from dreamloom.training.building import pinned
+from dreamloom.training.checkpoints import is_checkpoint, newest_state
+from dreamloom.training.learner import Learner, Objective
+from dreamloom.training.loop import Loop
 from dreamloom.training.run import Run
 from dreamloom.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-MEMGEN_SETTINGS = {
-    "memory": {"supervised_updates": 220, "trigger_updates": 16, "mid_reply_rate": 0.1},
-    "weaver": {"training": {"scheduler": {"base_lr": 5e-3, "final_lr": 1e-4}}},
+# Progress titles, keyed by the config section with the stage's `training` keys.
+STAGES = {
+    "weaver": "fitting the weaver",
+    "grpo": "training the weaver by GRPO",
+    "trigger": "training the trigger",
 }
-PATH_PARAMS = ("documents", "simulator")
 UNUSED_KEYS = (
-    *(f"{section}.*" for section in ("agent", "stage_?", "policy", "planner", "transport", "sampler", "conditioning")),
-    *(f"{section}.*" for section in ("distill", "guidance", "repa", "gan", "features", "misc", "eval", "dataset")),
+    "*.*",
+    *(f"!{name}.*" for name in ("reasoner", "task", "memory", "weaver", "trigger", "grpo", "training", "wandb")),
     *(f"!eval.{key}" for key in ("kind", "episodes", "seed", "num_samples", "batch_size", "eval_dir", "eval_model")),
-    *(f"!dataset.{key}" for key in ("data_dir", "split", "subsets", "heldout", "seed")),
     *(f"training.{key}" for key in ("compile", "cuda_graphs", "fsdp", "num_workers", "sample_every")),
-    "training.checkpoint_interval",
-    "training.keep_interval_checkpoints",
-    *(f"env.{key}" for key in ("steps", "num_envs", "keys", "parallel")),
+    *("training.checkpoint_interval", "training.keep_interval_checkpoints", "*training.epochs"),
 )
-UNUSED_BY_TASK = {
-    "reasoning_gym": ("env.*", "dataset.data_dir"),
-    "textarena": ("env.*", "dataset.data_dir"),
-    "gymnasium": ("dataset.data_dir",),
-    **dict.fromkeys(("table", "gsm8k", "search"), ("env.*",)),
+# The keys that a task uses if its constructor takes this argument.
+KEYS_BY_ARGUMENT = {
+    "dataset": [f"!dataset.{key}" for key in ("data_dir", "split", "subsets", "heldout", "seed", "strict")],
+    "make_env": ["!env.*", *(f"env.{key}" for key in ("steps", "num_envs", "keys", "parallel", "autoreset"))],
 }
 # On resuming, the data may grow: adding problems does not move others between splits.
 FIXED = ("reasoner.model_name", "dataset.seed", "dataset.heldout", "dataset.split")
@@ -51,57 +55,126 @@ def train_language(
     layers: ConfigLayers, folder: RunFolder, progress: Progress, factory: Factory | None, load: Callable[[str], Run]
 ) -> LanguageRun:
     """Train the agent. `load` opens the run of a learned simulator that a task names."""
-    if not folder.stored:
-        layers = layers.for_data(origin=_implied_task(layers.asked) | _implied_weaver(layers.asked))
-    config = layers.resolve()
+    config = _resolve(layers, folder)
     set_seed(config.training.global_seed)
-    config.reasoner.model_name = pinned(config.reasoner.model_name)
-    if "model_name" in config.weaver.params:
-        config.weaver.params["model_name"] = pinned(config.weaver.params["model_name"])
-    config.dataset.data_dir = pinned(config.dataset.data_dir)
-    for key, value in config.task.params.items():
-        if key in PATH_PARAMS or (key == "heldout" and "." in str(value)):
-            config.task.params[key] = pinned(value)
-    resolve_targets(config)
-    freeze(config)
-    layers.refuse_unused(config, UNUSED_KEYS + UNUSED_BY_TASK.get(config.task.target, ()))
-    folder.check(config, FIXED)
-    for section in STAGES:
-        micro_batch_size(update_config(config, section), launched_processes())
-    runner = DialogueRunner(build_task(config, factory, load), build_agent(config), config.task)
-    subject = f"the task {config.task.params.get('name', config.task.target)}"
-    if runner.questions:
-        subject += " ({:,} problems, and {:,} held out)".format(*map(len, runner.questions.problems.values()))
-    else:  # Validate the first observation before the run folder is written.
-        with closing(runner):
-            runner.prompt([], runner.play_with([0], "heldout", lambda env: None)[0].observation)
-    with folder.training(config, trained_parts(runner.agent), subject) as loop, closing(runner):
-        trainer = LanguageTrainer(runner, config, loop, progress)
+    task, trained = open_task(config, factory, load), _trained_problems(config, folder)
+    subject, source = f"the task {config.task.params.get('name', config.task.target)}", getattr(task, "source", None)
+    layers.refuse_unused(config, getattr(source, "unused_keys", ()))
+    if config.memory.supervised_updates and getattr(source, "lacks_replies", False):
+        advice = "Set task.params.solution_column, or memory.supervised_updates=0"
+        raise UserError(f"The answers are lists, such as tests, and no replies to learn. {advice}.")
+    if isinstance(task, Questions):
+        task.compare(trained, folder.state["problem_sampler"]["digest"] if folder.state else None)
+        subject += " ({:,} problems, and {:,} held out)".format(*map(len, task.problems.values()))
+    runner = DialogueRunner(task, LanguageAgent(config), config.task)
+    with closing(runner):  # Check the first observation before the run folder is written.
+        runner.prompt([], runner.play([0], "heldout", lambda env: None)[0].observation)
+    with folder.training(config, runner.agent.modules, subject) as loop, closing(runner):
+        trainer = LanguageTrainer(ProblemSampler(runner, config, loop.dist, trained), loop, progress)
         if state := folder.state:
             logger.info("Resuming from step %d", state["step"])
             loop.restore(state)
         trainer.run()
-    return LanguageRun(folder.path, config, runner.agent, lambda agent: runner)
+    return LanguageRun(folder.path, config, runner.agent, lambda: task)
 
 
-def _implied_task(requested: Layer) -> Layer:
-    """Select the task that `env.id` or `dataset.data_dir` implies, if either is set."""
-    for section, key, target in (("env", "id", "gymnasium"), ("dataset", "data_dir", "table")):
-        if isinstance(requested.get(section), dict) and requested[section].get(key):
-            return {"task": {"target": target}}
-    return {}
+def _resolve(layers: ConfigLayers, folder: RunFolder) -> Config:
+    """Return the checked config. `env.id` or `dataset.data_dir` chooses the task, unless `task.target` does."""
+    if not folder.stored:
+        asked = merge(layers.origin, layers.asked)
+        has_env, has_data = section_of(asked, "env").get("id"), section_of(asked, "dataset").get("data_dir")
+        task = {"task": {"target": "gymnasium" if has_env else "table"}} if has_env or has_data else {}
+        is_kv = section_of(asked, "weaver").get("target", "kv_weaver") == "kv_weaver"
+        layers = layers.for_data([] if is_kv else ["other_weavers"], task)
+    config = layers.resolve()
+    config.reasoner.model_name = pinned(config.reasoner.model_name)
+    config.dataset.data_dir = pinned(config.dataset.data_dir)
+    for params in (config.weaver.params, config.task.params):
+        for key, value in params.items():
+            if key in ("model_name", "documents", "simulator") or (key == "heldout" and "." in str(value)):
+                params[key] = pinned(value)
+    for targets in (WEAVERS, TRIGGERS):  # These accept only built-in targets.
+        if (target := getattr(config, targets.section).target) not in targets.builtin:
+            raise UserError(f"{targets.section}.target must be {' or '.join(targets.builtin)}, but is '{target}'.")
+    TASKS.resolve(config)
+    WEAVERS.resolve(config)
+    unused = sum((keys for name, keys in KEYS_BY_ARGUMENT.items() if TASKS.takes(config, name)), list(UNUSED_KEYS))
+    if WEAVERS.find(config).mid_reply:
+        TRIGGERS.resolve(config)
+    elif config.memory.trigger_updates:
+        unused += ["memory.trigger_updates", "trigger.*"]
+    freeze(config)
+    layers.refuse_unused(config, unused)
+    folder.check(config, FIXED)
+    for section in STAGES:
+        micro_batch_size(update_config(config, section), launched_processes())
+    return config
 
 
-def _implied_weaver(requested: Layer) -> Layer:
-    """Return the defaults of a target other than `kv_weaver`.
+def _trained_problems(config: Config, folder: RunFolder) -> set[int]:
+    """Return the fingerprints of the problems that a resumed run, or the runs that `ckpt` names, were trained on."""
+    paths = [Path(ckpt).expanduser() for ckpt in (config.weaver.ckpt, config.trigger.ckpt) if ckpt]
+    runs = (newest_state(path) or {} for path in paths if path.is_dir() or is_checkpoint(path))
+    samplers = [state.get("problem_sampler") for state in ([folder.state] if folder.state else runs)]
+    return {int(fingerprint) for sampler in samplers if sampler for fingerprint in sampler["trained"]}
 
-    A separate model implies MemGen's weaver, and so does a `ckpt` with its projection.
-    """
-    section = section_of(requested, "weaver")
-    if (target := section.get("target")) is None:
-        weights = read_ckpt("weaver", ckpt) if (ckpt := section.get("ckpt")) and isinstance(ckpt, str) else {}
-        if "model_name" in section_of(section, "params") or "projection.weight" in weights:
-            target = "weaver"
-    if target in (None, "kv_weaver"):
-        return {}
-    return merge({} if requested.get("inherit") is False else MEMGEN_SETTINGS, {"weaver": {"target": target}})
+
+class LanguageTrainer:
+    """Runs the stages in order. `step` counts all their updates, and each stage is one epoch for its scheduler."""
+
+    def __init__(self, sampler: ProblemSampler, loop: Loop, progress: Progress) -> None:
+        self.config, self.loop, self.progress, memory = sampler.config, loop, progress, sampler.config.memory
+        self.budgets = {"weaver": memory.supervised_updates, "grpo": memory.grpo_updates}
+        self.objectives: dict[str, Supervised | Grpo] = {"weaver": Supervised(sampler), "grpo": Grpo(sampler, False)}
+        if sampler.runner.agent.trigger:
+            self.budgets["trigger"], self.objectives["trigger"] = memory.trigger_updates, Grpo(sampler, True)
+        self.learners: dict[str, Learner] = {}
+        for name, objective in self.objectives.items():
+            epoch = self.budgets[name] or 1
+            wrapped = Objective(name, objective.module, objective.batch, objective.loss, epoch, False, False)
+            shared = self.learners["weaver"].ema.module if name == "grpo" else None  # Both train the weaver.
+            self.learners[name] = loop.add(wrapped, update_config(self.config, name), shared)
+            if isinstance(objective, Grpo):
+                loop.track(f"{name}_reference", objective)
+        loop.track("problem_sampler", sampler)
+
+    @property
+    def step(self) -> int:
+        return sum(learner.updates for learner in self.learners.values())
+
+    def run(self) -> None:
+        loop = self.loop
+        stages = [name for name, budget in self.budgets.items() if self.learners[name].updates < budget]
+        with loop.running(lambda: {"step": self.step}):
+            for number, name in enumerate(stages, 1):
+                if name == "weaver" and isinstance(grpo := self.objectives["grpo"], Grpo):
+                    grpo.reference.clear()  # It is the result of supervised training, also of a longer one.
+                if name == "trigger":  # Train the trigger with the weaver's EMA weights, which evaluation uses.
+                    self.objectives["weaver"].module.load_state_dict(self.learners["weaver"].ema.module.state_dict())
+                self._fit(name, f"stage {number}/{len(stages)}: {STAGES[name]}")
+                loop.end_stage(name, self.step)
+                loop.save()
+            if not loop.checkpoints.paths():
+                loop.save()
+
+    def _fit(self, name: str, stage: str) -> None:
+        learner, objective, budget = self.learners[name], self.objectives[name], self.budgets[name]
+        pace, resumed = Pace(self.progress, stage, self.loop.seconds), learner.updates
+
+        def more() -> bool:
+            return learner.updates < budget
+
+        def after() -> None:
+            if isinstance(objective, Grpo):  # No checkpoint falls between passes, so rollouts need no saving.
+                objective.repeat(passes := min(self.config.grpo.passes - 1, budget - learner.updates))
+                for _ in range(passes):
+                    self.loop.update(learner, more)
+            pace(learner.updates, budget)
+
+        self.loop.fit(learner, more, after)
+        if not sum(self.loop.dist.gather(objective.useful_samples)) and not resumed and self.loop.dist.is_main:
+            logger.warning(
+                "Nothing was learned in %s: at every problem, all attempts had the same reward. "
+                "An easier task, an expert or more attempts would help.",
+                STAGES[name],
+            )

@@ -55,6 +55,8 @@ def _checkpoint_1_to_2(state: State) -> None:
         collector["recorder"].setdefault("digest", None)
     if "position" in state:
         state.setdefault("algorithm", {})
+    if "problem_sampler" in state:
+        state["problem_sampler"] = {"trained": [], "digest": None} | state["problem_sampler"]
     for name in {"grpo", "trigger"} & state.keys():
         state.setdefault(f"{name}_reference", {})
     for name in {"generator", "student"} & state.keys():

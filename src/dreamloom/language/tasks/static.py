@@ -6,36 +6,42 @@ import logging
 import re
 import string
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.config.typed import Count
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.imports import import_extra, import_function
 from dreamloom.core.seeds import derive_seed, seeded
-from dreamloom.datasets.account import Inventory
 from dreamloom.language.tasks import scorers
 from dreamloom.language.tasks.base import Problem, Split, StaticTask
 from dreamloom.language.tasks.rows import Row, RowReader
-from dreamloom.language.tasks.splits import Problems, hold_out, read_problems
 
 logger = logging.getLogger(__name__)
 
 SCORERS = ("auto", "exact", "numeric", "choice")
-PROMPT_COLUMNS = ("question", "prompt")
 
 
-class _ScoredTask(StaticTask):
-    """Problems in memory, with a scorer by name or the user's function of a reply and an answer."""
+class BuiltinTask(StaticTask):
+    """Problems in memory, with a scorer by name or the user's function of a reply and an answer.
 
-    def __init__(self, problems: Problems, scorer: str) -> None:
-        self._problems, self._scorer = problems, scorer
+    Without `heldout` problems, the share `dataset.heldout` is held out by a hash of the prompt, so a problem keeps its
+    split as the set grows. `unused_keys` are the config keys that have no effect on this task.
+    """
+
+    def __init__(self, problems: list[Problem], heldout: list[Problem], dataset: DatasetConfig, scorer: str) -> None:
         self._function = None if scorer in SCORERS else import_function(scorer, "task.params.scorer", SCORERS)
-        for problem in (*problems["training"], *problems["heldout"]):
+        self._scorer, self.unused_keys = scorer, ["dataset.heldout", "dataset.seed"] if heldout else []
+        for problem in problems + heldout:
             if scorer == "numeric" and scorers.as_number(problem.answer) is None:
                 raise UserError(f"{problem.source}: the scorer is numeric, but the answer is {problem.answer[:60]!r}.")
             if scorer == "choice" and not problem.choices:
                 raise UserError("The scorer 'choice' needs the options. Set task.params.choices_column.")
+        if not heldout:
+            held = {each.fingerprint for each in problems if _split_hash(each, dataset.seed) < dataset.heldout}
+            heldout = [problem for problem in problems if problem.fingerprint in held]
+            problems = [problem for problem in problems if problem.fingerprint not in held]
+        self._problems = {"training": problems, "heldout": heldout}
 
     def problems(self, split: Split) -> Sequence[Problem]:
         return self._problems[split]
@@ -49,7 +55,7 @@ class _ScoredTask(StaticTask):
         return (scorers.numeric if number else scorers.exact)(reply, problem.answer)
 
 
-class Table(_ScoredTask):
+class Table(BuiltinTask):
     def __init__(
         self,
         dataset: DatasetConfig,
@@ -60,39 +66,46 @@ class Table(_ScoredTask):
         instruction: str = "",
         scorer: str = "auto",
         heldout: str | None = None,
+        answer_form: Literal["letter", "option", "index"] | None = None,
     ) -> None:
         def parse(row: Row) -> Problem:
-            prompt = row.text([prompt_column] if prompt_column else PROMPT_COLUMNS, "prompt_column")
+            question = row.text(prompt_column or _prompt_column(row), "prompt_column")
             answer, choices = _answer(row, answer_column, scorer), _choices(row, choices_column)
             if choices:
-                answer = _letter(row, row.get([answer_column], "answer_column"), choices)
-            options = [f"{letter}. {option}" for letter, option in zip(string.ascii_uppercase, choices, strict=False)]
-            solution = row.text([solution_column], "solution_column") if solution_column else None
-            prompt = "\n\n".join(filter(None, (instruction, "\n".join([prompt, *options]))))
-            return Problem(prompt, answer, solution, tuple(map(str, choices)), row.source)
+                answer = _letter(row, row.get(answer_column), choices, answer_form)
+            options = dict(zip(string.ascii_uppercase, map(str, choices.values()), strict=False))
+            solution = _answer(row, solution_column, scorer, "solution_column") if solution_column else None
+            prompt = "\n".join([question, *(f"{letter}. {option}" for letter, option in options.items())])
+            prompt = "\n\n".join(filter(None, (instruction, prompt)))
+            return Problem(prompt, answer, solution, tuple(options.values()), row.source, question)
 
-        self.account = Inventory()
-        reader = RowReader([*([prompt_column] if prompt_column else PROMPT_COLUMNS), answer_column], self.account)
-        super().__init__(read_problems(dataset, heldout, parse, reader), scorer)
+        listed = choices_column if isinstance(choices_column, list) else [choices_column]
+        prompts = [prompt_column] if prompt_column else ["question", "prompt"]
+        reader = RowReader([*prompts, answer_column, solution_column, *listed])
+        rows, held = reader.read_splits(dataset, heldout)
+        super().__init__(list(map(parse, rows)), list(map(parse, held)), dataset, scorer)
+        self.account = reader.account
+        self.lacks_replies = not solution_column and any(isinstance(row.get(answer_column), list) for row in rows)
 
 
-class Gsm8k(_ScoredTask):
+class Gsm8k(BuiltinTask):
     """GSM8K (Cobbe et al., 2021). The supervised target is the worked solution without its calculator annotations."""
 
     def __init__(self, dataset: DatasetConfig) -> None:
         def parse(row: Row) -> Problem:
-            solution = re.sub(r"<<[^<>]*>>", "", row.text(["answer"], "answer_column"))
+            solution = re.sub(r"<<[^<>]*>>", "", row.text("answer", "answer_column"))
             if "####" not in solution:
                 raise UserError(f"{row.source}: a GSM8K answer ends in '#### NUMBER'. Else use task.target=table.")
             answer = solution.rpartition("####")[2].strip()
-            return Problem(row.text(["question"], "prompt_column"), answer, solution, source=row.source)
+            return Problem(row.text("question", "prompt_column"), answer, solution, source=row.source)
 
         if not dataset.data_dir:
             dataset = dataclasses.replace(dataset, data_dir="openai/gsm8k", subsets=dataset.subsets or ["main"])
-        super().__init__(read_problems(dataset, None, parse, RowReader(["question", "answer"], Inventory())), "numeric")
+        rows, held = RowReader(["question", "answer"]).read_splits(dataset, None)
+        super().__init__(list(map(parse, rows)), list(map(parse, held)), dataset, "numeric")
 
 
-class ReasoningGym(_ScoredTask):
+class ReasoningGym(BuiltinTask):
     """A reasoning-gym task, without the library's scorers: some `eval` the reply, and most need an exact format."""
 
     def __init__(
@@ -123,39 +136,56 @@ class ReasoningGym(_ScoredTask):
             logger.warning("If a problem of '%s' has several right answers, only the generator's counts.", name)
         answers = {entry["question"].strip(): entry["answer"].strip() for entry in entries}
         problems = [Problem(*pair, source=f"{name}, problem {n}") for n, pair in enumerate(answers.items(), 1)]
-        super().__init__(hold_out(problems, dataset), scorer)
+        super().__init__(problems, [], dataset, scorer)
+        self.unused_keys += ["dataset.data_dir", "dataset.split", "dataset.subsets"]
 
 
-def _answer(row: Row, column: str, scorer: str) -> str:
+def _split_hash(problem: Problem, seed: int) -> float:
+    return derive_seed(seed, "heldout", " ".join(problem.prompt.casefold().split())) / 2**30
+
+
+def _prompt_column(row: Row) -> str:
+    question, prompt = row.get("question"), row.get("prompt")
+    if question and prompt and question != prompt:
+        raise UserError(f"{row.source} has both a 'question' and a 'prompt'. Set task.params.prompt_column to one.")
+    return "prompt" if prompt else "question"
+
+
+def _answer(row: Row, column: str, scorer: str, key: str = "answer_column") -> str:
     """Return a row's answer. The user's own scorer can also take a list or a mapping, such as tests, as JSON."""
-    value = row.get([column], "answer_column")
-    if scorer not in SCORERS and isinstance(value, list | dict) and value:
+    if scorer not in SCORERS and isinstance(value := row.get(column), list | dict) and value:
         return json.dumps(value, ensure_ascii=False, default=str)
-    return row.text([column], "answer_column")
+    return row.text(column, key)
 
 
-def _choices(row: Row, columns: str | Sequence[str] | None) -> list[Any]:
-    if columns is None:
-        return []
+def _choices(row: Row, columns: str | Sequence[str] | None) -> dict[str, Any]:
+    """Return the options by their labels: letters, unless the cell has its own, as in ARC."""
+    if columns is None and (unread := row.table.find(["choices", "options"])) and row.get(unread):
+        advice = f"Set task.params.choices_column={unread} to show them, or to [] to leave them out"
+        raise UserError(f"{row.source} has options in the column '{unread}'. {advice}.")
     if not isinstance(columns, str):
-        return [row.text([column], "choices_column") for column in columns]
-    found = row.get([columns], "choices_column")
-    found = found.get("text") if isinstance(found, dict) else found  # As in ARC.
-    if not isinstance(found, list) or not 2 <= len(found) <= len(string.ascii_uppercase):
+        return {chr(ord("A") + n): row.text(column, "choices_column") for n, column in enumerate(columns or ())}
+    found = row.get(columns, "choices_column")
+    found, labels = (found.get("text"), found.get("label")) if isinstance(found, dict) else (found, None)
+    if not isinstance(found, list) or not 2 <= len(found) <= len(string.ascii_uppercase) or None in found:
         advice = "For options in columns of their own, set task.params.choices_column=[A,B,C,D]"
-        raise UserError(f"{row.source}: '{columns}' must be a list of 2 to 26 options. {advice}.")
-    return found
+        raise UserError(f"{row.source}: '{columns}' must be a list of 2 to 26 options, none of them null. {advice}.")
+    is_labelled = isinstance(labels, list) and len(set(map(str, labels))) == len(labels) == len(found)
+    return dict(zip(map(str, labels if is_labelled else string.ascii_uppercase), found, strict=False))
 
 
-def _letter(row: Row, answer: Any, choices: list[Any]) -> str:
-    """Return the correct option's letter, from an answer that is a letter, the option itself or its index from 0."""
-    letters, text = list(string.ascii_uppercase[: len(choices)]), str(answer).strip()
-    if text in letters:
-        return text
-    if answer in choices or (isinstance(answer, str) and text in choices):
-        return letters[choices.index(answer if answer in choices else text)]
-    if text.upper() in letters:
-        return text.upper()
-    if text in map(str, range(len(choices))):
-        return letters[int(text)]
-    raise UserError(f"{row.source}: the answer {text[:60]!r} is no option, letter of one, or place counted from 0.")
+def _letter(row: Row, answer: Any, choices: dict[str, Any], form: str | None) -> str:
+    """Return the correct option's letter, from an answer that is its label, the option itself or its index from 0."""
+    text, labels = str(answer).strip(), [label.upper() for label in choices]
+    found = {
+        "letter": [n for n, label in enumerate(labels) if label == text.upper()],
+        "option": [n for n, option in enumerate(choices.values()) if str(option).strip() == text],
+        "index": [n for n in range(len(choices)) if str(n) == text and (form or not labels[0].isdigit())],
+    }
+    places = {name: each[0] for name, each in found.items() if each and form in (None, name)}
+    if len(set(places.values())) > 1:
+        advice = f"Set task.params.answer_form to {' or '.join(places)}"
+        raise UserError(f"{row.source}: the answer {text[:60]!r} may mean different options. {advice}.")
+    if not places:
+        raise UserError(f"{row.source}: the answer {text[:60]!r} is no {form or 'option, letter or index from 0'}.")
+    return string.ascii_uppercase[min(places.values())]

@@ -16,6 +16,13 @@ weaver:
     batch_size: 8
     scheduler: {base_lr: 2.0e-3, final_lr: 4.0e-5}
 
+# MemGen's schedule, for every weaver.target but kv_weaver.
+other_weavers:
+  memory: {supervised_updates: 220, trigger_updates: 16, mid_reply_rate: 0.1}
+  weaver:
+    training:
+      scheduler: {base_lr: 5.0e-3, final_lr: 1.0e-4}
+
 grpo:
   training:
     batch_size: 2

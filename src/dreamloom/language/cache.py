@@ -5,8 +5,7 @@ position is computed twice. Gradients flow through the cache, so training and ge
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +14,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 from dreamloom.core.errors import UserError
-from dreamloom.language.reasoner import LanguageModel
-from dreamloom.language.separate import SeparateModel
+from dreamloom.language.model import LanguageModel
 
 SPARE_POSITIONS = 16
 
@@ -58,62 +56,60 @@ class _Cache:
         return entry[:, : self._end].index_select(0, self._rows).transpose(1, 2)
 
 
-class Reader:
-    """Queues input embeddings, and runs the model only when `read` is called. An unused reader costs no compute.
+class CachedModel:
+    """Queues input embeddings, and computes nothing until `run` is called.
 
-    Inputs are always in the reasoner's embedding space. With `separate`, that model runs on them instead.
+    Inputs are in the embedding space of `model`. With `separate`, they are projected and run on that other model.
     """
 
-    def __init__(
-        self, reasoner: LanguageModel, adapter: str | None, size: int, separate: SeparateModel | None = None
-    ) -> None:
-        self.reasoner, self.adapter, self.separate = reasoner, adapter, separate
+    def __init__(self, model: LanguageModel, adapter: str | None, size: int, separate: Any = None) -> None:
+        self.model, self.adapter, self.separate = model, adapter, separate
         self._cache, self._lengths = _Cache(size), [0] * size
         self._prompts: list[Sequence[int]] = [()] * size
-        self._unread: set[int] = set()  # rows whose prompts are not fully processed
+        self._pending: set[int] = set()  # rows whose prompts are not fully processed
         self._queued: list[list[Tensor]] = [[] for _ in range(size)]
         self._adapted: list[dict[int, str]] = [{} for _ in range(size)]  # the positions with an adapter of their own
         # The fixed cost of a forward pass (loading weights or launching kernels), in positions.
-        self._overhead = 32 if reasoner.device.type == "cpu" else 2048
+        self._overhead = 32 if model.device.type == "cpu" else 2048
 
-    def begin(self, prompts: Mapping[int, Sequence[int]]) -> None:
+    def reset(self, prompts: Mapping[int, Sequence[int]]) -> None:
         """Reset these rows to new prompts, keeping the cache for any prefix shared with the previous prompt."""
         for row, prompt in prompts.items():
             self._lengths[row] = min(self._lengths[row], _common_prefix([self._prompts[row], prompt[:-1]]))
             self._prompts[row], self._queued[row], self._adapted[row] = prompt, [], {}
-        self._unread.update(prompts)
+        self._pending.update(prompts)
 
     def append(self, row: int, embeddings: Tensor, adapter: str | None = None) -> None:
-        """Queue input. In a reader without an adapter, `adapter` is activated for these positions alone."""
+        """Queue input. If the instance has no adapter, `adapter` is activated for these positions alone."""
         if adapter:
-            start = len(self._prompts[row]) if row in self._unread else self._lengths[row]
+            start = len(self._prompts[row]) if row in self._pending else self._lengths[row]
             start += sum(map(len, self._queued[row]))
             self._adapted[row] |= dict.fromkeys(range(start, start + len(embeddings)), adapter)
-        self._queued[row].append(embeddings.to(self.reasoner.dtype))
+        self._queued[row].append(embeddings.to(self.model.dtype))
 
     def last_input(self, row: int) -> Tensor:
         """Return the embedding [C] of the last queued position, or else of the prompt's last token."""
         queued = next((each for each in reversed(self._queued[row]) if len(each)), None)
-        return (self.reasoner.embed(self._prompts[row][-1:]) if queued is None else queued)[-1]
+        return (self.model.embed(self._prompts[row][-1:]) if queued is None else queued)[-1]
 
-    def read_prompts(self) -> None:
+    def prefill(self) -> None:
         """Prefill the prompts but for their last tokens. A separate pass keeps them out of the backward pass."""
-        rows = sorted(self._unread)
+        rows = sorted(self._pending)
         self._share_prefixes(rows)
         rests = {row: self._prompts[row][self._lengths[row] : -1] for row in rows}
-        self._advance({row: self.reasoner.embed(rest) for row, rest in rests.items() if rest})
+        self._advance({row: self.model.embed(rest) for row, rest in rests.items() if rest})
 
-    def read(self, rows: Sequence[int], queries: Sequence[Tensor] | None = None) -> list[Tensor]:
+    def run(self, rows: Sequence[int], queries: Sequence[Tensor] | None = None) -> list[Tensor]:
         """Return each row's last-layer states [N, C] for its queued input, including the prompt's last token.
 
         Each row's `queries` are appended for this pass only.
         """
-        fresh = [row for row in rows if row in self._unread]
+        fresh = [row for row in rows if row in self._pending]
         self._share_prefixes(fresh)
         for row in fresh:
-            self._queued[row].insert(0, self.reasoner.embed(self._prompts[row][self._lengths[row] :]))
-        self._unread.difference_update(fresh)
-        extras = [[]] * len(rows) if queries is None else [[query.to(self.reasoner.dtype)] for query in queries]
+            self._queued[row].insert(0, self.model.embed(self._prompts[row][self._lengths[row] :]))
+        self._pending.difference_update(fresh)
+        extras = [[]] * len(rows) if queries is None else [[query.to(self.model.dtype)] for query in queries]
         inputs = {row: torch.cat(self._queued[row] + extra) for row, extra in zip(rows, extras, strict=True)}
         hidden = self._advance(inputs)
         for row, extra in zip(rows, extras, strict=True):
@@ -132,9 +128,9 @@ class Reader:
                 behind = [row for row in others if self._lengths[row] < end]
                 if sum(end - self._lengths[row] for row in behind) >= self._overhead:
                     if group is rows and not (self._lengths[leader] or self.adapter or self.separate):
-                        self._read_frozen_prefix(leader, end)
+                        self._load_frozen_prefix(leader, end)
                     if self._lengths[leader] < end:
-                        inputs[leader] = self.reasoner.embed(self._prompts[leader][self._lengths[leader] : end])
+                        inputs[leader] = self.model.embed(self._prompts[leader][self._lengths[leader] : end])
                     copies += [(leader, row, end) for row in behind]
                 branches = defaultdict(list)
                 for row in (row for row in group if end < len(self._prompts[row]) - 1):
@@ -148,34 +144,29 @@ class Reader:
                     self._lengths[row] = end
             groups = deeper
 
-    def _read_frozen_prefix(self, row: int, end: int) -> None:
-        """Read a row's first `end` tokens. The frozen model keeps their cache, since the next batch often shares it."""
-        model, tokens = self.reasoner, self._prompts[row][:end]
+    def _load_frozen_prefix(self, row: int, end: int) -> None:
+        """Prefill a row's first `end` tokens. The model keeps their cache, since the next batch often shares it."""
+        model, tokens = self.model, self._prompts[row][:end]
         key = (tuple(tokens), torch.is_autocast_enabled(model.device.type), torch.is_inference_mode_enabled())
         if model.kept_prefix[0] != key:
-            alone = Reader(model, None, 1)
+            alone = CachedModel(model, None, 1)
             alone._advance({0: model.embed(tokens)})
             model.kept_prefix = key, alone._cache.entries
         self._cache.load(row, model.kept_prefix[1], end)
         self._lengths[row] = end
 
     def _advance(self, inputs: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        hidden = {}
-        for rows in self._length_buckets(inputs):
-            padded = pad_sequence([inputs[row] for row in rows], batch_first=True)
-            for row, states in zip(rows, self._forward(rows, padded), strict=True):
-                hidden[row] = states[: len(inputs[row])]
-                self._lengths[row] += len(inputs[row])
-        return hidden
-
-    def _length_buckets(self, inputs: Mapping[int, Tensor]) -> Iterator[list[int]]:
-        """Group rows by input length, starting a new pass when padding would cost more than that pass."""
-        rows = sorted(inputs, key=lambda row: -len(inputs[row]))
+        """Run rows of similar input length together. A new pass starts when padding would cost more than it does."""
+        hidden, rows = {}, sorted(inputs, key=lambda row: -len(inputs[row]))
         while rows:
             gaps = [len(inputs[rows[0]]) - len(inputs[row]) for row in rows]
             count = next((n for n, gap in enumerate(gaps) if gap * (len(rows) - n) > 2 * self._overhead), len(rows))
-            yield rows[:count]
-            rows = rows[count:]
+            batch, rows = rows[:count], rows[count:]
+            padded = pad_sequence([inputs[row] for row in batch], batch_first=True)
+            for row, states in zip(batch, self._forward(batch, padded), strict=True):
+                hidden[row] = states[: len(inputs[row])]
+                self._lengths[row] += len(inputs[row])
+        return hidden
 
     def _forward(self, rows: list[int], embeddings: Tensor) -> Tensor:
         """Run the model. Padding is cached beyond its row's length, where it is masked and later overwritten."""
@@ -183,7 +174,7 @@ class Reader:
         positions = torch.tensor(starts, device=device)[:, None] + torch.arange(count, device=device)
         future = torch.arange(max(starts) + count, device=device) > positions[:, None, :, None]
         self._cache.select(torch.tensor(rows, device=device), positions, future.shape[-1])
-        model = self.reasoner
+        model = self.model
         if self.separate:
             model, embeddings = self.separate.model, self.separate(embeddings)
         names = [[self._adapted[row].get(self._lengths[row] + n) for n in range(count)] for row in rows]
@@ -191,7 +182,8 @@ class Reader:
             model.use(adapter, torch.tensor([[name == adapter for name in each] for each in names], device=device))
         else:
             model.use(self.adapter)
-        with _without_onednn() if positions.numel() == 1 else nullcontext():
+        # For one position in bfloat16 on a CPU, torch's native matmul is three times as fast as oneDNN's.
+        with torch.backends.mkldnn.flags(False if positions.numel() == 1 else None, None, None, None):
             return model.model.base_model(
                 inputs_embeds=embeddings,
                 attention_mask=embeddings.new_zeros(future.shape).masked_fill(future, -torch.inf),
@@ -201,28 +193,17 @@ class Reader:
             )[0]
 
 
-@contextmanager
-def _without_onednn() -> Iterator[None]:
-    """Disable oneDNN. For one position in bfloat16 on a CPU, torch's native matmul is three times as fast."""
-    backend: Any = torch.backends.mkldnn
-    before, backend.enabled = backend.enabled, False
-    try:
-        yield
-    finally:
-        backend.enabled = before
-
-
 @torch.no_grad()
-def check_readable(model: LanguageModel) -> None:
-    """Raise unless a `Reader` reproduces the model's own logits. A model with recurrent layers fails this check."""
-    tokens, reader = list(range(3, 9)), Reader(model, None, 2)
+def check_supported(model: LanguageModel) -> None:
+    """Raise unless a `CachedModel` reproduces the model's own logits. One with recurrent layers fails."""
+    tokens, cached = list(range(3, 9)), CachedModel(model, None, 2)
     tol = 0.01 if model.dtype == torch.float32 else 0.5
     try:
-        reader.begin({0: tokens[:2], 1: tokens[:5]})
-        reader.read([0, 1])
+        cached.reset({0: tokens[:2], 1: tokens[:5]})
+        cached.run([0, 1])
         for row, token in enumerate((tokens[2], tokens[5])):
-            reader.append(row, model.embed([token]))
-        actual = model.logits(torch.cat(reader.read([0, 1])))
+            cached.append(row, model.embed([token]))
+        actual = model.logits(torch.cat(cached.run([0, 1])))
         expected = model.model(torch.tensor([tokens], device=model.device)).logits[0, [2, 5]]
         reason = None if (actual - expected).abs().max() <= tol * expected.std() else "its logits come out differently"
     except (AssertionError, AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
