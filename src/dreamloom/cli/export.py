@@ -7,6 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from dreamloom import api
 from dreamloom.agents.offline import write_trained
 from dreamloom.agents.onnx import Exportable, Graph, ModelStep, PolicyStep, write_graph
@@ -53,9 +55,8 @@ def export(
 
 def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> str:
     """Write the files, and return the list of what they hold."""
-    modules = (
-        [part for model in run.agent.modules.values() for part in model.modules()] if isinstance(run, AgentRun) else []
-    )
+    models = [each for each in (run.autoencoder, run.world_model, run.policy) if isinstance(each, nn.Module)]
+    modules = list(nn.ModuleList(models).modules())
     stored, means = (
         {getattr(part, name, "") for part in modules} - {""} for name in ("stored_pictures", "mean_picture")
     )
