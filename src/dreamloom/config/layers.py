@@ -33,9 +33,8 @@ def read_layer(path: Path) -> Layer:
         line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         invisible = b"\t" in path.read_bytes() or "\N{NO-BREAK SPACE}".encode() in path.read_bytes()
         advice = " The file has tabs or no-break spaces: use plain spaces." if invisible else ""
-        raise UserError(
-            f"{path} is not valid YAML{line}: {str(error.problem).partition('. See')[0].rstrip('.')}.{advice}"
-        ) from None
+        problem = str(error.problem).partition(". See")[0].rstrip(".")  # The rest is advice on OmegaConf's options.
+        raise UserError(f"{path} is not valid YAML{line}: {problem}.{advice}") from None
     except yaml.YAMLError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:

@@ -70,7 +70,6 @@ class ConfigLayers:
 
     @property
     def recipe(self) -> str:
-
         return str(self.asked["recipe"])
 
     def for_data(self, traits: Sequence[str] = (), origin: Layer | None = None) -> "ConfigLayers":
@@ -105,10 +104,8 @@ class ConfigLayers:
             logger.warning("The recipe '%s' does not use %s.", config.recipe, ", ".join(recorded))
         if refused := [key for key in unused if key not in recorded]:
             advice = name_recipe_with(refused[0], near=config.recipe) or suggest(refused[0], values.keys() - unused)
-            keys = ", ".join(refused)
-            raise UserError(
-                f"With these settings, the recipe '{config.recipe}' does not use {keys}. Drop that.{advice}"
-            )
+            subject = f"With these settings and this data, the recipe '{config.recipe}'"
+            raise UserError(f"{subject} does not use {', '.join(refused)}. Drop that.{advice}")
 
     @property
     def _is_record(self) -> bool:
@@ -136,9 +133,9 @@ class ConfigLayers:
                 if isinstance(dataset, dict) and dataset.get("num_samples"):  # It would replace the smoke size.
                     sizes = merge(sizes, {"eval": {"datasets": {name: {"num_samples": None}}}})
             layers.append(sizes)
-        merged = functools.reduce(
-            apply_layer, (each for layer in [*layers, overrides] for each in self._with_traits(layer)), {}
-        )
+        merged: Layer = {}
+        for layer in (*layers, overrides):
+            merged = functools.reduce(apply_layer, self._with_traits(layer), merged)
         return merged | {"recipe": self.recipe}
 
     def _packaged(self) -> list[Layer]:
@@ -161,10 +158,8 @@ class ConfigLayers:
         """Return an RAEv2 file's defaults, except for a model that comes from a run or is given another target."""
         defaults = dict(self.file.get(DEFAULTS, {}))
         for name in defaults.keys() & MODEL_SECTIONS:
-            if name in self.origin or section_of(self.overrides, name).get("target") not in (
-                None,
-                defaults[name]["target"],
-            ):
+            target = section_of(self.overrides, name).get("target")
+            if name in self.origin or target not in (None, defaults[name]["target"]):
                 del defaults[name]
         return defaults
 
@@ -177,17 +172,18 @@ def resolve(file: Layer, overrides: Layer, smoke: bool = False) -> Config:
 def name_recipe_with(key: str, *values: Any, near: str) -> str:
     """Return a sentence that names a packaged recipe which sets `key`, to one of `values` if any are given.
 
-    Recipes are tried from the name most like `near`. The sentence is empty if there is none.
+    The variants of the recipe `near` come first. The sentence is empty if no other recipe has the key, or `near` has.
     """
-    for name in sorted(
-        recipes().keys() - {near}, key=lambda name: (name.split("-")[0] != near.split("-")[0], "-" not in name, name)
-    ):
-        stated = dict(flatten(functools.reduce(merge, _chain(name))))
-        if not values and f"{key.partition('.')[0]}.target" in stated:
-            stated[key] = stated[f"{key.partition('.')[0]}.target"] or None
-        if stated.get(key) in values if values else stated.get(key) is not None:
-            return f" The recipe '{name}' has it."
-    return ""
+    stated = {name: dict(flatten(functools.reduce(merge, _chain(name)))) for name in recipes()}
+    if values:
+        owners = [name for name in stated if stated[name].get(key) in values]
+    else:  # A recipe has all keys of a model that it names.
+        target = f"{key.partition('.')[0]}.target"
+        owners = [
+            name for name in stated if key not in stated[near] and (key in stated[name] or stated[name].get(target))
+        ]
+    others = sorted(set(owners) - {near}, key=lambda name: (not name.startswith(near.split("-")[0]), name))
+    return f" The recipe '{others[0]}' has it." if others else ""
 
 
 def _targets(layer: Layer) -> set[tuple[str, str]]:
