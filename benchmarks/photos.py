@@ -20,7 +20,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 import dreamloom
-from dreamloom.datasets.images.sets import Sample
+from dreamloom.datasets.images.sets import ImageSample
 from dreamloom.nn.image_metrics import psnr
 from dreamloom.nn.pretrained.features import EncoderDistance, EncoderEmbedding
 from dreamloom.nn.pretrained.vision import IMAGENET, VisionEncoder, as_floats, normalise
@@ -121,7 +121,7 @@ def score_samplers(samplers: dict[str, tuple[Path, list[str]]], crops: Path, she
     reference, rows, features = embed(read_crops(crops)), {}, []
     for name, (run, overrides) in samplers.items():
         models = dreamloom.load(run, ["training.device=cpu", *overrides]).sampling_models()
-        asked = [Sample(None, label, None) for label in models.info.classes] * SAMPLES_A_CLASS
+        asked = [ImageSample(None, label, None) for label in models.info.classes] * SAMPLES_A_CLASS
         batches = (range(start, min(start + BATCH, len(asked))) for start in range(0, len(asked), BATCH))
         rows[name] = torch.cat([models.generate([asked[n] for n in numbers], numbers, 1) for numbers in batches])
         features.append(embed(rows[name]))

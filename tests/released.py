@@ -10,7 +10,7 @@ from dreamloom.agents.controller import as_batch
 from dreamloom.cli.main import app
 from dreamloom.config.layers import flatten
 from dreamloom.data.store import EpisodeStore
-from dreamloom.datasets.images.sets import Sample
+from dreamloom.datasets.images.sets import ImageSample
 
 
 def commands(group=None, words=()):
@@ -37,7 +37,7 @@ def behaviour(path):
     if run.config.recipe == "generate":
         models = run.sampling_models()
         noise = torch.arange(np.prod(run.autoencoder.latent_shape)).sin().view(1, *run.autoencoder.latent_shape)
-        latents = run.world_model.sample(noise, models.condition([Sample(None, "red", None)]), run.config.guidance)
+        latents = run.world_model.sample(noise, models.condition([ImageSample(None, "red", None)]), run.config.guidance)
         return {
             "latents": summary(latents),
             "picture": summary(models.view.decode(latents)),
@@ -113,6 +113,6 @@ def default_behaviour(path):
     if run.config.distill.steps:
         models = run.sampling_models()
         assert models.student.imitates(run.config)
-        condition = models.condition([Sample(None, "red", None)])
+        condition = models.condition([ImageSample(None, "red", None)])
         found["student"] = summary(models.student.sample(wave(1, *run.autoencoder.latent_shape), condition))
     return found

@@ -255,7 +255,7 @@ def test_what_is_passed_over_is_counted_by_kind_and_logged(tmp_path, caplog):
     write_files(tmp_path / "f", members)
     write_tar(tmp_path / "w" / "0.tar", members)
     images = open_set(mix=[{"data_dir": str(tmp_path / name)} for name in "fw"])
-    images.announce()
+    images.log_inventory()
     assert len(contents(images)) == 2 == caplog.text.count("2 file(s): .heic") == caplog.text.count("is a HEIC")
 
 
@@ -270,7 +270,7 @@ def test_lfs_pointers_among_fetched_files_are_named(tmp_path):
     write_files(tmp_path, [("a.png", numbered(1)), ("b.png", LFS), ("c.png", numbered(3)), ("c.txt", LFS)])
     images = open_set(tmp_path)
     assert contents(images) == [(1, None, None)]
-    assert ["git lfs pull" in reason for reason in images.problems.reasons.values()] == [True, True]
+    assert ["git lfs pull" in reason for reason in images.skipped.reasons.values()] == [True, True]
 
 
 def tiff(values, **options):

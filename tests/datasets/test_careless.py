@@ -19,7 +19,7 @@ from dreamloom.cli.main import main
 from dreamloom.config.resolve import read_request
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.datasets.images.sets import ImageSet
-from dreamloom.datasets.images.source import Problems
+from dreamloom.datasets.images.source import SkippedFiles
 from dreamloom.language.tasks.dynamic import _passages, _read_documents
 from dreamloom.language.tasks.static import Table
 
@@ -60,7 +60,7 @@ def in_droid(path):
 
 def caption(path):
     write(path.with_name("a.png"), numbered(1))
-    images = ImageSet.open(DatasetConfig(data_dir=str(path.parent), strict=True), "dataset", Problems())
+    images = ImageSet.open(DatasetConfig(data_dir=str(path.parent), strict=True), "dataset", SkippedFiles())
     return images.read((0, 0), None).text
 
 

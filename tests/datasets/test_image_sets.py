@@ -19,19 +19,19 @@ from dreamloom.config.schema import DatasetConfig, EvalDatasetConfig
 from dreamloom.config.typed import structure
 from dreamloom.datasets.images.decode import CorruptError, decode_picture
 from dreamloom.datasets.images.sets import ImageSet, Shuffle
-from dreamloom.datasets.images.source import Problems
-from dreamloom.datasets.images.splits import Datasets
+from dreamloom.datasets.images.source import SkippedFiles
+from dreamloom.datasets.images.splits import ImageSplits
 
 
 def open_set(data_dir=None, **settings):
     config = structure(DatasetConfig, {"data_dir": data_dir and str(data_dir), **settings})
-    return ImageSet.open(config, "dataset", Problems())
+    return ImageSet.open(config, "dataset", SkippedFiles())
 
 
 def open_splits(data_dir=None, state=None, parents=(), evaluated=None, **settings):
     config = structure(DatasetConfig, {"data_dir": data_dir and str(data_dir), **settings})
     named = {"named": EvalDatasetConfig(data_dir=str(evaluated))} if evaluated else {}
-    return Datasets(config, named, state, parents)
+    return ImageSplits(config, named, state, parents)
 
 
 def divided(data_dir=None, **settings):
@@ -40,7 +40,7 @@ def divided(data_dir=None, **settings):
 
 
 def contents(images, picks=None):
-    samples = (images.read(pick, (4, 4)) for pick in picks or images.spread(len(images)))
+    samples = (images.read(pick, (4, 4)) for pick in picks or images.subset(len(images)))
     return [(int(sample.picture[0, 0, 0]), sample.label, sample.text) for sample in samples if sample]
 
 
@@ -134,7 +134,7 @@ class TestFolders:
         training, heldout = divided(tmp_path / "a")
         assert (contents(training), contents(heldout)) == ([(1, "cat", None)], [(2, "cat", None)])
         assert contents(open_set(tmp_path / "b")) == [(3, "train", None), (4, "truck", None)]
-        with pytest.raises(UserError, match=r"no split 'test'\. It has: train, validation"):
+        with pytest.raises(UserError, match=r"no split 'test'\. It has: train, val"):
             open_set(tmp_path / "a", split="test")
 
     @pytest.mark.parametrize(
@@ -156,6 +156,20 @@ class TestFolders:
         assert numbers(found[0]) == list(range(len(training))) and found[0].parts[0].source.labels == labels
         assert len(open_set(tmp_path, split="all")) == len(training) + len(heldout)
 
+    @pytest.mark.parametrize(
+        "tables",
+        [
+            {"metadata.csv": "file_name,Split\n0.png,train\n1.png,Validation\n2.png,test\n"},
+            {"train.csv": "id,label\n0.png,a\n1.png,a\n", "val.csv": "id,label\n1.png,a\n", "test.csv": "id\n2.png\n"},
+        ],
+    )
+    def test_tables_that_assign_splits(self, tmp_path, tables):
+        for value in range(4):
+            write(tmp_path / "images" / f"{value}.png", numbered(value))
+        for name, text in tables.items():
+            write(tmp_path / name, text.encode())
+        assert list(map(numbers, divided(tmp_path))) == [[0, 3], [1]]
+
     def test_an_unpacked_archive_with_its_own_folder(self, tmp_path):
         for value in range(30):
             write(tmp_path / "pets" / ("cat", "cow")[value % 2] / f"{value}.png", numbered(value))
@@ -166,7 +180,7 @@ class TestFolders:
         for value in range(40):
             write(tmp_path / f"{value}.png", numbered(value))
         training, heldout = divided(tmp_path)
-        drawn = numbers(training, training.following([0], 72))
+        drawn = numbers(training, training.next_picks([0], 72))
         assert len(heldout) == 4 and Counter(drawn) == dict.fromkeys(set(range(40)) - set(numbers(heldout)), 2)
 
 
@@ -240,7 +254,7 @@ class TestDamage:
         found = numbers(images)
         assert found == [1, *range(10, found[-2] + 1), 30] == numbers(images) and 10 < found[-2] < 19
         names = ["cut.png", "text.jpg", "cut.tar", "noise.tar", "inner.png in", "cut.parquet"]
-        assert len(images.problems.reasons) == len(caplog.records) == 6 and all(name in caplog.text for name in names)
+        assert len(images.skipped.reasons) == len(caplog.records) == 6 and all(name in caplog.text for name in names)
         for part, name in zip(mix, ("cut.png", "cut.tar", "cut.parquet"), strict=True):
             with pytest.raises(UserError, match=f"{name} cannot be read"):
                 numbers(open_set(mix=[part], strict=True))
@@ -254,6 +268,7 @@ class TestDamage:
             ({"data_dir": "packed"}, "gunzip"),
             ({"data_dir": ".", "subsets": ["emtpy"]}, "Did you mean 'empty'?"),
             ({"data_dir": ".", "split": "val", "splits": ["empty"]}, "are both set"),
+            ({"mix": [{"data_dir": "."}], "split": "val"}, "Set those for each set"),
             ({"mix": [{"mix": [{"data_dir": "empty"}]}]}, "dataset.mix[0].mix[0].data_dir"),
         ],
     )
@@ -284,7 +299,7 @@ class TestOrder:
     def test_a_table_sorted_by_class_is_shuffled_over_all_rows(self, tmp_path, form):
         rows = datasets.Dataset.from_dict({"image": [b""] * 30_000, "label": np.arange(30_000) // 30})
         getattr(rows, form)(tmp_path / "set.parquet")
-        picks = open_set(tmp_path).following([0], 1024)
+        picks = open_set(tmp_path).next_picks([0], 1024)
         assert len({index // 30 for _, index in picks}) == pytest.approx(650, abs=30)
 
     def test_an_epoch_of_a_mix_is_the_weighted_mean_of_its_sets(self, tmp_path):
@@ -299,4 +314,4 @@ class TestOrder:
             write(tmp_path / str(value) / "0.png", numbered(value))
         a, b, c = ({"data_dir": str(tmp_path / str(value))} for value in range(3))
         images = open_set(mix=[a | {"weight": 3}, {"mix": [b, {"weight": 4, "mix": [c]}]}])
-        assert Counter(numbers(images, images.following([0, 0, 0], 100))) == {0: 75, 1: 5, 2: 20}
+        assert Counter(numbers(images, images.next_picks([0, 0, 0], 100))) == {0: 75, 1: 5, 2: 20}

@@ -16,7 +16,7 @@ def write_numbers(folder, values, name="{}.png"):
 def sides(splits):
     """The numbers that three epochs draw, and those of the first evaluation set."""
     training = splits.training
-    drawn = training.following([0] * len(training.parts), 3 * len(training))
+    drawn = training.next_picks([0] * len(training.parts), 3 * len(training))
     return set(numbers(training, drawn)), set(numbers(next(iter(splits.eval_sets.values()))[0]))
 
 

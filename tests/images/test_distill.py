@@ -55,12 +55,14 @@ def test_the_targets_lead_from_each_of_the_teachers_states_to_the_next(model, pr
 
     def target(x_t, t):
         step = next(steps)
-        batch = student.chords(states[:, step], states[:, step + 1], torch.full((2,), step), condition)
+        batch = student.flow_batch(states[:, step], states[:, step + 1], torch.full((2,), step), condition)
         torch.testing.assert_close((flow.mix(batch.latents, batch.noise, batch.t), batch.t), (x_t, t))
         return batch.latents if prediction == "x" else batch.noise - batch.latents
 
     torch.testing.assert_close(student.network.flow.sample(target, noise), states[:, -1])
-    student.requires_grad_().loss(student.chords(*states.unbind(1)[:2], torch.zeros(2).long(), condition))[0].backward()
+    student.requires_grad_().loss(student.flow_batch(*states.unbind(1)[:2], torch.zeros(2).long(), condition))[
+        0
+    ].backward()
     assert all(each.grad is not None for each in student.parameters())  # DDP refuses unused weights.
 
 

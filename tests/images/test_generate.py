@@ -36,7 +36,7 @@ from dreamloom.config.schema import (
     InternalGuidanceRange,
     RepaConfig,
 )
-from dreamloom.datasets.images.sets import Sample
+from dreamloom.datasets.images.sets import ImageSample
 from dreamloom.images.dataset_info import info_without_data
 from dreamloom.models.rae.autoencoder import Tokenizer
 from dreamloom.models.rae.generator import Condition, ConditionSpec, NoisyBatch, guided
@@ -279,7 +279,9 @@ class TestData:
         assert after["dataset_info"]["classes"] == ["yellow", "green", "red"]
         assert len(after["image_ids"]["held"]) >= 8
         assert not np.isin(after["image_ids"]["held"], before["image_ids"]["trained"]).any()
-        grown = dreamloom.load(run.path, {"dataset.data_dir": write_squares(tmp_path / "grown", 30)}).evaluate()
+        write_squares(data, 10)
+        shutil.move(data / "yellow", data / "red")
+        grown = dreamloom.load(run.path, {"dataset.data_dir": data}).evaluate()
         assert grown["datasets"]["heldout"]["psnr_mean_frame"] == pytest.approx(run.evaluate()["psnr_mean_frame"])
 
     @pytest.mark.parametrize(
@@ -295,7 +297,7 @@ class TestData:
         write(tmp_path / "names.txt", lines.encode())
         settings = {"type": "text", "class_names": str(tmp_path / "names.txt"), "prompt_template": "one {class_name}"}
         info = info_without_data(Config(conditioning=ConditioningConfig(**settings)))
-        assert [info.caption(Sample(None, label, text)) for text in (None, "own")] == [caption, "own"]
+        assert [info.caption(ImageSample(None, label, text)) for text in (None, "own")] == [caption, "own"]
 
     def test_a_corrupt_picture_is_counted_or_fatal_with_and_without_a_cache(self, tiny, tmp_path):
         for value in range(9):

@@ -16,7 +16,7 @@ from dreamloom import UserError
 from dreamloom.config.resolve import read_request, resolve
 from dreamloom.config.updates import update_config
 from dreamloom.datasets.images.sets import ImageSet
-from dreamloom.datasets.images.source import Problems
+from dreamloom.datasets.images.source import SkippedFiles
 from dreamloom.images.dataset_info import DatasetInfo, find_dataset_info
 from dreamloom.images.models import build_models
 
@@ -122,7 +122,7 @@ def test_the_encoder_and_imagenet_s_names_come_from_raev2_s_folder(tmp_path, mon
 
     def examples():
         config = config_of(tmp_path, changes)
-        images = ImageSet.open(config.dataset, "dataset", Problems())
+        images = ImageSet.open(config.dataset, "dataset", SkippedFiles())
         info = find_dataset_info(config, images, None)
         info.check_labels(images.parts[0])
         return info.examples

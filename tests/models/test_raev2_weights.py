@@ -35,7 +35,7 @@ from dreamloom.config.schema import (
     UpdateConfig,
 )
 from dreamloom.datasets.images.sets import ImageSet
-from dreamloom.datasets.images.source import Problems
+from dreamloom.datasets.images.source import SkippedFiles
 from dreamloom.models.rae.ddt import DecoupledTransformer
 from dreamloom.models.rae.ddt_weights import from_raev2
 from dreamloom.models.rae.generator import Condition, ConditionSpec, NoisyBatch
@@ -211,7 +211,7 @@ def test_weights_that_are_unsafe_missing_or_of_other_sizes_are_refused(tmp_path,
 def test_a_navigation_sample_has_the_frames_and_the_move_before_it(tmp_path):
     params = DatasetParams(context_size=2, len_traj_pred=3)
     config = DatasetConfig("nwm", data_dir=write_walks(tmp_path), condition_type="nwm", params=params)
-    images, seen = ImageSet.open(config, "dataset", Problems()), set()
+    images, seen = ImageSet.open(config, "dataset", SkippedFiles()), set()
     for index, seed in np.ndindex(len(images), 20):
         sample = images.read((0, index), (4, 4), seed=seed)
         frame, (before, last) = int(sample.picture[0, 0, 0]), sample.context[:, 0, 0, 0].tolist()
@@ -222,7 +222,7 @@ def test_a_navigation_sample_has_the_frames_and_the_move_before_it(tmp_path):
     assert seen == {(frame, steps) for frame in frames for steps in (1, 2, 3) if steps < frame % 100}
     (tmp_path / "recon_action_stats.json").unlink()
     with pytest.raises(UserError, match=r"recon_action_stats\.json"):
-        ImageSet.open(config, "dataset", Problems())
+        ImageSet.open(config, "dataset", SkippedFiles())
 
 
 def test_a_navigation_config_fine_tunes_and_scores_its_predictions(tmp_path, release, caplog):

@@ -23,11 +23,11 @@ from dreamloom.data.store import EpisodeStore
 
 SCRIPT = """
 import json, os, sys, dreamloom
-from dreamloom.images.stream import Stream
+from dreamloom.images.stream import BatchStream
 from dreamloom.training.learner import Learner
 
-drawn, load, update, facts = [], Stream._load, Learner.update, {}
-Stream._load = lambda self, pick, position: drawn.append((self.with_pictures, pick[1])) or load(self, pick, position)
+drawn, load, update, facts = [], BatchStream._load, Learner.update, {}
+BatchStream._load = lambda self, pick, at: drawn.append((self.with_pictures, pick[1])) or load(self, pick, at)
 
 def watched(self):
     update(self)

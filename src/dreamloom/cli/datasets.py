@@ -13,7 +13,7 @@ from dreamloom.config.resolve import resolve
 from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError
 from dreamloom.data.store import is_store
-from dreamloom.datasets.images.find import NoPictures
+from dreamloom.datasets.images.find import NoImages
 from dreamloom.datasets.images.splits import summarise
 from dreamloom.datasets.images.tables import is_metadata_table
 from dreamloom.datasets.recordings.importer import REPORT, import_episodes, read_report
@@ -43,7 +43,7 @@ def inspect(path: Path, overrides: Overrides) -> dict[str, Any]:
     except NoRecordings as error:
         try:
             return _inspect_pictures(path, overrides)
-        except NoPictures:
+        except NoImages:
             raise error from None
     return _summary(dataset)
 

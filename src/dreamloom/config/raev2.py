@@ -4,15 +4,15 @@ Each key is honoured, named in a warning as not honoured, or refused.
 """
 
 import copy
+import dataclasses
 import json
 import logging
 import os
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 from dreamloom.config.layers import DEFAULTS, Layer, flatten, merge, section_of
-from dreamloom.config.schema import Config, DatasetParams, EvalDatasetConfig, OptimizerConfig, SchedulerConfig
-from dreamloom.config.typed import dotted_keys
+from dreamloom.config.schema import Config, EvalDatasetConfig, OptimizerConfig, SchedulerConfig
 from dreamloom.core.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -91,12 +91,13 @@ def translate(layer: Layer, trains: bool = True) -> Layer:
     if "dataset" in layer:  # RAEv2 trains on all of it.
         defaults["dataset"] = {"heldout": 0.0}
     if not generates and ("gan" in layer or "dataset" in layer):
-        notes += _describe_losses(section_of(layer, "gan"))
+        notes += _describe_losses(section_of(section_of(layer, "gan"), "loss"))
     if not generates and section_of(layer, "training").pop("grad_accum_steps", 1) != 1:
         notes.append("training.grad_accum_steps: ignored, as RAEv2's stage 1 does")
     for name in ("training", "gan"):
         notes += _translate_optimisation(section_of(layer, name), name)
-    notes += _drop_unknown(layer)
+    for name in LENIENT_SECTIONS:
+        notes += _drop_unknown(section_of(layer, name), get_type_hints(Config)[name], name)
     if notes := [note for note in notes if trains or not note.startswith(TRAINING_SECTIONS)]:
         logger.warning("These RAEv2 settings are not honoured:%s", "".join(f"\n  {note}" for note in notes))
     return layer | {DEFAULTS: defaults}
@@ -183,15 +184,12 @@ def _translate_guidance(guidance: Layer) -> None:
             settings["scale"] = max(scale, 1.0)
 
 
-def _describe_losses(gan: Layer) -> list[str]:
-    loss, notes = section_of(gan, "loss"), []
-    theirs = [f"gan.arch.{name}" for name in list(section_of(gan, "arch")) if name != "width"]
-    for key in theirs:
-        del gan["arch"][key.removeprefix("gan.arch.")]
+def _describe_losses(loss: Layer) -> list[str]:
+    notes = []
     if loss.get("disc_weight") != 0:
         notes.append(
-            f"{', '.join(theirs) or 'gan.arch'}: the discriminator is dreamloom's own, on the feature network in place "
-            "of DINO ViT-S/8, so the decoder trains differently"
+            "gan.arch: the discriminator is dreamloom's own, on the feature network in place of DINO ViT-S/8, so the "
+            "decoder trains differently"
         )
     if loss.get("perceptual_weight") != 0:
         notes.append(
@@ -216,23 +214,15 @@ def _translate_optimisation(section: Layer, key: str) -> list[str]:
     return [f"{key}.optimizer.ns_coefficients_preset: unknown, so Muon's updates use {presets[0]}"]
 
 
-def _drop_unknown(layer: Layer) -> list[str]:
-    known = list(dotted_keys(get_type_hints(Config)))
-    notes: list[str] = []
-
-    def drop(section: Layer, prefix: str) -> None:
-        for name, value in list(section.items()):
-            key = f"{prefix}.{name}"
-            if key in known:
-                continue
-            if not any(each.startswith(f"{key}.") for each in known):
-                notes.extend(f"{each}: ignored" for each, _ in flatten({key: value}))
-                del section[name]
-            elif isinstance(value, dict):
-                drop(value, key)
-
-    for name in LENIENT_SECTIONS:
-        drop(section_of(layer, name), name)
+def _drop_unknown(section: Layer, schema: Any, prefix: str) -> list[str]:
+    """Remove the keys that the schema's section lacks, at any depth, and return a note for each."""
+    hints, notes = get_type_hints(schema), []
+    for name, value in list(section.items()):
+        if name not in hints:
+            notes += [f"{key}: ignored" for key, _ in flatten({f"{prefix}.{name}": section.pop(name)})]
+        elif isinstance(value, dict) and get_origin(hints[name]) is not dict:
+            for inner in filter(dataclasses.is_dataclass, (hints[name], *get_args(hints[name]))):
+                notes += _drop_unknown(value, inner, f"{prefix}.{name}")
     return notes
 
 
@@ -248,12 +238,10 @@ def _translate_dataset(dataset: Layer, key: str) -> list[str]:
         dataset |= {name: params.pop(name) for name in ("data_dir", "split") if name in params}
         if "metric_waypoint_spacing" in params:
             params["waypoint_spacing"] = params.pop("metric_waypoint_spacing")
-    elif (
-        target and isinstance(root := dataset.get("data_dir"), str) and (Path(root).expanduser() / str(target)).is_dir()
-    ):
-        dataset["data_dir"] = str(Path(root) / str(target))
+    elif target and (folder := Path(str(dataset.get("data_dir")), str(target))).expanduser().is_dir():
+        dataset["data_dir"] = str(folder)
     dataset.pop("name", None)
-    if target in SHARD_TARGETS:  # RAEv2 reads these as shards whatever `type` says, and its stage 1 demands `hf`.
+    if target in SHARD_TARGETS or dataset.get("mix"):  # RAEv2 ignores their `type`, and its stage 1 demands `hf`.
         dataset.pop("type", None)
     if dataset.get("splits") or dataset.get("mix") or target in TARGETS_WITHOUT_SPLIT:
         dataset.pop("split", None)  # RAEv2 does not read it there.
@@ -264,12 +252,7 @@ def _translate_dataset(dataset: Layer, key: str) -> list[str]:
     if "subset" in dataset:
         dataset.setdefault("subsets", dataset.pop("subset"))
     dataset |= {name: [dataset[name]] for name in ("splits", "subsets") if isinstance(dataset.get(name), str)}
-    notes = []
-    for section, prefix, schema in ((dataset, key, EvalDatasetConfig), (params, f"{key}.params", DatasetParams)):
-        for name in [name for name in section if name not in get_type_hints(schema)]:
-            notes.append(f"{prefix}.{name}: ignored")
-            del section[name]
-    mix = dataset.get("mix")
+    notes, mix = _drop_unknown(dataset, EvalDatasetConfig, key), dataset.get("mix")
     for index, child in enumerate(mix if isinstance(mix, list) else ()):
         notes += _translate_dataset(child, f"{key}.mix[{index}]") if isinstance(child, dict) else []
     return notes
@@ -281,10 +264,8 @@ def _translate_eval_datasets(datasets: Layer, generates: bool) -> list[str]:
     for name, dataset in list(datasets.items()):
         if not isinstance(dataset, dict):
             continue
-        key, asked = (
-            f"eval.datasets.{name}",
-            dataset.get("metrics") or (["fid"] if generates else ["psnr", "ssim", "rfid"]),
-        )
+        key = f"eval.datasets.{name}"
+        asked = dataset.get("metrics") or (["fid"] if generates else ["psnr", "ssim", "rfid"])
         asked = asked if isinstance(asked, list) else [asked]
         dataset["metrics"] = [metric for metric in asked if metric in METRICS]
         if missing := [str(metric) for metric in asked if metric not in METRICS]:

@@ -1,8 +1,9 @@
 """The benchmark of an image data set: reconstruction quality, and the Fréchet distance of samples."""
 
+import itertools
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, ClassVar, Literal
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from dreamloom.core.distributed import Distributed
 from dreamloom.core.errors import UserError
-from dreamloom.datasets.images.sets import ImageSet, Pick, Sample, stack_pictures
+from dreamloom.datasets.images.sets import ImageSample, ImageSet, Pick, stack_images
 from dreamloom.images.models import ImageModels
 from dreamloom.nn.image_metrics import Moments, frechet_distance, psnr, ssim
 from dreamloom.nn.pretrained.features import Features
@@ -34,12 +35,17 @@ class Reference:
     def __init__(self, path: str, key: str, width: int, limit: int | None = None) -> None:
         self.limit = limit  # the most images that are read
         self.path, self.source = Path(path).expanduser(), f"{key} ({path})"
-        self.gaussian: tuple[Tensor, Tensor] | None = None
+        self._gaussian: tuple[Tensor, Tensor] | None = None
         try:
             with zipfile.ZipFile(self.path) as archive:
                 self._inspect(archive, width)
         except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
             raise UserError(f"{self.source} cannot be read as an .npz file: {error}.") from None
+
+    def gaussian(self, measure: Callable[["Reference"], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+        """Return the stored statistics, or else those that `measure` computes, once, from the images."""
+        self._gaussian = self._gaussian or measure(self)
+        return self._gaussian
 
     def pictures(self, batch: int) -> Iterator[Tensor]:
         """Yield uint8 batches [B, H, W, 3], without loading the whole array."""
@@ -60,7 +66,7 @@ class Reference:
             mean, covariance = (npy.read_array(archive.open(f"{name}.npy")) for name in ("mu", "sigma"))
             found = mean.size
             if mean.shape == (width,) and covariance.shape == (width, width):
-                self.gaussian = torch.tensor(mean.astype(float)), torch.tensor(covariance.astype(float))
+                self._gaussian = torch.tensor(mean.astype(float)), torch.tensor(covariance.astype(float))
                 return
         if "arr_0.npy" in names:
             self._picture_shape(archive.open("arr_0.npy"))
@@ -102,7 +108,7 @@ class ImageBenchmark:
     kind: ClassVar[Literal["static", "dynamic"]] = "static"
 
     def run(self) -> Scores:
-        picks, paired = self.images.spread(self.count), [name for name in PAIRED if name in self.metrics]
+        picks, paired = self.images.subset(self.count), [name for name in PAIRED if name in self.metrics]
         generate = self.generates and "fd" in self.metrics
         predict = self.generates and self.models.info.condition == "nwm" and paired  # Each sample's own image is drawn.
         count, mean_image = self._mean_image(picks)
@@ -130,10 +136,11 @@ class ImageBenchmark:
         rank_sums = self.dist.gather(dict(sums))
         scores = {name: sum(each.get(name, 0) for each in rank_sums) / count for name in max(rank_sums, key=len)}
         if count > 1 and (generate or "rfd" in self.metrics):
-            target, name = self._target(real), self.features.embedding.name
+            reference, name = self.reference, self.features.embedding.name
+            target = reference.gaussian(self._reference_gaussian) if reference else self._all_reduce(real).gaussian()
             compared = {f"r{name}": reconstructed, name: generated}
             if self.training:
-                batches = self._batches(self.training, self.training.spread(count))
+                batches = self._batches(self.training, self.training.subset(count))
                 compared[f"{name}_training_set"] = self._moments(self._stack(samples) for samples, _ in batches)
             for key, moments in compared.items():
                 if self._all_reduce(moments).count > 1:
@@ -156,14 +163,10 @@ class ImageBenchmark:
         count = sum(self.dist.gather(count))
         return count, as_floats(self.dist.total(total)[None].to(self.models.device) / count)
 
-    def _target(self, real: Moments) -> tuple[Tensor, Tensor]:
-        if self.reference is None:
-            return self._all_reduce(real).gaussian()
-        if self.reference.gaussian is None:  # Computed once, and reused in later evaluations.
-            batches = enumerate(self.reference.pictures(self.models.config.eval.batch_size))
-            own = (batch.to(self.models.device) for index, batch in batches if index % self.dist.size == self.dist.rank)
-            self.reference.gaussian = self._all_reduce(self._moments(own)).gaussian()
-        return self.reference.gaussian
+    def _reference_gaussian(self, reference: Reference) -> tuple[Tensor, Tensor]:
+        batches = reference.pictures(self.models.config.eval.batch_size)
+        own = itertools.islice(batches, self.dist.rank, None, self.dist.size)
+        return self._all_reduce(self._moments(batch.to(self.models.device) for batch in own)).gaussian()
 
     def _moments(self, batches: Iterable[Tensor]) -> Moments:
         moments = Moments(self.features.embedding.width)
@@ -175,7 +178,7 @@ class ImageBenchmark:
         moments.sums = self.dist.total(moments.sums)
         return moments
 
-    def _batches(self, images: ImageSet, picks: Sequence[Pick]) -> Iterator[tuple[list[Sample], list[int]]]:
+    def _batches(self, images: ImageSet, picks: Sequence[Pick]) -> Iterator[tuple[list[ImageSample], list[int]]]:
         size = self.models.config.eval.batch_size
         for start in range(self.dist.rank * size, len(picks), self.dist.size * size):
             numbers = range(start, min(start + size, len(picks)))
@@ -183,5 +186,5 @@ class ImageBenchmark:
             if read := {number: sample for number, sample in loaded.items() if sample}:
                 yield list(read.values()), list(read)
 
-    def _stack(self, samples: Sequence[Sample]) -> Tensor:
-        return stack_pictures(samples).to(self.models.device)
+    def _stack(self, samples: Sequence[ImageSample]) -> Tensor:
+        return stack_images(samples).to(self.models.device)

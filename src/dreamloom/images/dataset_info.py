@@ -15,7 +15,7 @@ from dreamloom.core.spec import Field, Spec
 from dreamloom.datasets.files import read_text
 from dreamloom.datasets.folders import natural_order
 from dreamloom.datasets.images.navigation import NavigationSource
-from dreamloom.datasets.images.sets import ImageSet, MixPart, Sample
+from dreamloom.datasets.images.sets import ImageSample, ImageSet, MixPart
 from dreamloom.models.rae.autoencoder import as_size
 
 CAMERA = "image"
@@ -58,7 +58,7 @@ class DatasetInfo:
         advice = "" if name.isdecimal() else suggest(name, self.classes)
         raise UserError(f"The label {name} is out of range. The classes are {', '.join(shown)}{numbers}.{advice}")
 
-    def caption(self, sample: Sample) -> str | None:
+    def caption(self, sample: ImageSample) -> str | None:
         """Return the sample's text, or else its class's name in the template. A class without a name gives None."""
         if sample.text or not sample.label or self.prompt_template is None:
             return sample.text or sample.label
@@ -69,10 +69,11 @@ class DatasetInfo:
 
     def check_labels(self, part: MixPart) -> None:
         """Refuse a set whose labels the generator cannot take: unknown classes, or numbers in place of texts."""
+        needs_names = self.condition == "text" and not part.source.has_text
         for label in part.source.labels:
             if self.condition == "label":
                 self.class_number(label)
-            elif self.condition == "text" and not part.source.has_text and not self.caption(Sample(None, label, None)):
+            elif needs_names and not self.caption(ImageSample(None, label, None)):
                 raise UserError(
                     f"The condition is a text, and {part.config.data_dir} has only classes without names, such as "
                     f"{label}. Set conditioning.class_names to a file with one name a line, or conditioning.type=label."
@@ -88,8 +89,8 @@ def find_dataset_info(
     """
     if known:
         return DatasetInfo(**known)
-    height, width = _resolution(config) or images.usual_size(config.training.image_size)
-    if config.recipe == "rae":
+    height, width = _resolution(config) or images.median_size(config.training.image_size)
+    if not config.stage_2.target:
         return DatasetInfo((height, width))
     sources = [part.source for part in images.parts]
     labels = list(dict.fromkeys(label for source in sources for label in source.labels))
@@ -115,7 +116,7 @@ def find_dataset_info(
         ):  # In RAEv2's weights, a label's number is its row.
             classes = _numbers(limit if limit and config.stage_2.ckpt else max(map(int, labels)) + 1)
         return DatasetInfo((height, width), kind, classes, _evenly_spaced(sorted(labels, key=natural_order)))
-    samples = (images.read(pick, None, False) for pick in images.spread(10 * EXAMPLES if kind == "text" else 0))
+    samples = (images.read(pick, None, False) for pick in images.subset(10 * EXAMPLES if kind == "text" else 0))
     info = DatasetInfo((height, width), kind, **_prompts(config))
     texts = filter(None, (info.caption(sample) for sample in samples if sample))
     return dataclasses.replace(info, examples=_evenly_spaced(list(dict.fromkeys(texts))))
@@ -124,7 +125,7 @@ def find_dataset_info(
 def info_without_data(config: Config) -> DatasetInfo:
     """Derive the metadata from the config alone. Classes are then numbers."""
     height, width = _resolution(config) or (config.training.image_size,) * 2
-    kind = "none" if config.recipe == "rae" else _stated_condition(config)
+    kind = "none" if not config.stage_2.target else _stated_condition(config)
     if kind is None or (kind == "label" and not config.misc.num_classes):
         raise UserError("Without training, a config must state conditioning.type, and for labels misc.num_classes.")
     classes = _numbers(min(config.misc.num_classes or 0, MAX_CLASSES)) if kind == "label" else []

@@ -12,8 +12,8 @@ from dreamloom.core.distributed import Distributed
 from dreamloom.core.errors import UserError
 from dreamloom.core.memory import require_memory
 from dreamloom.datasets.images.navigation import NavigationSource
-from dreamloom.datasets.images.sets import Sample, stack_pictures
-from dreamloom.datasets.images.splits import Datasets
+from dreamloom.datasets.images.sets import ImageSample, stack_images
+from dreamloom.datasets.images.splits import ImageSplits
 from dreamloom.images.benchmark import ImageBenchmark, OtherFeatures, Reference
 from dreamloom.images.models import ImageModels
 from dreamloom.nn.pretrained.features import Features
@@ -32,7 +32,7 @@ COLUMNS = 8
 class ImageEvaluator:
     """Scores a run's evaluation sets, and draws its grids of images. The constructor checks every set first."""
 
-    def __init__(self, path: Path, models: ImageModels, datasets: Datasets) -> None:
+    def __init__(self, path: Path, models: ImageModels, datasets: ImageSplits) -> None:
         self.path, self.config, self.datasets = path, models.config, datasets
         self.features = features = Features(models.config, models.autoencoder.encoder)
         if self.config.eval.kind == "dynamic":
@@ -104,9 +104,9 @@ class ImageEvaluator:
 
     def draw_reconstructions(self, models: ImageModels, path: Path) -> Path:
         images = next(iter(self.datasets.eval_sets.values()))[0]
-        read = [sample for pick in images.spread(2 * COLUMNS) if (sample := images.read(pick, models.info.size))]
+        read = [sample for pick in images.subset(2 * COLUMNS) if (sample := images.read(pick, models.info.size))]
         rows = []
-        for batch in stack_pictures(read).split(COLUMNS) if read else ():
+        for batch in stack_images(read).split(COLUMNS) if read else ():
             rows += [("real", batch.numpy()), ("decoded", models.reconstruct(batch).numpy(force=True))]
         write_grid(path, rows)
         return path
@@ -117,20 +117,20 @@ class ImageEvaluator:
         if models.info.condition == "nwm":
             samples = self.contexts(COLUMNS, models.info.size)
             rows.append(("context", np.stack([each.context[-1] for each in samples if each.context is not None])))
-            rows.append(("real", stack_pictures(samples).numpy()))
+            rows.append(("real", stack_images(samples).numpy()))
             rows.append(("predicted", models.generate(samples, range(COLUMNS), seed).numpy(force=True)))
         else:
             for row, example in enumerate(models.info.examples or [""] * 4):
-                samples = [Sample(None, example or None, example)] * COLUMNS
+                samples = [ImageSample(None, example or None, example)] * COLUMNS
                 numbers = range(row * COLUMNS, (row + 1) * COLUMNS)
                 rows.append((example, models.generate(samples, numbers, seed).numpy(force=True)))
         write_grid(path, rows)
         return path
 
-    def contexts(self, count: int, size: tuple[int, int]) -> list[Sample]:
+    def contexts(self, count: int, size: tuple[int, int]) -> list[ImageSample]:
         """Return `count` navigation samples of the first evaluation set, repeated if it has fewer."""
         images = next(iter(self.datasets.eval_sets.values()))[0]
-        read = [sample for pick in images.spread(count) if (sample := images.read(pick, size, seed=0))]
+        read = [sample for pick in images.subset(count) if (sample := images.read(pick, size, seed=0))]
         if not read:
             raise UserError(f"No frame in {images.parts[0].config.data_dir} can be read with its context.")
         return [read[index % len(read)] for index in range(count)]

@@ -1,8 +1,8 @@
 """The models of an image run: building them from a config, and reconstructing and generating with them."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from dreamloom.config.schema import Config
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import Draws
-from dreamloom.datasets.images.sets import Sample
+from dreamloom.datasets.images.sets import ImageSample
 from dreamloom.images.dataset_info import CAMERA, DatasetInfo
 from dreamloom.models.rae.autoencoder import RepresentationAutoencoder, Tokenizer, View
 from dreamloom.models.rae.generator import Condition, ConditionSpec, FlowGenerator
@@ -25,7 +25,7 @@ from dreamloom.nn.pretrained.vision import VisionEncoder
 from dreamloom.training.building import check_latent_size, make_flow, require_attributes
 
 
-@dataclass
+@dataclasses.dataclass(frozen=True)
 class ImageModels:
     config: Config
     info: DatasetInfo
@@ -47,7 +47,7 @@ class ImageModels:
         modules = {"autoencoder": self.autoencoder, "generator": self.generator, "student": self.student}
         return {name: module for name, module in modules.items() if module is not None}
 
-    def condition(self, samples: Sequence[Sample]) -> Condition:
+    def condition(self, samples: Sequence[ImageSample]) -> Condition:
         """Encode the samples' labels, texts or contexts. A sample without one is unconditional."""
         info, device = self.info, self.device
         if info.condition == "nwm":
@@ -60,7 +60,7 @@ class ImageModels:
         numbers = to_device(torch.tensor(classes), device)
         return Condition(numbers >= 0, numbers)
 
-    def _navigation_condition(self, samples: Sequence[Sample]) -> Condition:
+    def _navigation_condition(self, samples: Sequence[ImageSample]) -> Condition:
         blank = np.zeros((self.config.dataset.params.context_size, *self.info.size, 3), np.uint8)
         frames, moves, given = (
             to_device(torch.from_numpy(np.stack(values)), self.device)
@@ -77,7 +77,7 @@ class ImageModels:
         return self.view.decode(self.view.encode(images.to(self.device)))
 
     @torch.no_grad()
-    def generate(self, samples: Sequence[Sample], numbers: Sequence[int], seed: int) -> Tensor:
+    def generate(self, samples: Sequence[ImageSample], numbers: Sequence[int], seed: int) -> Tensor:
         """Sample uint8 images [B, H, W, 3]. Each image's noise depends only on `seed` and its entry in `numbers`."""
         assert self.generator is not None
         noise = Draws(numbers, self.device, seed, "sampling").normal(*self.autoencoder.latent_shape)
@@ -97,7 +97,7 @@ def resolve_models(config: Config, info: DatasetInfo) -> None:
     if config.stage_1.target in IMAGE_AUTOENCODERS.builtin:  # Stored for runs that reuse this stage 1.
         config.stage_1.params["resolution"] = list(info.size)
     IMAGE_AUTOENCODERS.resolve(config)
-    if config.recipe != "rae":
+    if config.stage_2.target:
         GENERATORS.resolve(config)
         target = build_repa_target(config)
         config.repa.z_dim = target.encoder.width if target else None
@@ -105,7 +105,7 @@ def resolve_models(config: Config, info: DatasetInfo) -> None:
 
 def build_repa_target(config: Config) -> Tokenizer | None:
     """Return the tokenizer of `repa.target_encoder`, which gives its last block unless its name lists others."""
-    if config.recipe == "rae" or not (config.repa.use_repa and config.repa.target_encoder):
+    if not config.stage_2.target or not (config.repa.use_repa and config.repa.target_encoder):
         return None
     folder = config.stage_1.params.get("encoder_dir")
     encoder = VisionEncoder(config.repa.target_encoder, "repa.target_encoder", raev2=True, folder=folder)
@@ -120,14 +120,13 @@ def build_models(config: Config, info: DatasetInfo) -> ImageModels:
     compiled = config.training.compile or config.training.cuda_graphs
     text_encoder = TextEncoder(conditioning.text_encoder, fixed_length=compiled)
     flow = make_flow(config, math.prod(shape))
-    if config.recipe == "rae":
+    if not config.stage_2.target:
         return ImageModels(config, info, autoencoder, None, text_encoder, flow)
     if info.condition == "nwm" and config.stage_2.target == "transformer":
         raise UserError("The condition 'nwm' needs stage_2.target=ddt, or the recipe 'navigation'.")
     if info.condition == "text":
-        size = info.text_width = info.text_width or text_encoder.width
-    else:
-        size = config.misc.num_classes or len(info.classes)
+        info = dataclasses.replace(info, text_width=info.text_width or text_encoder.width)
+    size = info.text_width or config.misc.num_classes or len(info.classes)
     condition = ConditionSpec(info.condition, size, conditioning.arch.num_t_tokens, conditioning.arch.num_c_tokens)
     generator = GENERATORS.build(
         config, grid=grid, latent_shape=shape, flow=flow, condition=condition, repa=config.repa

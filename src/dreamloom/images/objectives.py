@@ -13,9 +13,9 @@ from dreamloom.config.updates import global_batch_size, update_config
 from dreamloom.core.batched import Metrics
 from dreamloom.core.devices import to_device
 from dreamloom.core.seeds import Draws
-from dreamloom.datasets.images.sets import Sample, stack_pictures
+from dreamloom.datasets.images.sets import ImageSample, stack_images
 from dreamloom.images.models import ImageModels
-from dreamloom.images.stream import Stream
+from dreamloom.images.stream import BatchStream
 from dreamloom.models.rae.autoencoder import Tokenizer, View
 from dreamloom.models.rae.generator import NoisyBatch
 from dreamloom.models.rae.losses import AUGMENT_DRAWS, DecoderBatch, Discriminator, decoder_loss
@@ -26,7 +26,7 @@ from dreamloom.training.learner import Learner, Objective
 from dreamloom.training.loop import Loop
 
 
-def epoch_updates(config: UpdateConfig, stream: Stream) -> int:
+def epoch_updates(config: UpdateConfig, stream: BatchStream) -> int:
     """Return the updates per epoch. The stream continues across epochs, so no partial batch is dropped."""
     return math.ceil(stream.images.epoch_size / global_batch_size(config, stream.dist.size))
 
@@ -37,7 +37,7 @@ class DecoderObjective:
     def __init__(
         self,
         models: ImageModels,
-        stream: Stream,
+        stream: BatchStream,
         perceptual: Perceptual,
         discriminator: Discriminator | None,
         loop: Loop,
@@ -79,7 +79,7 @@ class DecoderObjective:
     def _batch(self, size: int) -> DecoderBatch:
         batch, view = self.stream.draw(size), self._view
         draws = Draws(batch.positions, self.loop.device, self.seed, "decoder")
-        images = as_floats(to_device(stack_pictures(batch.samples), self.loop.device))
+        images = as_floats(to_device(stack_images(batch.samples), self.loop.device))
         self._real.append((images, draws))
         tokens = view.noised(batch.tokens, draws.uniform(), draws.normal(*view.mean.shape))
         return DecoderBatch(images, tokens, draws.uniform(AUGMENT_DRAWS), self.epoch)
@@ -97,7 +97,7 @@ class DecoderObjective:
 
 
 class GeneratorObjective:
-    def __init__(self, models: ImageModels, stream: Stream, repa_target: Tokenizer | None, loop: Loop) -> None:
+    def __init__(self, models: ImageModels, stream: BatchStream, repa_target: Tokenizer | None, loop: Loop) -> None:
         assert models.generator is not None
         self.models, self.stream, self.config, self.repa_target = models, stream, models.config, repa_target
         self.generator = models.generator
@@ -125,7 +125,7 @@ class GeneratorObjective:
         targets = None
         if self.repa_target is not None:
             rows, columns = (side // getattr(self.generator, "patch", 1) for side in self.models.view.grid)
-            targets = self.repa_target(to_device(stack_pictures(batch.samples), latents.device), (rows, columns))
+            targets = self.repa_target(to_device(stack_images(batch.samples), latents.device), (rows, columns))
         return NoisyBatch(latents, condition, draws.normal(*latents.shape[1:]), t), targets
 
 
@@ -136,7 +136,7 @@ class StudentObjective:
     which a resumed run samples the same block again.
     """
 
-    def __init__(self, models: ImageModels, stream: Stream, teacher: Learner, loop: Loop) -> None:
+    def __init__(self, models: ImageModels, stream: BatchStream, teacher: Learner, loop: Loop) -> None:
         assert models.student is not None and models.config.distill.steps
         self.models, self.stream, self.student, self.teacher = models, stream, models.student, teacher
         self.config, self.steps, self.dist = models.config, models.config.distill.steps, loop.dist
@@ -145,7 +145,7 @@ class StudentObjective:
         self.learner = loop.add(objective, updates)
         self._block_batches = math.ceil(self.config.distill.trajectories / self.learner.global_batch)
         self._block_updates = self._block_batches * self.steps * self.config.distill.passes
-        self._block: list[tuple[Sample, Tensor]] = []
+        self._block: list[tuple[ImageSample, Tensor]] = []
         self._counts, self._drawn = list(stream.counts), 0
         loop.track("student_stream", self)
 
@@ -178,9 +178,9 @@ class StudentObjective:
         samples, paths = zip(*(self._block[row] for row in rows), strict=True)
         pairs = torch.stack([path[step : step + 2] for path, step in zip(paths, steps, strict=True)], 1)
         start, end = to_device(pairs, self.models.device)
-        return self.student.chords(start, end, to_device(steps, start.device), self.models.condition(samples))
+        return self.student.flow_batch(start, end, to_device(steps, start.device), self.models.condition(samples))
 
-    def _trajectories(self, size: int) -> Iterator[tuple[Sample, Tensor]]:
+    def _trajectories(self, size: int) -> Iterator[tuple[ImageSample, Tensor]]:
         """Yield the block's conditions and states. Each rank samples its slice of a batch, and receives the others."""
         teacher: Any = self.teacher.ema.module
         self.stream.counts = list(self._counts)

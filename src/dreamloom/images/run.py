@@ -19,8 +19,8 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
 from dreamloom.core.memory import require_memory
 from dreamloom.core.seeds import seeded
-from dreamloom.datasets.images.sets import Sample
-from dreamloom.datasets.images.splits import Datasets
+from dreamloom.datasets.images.sets import ImageSample
+from dreamloom.datasets.images.splits import ImageSplits
 from dreamloom.images.dataset_info import DatasetInfo, info_without_data
 from dreamloom.images.evaluator import ImageEvaluator
 from dreamloom.images.models import ImageModels, build_models, has_stage_1_weights, resolve_models
@@ -68,7 +68,7 @@ class ImageRun(StoredRun):
         labels = [None if label is None else str(label)] * count
         if label is None and info.classes:  # Use random classes, since guidance needs one.
             labels = [str(each) for each in np.random.default_rng(abs(seed)).choice(info.classes, count)]
-        samples = [Sample(None, each, text and " ".join(text.split())) for each in labels]
+        samples = [ImageSample(None, each, text and " ".join(text.split())) for each in labels]
         if info.condition == "nwm":
             self._evaluator = self._evaluator or self._open_evaluator()
             samples = self._evaluator.contexts(count, info.size)
@@ -105,7 +105,7 @@ class ImageRun(StoredRun):
             name: evaluator.evaluate(models, dist, self._generator_trained) for name, models in self._models.items()
         }
         results = {name: next(iter(sets.values())) | {"datasets": sets} for name, sets in by_weights.items()}
-        for reasons in dist.gather(evaluator.datasets.problems.reasons):
+        for reasons in dist.gather(evaluator.datasets.skipped.reasons):
             self._skipped |= reasons
         scores = results["ema"] | self._progress | {"skipped": len(self._skipped)}
         scores["condition"] = self._models["ema"].info.condition
@@ -126,14 +126,14 @@ class ImageRun(StoredRun):
         data = self.config.dataset.data_dir
         if self.is_export and not (self.config.eval.datasets or (data and Path(data).expanduser().exists())):
             raise UserError(f"{self.path} is an export, which has no pictures to score. Set dataset.data_dir.")
-        datasets = Datasets(self.config.dataset, self.config.eval.datasets, self._split)
+        datasets = ImageSplits(self.config.dataset, self.config.eval.datasets, self._split)
         return ImageEvaluator(self.path, self._models["ema"], datasets)
 
     def _load_models(self, state: dict[str, Any], weights: str) -> ImageModels:
         with seeded(0):  # Keep weight initialisation from advancing the caller's random state.
             models = build_models(self.config, DatasetInfo(**state["dataset_info"]))
         if not state.get("student", {}).get("updates"):
-            models.student = None
+            models = dataclasses.replace(models, student=None)
         self._restore(models.named(), state, weights, choose_device(self.config.training.device))
         steps = self.config.distill.steps
         if steps and models.generator and not (models.student and models.student.imitates(self.config)):
@@ -150,7 +150,7 @@ class PretrainedRun(ImageRun):
 
     def __init__(self, path: Path, config: Config) -> None:
         missing = [] if has_stage_1_weights(config) else ["stage_1.params.pretrained_decoder_path"]
-        missing += ["stage_2.ckpt"] if config.recipe != "rae" and not config.stage_2.ckpt else []
+        missing += ["stage_2.ckpt"] if config.stage_2.target and not config.stage_2.ckpt else []
         if missing:
             raise UserError(
                 f"{path} is a config without weights to run. Set {' and '.join(missing)}, or train it and give the "

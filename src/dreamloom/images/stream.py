@@ -20,7 +20,7 @@ from dreamloom.core.devices import to_device
 from dreamloom.core.distributed import Distributed
 from dreamloom.core.errors import UserError
 from dreamloom.data.cache import LatentCache
-from dreamloom.datasets.images.sets import ImageSet, Pick, Sample, stack_pictures
+from dreamloom.datasets.images.sets import ImageSample, ImageSet, Pick, stack_images
 from dreamloom.models.rae.autoencoder import View
 from dreamloom.models.rae.vae import VaeView
 
@@ -29,10 +29,10 @@ logger = logging.getLogger(__name__)
 BATCH = 64
 MAX_REPLACEMENTS = 200
 
-Loaded = tuple[Sample, Tensor | None]  # with its tokens, if they are cached
+Loaded = tuple[ImageSample, Tensor | None]  # with its tokens, if they are cached
 
 
-class Tokens:
+class TokenLoader:
     """Each source has a cache, shared between runs, with one row per sample. A corrupt sample's row is NaN."""
 
     def __init__(self, images: ImageSet, view: View | VaeView, size: tuple[int, int]) -> None:
@@ -93,7 +93,7 @@ class Tokens:
     def stack(self, loaded: Sequence[Loaded]) -> Tensor:
         device = self.view.mean.device
         uncached = [sample for sample, tokens in loaded if tokens is None]
-        fresh = self.view.tokens(to_device(stack_pictures(uncached), device)) if uncached else torch.zeros(0)
+        fresh = self.view.tokens(to_device(stack_images(uncached), device)) if uncached else torch.zeros(0)
         if len(uncached) == len(loaded):
             return fresh
         rest = iter(fresh.cpu())
@@ -126,18 +126,18 @@ def _cache_problem(folder: Path, keys: Sequence[str], needed: int, limit_gb: flo
 
 
 class TokenBatch(NamedTuple):
-    samples: list[Sample]
+    samples: list[ImageSample]
     tokens: Tensor
     positions: range  # positions in the stream, which seed each sample's random numbers
 
 
-class Stream:
+class BatchStream:
     """One model's batches, of which each rank loads its own slice.
 
     The state is the sample count of each data set in the mix, over all ranks. `workers` prefetch the next batch.
     """
 
-    def __init__(self, tokens: Tokens, with_pictures: bool, dist: Distributed, workers: Executor | None) -> None:
+    def __init__(self, tokens: TokenLoader, with_pictures: bool, dist: Distributed, workers: Executor | None) -> None:
         self.tokens, self.images, self.with_pictures, self.dist = tokens, tokens.images, with_pictures, dist
         self.counts = [0] * len(self.images.parts)
         self._map: Callable[..., Iterator[Loaded]] = workers.map if workers else map
@@ -159,7 +159,7 @@ class Stream:
         self.counts = state["counts"]
 
     def _prefetch(self, size: int) -> tuple[object, list[Pick], Iterator[Loaded]]:
-        picks, start = self.images.following(self.counts, size * self.dist.size), self.dist.rank * size
+        picks, start = self.images.next_picks(self.counts, size * self.dist.size), self.dist.rank * size
         positions = range(sum(self.counts) + start, sum(self.counts) + start + size)
         return (list(self.counts), size), picks, self._map(self._load, picks[start : start + size], positions)
 

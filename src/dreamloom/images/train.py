@@ -14,7 +14,7 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.memory import require_memory
 from dreamloom.core.seeds import set_seed
 from dreamloom.datasets.images.sets import ImageSet
-from dreamloom.datasets.images.splits import Datasets
+from dreamloom.datasets.images.splits import ImageSplits
 from dreamloom.images.dataset_info import find_dataset_info
 from dreamloom.images.evaluator import ImageEvaluator
 from dreamloom.images.models import ImageModels, build_models, build_repa_target, has_stage_1_weights, resolve_models
@@ -36,6 +36,7 @@ UNUSED_KEYS = (
     "!dataset.params.*_column",
     "dataset.target",
 )
+TEXT_KEYS = ("conditioning.prompt_template", "conditioning.class_names")
 NAVIGATION_KEYS = ("!dataset.target", *(f"!dataset.params.{key}" for key in ("context_*", "len_*", "waypoint_*")))
 STAGE_2 = tuple(
     f"{section}.*" for section in ("stage_2", "transport", "sampler", "conditioning", "guidance", "repa", "distill")
@@ -60,7 +61,7 @@ def train_images(layers: ConfigLayers, folder: RunFolder, progress: Progress) ->
     set_seed(config.training.global_seed)
     _pin_paths(config)
     parents = {} if state else _parent_states(config)
-    datasets = Datasets(config.dataset, config.eval.datasets, state, list(parents.values()))
+    datasets = ImageSplits(config.dataset, config.eval.datasets, state, list(parents.values()))
     images = _training_set(config, datasets)
     classes = parents["stage_2"]["dataset_info"]["classes"] if "stage_2" in parents else ()
     info = find_dataset_info(config, images, (state or {}).get("dataset_info"), classes)
@@ -68,9 +69,8 @@ def train_images(layers: ConfigLayers, folder: RunFolder, progress: Progress) ->
         logger.warning("stage_1.params.resolution is %s, and replaces training.image_size.", list(info.size))
     resolve_models(config, info)
     freeze(config)
-    layers.refuse_unused(
-        config, UNUSED_KEYS + STAGE_2 * (config.recipe == "rae") + NAVIGATION_KEYS * (info.condition == "nwm")
-    )
+    unused = UNUSED_KEYS + STAGE_2 * (not config.stage_2.target) + TEXT_KEYS * (info.condition != "text")
+    layers.refuse_unused(config, unused + NAVIGATION_KEYS * (info.condition == "nwm"))
     folder.check(config, FIXED)
     models = build_models(config, info)
     for name in models.named():
@@ -87,7 +87,7 @@ def train_images(layers: ConfigLayers, folder: RunFolder, progress: Progress) ->
     subject = f"{len(images):,} pictures{words.get(info.condition, '')} at {info.size[0]}×{info.size[1]}"
     with folder.training(config, models.named(), subject) as loop, ExitStack() as stack:
         if loop.dist.is_main:
-            images.announce()
+            images.log_inventory()
             if discriminator and config.gan.loss.disc_start >= (epochs := update_config(config, "stage_1").epochs):
                 logger.warning("Stage 1 has %d epoch(s), so its GAN loss (gan.loss.disc_start) never starts.", epochs)
         workers = config.training.num_workers
@@ -126,14 +126,14 @@ def _check_resume(
         )
 
 
-def _training_set(config: Config, datasets: Datasets) -> ImageSet:
+def _training_set(config: Config, datasets: ImageSplits) -> ImageSet:
     """Return the training set. A pretrained stage 1 without one is only evaluated, on the set that is returned."""
     if datasets.training:
         return datasets.training
-    if config.recipe == "rae" and has_stage_1_weights(config) and not config.dataset.data_dir:
+    if not config.stage_2.target and has_stage_1_weights(config) and not config.dataset.data_dir:
         logger.info("dataset.data_dir is not set, so stage 1 is evaluated and not trained.")
         return next(iter(datasets.eval_sets.values()))[0]
-    return ImageSet.open(config.dataset, "dataset", datasets.problems)
+    return ImageSet.open(config.dataset, "dataset", datasets.skipped)
 
 
 def _check_sizes(config: Config, models: ImageModels) -> None:

@@ -14,7 +14,7 @@ from dreamloom.datasets.images.sets import ImageSet
 from dreamloom.images.evaluator import ImageEvaluator
 from dreamloom.images.models import ImageModels, has_stage_1_weights
 from dreamloom.images.objectives import DecoderObjective, GeneratorObjective, StudentObjective
-from dreamloom.images.stream import BATCH, Stream, Tokens
+from dreamloom.images.stream import BATCH, BatchStream, TokenLoader
 from dreamloom.models.rae.autoencoder import Tokenizer
 from dreamloom.models.rae.losses import Discriminator
 from dreamloom.models.rae.vae import VaeView
@@ -49,16 +49,16 @@ class ImageTrainer:
     ) -> None:
         self.config, self.models, self.evaluator = models.config, models, evaluator
         self.loop, self.progress = loop, progress
-        self.tokens = Tokens(images, models.view, models.info.size)
+        self.tokens = TokenLoader(images, models.view, models.info.size)
         with_pictures = {"autoencoder": True} | ({"generator": repa_target is not None} if models.generator else {})
-        streams = {name: Stream(self.tokens, each, loop.dist, workers) for name, each in with_pictures.items()}
+        streams = {name: BatchStream(self.tokens, each, loop.dist, workers) for name, each in with_pictures.items()}
         decoder = DecoderObjective(models, streams["autoencoder"], evaluator.features.perceptual, discriminator, loop)
         self.stages: dict[str, DecoderObjective | GeneratorObjective | StudentObjective] = {"autoencoder": decoder}
         if models.generator is not None:
             self.stages["generator"] = GeneratorObjective(models, streams["generator"], repa_target, loop)
         self.distillation = None
         if models.student is not None:
-            conditions, teacher = Stream(self.tokens, False, loop.dist, workers), self.stages["generator"].learner
+            conditions, teacher = BatchStream(self.tokens, False, loop.dist, workers), self.stages["generator"].learner
             self.stages["student"] = self.distillation = StudentObjective(models, conditions, teacher, loop)
         for name, stream in streams.items():
             loop.track(f"{name}_stream", stream)
@@ -72,11 +72,11 @@ class ImageTrainer:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the unreadable samples of all ranks."""
-        by_rank = self.loop.dist.gather(dict(self.evaluator.datasets.problems.reasons))
+        by_rank = self.loop.dist.gather(dict(self.evaluator.datasets.skipped.reasons))
         return {"reasons": sorted({name: reason for each in by_rank for name, reason in each.items()}.items())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.evaluator.datasets.problems.reasons.update(state["reasons"])
+        self.evaluator.datasets.skipped.reasons.update(state["reasons"])
 
     def restore(self, state: dict[str, Any]) -> None:
         """Restore a checkpoint. The student starts over if it is new, or if its teacher or its settings change."""
@@ -128,7 +128,7 @@ class ImageTrainer:
         view = self.models.view
         if self.models.autoencoder.calibrated or isinstance(view, VaeView):
             return
-        picks, pace = self.tokens.images.spread(count), Pace(self.progress, "measuring the latents", self.loop.seconds)
+        picks, pace = self.tokens.images.subset(count), Pace(self.progress, "measuring the latents", self.loop.seconds)
 
         def batches() -> Iterator[Tensor]:
             for start in range(0, len(picks), BATCH):

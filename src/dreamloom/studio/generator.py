@@ -4,7 +4,7 @@ import copy
 import dataclasses
 
 from dreamloom.core.errors import UserError
-from dreamloom.datasets.images.sets import Sample
+from dreamloom.datasets.images.sets import ImageSample
 from dreamloom.images.run import ImageRun
 from dreamloom.studio.messages import Message, Reply, image_url
 
@@ -39,7 +39,7 @@ class GeneratorSession:
         steps = message.integer("denoising", 1, max(MAX_DENOISING, self.config.sampler.num_steps))
         self.models.flow.num_steps = steps
         models = dataclasses.replace(self.models, config=dataclasses.replace(self.config, guidance=guidance))
-        pictures = models.generate([Sample(None, prompt, prompt)] * count, range(count), seed).numpy(force=True)
+        pictures = models.generate([ImageSample(None, prompt, prompt)] * count, range(count), seed).numpy(force=True)
         scale = getattr(guidance, self.guidance).scale if self.guidance else None
         self.asked = {"prompt": prompt or "", "seed": seed, "guidance": scale, "denoising": steps}
         return {"type": "pictures", "prompt": prompt or "", "pictures": list(map(image_url, pictures))}

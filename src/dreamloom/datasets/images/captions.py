@@ -1,14 +1,16 @@
-"""Captions and labels in a picture's sidecar files, and in the cells of a table or a JSON object."""
+"""Captions and labels in an image's sidecar files, and in the cells of a table or a JSON object."""
 
 import math
 import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from dreamloom.config.schema import DatasetParams
-from dreamloom.datasets.account import Inventory
+from dreamloom.core.errors import UserError
+from dreamloom.datasets.account import Inventory, kind_of
 from dreamloom.datasets.files import Unreadable, parse_json
 from dreamloom.datasets.images.decode import CorruptError, decode_text
 from dreamloom.datasets.pairing import folded
@@ -29,12 +31,12 @@ class Annotation(NamedTuple):
     label: str | None = None
     text: str | None = None
 
-    def over(self, other: "Annotation") -> "Annotation":
+    def or_else(self, other: "Annotation") -> "Annotation":
         return Annotation(self.label or other.label, self.text or other.text)
 
 
 class Sidecars:
-    """Finds the sidecar files of pictures, among relative POSIX paths."""
+    """Finds the sidecar files of images, among relative POSIX paths."""
 
     def __init__(self, names: Iterable[str]) -> None:
         roles = {suffix: role for role, suffixes in SIDECAR_SUFFIXES.items() for suffix in suffixes}
@@ -46,9 +48,9 @@ class Sidecars:
                     self._names.setdefault((role, strictness, key), name)
 
     def pair(self, pictures: list[str]) -> list[dict[str, str]]:
-        """Return each picture's sidecars by role: `a.png.txt`, else `a.txt`, else one in another case or folder.
+        """Return each image's sidecars by role: `a.png.txt`, else `a.txt`, else one in another case or folder.
 
-        A file that matches some picture more strictly is not given to another.
+        A file that matches some image more strictly is not given to another.
         """
         paired: list[dict[str, str]] = [{} for _ in pictures]
         roles = {role for role, _, _ in self._names}
@@ -121,3 +123,23 @@ def account_for_samples(account: Inventory, labelled: Iterable[bool], captioned:
     kinds = {(1, 1): "a caption and a label", (1, 0): "a label", (0, 1): "a caption", (0, 0): "no caption or label"}
     for kind, count in Counter(zip(labelled, captioned, strict=True)).items():
         account.use("samples", f"with {kinds[kind]}", count=count)
+
+
+def check_selected_columns(params: DatasetParams, account: Inventory, where: Path) -> None:
+    """Refuse a `dataset.params.*_column` that none of the tables or JSON sidecars that were read has."""
+    groups = account.to_json().get("columns", {"used": [], "skipped": []})
+    columns = [name for group in (*groups["used"], *groups["skipped"]) for name in group["examples"]]
+    for role in ("label", "text"):
+        if (wanted := getattr(params, f"{role}_column")) and columns and not choose_column(columns, role, params):
+            raise UserError(
+                f"{where} has no column '{wanted}'. Its columns are {', '.join(columns[:50])}. "
+                f"Set dataset.params.{role}_column."
+            )
+
+
+def skip_reason(name: str) -> str:
+    """Return the reason for not reading a file of this kind."""
+    kind = kind_of(Path(name))
+    if kind in (".heic", ".heif", ".hif", ".jxl", ".jp2", ".tga", ".psd", ".svg", ".exr", ".dng", ".cr2", ".nef"):
+        return "not read; convert to JPEG or PNG"
+    return "not read; unpack first" if kind in (".zip", ".gz", ".tgz", ".7z", ".rar") else "not read"

@@ -1,4 +1,4 @@
-"""Decoding picture and caption files as a viewer would show them."""
+"""Decoding image and caption files as a viewer would show them."""
 
 import contextlib
 import io
@@ -26,7 +26,7 @@ warnings.filterwarnings("ignore", "Corrupt EXIF data|Possibly corrupt EXIF", mod
 
 
 class CorruptError(Exception):
-    """A picture or a shard that cannot be read. The message is the reason."""
+    """An image or a shard that cannot be read. The message is the reason."""
 
 
 def decode_picture(content: bytes, size: Sequence[int] | None = None, longest: int | None = None) -> np.ndarray:

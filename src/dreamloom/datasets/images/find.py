@@ -7,18 +7,18 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from dreamloom.config.schema import DatasetConfig
+from dreamloom.config.schema import DatasetConfig, DatasetParams
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.imports import import_extra
 from dreamloom.datasets.account import Inventory
 from dreamloom.datasets.folders import SPLITS, folder_splits, natural_order, split_in, walk
+from dreamloom.datasets.images.captions import skip_reason
 from dreamloom.datasets.images.decode import SUFFIXES
 from dreamloom.datasets.images.folder import FolderSource
-from dreamloom.datasets.images.metadata import passed_over
 from dreamloom.datasets.images.navigation import NavigationSource
 from dreamloom.datasets.images.shards import ShardSource
-from dreamloom.datasets.images.source import OTHER_SPLITS, Source
-from dreamloom.datasets.images.tables import TableSource, is_metadata_table, without_by_products
+from dreamloom.datasets.images.source import OTHER_SPLITS, ImageSource
+from dreamloom.datasets.images.tables import TableSource, is_metadata_table, listed_tables
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _BOOKKEEPING = re.compile(r"(state|dataset_info|dataset_dict)\.json|cache-.*\.ar
 PICTURES_PER_SHARD = 20
 
 
-class NoPictures(UserError):
+class NoImages(UserError):
     pass
 
 
@@ -42,7 +42,7 @@ def cache_folder(config: DatasetConfig) -> Path:
     return Path(base).expanduser() / "dreamloom"
 
 
-def open_source(config: DatasetConfig, key: str, cache: Path) -> Source:
+def open_source(config: DatasetConfig, key: str, cache: Path) -> ImageSource:
     if not config.data_dir:
         raise UserError(f"{key}.data_dir is not set. Give a folder of pictures, such as {key}.data_dir=photos.")
     root = Path(config.data_dir).expanduser()
@@ -58,7 +58,7 @@ def open_source(config: DatasetConfig, key: str, cache: Path) -> Source:
         prefixes = tuple(f"{base}/" for base in bases if base)
         names = [name for name in names if name.startswith(prefixes) or ("" in bases and "/" not in name)]
     present = [kind for kind, suffixes in TYPE_SUFFIXES.items() if _with_suffix(names, suffixes)]
-    # An archive or a table of metadata may lie beside many pictures, and a few pictures beside the shards of a set.
+    # An archive or a table of metadata may lie beside many images, and a few images beside the shards of a set.
     if len(_with_suffix(names, SUFFIXES)) > PICTURES_PER_SHARD * len(_with_suffix(names, (*TABLES, ".tar"))):
         present.reverse()
     tables = _with_suffix(names, TABLES)
@@ -70,26 +70,26 @@ def open_source(config: DatasetConfig, key: str, cache: Path) -> Source:
         sought = ", ".join(TYPE_SUFFIXES[kind]) if kind else "pictures, tar shards, Arrow or Parquet"
         account = Inventory()
         for name in names:
-            account.skip_file(root / name, passed_over(name))
+            account.skip_file(root / name, skip_reason(name))
         found = f" It has {account.describe_skipped()}." if names else ""
-        raise NoPictures(f"{key}.data_dir: {config.data_dir} holds no files to read ({sought}).{packed}{found}")
+        raise NoImages(f"{key}.data_dir: {config.data_dir} holds no files to read ({sought}).{packed}{found}")
     files = sorted(_with_suffix(names, TYPE_SUFFIXES[kind]), key=natural_order)
     if kind == "hf" and not single_file:
-        files = without_by_products(root, files)
+        files = listed_tables(root, files)
     of_any_split = {*files, *(set(_with_suffix(all_names, TYPE_SUFFIXES[kind])) - set(names))}
     if config.params.image_column and kind == "wds":
         raise UserError(f"{key}.params.image_column is set, and tar shards have no columns. Remove the key.")
-    if config.split != "train" or not (bases or single_file):
-        files, chosen_bases = _choose_split(root, files, config.split, kind, key)
-        bases = chosen_bases or bases
+    split = config.split if config.split != "train" or not (bases or single_file) else ALL_SPLITS
+    if kind == "folder" and not config.target == config.condition_type == "nwm":
+        return _open_folder(root, files, all_names, bases or [""], split, config.params, key)
+    splits = {name: _split_of(root, name, SPLITS.get(split.lower(), split)) for name in files}
+    files = _files_of_split(splits, split, root, key)
     if config.target == config.condition_type == "nwm":
         if kind != "hf":
             raise UserError(f"{key}.data_dir: RAEv2's navigation data is Arrow or Parquet, and {root} has neither.")
         return NavigationSource(TableSource(root, files, config.params, config.shuffle_buffer), config.params)
-    if kind == "folder":
-        return FolderSource(root, files, all_names, bases or [""], config.params)
     if kind == "wds":
-        source: Source = ShardSource(root, files, cache, config.params)
+        source: ImageSource = ShardSource(root, files, cache, config.params)
     else:
         source = TableSource(root, files, config.params, config.shuffle_buffer)
     for name in sorted(set(all_names) - set(files), key=natural_order):
@@ -100,7 +100,7 @@ def open_source(config: DatasetConfig, key: str, cache: Path) -> Source:
         elif isinstance(source, TableSource) and source.names_files and name.lower().endswith(SUFFIXES):
             source.account.use("files", "pictures, where a row names them")
         else:
-            source.account.skip_file(root / name, passed_over(name))
+            source.account.skip_file(root / name, skip_reason(name))
     return source
 
 
@@ -123,37 +123,41 @@ def _subfolder(root: Path, name: str, key: str) -> str:
     raise UserError(f"{key}.splits and subsets name subfolders, and {root} has no '{name}'.{advice}")
 
 
-def _choose_split(root: Path, files: list[str], split: str, kind: str, key: str) -> tuple[list[str], list[str]]:
-    """Return the split's files and, for image folders, its class folders' parents. The default split is `train`."""
-    wanted, bases = SPLITS.get(split.lower(), split), []
-    if wanted == ALL_SPLITS:
-        return files, bases
-    if kind == "folder":
-        marked = _split_folders(files, wanted)
-        bases, found = [name for name in marked if marked[name] == wanted], set(marked) or {"train"}
-        unmarked = [name for name in files if not name.startswith(tuple(f"{each}/" for each in marked))]
-        chosen = [name for name in files if name.startswith(tuple(f"{base}/" for base in bases))]
-        chosen = chosen or (unmarked if wanted == "train" else [])
-        if marked and unmarked and wanted == "train":
-            message = "%s are read as splits, and %s lies in none. If they are classes, set %s.split=all."
-            logger.warning(message, ", ".join(sorted(marked)[:5]), root / unmarked[0], key)
-        if len(set(map(posixpath.dirname, bases))) > 1:  # The classes lie above the splits, as in `cat/train`.
-            bases = []
-    else:
-        splits = {name: _split_of(root, name, wanted) for name in files}
-        chosen, found = [name for name in files if splits[name] == wanted], set(splits.values())
-        # If data_dir holds a single split, train on it whatever its files are named.
-        chosen = chosen or (files if len(found) == 1 and wanted == "train" else [])
-    if not chosen:
-        raise NoSuchSplit(f"{key}.split: {root} has no split '{split}'. It has: {', '.join(sorted(found))}.")
-    return chosen, bases
+def _files_of_split(splits: dict[str, str], split: str, root: Path, key: str) -> list[str]:
+    """Return the files of one split. If all are of a single split, that is the training set whatever its name."""
+    wanted, found = SPLITS.get(split.lower(), split), sorted(set(splits.values()))
+    if wanted == ALL_SPLITS or (wanted == "train" and len(found) == 1):
+        return list(splits)
+    if wanted not in found:
+        raise NoSuchSplit(f"{key}.split: {root} has no split '{split}'. It has: {', '.join(filter(None, found))}.")
+    return [name for name in splits if splits[name] == wanted]
+
+
+def _open_folder(
+    root: Path, files: list[str], all_names: list[str], bases: list[str], split: str, params: DatasetParams, key: str
+) -> FolderSource:
+    """Open one split of a folder of images: by the subfolders that are splits, or else by what its tables say."""
+    marked = {} if split == ALL_SPLITS else _split_folders(files, split)
+    if not marked:
+        whole = FolderSource(root, files, all_names, bases, params)
+        chosen = _files_of_split({name: whole.splits.get(name, "train") for name in files}, split, root, key)
+        return whole if chosen == files else FolderSource(root, chosen, all_names, bases, params)
+    depth, rest = next(iter(marked)).count("/") + 1, "" if "train" in marked.values() else "train"
+    parents = {name: "/".join(name.split("/")[:depth]) for name in files}
+    chosen = _files_of_split({name: marked.get(parents[name], rest) for name in files}, split, root, key)
+    if split == "train" and (unmarked := [name for name in files if parents[name] not in marked]):
+        message = "%s are read as splits, and %s lies in none. If they are classes, set %s.split=all."
+        logger.warning(message, ", ".join(sorted(marked)[:5]), root / unmarked[0], key)
+    own = sorted(marked.keys() & {parents[name] for name in chosen})
+    above = len(set(map(posixpath.dirname, own))) != 1  # as in `cat/train`, where the classes lie above the splits
+    return FolderSource(root, chosen, all_names, bases if above else own, params)
 
 
 def _split_folders(files: list[str], wanted: str) -> dict[str, str]:
     """Return the split of each outermost folder that is one. Deeper ones, as in `val/train`, are classes."""
     leaves = set(map(posixpath.dirname, files))
     folders = {each.as_posix() for leaf in leaves for each in (Path(leaf), *Path(leaf).parents)} - {"."}
-    splits = folder_splits(folders) | ({wanted: wanted} if wanted in folders and wanted not in SPLITS else {})
+    splits = folder_splits(folders) | ({wanted: wanted} if wanted in folders and wanted.lower() not in SPLITS else {})
     depth = min((name.count("/") for name in folders if splits[name]), default=0)
     marked = {name: split for name, split in splits.items() if split and name.count("/") == depth}
     # `train` can also be a class, beside `truck`. As the only split it is at the top, and alone or with subfolders.
@@ -168,7 +172,7 @@ def _split_of(root: Path, name: str, wanted: str) -> str:
     return wanted if wanted not in SPLITS and re.search(rf"(^|/){re.escape(wanted)}[-/.]", name) else split_in(name)
 
 
-def _from_hub(config: DatasetConfig, key: str) -> Source:
+def _from_hub(config: DatasetConfig, key: str) -> ImageSource:
     """Download a Hub data set with `datasets`, and open its cached Arrow files."""
     name = str(config.data_dir)
     if config.type != "hf":

@@ -1,23 +1,44 @@
-"""Pictures as files, with classes as subfolders, and with captions or labels in sidecar files or tables."""
+"""Images as files, with classes as subfolders, and with captions or labels in sidecar files or tables."""
 
+import bisect
 import posixpath
+import re
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
 from dreamloom.config.schema import DatasetParams
-from dreamloom.datasets.files import check_fetched, is_lfs_pointer
-from dreamloom.datasets.folders import natural_order
-from dreamloom.datasets.images.captions import Annotation, Sidecars, account_for_samples, as_label, read_json_sidecar
+from dreamloom.datasets import tables
+from dreamloom.datasets.account import kind_of
+from dreamloom.datasets.files import Unreadable, check_fetched, is_lfs_pointer
+from dreamloom.datasets.folders import SPLITS, natural_order, split_in
+from dreamloom.datasets.images.captions import (
+    USUAL_COLUMNS,
+    Annotation,
+    Sidecars,
+    account_for_columns,
+    account_for_samples,
+    as_label,
+    as_text,
+    check_selected_columns,
+    choose_column,
+    read_json_sidecar,
+    skip_reason,
+)
 from dreamloom.datasets.images.decode import SUFFIXES, CorruptError, decode_text
-from dreamloom.datasets.images.metadata import MetadataTables, check_selected_columns
-from dreamloom.datasets.images.source import OTHER_SPLITS, Source
+from dreamloom.datasets.images.source import OTHER_SPLITS, ImageSource
+from dreamloom.datasets.pairing import match_table
+
+MAX_UNNAMED_TABLES = 50  # More files of one kind are taken for stray sidecars, unless their names say otherwise.
+SPLIT_COLUMNS = ("split", "subset", "partition")
+_TABLE_NAME = re.compile(r"metadata|caption|label|annotation|prompt", re.IGNORECASE)
 
 
-class FolderSource(Source):
+class FolderSource(ImageSource):
     format = "folder"
 
     def __init__(self, root: Path, names: list[str], files: list[str], bases: list[str], params: DatasetParams) -> None:
-        """`names` are the pictures to use, among all `files`. The classes are the folders directly below `bases`."""
+        """`names` are the images to use, among all `files`. The classes are the folders directly below `bases`."""
         super().__init__(root, names)
         self._bases = sorted(
             (_class_parent(f"{base}/" if base else "", names) for base in bases), key=len, reverse=True
@@ -25,9 +46,10 @@ class FolderSource(Source):
         self._set_shards([1] * len(names))
         if all(is_lfs_pointer(root / name) for name in names):
             check_fetched(root / names[0])
-        self._captions: dict[str, str] = {}  # a picture's caption file, which is read with the picture
+        self._captions: dict[str, str] = {}  # an image's caption file, which is read with the image
         self._annotations: dict[str, Annotation] = {}
         self._corrupt: dict[str, str] = {}
+        self.splits: dict[str, str] = {}  # of the images that a `split` column or a table such as `val.csv` assigns
         pictures = [name for name in files if name.lower().endswith(SUFFIXES)]
         others = [name for name in files if not name.lower().endswith(SUFFIXES)]
         sidecars = self._read_sidecars(pictures, others, params)
@@ -56,7 +78,7 @@ class FolderSource(Source):
             self._use_labels(from_folders=True)
 
     def _read_sidecars(self, pictures: list[str], others: list[str], params: DatasetParams) -> set[str]:
-        """Pair the pictures with their sidecars, and return the names of all sidecars."""
+        """Pair the images with their sidecars, and return the names of all sidecars."""
         chosen, used, unselected = set(self.names), set[str](), set[str]()
         for picture, own in zip(pictures, Sidecars(others).pair(pictures), strict=True):
             (used if picture in chosen else unselected).update(own.values())
@@ -69,12 +91,12 @@ class FolderSource(Source):
                 if "json" in own:
                     content = (self.root / own["json"]).read_bytes()
                     self._annotations[picture] = read_json_sidecar(content, params, self.account)
-            except (CorruptError, OSError) as error:  # The picture may have its caption elsewhere, so it stays in.
+            except (CorruptError, OSError) as error:  # The image may have its caption elsewhere, so it stays in.
                 self.damaged[str(self.root / own["json"])] = getattr(error, "strerror", None) or str(error)
             try:
                 if "label" in own:
                     label = as_label((self.root / own["label"]).read_bytes())
-                    self._annotations[picture] = Annotation(label).over(self._annotation(picture))
+                    self._annotations[picture] = Annotation(label).or_else(self._annotation(picture))
             except (CorruptError, OSError):
                 self._corrupt[picture] = "its .cls cannot be read"
         self.account.use("files", "pictures", count=len(chosen))
@@ -83,13 +105,62 @@ class FolderSource(Source):
         return used | unselected
 
     def _read_tables(self, pictures: list[str], others: list[str], params: DatasetParams) -> None:
-        tables = MetadataTables(self.root, pictures, self.names, params)
-        tables.read(others)
-        for picture, listed in tables.annotations.items():
-            self._annotations[picture] = self._annotation(picture).over(listed)
-        self.account.merge(tables.account)
-        self.unselected.merge(tables.unselected)
-        self.damaged |= tables.damaged
+        """Read those of the other files that are tables, such as `metadata.jsonl`, and account for them all."""
+        kinds, pictures = Counter(kind_of(Path(name)) for name in others), sorted(pictures) if others else []
+        # A table nearer to its images wins, and of two in one folder the one with a usual name.
+        for name in sorted(others, key=lambda name: (-name.count("/"), not _TABLE_NAME.search(Path(name).name))):
+            path = self.root / name
+            kind, named = kind_of(path), bool(_TABLE_NAME.search(path.name))
+            try:
+                if kind not in (*tables.SUFFIXES, *tables.OTHER_WORKBOOKS, ".txt"):
+                    self.account.skip_file(path, skip_reason(name))
+                elif kinds[kind] > MAX_UNNAMED_TABLES and not named:
+                    self.account.skip_file(path, "with no picture of its name")
+                elif not self._read_table(path, *_scope(name, pictures), params):
+                    self.account.skip_file(path, "naming no picture")
+            except (Unreadable, CorruptError) as error:
+                reason = getattr(error, "reason", str(error))
+                if path.stem.lower() == "metadata" and kind not in (".json", ".txt"):
+                    raise Unreadable(path, reason) from None
+                if named:
+                    self.damaged[str(path)] = reason
+                self.account.skip_file(path, "not a readable table" if named else "naming no picture")
+
+    def _read_table(self, path: Path, base: str, scope: list[str], params: DatasetParams) -> bool:
+        """Annotate the images of `scope` that the table names, and return whether it names any."""
+        files = [each.removeprefix(base) for each in scope]
+        wanted = filter(None, (params.image_column, params.label_column, params.text_column))
+        names = (*wanted, *USUAL_COLUMNS["label"], *USUAL_COLUMNS["text"])
+        # Names without a suffix must cover half of the images, since class numbers would match too.
+        table, column, matches = match_table(path, files, SUFFIXES, names, params.image_column, len(files) // 2)
+        if column is None:
+            return False
+        others, split = [each for each in table.columns if each != column], table.find(SPLIT_COLUMNS)
+        label, text = (choose_column(others, role, params) for role in ("label", "text"))
+        chosen, seen = set(self.names).intersection(scope), set()
+        self.account.merge(table.account)
+        roles = {"file name": column, "label": label, "text": text, "split": split}
+        account_for_columns(self.account, table.columns, roles)
+        for row, where, listed, found in matches:
+            own = Annotation(as_label(row.get(label or "")), as_text(row.get(text or "")))
+            earlier = self._annotation(picture := base + (found or ""))
+            stated = _stated_split(str(row.get(split)) if split else path.name)
+            if found and stated and self.splits.get(picture, "train") == "train":
+                self.splits[picture] = stated
+            if found is None:
+                self.account.skip("rows", "naming no picture, or several", f"{where}: {listed[:80]}")
+            elif picture not in chosen:
+                self.unselected.skip("rows", "for pictures of other splits or subsets", where)
+            elif not any(own):
+                self.account.skip("rows", "with no caption or label", where)
+            elif earlier.or_else(own) == earlier or picture in seen:
+                self.account.skip("rows", "for a picture that has its caption or label already", where)
+            else:
+                self._annotations[picture] = earlier.or_else(own)
+                self.account.use("rows", "captions and labels")
+                seen.add(picture)
+        self.account.use("files", "tables", path)
+        return True
 
     def _choose_labels(self) -> None:
         """Use the stated labels, unless there are class folders which they only rename, or cover less than half of."""
@@ -122,3 +193,24 @@ def _class_parent(base: str, names: list[str]) -> str:
     inside = [name for name in names if name.startswith(base)]
     shared = posixpath.commonpath(inside) + "/" if len(inside) > 1 else "/"
     return shared if shared != "/" and all("/" in name.removeprefix(shared) for name in inside) else base
+
+
+def _scope(table: str, pictures: list[str]) -> tuple[str, list[str]]:
+    """Return the nearest folder above a table that has some of the sorted `pictures`, and those.
+
+    A table named after a split, such as `val.csv`, is limited to that split's folders if there are any.
+    """
+    folder, base = table, ""
+    below: list[str] = []
+    while folder and not below:
+        folder = posixpath.dirname(folder)
+        base = f"{folder}/" if folder else ""
+        start, stop = (bisect.bisect_left(pictures, base + end) for end in ("", "\U0010ffff"))
+        below = pictures[start:stop]
+    if split := _stated_split(table.removeprefix(base)):
+        below = [each for each in below if _stated_split(posixpath.dirname(each.removeprefix(base))) == split] or below
+    return base, below
+
+
+def _stated_split(name: str) -> str | None:
+    return split_in(name) if any(word in SPLITS for word in re.findall(r"[a-z]+", name.lower())) else None

@@ -7,14 +7,14 @@ import numpy as np
 from dreamloom.config.schema import DatasetParams
 from dreamloom.data.navigation import POSE_COLUMNS, displacement
 from dreamloom.datasets.files import Unreadable, as_rows, as_unreadable, read_json
-from dreamloom.datasets.images.source import Source, hash_bytes
+from dreamloom.datasets.images.source import ImageSource, hash_bytes
 from dreamloom.datasets.images.tables import TableSource
 
 STATISTICS = "recon_action_stats.json"
 TIME_UNIT = 128  # steps
 
 
-class NavigationSource(Source):
+class NavigationSource(ImageSource):
     """A shard is a trajectory. Its samples are the frames that have `context_size` frames before them."""
 
     format = "hf"

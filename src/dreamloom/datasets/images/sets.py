@@ -24,7 +24,7 @@ from dreamloom.core.errors import UserError
 from dreamloom.datasets.images.decode import CorruptError, decode_picture
 from dreamloom.datasets.images.find import cache_folder, open_source
 from dreamloom.datasets.images.navigation import NavigationSource
-from dreamloom.datasets.images.source import Problems, Source
+from dreamloom.datasets.images.source import ImageSource, SkippedFiles
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ MEASURED_PICTURES = 25
 Pick = tuple[int, int]  # the index of a part in a mix, and of a sample in that part's source
 
 
-class Sample(NamedTuple):
+class ImageSample(NamedTuple):
     picture: np.ndarray | None  # uint8 [H, W, 3]
     label: str | None
     text: str | None
@@ -43,7 +43,7 @@ class Sample(NamedTuple):
 
 @dataclass
 class MixPart:
-    source: Source
+    source: ImageSource
     config: DatasetConfig
     key: str  # in the config
     share: float
@@ -63,22 +63,24 @@ class MixPart:
 @dataclass(eq=False)
 class ImageSet:
     parts: list[MixPart]
-    problems: Problems
+    skipped: SkippedFiles
     by_position: bool = False  # true for a run whose checkpoints record no held-out identities
 
     @classmethod
-    def open(cls, config: DatasetConfig, key: str, problems: Problems, cache: Path | None = None) -> "ImageSet":
+    def open(cls, config: DatasetConfig, key: str, skipped: SkippedFiles, cache: Path | None = None) -> "ImageSet":
+        if config.mix and (config.split != "train" or config.splits or config.subsets or config.type):
+            raise UserError(f"{key} is a mix, which has no split, splits, subsets or type. Set those for each set.")
         parts = []
         for leaf, leaf_key, share in leaves(config, key):
             source = open_source(leaf, leaf_key, cache or cache_folder(config))
             for name, reason in source.damaged.items():
-                problems.report(name, reason, leaf.strict)
+                skipped.report(name, reason, leaf.strict)
             if not len(source):
-                causes = [f"{name}: {reason}" for name, reason in source.damaged.items()][:1]
-                cause = f" Skipped: {each}." if (each := [*causes, source.account.describe_skipped()][0]) else ""
+                first = next(map(": ".join, source.damaged.items()), source.account.describe_skipped())
+                cause = f" Skipped: {first}." if first else ""
                 raise UserError(f"{leaf_key}.data_dir: {leaf.data_dir} holds no readable sample.{cause}")
             parts.append(MixPart(source, leaf, leaf_key, share))
-        return cls(parts, problems)
+        return cls(parts, skipped)
 
     def __len__(self) -> int:
         return sum(part.size for part in self.parts)
@@ -100,7 +102,7 @@ class ImageSet:
             for part in self.parts
         ]
 
-    def following(self, counts: Sequence[int], size: int) -> list[Pick]:
+    def next_picks(self, counts: Sequence[int], size: int) -> list[Pick]:
         """Return the next `size` training samples, given the number already drawn from each part.
 
         The part that is furthest behind its share goes next, so every batch has about the mix's proportions.
@@ -112,7 +114,7 @@ class ImageSet:
             taken[part] += 1
         return picks
 
-    def spread(self, limit: int) -> list[Pick]:
+    def subset(self, limit: int) -> list[Pick]:
         """Return a fixed random subset of up to `limit` samples, in file order."""
         picks, left = [], min(limit, len(self))
         by_size = sorted(enumerate(self.parts), key=lambda each: each[1].size / each[1].share)
@@ -125,7 +127,7 @@ class ImageSet:
 
     def read(
         self, pick: Pick, size: Sequence[int] | None, with_picture: bool = True, seed: int | None = None
-    ) -> Sample | None:
+    ) -> ImageSample | None:
         """Decode a sample, or return None if it is corrupt or barred. In navigation, `seed` draws its context too."""
         part, index = self.parts[pick[0]], pick[1]
         if part.barred and part.source.identity(index) in part.barred:
@@ -134,24 +136,24 @@ class ImageSet:
             picture = decode_picture(part.source.picture(index), size) if with_picture else None
             if seed is not None and isinstance(part.source, NavigationSource):
                 frames, move = part.source.context(index, seed)
-                return Sample(picture, None, None, np.stack([decode_picture(each, size) for each in frames]), move)
-            return Sample(picture, *part.source.label_and_text(index))
+                return ImageSample(picture, None, None, np.stack([decode_picture(each, size) for each in frames]), move)
+            return ImageSample(picture, *part.source.label_and_text(index))
         except (CorruptError, OSError) as error:
             reason = getattr(error, "strerror", None) or str(error)
-            self.problems.report(part.source.describe(index), reason, part.config.strict)
+            self.skipped.report(part.source.describe(index), reason, part.config.strict)
             return None
 
-    def usual_size(self, longest: int) -> tuple[int, int]:
-        """Return (height, width) with the given longest side and the median aspect ratio of some pictures."""
+    def median_size(self, longest: int) -> tuple[int, int]:
+        """Return (height, width) with the given longest side and the median aspect ratio of some images."""
         for limit in (MEASURED_PICTURES, 40 * MEASURED_PICTURES):
-            samples = (self.read(pick, None) for pick in self.spread(limit))
+            samples = (self.read(pick, None) for pick in self.subset(limit))
             if shapes := [sample.picture.shape for sample in samples if sample and sample.picture is not None]:
                 ratio = statistics.median_low(height / width for height, width, _ in shapes)
                 return max(round(longest * min(ratio, 1)), 1), max(round(longest / max(ratio, 1)), 1)
-        name, reason = list(self.problems.reasons.items())[-1]
+        name, reason = list(self.skipped.reasons.items())[-1]
         raise UserError(f"No picture in {self.parts[0].config.data_dir} can be read. {name}: {reason}.")
 
-    def announce(self) -> None:
+    def log_inventory(self) -> None:
         """Log what each part has read, and warn of what it passed over."""
         for part in self.parts:
             logger.info("Read from %s: %s.", part.config.data_dir, part.source.account.describe("used"))
@@ -159,7 +161,7 @@ class ImageSet:
                 logger.warning("Passed over in %s: %s.", part.config.data_dir, skipped)
 
 
-def stack_pictures(samples: Sequence[Sample]) -> Tensor:
+def stack_images(samples: Sequence[ImageSample]) -> Tensor:
     return torch.from_numpy(np.stack([sample.picture for sample in samples if sample.picture is not None]))
 
 

@@ -25,11 +25,11 @@ from dreamloom.datasets.images.captions import (
     Sidecars,
     account_for_samples,
     as_label,
+    check_selected_columns,
     read_json_sidecar,
 )
 from dreamloom.datasets.images.decode import LFS_REASON, SUFFIXES, CorruptError, decode_text
-from dreamloom.datasets.images.metadata import check_selected_columns
-from dreamloom.datasets.images.source import Source, cached_arrays, file_version
+from dreamloom.datasets.images.source import ImageSource, cached_arrays, file_version
 
 NO_LABEL, BAD_LABEL = -1, -2
 MAX_LABEL_BYTES = 256
@@ -39,14 +39,14 @@ _WHOLE_NUMBER = re.compile(r"-?\d{1,17}")
 Members = dict[str, tarfile.TarInfo]
 
 
-class Index(NamedTuple):
+class ShardIndex(NamedTuple):
     rows: np.ndarray
     labels: list[str]
     account: dict[str, Any]
     damaged: dict[str, str]
 
 
-class ShardSource(Source):
+class ShardSource(ImageSource):
     """Indexes each shard's tar headers once, in `cache`, so that reading a sample takes one seek."""
 
     format = "wds"
@@ -100,7 +100,7 @@ class ShardSource(Source):
             file.seek(offset)
             return file.read(size)
 
-    def _load_index(self, shard: int) -> Index:
+    def _load_index(self, shard: int) -> ShardIndex:
         path = self.root / self.names[shard]
         key = repr((file_version(path), self._params.label_column, self._params.text_column))
 
@@ -114,11 +114,11 @@ class ShardSource(Source):
         except OSError as error:
             account = Inventory()
             account.skip("files", "damaged", path)
-            return Index(np.zeros(0, ROW), [], account.to_json(), {str(path): error.strerror or str(error)})
-        return Index(stored["rows"], *json.loads(stored["notes"].tobytes()))
+            return ShardIndex(np.zeros(0, ROW), [], account.to_json(), {str(path): error.strerror or str(error)})
+        return ShardIndex(stored["rows"], *json.loads(stored["notes"].tobytes()))
 
 
-def _build_index(path: Path, file: BinaryIO, params: DatasetParams) -> Index:
+def _build_index(path: Path, file: BinaryIO, params: DatasetParams) -> ShardIndex:
     def content(member: tarfile.TarInfo) -> bytes:
         file.seek(member.offset_data)
         return file.read(member.size)
@@ -160,7 +160,7 @@ def _build_index(path: Path, file: BinaryIO, params: DatasetParams) -> Index:
         account.skip_file(path, "damaged")
     else:
         account.use("files", "shards, up to their damage" if damage else "shards")
-    return Index(table, list(labels), account.to_json(), damaged)
+    return ShardIndex(table, list(labels), account.to_json(), damaged)
 
 
 def _list_members(file: BinaryIO) -> tuple[list[tarfile.TarInfo], str | None]:
@@ -188,7 +188,7 @@ def _list_members(file: BinaryIO) -> tuple[list[tarfile.TarInfo], str | None]:
 
 
 def _samples(members: list[tarfile.TarInfo]) -> Iterator[Members]:
-    """Yield each sample's members by role ("picture", "text", "label", "json"), in the order of the pictures."""
+    """Yield each sample's members by role ("picture", "text", "label", "json"), in the order of the images."""
     for segment in _without_repeats([member for member in members if member.isfile()]):
         pictures = [name for name in segment if name.lower().endswith(SUFFIXES)]
         sidecars = dict(zip(pictures, Sidecars(segment).pair(pictures), strict=True))
@@ -203,9 +203,9 @@ def _samples(members: list[tarfile.TarInfo]) -> Iterator[Members]:
 
 
 def _split_group(names: list[str], sidecars: dict[str, dict[str, str]]) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yield the samples among the pictures and the unpaired files that share a WebDataset key.
+    """Yield the samples among the images and the unpaired files that share a WebDataset key.
 
-    `a.png` is the main picture, and `a.depth.png` an extra that is left out unless it has a sidecar of
+    `a.png` is the main image, and `a.depth.png` an extra that is left out unless it has a sidecar of
     its own. With no file named after the key alone, as in `img.001.png`, the dots are part of the names.
     """
     pictures = sorted((name for name in names if name in sidecars), key=lambda name: not _is_plain(name))

@@ -21,13 +21,13 @@ from dreamloom.datasets.images.decode import CorruptError
 
 logger = logging.getLogger(__name__)
 
-MAX_LOGGED_PROBLEMS = 20
+MAX_LOGGED = 20
 MAX_COMPARED = 50_000  # the most samples of a source that are hashed before training
 OTHER_SPLITS = "of other splits or subsets"
 DECODER_REVISION = "3"  # Raise it when a file decodes to other pixels than before, to outdate cached latents.
 
 
-class Problems:
+class SkippedFiles:
     """Unreadable images and shards. Each is counted once, and the first few are logged."""
 
     def __init__(self, quiet: bool = False) -> None:
@@ -40,13 +40,13 @@ class Problems:
         with self._lock:
             logs = name not in self.reasons and not self._quiet
             self.reasons.setdefault(name, reason)
-            if logs and len(self.reasons) <= MAX_LOGGED_PROBLEMS:
+            if logs and len(self.reasons) <= MAX_LOGGED:
                 logger.warning("Skipping %s: %s.", name, reason)
-            elif logs and len(self.reasons) == MAX_LOGGED_PROBLEMS + 1:
+            elif logs and len(self.reasons) == MAX_LOGGED + 1:
                 logger.warning("More is being skipped. The run's eval/skipped.json will name it all.")
 
 
-class Source(ABC):
+class ImageSource(ABC):
     """Random access to samples by index. A shard is a range of samples that are cheap to read together."""
 
     bounds: np.ndarray  # each shard's first index, then the number of samples

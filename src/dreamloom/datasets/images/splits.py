@@ -12,7 +12,7 @@ from dreamloom.config.schema import DatasetConfig, EvalDatasetConfig
 from dreamloom.datasets.account import Inventory
 from dreamloom.datasets.images.find import ALL_SPLITS, NoSuchSplit, cache_folder
 from dreamloom.datasets.images.sets import ImageSet, MixPart
-from dreamloom.datasets.images.source import Problems, hash_bytes
+from dreamloom.datasets.images.source import SkippedFiles, hash_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ NO_IDS = np.zeros(0, np.int64)
 State = Mapping[str, Any]  # a checkpoint, of which `dataset_digests` and `image_ids` are read
 
 
-class Datasets:
+class ImageSplits:
     """The training set, and the named evaluation sets. Without `eval_sets`, a part of `dataset` is held out.
 
     `state` is the run's own checkpoint, whose split is kept. `parents` are those that its weights come from, and
@@ -38,7 +38,7 @@ class Datasets:
         parents: Sequence[State] = (),
         quiet: bool = False,
     ) -> None:
-        self.problems, self._cache = Problems(quiet), cache_folder(dataset)
+        self.skipped, self._cache = SkippedFiles(quiet), cache_folder(dataset)
         self.eval_sets: dict[str, tuple[ImageSet, EvalDatasetConfig]] = {}
         for name, settings in eval_sets.items():
             inherited = dataclasses.replace(settings, strict=settings.strict or dataset.strict)
@@ -59,8 +59,10 @@ class Datasets:
             self.training, heldout = self._split(images, **state["image_ids"], keeps=True)
         else:
             records = [each.get("image_ids") or self._recover_ids(images, each) for each in parents]
-            known = (np.concatenate([NO_IDS, *(each[kind] for each in records)]) for kind in ("trained", "held"))
-            self.training, heldout = self._split(images, *known)
+            trained, held = (
+                np.concatenate([NO_IDS, *(each[kind] for each in records)]) for kind in ("trained", "held")
+            )
+            self.training, heldout = self._split(images, trained, held)
         if not self.eval_sets:
             self.eval_sets = {name if heldout else "training": (heldout or self.training, EvalDatasetConfig())}
 
@@ -91,7 +93,7 @@ class Datasets:
             barred = frozenset(held.tolist() if len(indices) < len(part.source) else ())
             training.append(dataclasses.replace(part, excluded=indices[np.isin(ids, held)], barred=barred))
         heldout = [dataclasses.replace(part, only=indices[np.isin(ids, held)]) for part, indices, ids in scored]
-        return ImageSet(training, self.problems), self._nonempty(heldout)
+        return ImageSet(training, self.skipped), self._nonempty(heldout)
 
     def _repeat_split(self, images: ImageSet, listing: list[list[Any]]) -> tuple[ImageSet, ImageSet | None] | None:
         """Return the split of a state that has no identities, as in an export, or None if the images differ."""
@@ -108,7 +110,7 @@ class Datasets:
             chosen = np.sort(np.random.default_rng(seed).choice(len(part.source), len(part.source) - size, False))
             training.append(dataclasses.replace(part, excluded=chosen))
             heldout.append((not len(chosen) and self._validation(part)) or dataclasses.replace(part, only=chosen))
-        split = ImageSet(training, self.problems, by_position=True), self._nonempty(heldout)
+        split = ImageSet(training, self.skipped, by_position=True), self._nonempty(heldout)
         return split if len(images.parts) == len(listing) else None
 
     def _recover_ids(self, images: ImageSet, parent: State) -> dict[str, np.ndarray]:
@@ -125,6 +127,8 @@ class Datasets:
         config = part.config
         if config.splits or config.subsets or config.split != "train" or Path(str(config.data_dir)).is_file():
             return None
+        if part.source.format == "folder" and not part.source.unselected.to_json():  # It has no other images.
+            return None
         try:
             found = self._open(dataclasses.replace(config, split="val"), part.key).parts[0]
         except NoSuchSplit:
@@ -132,10 +136,10 @@ class Datasets:
         return None if found.source.names == part.source.names else dataclasses.replace(found, share=part.share)
 
     def _open(self, config: DatasetConfig, key: str) -> ImageSet:
-        return ImageSet.open(config, key, self.problems, self._cache)
+        return ImageSet.open(config, key, self.skipped, self._cache)
 
     def _nonempty(self, parts: list[MixPart]) -> ImageSet | None:
-        return ImageSet([part for part in parts if part.size], self.problems) or None
+        return ImageSet([part for part in parts if part.size], self.skipped) or None
 
 
 def _choose(part: MixPart, ids: np.ndarray, trained: np.ndarray, held: np.ndarray, keeps: bool) -> np.ndarray:
@@ -151,11 +155,11 @@ def _choose(part: MixPart, ids: np.ndarray, trained: np.ndarray, held: np.ndarra
 
 def summarise(config: DatasetConfig) -> dict[str, Any]:
     """Open the set as training would, and decode up to `MAX_INSPECTED` of its images, for `data inspect`."""
-    datasets, account = Datasets(config, {}, quiet=True), Inventory()
+    datasets, account = ImageSplits(config, {}, quiet=True), Inventory()
     assert datasets.training is not None
     part, heldout = datasets.training.parts[0], len(datasets.eval_sets.get("heldout", [()])[0])
-    images = ImageSet([MixPart(part.source, part.config, part.key, 1)], datasets.problems)
-    picks = images.spread(MAX_INSPECTED)
+    images = ImageSet([MixPart(part.source, part.config, part.key, 1)], datasets.skipped)
+    picks = images.subset(MAX_INSPECTED)
     samples = [sample for pick in picks if (sample := images.read(pick, (8, 8)))]
     for each in (part.source.account, part.source.unselected):
         account.merge(each)
@@ -168,5 +172,5 @@ def summarise(config: DatasetConfig) -> dict[str, Any]:
         "decoded": len(picks),
         "unreadable": len(picks) - len(samples),
         "account": account.to_json(),
-        "warnings": [f"Skipping {name}: {reason}." for name, reason in datasets.problems.reasons.items()],
+        "warnings": [f"Skipping {name}: {reason}." for name, reason in datasets.skipped.reasons.items()],
     }

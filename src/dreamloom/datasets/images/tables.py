@@ -17,13 +17,13 @@ from dreamloom.datasets.files import is_lfs_pointer
 from dreamloom.datasets.folders import natural_order
 from dreamloom.datasets.images.captions import USUAL_COLUMNS, account_for_columns, as_text, choose_column
 from dreamloom.datasets.images.decode import LFS_REASON, CorruptError
-from dreamloom.datasets.images.source import Source
+from dreamloom.datasets.images.source import ImageSource
 
 ARROW_FILE_MAGIC = b"ARROW1\0\0"  # An Arrow file is this prefix followed by an Arrow stream.
 MAX_PARQUET_IN_MEMORY = 2**29  # bytes
 
 
-def without_by_products(root: Path, names: list[str]) -> list[str]:
+def listed_tables(root: Path, names: list[str]) -> list[str]:
     """Return the files that `state.json` lists, even missing ones, leaving out the caches of `map` and `filter`."""
     kept = []
     for folder in dict.fromkeys(posixpath.dirname(name) for name in names):
@@ -37,7 +37,7 @@ def without_by_products(root: Path, names: list[str]) -> list[str]:
 
 
 def is_metadata_table(path: Path, image_column: str | None = None) -> bool:
-    """Return whether a Parquet file has no image column, so that at most it describes the pictures beside it."""
+    """Return whether a Parquet file has no image column, so that at most it describes the images beside it."""
     try:
         schema = import_extra("pyarrow.parquet", "images", "Reading Parquet").read_schema(path)
     except (OSError, ValueError):
@@ -62,7 +62,7 @@ def _features(schema: Any) -> dict[str, dict[str, Any]]:
         return {}
 
 
-class TableSource(Source):
+class TableSource(ImageSource):
     """A shard is a record batch or a row group. A large Parquet set keeps only the groups of `buffer` rows decoded."""
 
     format = "hf"
@@ -74,7 +74,7 @@ class TableSource(Source):
         self._wanted = columns
         self._columns: dict[str, str] = {}
         self._class_names: list[str] = []
-        self.names_files = False  # whether rows may give a file name in place of a picture
+        self.names_files = False  # whether rows may give a file name in place of an image
         self._shards: list[tuple[Path, int, Any]] = []  # file, row group number or batch offset, Arrow schema
         self._groups: OrderedDict[int, Any] = OrderedDict()
         self._lock = threading.Lock()
@@ -125,7 +125,7 @@ class TableSource(Source):
         return value
 
     def file(self, name: str) -> Path:
-        """The path of a picture that a row gives by file name."""
+        """The path of an image that a row gives by file name."""
         return self.root / name
 
     def column(self, name: str) -> np.ndarray:
@@ -151,7 +151,7 @@ class TableSource(Source):
         return f"row {index - self.bounds[first]} of {path}"
 
     def _scan(self, path: Path) -> Iterator[tuple[int, Any, int, list[Any]]]:
-        """Yield each shard's position, schema, size and distinct labels, without reading pictures."""
+        """Yield each shard's position, schema, size and distinct labels, without reading images."""
         if path.suffix.lower() == ".parquet":
             with self._parquet.ParquetFile(path) as file:
                 label = self._find_columns(file.schema_arrow, path)

@@ -15,7 +15,7 @@ from dreamloom.datasets.account import Inventory
 from dreamloom.datasets.files import Unreadable, as_rows, as_unreadable, check_fetched, inside, read_bytes, read_text
 from dreamloom.datasets.folders import natural_order, split_in
 from dreamloom.datasets.images.decode import SUFFIXES
-from dreamloom.datasets.images.tables import TableSource, without_by_products
+from dreamloom.datasets.images.tables import TableSource, listed_tables
 from dreamloom.datasets.recordings.pickles import read_arrays
 from dreamloom.datasets.recordings.pictures import picture_camera
 from dreamloom.datasets.recordings.recording import (
@@ -83,7 +83,7 @@ def read_tables(folder: Path, paths: list[Path], context: ReaderContext) -> list
     """Return one source for each split in the files' names."""
     import_extra("pyarrow", "video", "An Arrow data set")
     splits: dict[str, list[str]] = {}
-    for name in without_by_products(folder, [path.name for path in paths]):
+    for name in listed_tables(folder, [path.name for path in paths]):
         splits.setdefault(split_in(name), []).append(name)
     return [_read_table(folder, names, context, split) for split, names in splits.items()]
 

@@ -46,7 +46,7 @@ class Student(nn.Module):
         states = flow.states(teacher.guided(condition, guidance), noise, teacher.min_t)
         return torch.stack([noise, *(x for step, x in enumerate(states, 1) if step % stride == 0)], 1)
 
-    def chords(self, start: Tensor, end: Tensor, step: Tensor, condition: Condition) -> NoisyBatch:
+    def flow_batch(self, start: Tensor, end: Tensor, step: Tensor, condition: Condition) -> NoisyBatch:
         """Return the flow-matching batch whose straight paths pass through the states before and after `step` [B]."""
         times = start.new_tensor(self.network.flow.time_grid())[:, None, None]
         t = times[step]

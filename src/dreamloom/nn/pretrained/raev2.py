@@ -77,7 +77,8 @@ def find_dinov3(name: str, key: str, folder: str | None) -> Path | None:
 
 def load_dinov3(path: Path, key: str) -> Any:
     """Return a `DINOv3ViTModel` with the sizes and the weights of one of DINOv3's original files."""
-    weights, renamed = read_weights(path, f"{key} ({path})"), {}
+    weights = read_weights(path, f"{key} ({path})")
+    renamed: dict[str, Any] = {}
     require_tensors(weights, f"{key} ({path})")
     if not {"rope_embed.periods", "storage_tokens", "patch_embed.proj.weight"} <= weights.keys():
         raise UserError(f"{key}: {path} is no DINOv3 ViT. Give other encoders as a folder in transformers' format.")
