@@ -165,7 +165,25 @@ def test_an_invalid_action_costs_a_turn_and_is_counted(language_model, tmp_path)
     assert all(len(line["turns"]) == 3 for line in transcripts(run) if not line["success"])
 
 
-def test_it_practises_in_a_world_model_and_is_scored_in_the_real_environment(language_model, tmp_path, monkeypatch):
+def test_each_batch_of_rollouts_serves_grpo_passes_updates(language_model, tmp_path):
+    run = train_language(language_model, tmp_path, ONLY | {"memory.grpo_updates": 5, "grpo.passes": 2})
+    rewards = [row["reward"] for row in metrics(run.path, "grpo")]
+    assert rewards[0] == rewards[1] != rewards[2] == rewards[3] != rewards[4]
+    assert last_state(run.path)["problem_sampler"]["drawn"] == 3 * 2
+
+
+def test_an_export_and_the_report_hold_no_prompt_answer_or_path(language_model, tmp_path):
+    (folder := tmp_path / "secret").mkdir()
+    rows = [{"question": f"secret {n}", "answer": "secret"} for n in range(30)]
+    params = {"documents": write_lines(folder / "notes.jsonl", [{"text": "secret"}])}
+    task = {"task.target": "search", "task.params": params, "dataset.data_dir": write_lines(folder / "a.jsonl", rows)}
+    task |= ONLY | {"memory.supervised_updates": 1, "reasoner.system_prompt": "secret", "task.max_turns": 1}
+    run = train_language(language_model, tmp_path / "run", task)
+    for file in [*export(run.path, tmp_path / "export"), run.path / "report.html"]:
+        assert not any(text.encode() in file.read_bytes() for text in ("secret", str(tmp_path), language_model)), file
+
+
+def test_it_trains_in_a_world_model_and_is_scored_in_the_real_environment(language_model, tmp_path, monkeypatch):
     world, steps = train_brief(tmp_path / "world"), []
     monkeypatch.setattr(
         "toys.Dot.step", lambda self, action: steps.append(action) or (self.frame(), 0, True, False, {})

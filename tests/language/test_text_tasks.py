@@ -175,6 +175,7 @@ def test_splits_are_found_by_file_name_or_column_and_a_test_split_is_trained_on_
     found = pairs(table(tmp_path / "set"))
     assert sorted(answer for _, answer in found["heldout"]) == list("789") and len(found["training"]) == 5
     assert pairs(table(write_lines(tmp_path / "a.jsonl", marked))) == found
+    assert accounted(inspect(tmp_path / "a.jsonl", []), "skipped") == {"rows": {"of other splits": 2}}
     write(tmp_path / "benchmark" / "test.json", json.dumps(ROWS).encode())
     with pytest.raises(UserError, match=r"splits are: test\. Set dataset\.split"):
         table(tmp_path / "benchmark")

@@ -47,6 +47,8 @@ class GenerationConfig:
 
 
 class LanguageAgent:
+    """The frozen reasoner with its weaver and, if that inserts latents within replies, its trigger."""
+
     def __init__(self, config: Config) -> None:
         settings, device = config.reasoner, choose_device(config.training.device)
         dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[choose_precision(config.training.precision, device)]
@@ -56,6 +58,8 @@ class LanguageAgent:
         self.trigger = TRIGGERS.build(config, reasoner=self.reasoner).to(device) if self.weaver.mid_reply else None
         self.modules = {"weaver": self.weaver} | ({"trigger": self.trigger} if self.trigger else {})
         self.max_new_tokens, self.max_insertions = settings.max_new_tokens, config.memory.max_insertions
+        # For training the weaver. Random insertions make it robust to those that the trigger later skips.
+        self.exploring = GenerationConfig(config.memory.mid_reply_rate, True, config.grpo.temperature)
         self.context = min(self.reasoner.context, getattr(self.weaver.separate, "model", self.reasoner).context)
 
     def prompt_limit(self, reply_tokens: int = 0) -> int:
@@ -90,19 +94,19 @@ class LanguageAgent:
         self, replies: Sequence[Reply], temperature: float = 1.0, no_memory: bool = False
     ) -> list[Tensor]:
         """Return each reply's token log-probabilities, with gradients. Prompts and latents are not predicted."""
-        embed, woven = self.reasoner.embed, [reply.insertions for reply in replies]
+        embed, inserted = self.reasoner.embed, [reply.insertions for reply in replies]
         cached = self._cached(None if no_memory else self.weaver.reasoner_adapter, replies)
         if cached.adapter is None and torch.is_grad_enabled():
             cached.prefill()
         latents, count = self._weave_all(replies), self.weaver.latents
         for row, reply in enumerate(replies):
-            bounds = [0, *woven[row], len(reply.tokens) - 1]
+            bounds = [0, *inserted[row], len(reply.tokens) - 1]
             for index, (start, end) in enumerate(itertools.pairwise(bounds)):
                 if index:
                     cached.append(row, latents[row][index - 1], self.weaver.latent_adapter)
                 cached.append(row, embed(reply.tokens[start:end]))
         states = []
-        for reply, points, hidden in zip(replies, woven, cached.run(range(len(replies))), strict=True):
+        for reply, points, hidden in zip(replies, inserted, cached.run(range(len(replies))), strict=True):
             # Index the hidden state before each token from the end, skipping the latents inserted after it.
             last = len(reply.tokens) - 1
             states.append(hidden[[-1 - (last - n) - count * sum(p > n for p in points) for n in range(last + 1)]])
@@ -125,13 +129,17 @@ class LanguageAgent:
 
     def _weave_all(self, replies: Sequence[Reply]) -> list[list[Tensor]]:
         """Compute the latents of all insertions, one index at a time, since each depends on the earlier ones."""
-        cached, woven = self._cached(WEAVER, replies), [[0, *each.insertions] for each in replies]
+        cached, bounds = self._cached(WEAVER, replies), [[0, *each.insertions] for each in replies]
         latents: list[list[Tensor]] = [[] for _ in replies]
-        for index in range(1, max(map(len, woven))):
-            rows = [row for row, points in enumerate(woven) if index < len(points)]
+        for index in range(1, max(map(len, bounds))):
+            rows = [row for row, points in enumerate(bounds) if index < len(points)]
             for row in rows:
-                cached.append(row, self.reasoner.embed(replies[row].tokens[woven[row][index - 1] : woven[row][index]]))
-            for row, new in zip(rows, self.weaver(cached, rows, [woven[row][index] == 0 for row in rows]), strict=True):
+                cached.append(
+                    row, self.reasoner.embed(replies[row].tokens[bounds[row][index - 1] : bounds[row][index]])
+                )
+            for row, new in zip(
+                rows, self.weaver(cached, rows, [bounds[row][index] == 0 for row in rows]), strict=True
+            ):
                 latents[row].append(new)
                 cached.append(row, new)
         return latents

@@ -15,7 +15,6 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import derive_seed
 from dreamloom.language.agent import BatchGenerator, GenerationConfig
 from dreamloom.language.dialogue import DialogueRunner, Episode, Turn
-from dreamloom.language.objectives import training_config
 from dreamloom.language.tasks.base import Questions
 from dreamloom.training.evaluation import QUIET_SECONDS, Scores
 
@@ -76,13 +75,8 @@ class LanguageBenchmark:
         # The held-out set's own most common answers give the best score of any constant reply.
         candidates = Counter(problem.answer for problem in problems).most_common(MAJORITY_CANDIDATES)
         majority = max(fmean(questions.score(each, answer) for each in problems) for answer, _ in candidates)
-        loss, without = map(self._loss, (training_config(self.config), GenerationConfig(no_memory=True)))
-        return {
-            "accuracy_majority": majority,
-            "loss": loss,
-            "loss_no_memory": without,
-            "problems": len(problems),
-        }
+        loss, without = map(self._loss, (self.runner.agent.exploring, GenerationConfig(no_memory=True)))
+        return {"accuracy_majority": majority, "loss": loss, "loss_no_memory": without, "problems": len(problems)}
 
     def _loss(self, decoding: GenerationConfig) -> float:
         """Return the cross-entropy of the reference replies, in nats per token."""

@@ -1,7 +1,6 @@
 """The language agent's training objectives: supervised learning, and group relative policy optimisation (GRPO)."""
 
 import copy
-import itertools
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -77,12 +76,11 @@ class Supervised:
         seeds, rng = self.sampler.draw(size)
         episodes = self.sampler.count_turns(self.runner.play(seeds, "training", lambda env: env.expert()))
         seeds = [episode.seed for episode in episodes if not episode.turns]
-        for decoding in (None, training_config(self.config, self.config.grpo.temperature)):
+        for decoding in (None, self.runner.agent.exploring):
             groups = self.sampler.groups(seeds, self.config.memory.attempts, decoding, rng)
             episodes += filter(None, map(_best, groups))
             seeds = [group[0].seed for group in groups if not group[0].turns]
-        decoding = training_config(self.config)
-        replies = [reply for each in episodes for reply in self.runner.targets(each, decoding, rng)]
+        replies = [reply for each in episodes for reply in self.runner.targets(each, self.runner.agent.exploring, rng)]
         self.useful_samples += len(replies)
         return replies
 
@@ -109,8 +107,7 @@ class Grpo:
     def __init__(self, sampler: ProblemSampler, trigger: bool) -> None:
         self.sampler, self.config, self.agent, self.trigger = sampler, sampler.config, sampler.runner.agent, trigger
         self.module: nn.Module = (trigger and self.agent.trigger) or self.agent.weaver
-        temperature = self.config.grpo.temperature
-        self.decoding = GenerationConfig("explore") if trigger else training_config(self.config, temperature)
+        self.decoding = GenerationConfig("explore") if trigger else self.agent.exploring
         self.useful_samples = 0  # those that gave a gradient
         self.reference: dict[str, Tensor] = {}
         turns = 1 if sampler.runner.questions else self.config.task.max_turns
@@ -123,7 +120,7 @@ class Grpo:
             return rollouts
         seeds, rng = self.sampler.draw(size)
         groups = self.sampler.groups(seeds, self.config.grpo.group_size, self.decoding, rng)
-        episodes = list(itertools.chain(*groups))
+        episodes = [episode for group in groups for episode in group]
         rewards = torch.tensor([episode.total for episode in episodes])
         if self.trigger:
             decisions = [[d for reply in each.replies for d in reply.decisions.values()] for each in episodes]
@@ -134,9 +131,10 @@ class Grpo:
         self._rollouts.append(Rollouts(episodes, advantages.tolist(), reference))
         return self._rollouts[-1]
 
-    def repeat(self, times: int) -> None:
-        """Reuse the last update's rollouts for the next `times` updates."""
-        self._replayed, self._rollouts = iter(self._rollouts * times), []
+    def start_pass(self, index: int) -> None:
+        """Sample new rollouts for pass 0, and replay them in the later passes."""
+        self._rollouts = self._rollouts if index else []
+        self._replayed = iter(self._rollouts.copy())
 
     def loss(self, rollouts: Rollouts) -> tuple[Tensor, Metrics]:
         """Return the clipped loss plus β × KL, normalised by `grpo.loss_type`.
@@ -233,8 +231,3 @@ def _best(group: Sequence[Episode]) -> Episode | None:
 def _zero_loss(module: nn.Module) -> Tensor:
     """Return a zero that depends on every parameter. DDP needs gradients from every rank, even for an empty batch."""
     return torch.stack([weight.flatten()[0] for weight in module.parameters()]).sum() * 0
-
-
-def training_config(config: Config, temperature: float = 0.0) -> GenerationConfig:
-    """Return the settings for training the weaver. Random insertions make it robust to those that the trigger skips."""
-    return GenerationConfig(config.memory.mid_reply_rate, always_at_prompt=True, temperature=temperature)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from dreamloom.config.layers import merge, section_of
 from dreamloom.config.registry import TASKS, TRIGGERS, WEAVERS
@@ -30,11 +31,7 @@ from dreamloom.training.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 # Progress titles, keyed by the config section with the stage's `training` keys.
-STAGES = {
-    "weaver": "fitting the weaver",
-    "grpo": "training the weaver by GRPO",
-    "trigger": "training the trigger",
-}
+STAGES = {"weaver": "fitting the weaver", "grpo": "training the weaver by GRPO", "trigger": "training the trigger"}
 UNUSED_KEYS = (
     "*.*",
     *(f"!{name}.*" for name in ("reasoner", "task", "memory", "weaver", "trigger", "grpo", "training", "wandb")),
@@ -70,11 +67,7 @@ def train_language(
     with closing(runner):  # Check the first observation before the run folder is written.
         runner.prompt([], runner.play([0], "heldout", lambda env: None)[0].observation)
     with folder.training(config, runner.agent.modules, subject) as loop, closing(runner):
-        trainer = LanguageTrainer(ProblemSampler(runner, config, loop.dist, trained), loop, progress)
-        if state := folder.state:
-            logger.info("Resuming from step %d", state["step"])
-            loop.restore(state)
-        trainer.run()
+        _train_stages(ProblemSampler(runner, config, loop.dist, trained), loop, folder.state, progress)
     return LanguageRun(folder.path, config, runner.agent, lambda: task)
 
 
@@ -119,62 +112,49 @@ def _trained_problems(config: Config, folder: RunFolder) -> set[int]:
     return {int(fingerprint) for sampler in samplers if sampler for fingerprint in sampler["trained"]}
 
 
-class LanguageTrainer:
-    """Runs the stages in order. `step` counts all their updates, and each stage is one epoch for its scheduler."""
+def _train_stages(sampler: ProblemSampler, loop: Loop, state: dict[str, Any] | None, progress: Progress) -> None:
+    """Run the stages in order, from `state` if it is given. Each stage is one epoch for its scheduler."""
+    config, grpo = sampler.config, Grpo(sampler, trigger=False)
+    budgets = {"weaver": config.memory.supervised_updates, "grpo": config.memory.grpo_updates}
+    objectives: dict[str, Supervised | Grpo] = {"weaver": Supervised(sampler), "grpo": grpo}
+    if sampler.runner.agent.trigger:
+        budgets["trigger"], objectives["trigger"] = config.memory.trigger_updates, Grpo(sampler, trigger=True)
+    learners: dict[str, Learner] = {}
+    for name, each in objectives.items():
+        objective = Objective(name, each.module, each.batch, each.loss, budgets[name] or 1, False, False)
+        shared = learners["weaver"].ema.module if name == "grpo" else None  # Both train the weaver.
+        learners[name] = loop.add(objective, update_config(config, name), shared)
+        if isinstance(each, Grpo):
+            loop.track(f"{name}_reference", each)
+    loop.track("problem_sampler", sampler)
+    if state:
+        logger.info("Resuming from step %d", state["step"])
+        loop.restore(state)
+    stages = [name for name, budget in budgets.items() if learners[name].updates < budget]
+    with loop.running(lambda: {"step": sum(each.updates for each in learners.values())}):
+        for number, name in enumerate(stages, 1):
+            if name == "weaver":  # GRPO's reference is the result of supervised training, also of a longer one.
+                grpo.reference.clear()
+            if name == "trigger":  # Train the trigger with the weaver's EMA weights, which evaluation uses.
+                grpo.module.load_state_dict(learners["weaver"].ema.module.state_dict())
+            pace = Pace(progress, f"stage {number}/{len(stages)}: {STAGES[name]}", loop.seconds)
+            _fit(loop, learners[name], objectives[name], budgets[name], pace)
+            loop.end_stage(name, sum(each.updates for each in learners.values()))
+            loop.save()
+        if not loop.checkpoints.paths():
+            loop.save()
 
-    def __init__(self, sampler: ProblemSampler, loop: Loop, progress: Progress) -> None:
-        self.config, self.loop, self.progress, memory = sampler.config, loop, progress, sampler.config.memory
-        self.budgets = {"weaver": memory.supervised_updates, "grpo": memory.grpo_updates}
-        self.objectives: dict[str, Supervised | Grpo] = {"weaver": Supervised(sampler), "grpo": Grpo(sampler, False)}
-        if sampler.runner.agent.trigger:
-            self.budgets["trigger"], self.objectives["trigger"] = memory.trigger_updates, Grpo(sampler, True)
-        self.learners: dict[str, Learner] = {}
-        for name, objective in self.objectives.items():
-            epoch = self.budgets[name] or 1
-            wrapped = Objective(name, objective.module, objective.batch, objective.loss, epoch, False, False)
-            shared = self.learners["weaver"].ema.module if name == "grpo" else None  # Both train the weaver.
-            self.learners[name] = loop.add(wrapped, update_config(self.config, name), shared)
+
+def _fit(loop: Loop, learner: Learner, objective: Supervised | Grpo, budget: int, pace: Pace) -> None:
+    resumed, passes = learner.updates > 0, objective.config.grpo.passes if isinstance(objective, Grpo) else 1
+    while learner.updates < budget:
+        # No checkpoint falls between the passes over one batch of rollouts, so these need no saving.
+        for index in range(min(passes, budget - learner.updates)):
             if isinstance(objective, Grpo):
-                loop.track(f"{name}_reference", objective)
-        loop.track("problem_sampler", sampler)
-
-    @property
-    def step(self) -> int:
-        return sum(learner.updates for learner in self.learners.values())
-
-    def run(self) -> None:
-        loop = self.loop
-        stages = [name for name, budget in self.budgets.items() if self.learners[name].updates < budget]
-        with loop.running(lambda: {"step": self.step}):
-            for number, name in enumerate(stages, 1):
-                if name == "weaver" and isinstance(grpo := self.objectives["grpo"], Grpo):
-                    grpo.reference.clear()  # It is the result of supervised training, also of a longer one.
-                if name == "trigger":  # Train the trigger with the weaver's EMA weights, which evaluation uses.
-                    self.objectives["weaver"].module.load_state_dict(self.learners["weaver"].ema.module.state_dict())
-                self._fit(name, f"stage {number}/{len(stages)}: {STAGES[name]}")
-                loop.end_stage(name, self.step)
-                loop.save()
-            if not loop.checkpoints.paths():
-                loop.save()
-
-    def _fit(self, name: str, stage: str) -> None:
-        learner, objective, budget = self.learners[name], self.objectives[name], self.budgets[name]
-        pace, resumed = Pace(self.progress, stage, self.loop.seconds), learner.updates
-
-        def more() -> bool:
-            return learner.updates < budget
-
-        def after() -> None:
-            if isinstance(objective, Grpo):  # No checkpoint falls between passes, so rollouts need no saving.
-                objective.repeat(passes := min(self.config.grpo.passes - 1, budget - learner.updates))
-                for _ in range(passes):
-                    self.loop.update(learner, more)
-            pace(learner.updates, budget)
-
-        self.loop.fit(learner, more, after)
-        if not sum(self.loop.dist.gather(objective.useful_samples)) and not resumed and self.loop.dist.is_main:
-            logger.warning(
-                "Nothing was learned in %s: at every problem, all attempts had the same reward. "
-                "An easier task, an expert or more attempts would help.",
-                STAGES[name],
-            )
+                objective.start_pass(index)
+            loop.update(learner, lambda: learner.updates < budget)
+        pace(learner.updates, budget)
+        loop.tick()
+    if not sum(loop.dist.gather(objective.useful_samples)) and not resumed and loop.dist.is_main:
+        cause = "at every problem, all attempts had the same reward. Try an easier task or more attempts"
+        logger.warning("Nothing was learned in %s: %s.", STAGES[learner.objective.name], cause)

@@ -48,6 +48,7 @@ class RowReader:
     def __init__(self, columns: Iterable[str | None]) -> None:
         self.columns, self.account = [name for name in columns if name], Inventory()
         self._unread: dict[Path, None] = {}
+        self._rows_read = 0
 
     def read_splits(self, dataset: DatasetConfig, heldout: str | None) -> tuple[list[Row], list[Row]]:
         """Return the training and the held-out rows. `heldout` is a split or a file, by default test or validation."""
@@ -68,6 +69,7 @@ class RowReader:
             readers = [splits[heldout]] if heldout in splits else self._find_splits(heldout).values()
             if not (held := [row for read in readers for row in read()]):
                 raise UserError(f"The held-out split '{heldout}' has no rows. Set task.params.heldout to another.")
+        self.account.skip("rows", "of other splits", count=max(self._rows_read - len(rows + held), 0))
         self.finish(rows + held, "problems")
         return rows, held
 
@@ -86,7 +88,8 @@ class RowReader:
         elif is_saved or not path.exists():
             splits = _hugging_face(name, subset, path if is_saved else None)
         else:
-            folder, files = next(each for each in (path / (subset or "data"), path) if each.is_dir()), {}
+            folder = next(each for each in (path / (subset or "data"), path) if each.is_dir())
+            files: dict[str, list[Path]] = {}
             for file in self.list_files(path):
                 if file.parent == folder and file.suffix.lower() in SUFFIXES and not file.name.startswith("~$"):
                     files.setdefault(re.sub(r"-\d+-of-\d+.*", "", file.stem).lower(), []).append(file)
@@ -98,8 +101,8 @@ class RowReader:
         ((split, read),) = splits.items()
         rows, marked = read(), dict[str, list[Row]]()
         for row in rows:
-            marked.setdefault(str(row.get("split") or "train").strip().lower(), []).append(row)
-        is_marked = any(split_in(mark) != "train" for mark in marked)
+            marked.setdefault(str(row.get("split") or "").strip().lower(), []).append(row)
+        is_marked = any(mark in SPLITS or split_in(mark) != "train" for mark in marked)
         self.columns += ["split"] * is_marked
         return {name: each.copy for name, each in (marked if is_marked else {split: rows}).items()}
 
@@ -122,6 +125,7 @@ class RowReader:
             self.use_file(path)
             self.account.merge(table.account)
             rows += [Row(table, each, f"{path}, {at}") for each, at in zip(table.rows, table.locations, strict=True)]
+        self._rows_read += len(rows)
         return rows
 
     def finish(self, rows: Sequence[Row], purpose: str) -> None:

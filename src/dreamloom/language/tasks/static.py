@@ -170,8 +170,8 @@ def _choices(row: Row, columns: str | Sequence[str] | None) -> dict[str, Any]:
     if not isinstance(found, list) or not 2 <= len(found) <= len(string.ascii_uppercase) or None in found:
         advice = "For options in columns of their own, set task.params.choices_column=[A,B,C,D]"
         raise UserError(f"{row.source}: '{columns}' must be a list of 2 to 26 options, none of them null. {advice}.")
-    is_labelled = isinstance(labels, list) and len(set(map(str, labels))) == len(labels) == len(found)
-    return dict(zip(map(str, labels if is_labelled else string.ascii_uppercase), found, strict=False))
+    labels = list(map(str, labels)) if isinstance(labels, list) and len(labels) == len(found) else []
+    return dict(zip(labels if len(set(labels)) == len(found) else string.ascii_uppercase, found, strict=False))
 
 
 def _letter(row: Row, answer: Any, choices: dict[str, Any], form: str | None) -> str:
