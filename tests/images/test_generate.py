@@ -284,6 +284,10 @@ class TestData:
         grown = dreamloom.load(run.path, {"dataset.data_dir": data}).evaluate()
         assert grown["datasets"]["heldout"]["psnr_mean_frame"] == pytest.approx(run.evaluate()["psnr_mean_frame"])
 
+    def test_an_image_size_that_a_given_stage_1_would_replace_is_refused(self, run, tiny, tmp_path):
+        with pytest.raises(UserError, match=r"image_size is 48, but stage_1\.params\.resolution is \[16, 24\]"):
+            train_images(tmp_path / "run", tiny, {"stage_1.ckpt": run.path, "training.image_size": 48})
+
     @pytest.mark.parametrize(
         ("label", "lines", "caption"),
         [

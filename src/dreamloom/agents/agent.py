@@ -14,7 +14,7 @@ from dreamloom.core.batched import LATENT, Observation, Start
 from dreamloom.core.devices import to_device
 from dreamloom.core.interfaces import Actor, EncoderInfo, Imagine, State, WorldModel, replace_rows
 from dreamloom.core.spec import Spec
-from dreamloom.nn.pretrained.text import TextEncoder
+from dreamloom.nn.pretrained.hub import TextEncoder
 
 MODEL, ACTION = "model/", "previous_action"  # in an agent's state, beside the actor's own keys
 

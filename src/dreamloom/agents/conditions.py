@@ -12,7 +12,7 @@ from dreamloom.core.devices import to_device
 from dreamloom.core.latent_layout import LatentLayout
 from dreamloom.data.collate import collate
 from dreamloom.data.replay import ReplayBuffer
-from dreamloom.nn.pretrained.text import TextEncoder
+from dreamloom.nn.pretrained.hub import TextEncoder
 
 CACHE_SIZE = 4096  # episodes, and texts
 

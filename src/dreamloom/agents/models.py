@@ -18,7 +18,7 @@ from dreamloom.core.interfaces import EncoderInfo, ModelInfo, WorldModel
 from dreamloom.core.spec import Field, Spec
 from dreamloom.envs import layout
 from dreamloom.models.window import WindowModel
-from dreamloom.nn.pretrained.text import TextEncoder
+from dreamloom.nn.pretrained.hub import TextEncoder
 from dreamloom.nn.pretrained.vision import VisionEncoder
 from dreamloom.training.building import check_latent_size, make_flow, pin_networks, require_attributes
 

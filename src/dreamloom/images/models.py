@@ -20,7 +20,7 @@ from dreamloom.models.rae.generator import Condition, ConditionSpec, FlowGenerat
 from dreamloom.models.rae.student import Student
 from dreamloom.models.rae.vae import PretrainedVae, VaeView
 from dreamloom.nn.flow import Flow
-from dreamloom.nn.pretrained.text import TextEncoder
+from dreamloom.nn.pretrained.hub import TextEncoder
 from dreamloom.nn.pretrained.vision import VisionEncoder
 from dreamloom.training.building import check_latent_size, make_flow, require_attributes
 

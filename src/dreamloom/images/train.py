@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from dreamloom.config.layers import flatten
 from dreamloom.config.resolve import ConfigLayers
 from dreamloom.config.schema import LANGUAGE_SECTIONS, SECTIONS, Config, DatasetConfig, freeze
 from dreamloom.config.updates import micro_batch_size, update_config
@@ -34,7 +35,7 @@ UNUSED_KEYS = (
     *(f"eval.{key}" for key in ("windows", "goals", "split")),
     "dataset.params.*",
     "!dataset.params.*_column",
-    "dataset.target",
+    *("dataset.target", "dataset.weight"),
 )
 TEXT_KEYS = ("conditioning.prompt_template", "conditioning.class_names")
 NAVIGATION_KEYS = ("!dataset.target", *(f"!dataset.params.{key}" for key in ("context_*", "len_*", "waypoint_*")))
@@ -65,8 +66,7 @@ def train_images(layers: ConfigLayers, folder: RunFolder, progress: Progress) ->
     images = _training_set(config, datasets)
     classes = parents["stage_2"]["dataset_info"]["classes"] if "stage_2" in parents else ()
     info = find_dataset_info(config, images, (state or {}).get("dataset_info"), classes)
-    if layers.asked.get("training", {}).get("image_size") and config.training.image_size != max(info.size):
-        logger.warning("stage_1.params.resolution is %s, and replaces training.image_size.", list(info.size))
+    _check_image_size(layers, config, info.size)
     resolve_models(config, info)
     freeze(config)
     unused = UNUSED_KEYS + STAGE_2 * (not config.stage_2.target) + TEXT_KEYS * (info.condition != "text")
@@ -109,6 +109,19 @@ def _parent_states(config: Config) -> dict[str, dict[str, Any]]:
         if state.get("dataset_digests"):
             states[section] = {key: state.get(key) for key in ("dataset_info", "dataset_digests", "image_ids")}
     return states
+
+
+def _check_image_size(layers: ConfigLayers, config: Config, size: tuple[int, int]) -> None:
+    """Refuse a stated `training.image_size` that a `resolution` from elsewhere would replace."""
+    stated = dict(flatten(layers.overrides))
+    stated = stated if "training.image_size" in stated else dict(flatten(layers.asked))
+    if "training.image_size" in stated and config.training.image_size != max(size):
+        if "stage_1.params.resolution" not in stated:
+            raise UserError(
+                f"training.image_size is {config.training.image_size}, but stage_1.params.resolution is {list(size)} "
+                "in the file, the run or its stage_1.ckpt. Drop training.image_size, or set that key."
+            )
+        logger.warning("stage_1.params.resolution is %s, and replaces training.image_size.", list(size))
 
 
 def _check_resume(
