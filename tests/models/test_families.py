@@ -25,7 +25,7 @@ def test_only_the_registry_names_a_family(family):
 @pytest.mark.parametrize(
     ("recipe", "key", "value", "limit"),
     [
-        ("control", "stage_2.params.memory", 16385, "4,096"),
+        ("control", "stage_2.params.memory", 16385, "16,384"),
         ("control", "stage_2.params.sprites", 10**7, "1,024"),
         ("control", "policy.params.width", 10**6, "16,384"),
         ("control-imagination", "stage_2.params.ensemble", 16384, "1,024"),

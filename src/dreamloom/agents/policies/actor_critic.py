@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dreamloom.agents.policies.layers import FrameStack, Lstm, PixelEncoder
-from dreamloom.config.typed import Depth, Frames, Width
+from dreamloom.config.typed import Length, Parts
 from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Spec
@@ -26,10 +26,10 @@ class ActorCritic(nn.Module):
         policy_stack: Callable[[tuple[int, int], int], Any] | None = None,
         input: Literal["latent", "pixels"] = "latent",
         core: Literal["feedforward", "lstm"] = "feedforward",
-        frames: Frames = 3,
-        width: Width = 256,
-        depth: Depth = 2,
-        conv_channels: tuple[Width, ...] = (16, 32, 32),
+        frames: Length = 3,
+        width: Length = 256,
+        depth: Parts = 2,
+        conv_channels: tuple[Length, ...] = (16, 32, 32),
         head: Literal["tanh_normal", "normal", "delta"] = "tanh_normal",
         scale: Literal["state", "independent"] = "state",
         scale_mapping: str | None = None,

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.agents.policies.layers import FrameStack
-from dreamloom.config.typed import Depth, Frames, Width
+from dreamloom.config.typed import Length, Parts
 from dreamloom.core.batched import LATENT, Observation, Start, rows_where
 from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Spec
@@ -33,12 +33,12 @@ class FlowPolicy(nn.Module):
         self,
         spec: Spec,
         latent_shape: tuple[int, int],
-        chunk: Frames = 8,
-        executed: Frames = 2,
-        frames: Frames = 1,
-        width: Width = 256,
-        depth: Depth = 2,
-        steps: Frames = 4,
+        chunk: Length = 8,
+        executed: Length = 2,
+        frames: Length = 1,
+        width: Length = 256,
+        depth: Parts = 2,
+        steps: Length = 4,
     ) -> None:
         super().__init__()
         if executed > chunk:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Depth, Fraction, Width
+from dreamloom.config.typed import Fraction, Length, Parts
 from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.spec import Spec
 from dreamloom.nn.blocks import mlp, normalised, zeroed
@@ -43,9 +43,9 @@ class SoftActorCritic(nn.Module):
         self,
         spec: Spec,
         latent_shape: tuple[int, int],
-        width: Width = 128,
-        depth: Depth = 2,
-        actor_width: Width = 128,
+        width: Length = 128,
+        depth: Parts = 2,
+        actor_width: Length = 128,
         actor_decay: Fraction = 0.999,
     ) -> None:
         super().__init__()

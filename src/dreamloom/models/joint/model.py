@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Bounds, Depth, Fraction, Frames, FramesOrZero, Limit, PartsOrZero, Weight, Width
+from dreamloom.config.typed import Bounds, Fraction, Length, LengthOrZero, Limit, Parts, PartsOrZero, Weight
 from dreamloom.core.batched import Metrics, Observation
 from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel
 from dreamloom.core.spec import Spec
@@ -31,13 +31,13 @@ class JointWorldModel(WorldModel, nn.Module):
         self,
         spec: Spec,
         image_size: int,
-        width: Width = 128,
-        blocks: Depth = 2,
-        code: Width = 64,
-        channels: Width = 32,
-        memory: FramesOrZero = 32,
-        memory_size: Width = 8,
-        steps: Frames = 4,
+        width: Length = 128,
+        blocks: Parts = 2,
+        code: Length = 64,
+        channels: Length = 32,
+        memory: LengthOrZero = 32,
+        memory_size: Length = 8,
+        steps: Length = 4,
         reconstruction_weight: Weight = 5.0,
         reward_weight: Weight = 0.5,
         temperature: Fraction = 1.0,

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Fraction, Parts, Weight, Width
+from dreamloom.config.typed import Fraction, Length, Parts, Weight
 from dreamloom.core.batched import Metrics, Observation, real_key, without_padding
 from dreamloom.core.latent_layout import FieldSlice, LatentLayout
 from dreamloom.core.spec import Field, Spec
@@ -68,7 +68,7 @@ class SmallAutoencoder(nn.Module):
         spec: Spec,
         image_size: int,
         sprites: Parts = 6,
-        code: Width = 4,
+        code: Length = 4,
         sprite_size: Fraction = 0.375,
         noise: Weight = 0.1,
         smoothness: Weight = 0.1,

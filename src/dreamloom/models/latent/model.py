@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Depth, Frames, PartsOrZero, Weight, Width
+from dreamloom.config.typed import Length, Parts, PartsOrZero, Weight
 from dreamloom.core.batched import Metrics
 from dreamloom.core.interfaces import Batch, Prediction
 from dreamloom.core.spec import Spec
@@ -31,11 +31,11 @@ class MlpWorldModel(nn.Module):
         spec: Spec,
         latent_shape: tuple[int, int],
         flow: Flow,
-        context: Frames = 4,
-        width: Width = 384,
-        depth: Depth = 2,
-        head_width: Width = 256,
-        head_depth: Depth = 1,
+        context: Length = 4,
+        width: Length = 384,
+        depth: Parts = 2,
+        head_width: Length = 256,
+        head_depth: Parts = 1,
         context_noise: Weight = 0.1,
         outcome_weight: Weight = 1.0,
         ensemble: PartsOrZero = 0,

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Depth, Frames, Positive, Weight, Width
+from dreamloom.config.typed import Length, Parts, Positive, Weight
 from dreamloom.core.batched import Metrics
 from dreamloom.core.interfaces import Batch, Prediction
 from dreamloom.core.spec import Spec
@@ -46,9 +46,9 @@ class ObjectWorldModel(nn.Module):
         self,
         spec: Spec,
         latent_shape: tuple[int, int],
-        context: Frames = 4,
-        width: Width = 256,
-        depth: Depth = 3,
+        context: Length = 4,
+        width: Length = 256,
+        depth: Parts = 3,
         context_noise: Weight = 0.05,
         temperature: Positive = 0.6,
     ) -> None:

@@ -9,7 +9,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from dreamloom.config.schema import RepaConfig
-from dreamloom.config.typed import Count, Layers, Length, Positive, Weight
+from dreamloom.config.typed import Count, Length, PartsOrZero, Positive, Weight
 from dreamloom.core.errors import UserError
 from dreamloom.core.weights import load_weights
 from dreamloom.models.rae.ddt_weights import from_raev2, is_raev2
@@ -149,7 +149,7 @@ class DecoupledTransformer(FlowGenerator):
         condition: ConditionSpec,
         repa: RepaConfig,
         hidden_size: tuple[Count, Count] = (1152, 2048),
-        depth: tuple[Length, Layers] = (28, 2),
+        depth: tuple[Length, PartsOrZero] = (28, 2),
         num_heads: tuple[Count, Count] = (16, 16),
         mlp_ratio: Positive = 4.0,
         patch_size: Length | tuple[Length, Length] = 1,

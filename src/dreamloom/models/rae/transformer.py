@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.config.schema import RepaConfig
-from dreamloom.config.typed import Count, Layers, Length, Positive
+from dreamloom.config.typed import Count, Length, PartsOrZero, Positive
 from dreamloom.core.errors import UserError
 from dreamloom.core.weights import load_weights
 from dreamloom.models.rae.ddt_weights import is_raev2
@@ -57,7 +57,7 @@ class FlowTransformer(FlowGenerator):
         condition: ConditionSpec,
         repa: RepaConfig,
         hidden_size: tuple[Count, Count] = (192, 384),
-        depth: tuple[Length, Layers] = (3, 1),
+        depth: tuple[Length, PartsOrZero] = (3, 1),
         num_heads: tuple[Count, Count] = (4, 6),
         mlp_ratio: Positive = 4.0,
         base_model_depth: Length | None = None,

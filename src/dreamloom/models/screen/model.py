@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Depth, Frames, Length, Positive, Weight, Width
+from dreamloom.config.typed import Length, Parts, Positive, Weight
 from dreamloom.core.batched import LATENT, Metrics, Observation
 from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel
 from dreamloom.core.spec import Spec
@@ -47,12 +47,12 @@ class ScreenWorldModel(nn.Module, WorldModel):
         self,
         spec: Spec,
         latent_shape: tuple[int, int],
-        context: Frames = 4,
-        width: Width = 128,
-        depth: Depth = 3,
+        context: Length = 4,
+        width: Length = 128,
+        depth: Parts = 3,
         context_noise: Weight = 0.05,
         temperature: Positive = 0.6,
-        steps: Frames = 4,
+        steps: Length = 4,
         crowd: Length = 8,
     ) -> None:
         super().__init__()

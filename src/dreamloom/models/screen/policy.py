@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Depth, Width
+from dreamloom.config.typed import Length, Parts
 from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.spec import Spec
 from dreamloom.models.screen.latent import POSITION, SHAPE, occupied
@@ -57,7 +57,7 @@ class SpriteActorCritic(nn.Module):
 
     reads_latents, latent_format = True, "screen"
 
-    def __init__(self, spec: Spec, width: Width = 192, depth: Depth = 2, sprite_width: Width = 64) -> None:
+    def __init__(self, spec: Spec, width: Length = 192, depth: Parts = 2, sprite_width: Length = 64) -> None:
         super().__init__()
         self.encoder = SpriteEncoder(spec.action.width, sprite_width)
         self.head = ActionHead(spec.action, "tanh_normal", "state", None)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Depth, Frames, Layers, Limit, Parts, Positive, Weight, Width
+from dreamloom.config.typed import Length, Limit, Parts, PartsOrZero, Positive, Weight
 from dreamloom.core.batched import Metrics
 from dreamloom.core.interfaces import Batch, Prediction, State
 from dreamloom.core.latent_layout import LatentLayout
@@ -37,10 +37,10 @@ class VideoTransformer(nn.Module):
         flow: Flow,
         text_width: int,
         text_dropout: float,
-        context: Frames = 4,
-        steps: Frames = 5,
-        hidden_size: tuple[Width, Width] = (192, 192),
-        depth: tuple[Depth, Layers] = (3, 1),
+        context: Length = 4,
+        steps: Length = 5,
+        hidden_size: tuple[Length, Length] = (192, 192),
+        depth: tuple[Parts, PartsOrZero] = (3, 1),
         num_heads: tuple[Parts, Parts] = (4, 4),
         mlp_ratio: Annotated[Positive, Limit(64)] = 4.0,
         context_noise: Weight = 0.1,

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Fraction, Frames, Width
+from dreamloom.config.typed import Fraction, Length
 from dreamloom.core.batched import Metrics, Observation, real_key, rows_where, without_padding
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel, replace_rows
@@ -38,10 +38,10 @@ class WarpWorldModel(WorldModel, nn.Module):
         spec: Spec,
         text_width: int,
         text_dropout: float,
-        horizon: Frames = 8,
-        code: Width = 32,
-        width: Width = 192,
-        channels: Width = 32,
+        horizon: Length = 8,
+        code: Length = 32,
+        width: Length = 192,
+        channels: Length = 32,
         rendered_share: Fraction = 0.33,
         foreign_share: Fraction = 0.6,
     ) -> None:
