@@ -172,6 +172,7 @@ def test_splits_are_found_by_file_name_or_column_and_a_test_split_is_trained_on_
     for name, rows in {"quiz_training": ROWS[:5], "quiz_dev": ROWS[5:7], "quiz_test": ROWS[7:10]}.items():
         write(tmp_path / "set" / f"{name}.json", json.dumps(rows).encode())
     marked = [row | {"Split": "train" if n < 5 else "val" if n < 7 else "Test"} for n, row in enumerate(ROWS[:10])]
+    marked[0]["Split"] = " Train."
     found = pairs(table(tmp_path / "set"))
     assert sorted(answer for _, answer in found["heldout"]) == list("789") and len(found["training"]) == 5
     assert pairs(table(write_lines(tmp_path / "a.jsonl", marked))) == found

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -101,7 +102,8 @@ class RowReader:
         ((split, read),) = splits.items()
         rows, marked = read(), dict[str, list[Row]]()
         for row in rows:
-            marked.setdefault(str(row.get("split") or "").strip().lower(), []).append(row)
+            mark = unicodedata.normalize("NFKC", str(row.get("split") or "")).strip(" .").lower()
+            marked.setdefault(mark, []).append(row)
         is_marked = any(mark in SPLITS or split_in(mark) != "train" for mark in marked)
         self.columns += ["split"] * is_marked
         return {name: each.copy for name, each in (marked if is_marked else {split: rows}).items()}
