@@ -115,8 +115,7 @@ def test_a_separate_weaver_with_a_kl_term_resumes_exports_and_may_move(language_
     monkeypatch.chdir(tmp_path)
     settings = {"weaver.params": {"latents": 2, "model_name": write_model("small", "narrow")}, "grpo.kl_weight": 1.0}
     with pytest.raises(UserError, match=r"no parameter of kv_weaver\. weaver\.target=weaver"):
-        train_language(language_model, tmp_path / "whole", settings)
-    settings |= {"weaver.target": "weaver"}
+        train_language(language_model, tmp_path / "whole", settings | {"weaver.target": "kv_weaver"})
     settings |= {"memory.supervised_updates": 1, "reasoner.max_new_tokens": 3, "eval.num_samples": 2}
     run = train_language(language_model, tmp_path / "whole", settings)
     assert run.config.weaver.params["model_name"] == str(tmp_path / "small")

@@ -72,13 +72,18 @@ def train_language(
 
 
 def _resolve(layers: ConfigLayers, folder: RunFolder) -> Config:
-    """Return the checked config. `env.id` or `dataset.data_dir` chooses the task, unless `task.target` does."""
+    """Return the checked config.
+
+    Without a `target`, `env.id` or `dataset.data_dir` chooses the task, and a second model the weaver that runs on one.
+    """
     if not folder.stored:
         asked = merge(layers.origin, layers.asked)
         has_env, has_data = section_of(asked, "env").get("id"), section_of(asked, "dataset").get("data_dir")
         task = {"task": {"target": "gymnasium" if has_env else "table"}} if has_env or has_data else {}
-        is_kv = section_of(asked, "weaver").get("target", "kv_weaver") == "kv_weaver"
-        layers = layers.for_data([] if is_kv else ["other_weavers"], task)
+        weaver = section_of(asked, "weaver")
+        target = weaver.get("target", "weaver" if "model_name" in section_of(weaver, "params") else "kv_weaver")
+        traits = [] if target == "kv_weaver" else ["other_weavers"]
+        layers = layers.for_data(traits, task | {"weaver": {"target": target}})
     config = layers.resolve()
     config.reasoner.model_name = pinned(config.reasoner.model_name)
     config.dataset.data_dir = pinned(config.dataset.data_dir)
