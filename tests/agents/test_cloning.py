@@ -15,7 +15,7 @@ import dreamloom
 from dreamloom import UserError
 from dreamloom.agents.policies.flow import FlowPolicy
 from dreamloom.cli.export import export
-from dreamloom.core.batched import LATENT
+from dreamloom.core.interfaces import LATENT
 from dreamloom.core.spec import Field, Spec
 from dreamloom.report.scores import describe_ranking, ranked
 

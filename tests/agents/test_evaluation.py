@@ -12,8 +12,7 @@ from dreamloom.agents.agent import Agent
 from dreamloom.agents.evaluation import episodes, prediction
 from dreamloom.agents.evaluation.episodes import agent_player, first_returns, random_player
 from dreamloom.config.schema import EvalConfig
-from dreamloom.core.batched import LATENT
-from dreamloom.core.interfaces import Prediction
+from dreamloom.core.interfaces import LATENT, Prediction
 from dreamloom.core.spec import Field, Spec
 from dreamloom.data.replay import ReplayBuffer
 from dreamloom.data.store import EpisodeStore

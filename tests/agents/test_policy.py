@@ -12,7 +12,7 @@ from dreamloom.agents.policies.actor_critic import ActorCritic
 from dreamloom.agents.policies.layers import FrameStack, Lstm
 from dreamloom.agents.rollout import Trajectory, burn_in, rollout, select_action
 from dreamloom.config.schema import Config
-from dreamloom.core.batched import LATENT, Start
+from dreamloom.core.interfaces import LATENT, Start
 from dreamloom.core.spec import Field, Spec
 from dreamloom.nn.blocks import RunningMoments
 from dreamloom.nn.distributions import MultiCategorical

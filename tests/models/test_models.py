@@ -4,8 +4,7 @@ import torch
 from helpers import window_model, window_state
 
 from dreamloom.agents.imagined_env import ImaginedEnv, open_loop
-from dreamloom.core.batched import LATENT
-from dreamloom.core.interfaces import Prediction
+from dreamloom.core.interfaces import LATENT, Prediction
 from dreamloom.core.spec import Field
 from dreamloom.nn.blocks import RunningMoments
 from dreamloom.nn.outcomes import TwoHot

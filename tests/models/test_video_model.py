@@ -11,8 +11,7 @@ from pictures import write_encoder
 
 from dreamloom.agents.conditions import EpisodeConditions, token_rays
 from dreamloom.agents.imagined_env import ImaginedEnv, open_loop
-from dreamloom.core.batched import LATENT, real_key
-from dreamloom.core.interfaces import Prediction
+from dreamloom.core.interfaces import LATENT, Prediction, real_key
 from dreamloom.core.latent_layout import FieldSlice, LatentLayout
 from dreamloom.core.seeds import seeded
 from dreamloom.core.spec import Field, Spec

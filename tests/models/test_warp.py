@@ -16,7 +16,7 @@ from dreamloom import UserError
 from dreamloom.agents.evaluation.prediction import _moving_error
 from dreamloom.cli.export import export
 from dreamloom.cli.record import record
-from dreamloom.core.batched import real_key
+from dreamloom.core.interfaces import real_key
 from dreamloom.models.warp.renderer import Augmentation, optical_flow
 from dreamloom.nn.pixels import scaled, shrunk, warp
 

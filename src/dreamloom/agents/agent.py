@@ -10,9 +10,18 @@ from torch import Tensor, nn
 
 from dreamloom.agents.imagined_env import ImaginedEnv
 from dreamloom.agents.rollout import PolicyActor, burn_in, masked
-from dreamloom.core.batched import LATENT, Observation, Start
 from dreamloom.core.devices import to_device
-from dreamloom.core.interfaces import Actor, EncoderInfo, Imagine, State, WorldModel, replace_rows
+from dreamloom.core.interfaces import (
+    LATENT,
+    Actor,
+    EncoderInfo,
+    Imagine,
+    Observation,
+    Start,
+    State,
+    WorldModel,
+    replace_rows,
+)
 from dreamloom.core.spec import Spec
 from dreamloom.nn.pretrained.hub import TextEncoder
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.rollout import Carry, Trajectory, rollout
 from dreamloom.config.schema import AgentConfig, Config
-from dreamloom.core.batched import EnvStep, Observation, Start, rows_where
 from dreamloom.core.devices import to_device
+from dreamloom.core.interfaces import EnvStep, Observation, Start, rows_where
 from dreamloom.core.seeds import derive_seed
 from dreamloom.data.recorder import Recorder
 from dreamloom.data.store import EpisodeStore

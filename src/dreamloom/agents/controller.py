@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from dreamloom.agents.agent import Agent
-from dreamloom.core.batched import Observation
 from dreamloom.core.errors import UserError
+from dreamloom.core.interfaces import Observation
 from dreamloom.core.seeds import torch_seeded
 from dreamloom.envs import layout
 from dreamloom.envs.conversion import Conversion

@@ -11,9 +11,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
 from dreamloom.agents.imagined_env import ImaginedEnv
-from dreamloom.core.batched import Observation
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import State
+from dreamloom.core.interfaces import Observation, State
 from dreamloom.core.seeds import torch_seeded
 from dreamloom.envs import layout
 from dreamloom.envs.actions import CompositeActionCodec, action_parts

@@ -6,8 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dreamloom.core.batched import LATENT, EnvStep, Observation, Start
-from dreamloom.core.interfaces import Imagine, Prediction, State, WorldModel, replace_rows
+from dreamloom.core.interfaces import (
+    LATENT,
+    EnvStep,
+    Imagine,
+    Observation,
+    Prediction,
+    Start,
+    State,
+    WorldModel,
+    replace_rows,
+)
 from dreamloom.core.spec import Field
 
 

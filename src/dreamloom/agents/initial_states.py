@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from dreamloom.agents.agent import Agent
-from dreamloom.core.batched import Observation
-from dreamloom.core.interfaces import Batch, State
+from dreamloom.core.interfaces import Batch, Observation, State
 from dreamloom.data.navigation import NavigationReplayBuffer
 from dreamloom.data.replay import ReplayBuffer
 

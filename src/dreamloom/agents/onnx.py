@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from dreamloom.agents.agent import MODEL, Agent
 from dreamloom.agents.rollout import masked
 from dreamloom.agents.simulator import Simulator, random_observation
-from dreamloom.core.batched import LATENT
-from dreamloom.core.interfaces import Batch
+from dreamloom.core.interfaces import LATENT, Batch
 from dreamloom.data.store import observation_name
 from dreamloom.envs.actions import BoxActionCodec, CompositeActionCodec, action_parts
 from dreamloom.envs.codecs import Codec

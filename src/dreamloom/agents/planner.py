@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from dreamloom.config.schema import PlannerConfig
-from dreamloom.core.batched import Observation
-from dreamloom.core.interfaces import Imagine, State
+from dreamloom.core.interfaces import Imagine, Observation, State
 from dreamloom.core.spec import Field
 from dreamloom.nn.distributions import MultiCategorical
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from dreamloom.agents.policies.actor_critic import ActorCritic
-from dreamloom.core.batched import BatchedEnv, EnvStep, Observation, Start, rows_where
-from dreamloom.core.interfaces import State
+from dreamloom.core.interfaces import BatchedEnv, EnvStep, Observation, Start, State, rows_where
 from dreamloom.core.spec import Spec
 from dreamloom.nn.distributions import Delta, MultiCategorical
 

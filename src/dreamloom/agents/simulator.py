@@ -16,10 +16,9 @@ from dreamloom.agents.initial_states import InitialStates
 from dreamloom.agents.planner import Planner
 from dreamloom.config.schema import Config, navigates
 from dreamloom.config.typed import check_counts
-from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.devices import device_memory
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import Imagine, State, WorldModel
+from dreamloom.core.interfaces import LATENT, Imagine, Observation, State, WorldModel
 from dreamloom.core.memory import require_memory
 from dreamloom.core.seeds import seeded
 from dreamloom.core.spec import Spec

@@ -14,9 +14,9 @@ from dreamloom.cli.datasets import SETTABLE, check_apart, reader_config
 from dreamloom.config.layers import Overrides
 from dreamloom.config.schema import Config
 from dreamloom.config.updates import update_config
-from dreamloom.core.batched import Metrics, without_padding
 from dreamloom.core.devices import choose_device
 from dreamloom.core.errors import UserError
+from dreamloom.core.interfaces import Metrics, without_padding
 from dreamloom.core.seeds import seeded
 from dreamloom.core.spec import Field, Spec
 from dreamloom.data.replay import ReplayBuffer

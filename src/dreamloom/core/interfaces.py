@@ -1,4 +1,4 @@
-"""The interfaces between an agent's parts: replay batches, autoencoders, world models and actors.
+"""The interfaces between an agent's parts: environments, replay batches, autoencoders, world models and actors.
 
 An action is [B, D] as `Field` describes it. A world model reads its *features*, [B, A]: one-hot codes or the vector.
 """
@@ -13,16 +13,67 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dreamloom.core.batched import LATENT, Metrics, Observation, Start, rows_where
-from dreamloom.core.latent_layout import LatentLayout
-
+Observation = dict[str, Tensor]
+Metrics = dict[str, Tensor]
 State = dict[str, Tensor]
 """Recurrent state. Tensors have the batch first and fixed shapes, so that rows can be reset, repeated and compiled."""
+LATENT = "@latent"
+"""The key under which an observation carries its latent, [B, N, C]."""
+
+
+def real_key(key: str) -> str:
+    """Return the key of a field's mask, which is false for padding and for an absent field. The mask is optional."""
+    return f"@real/{key}"
+
+
+def without_padding(observation: Observation, key: str) -> Tensor:
+    """Return the field with its masked values set to zero, so that no result depends on them."""
+    mask = observation.get(real_key(key))
+    return observation[key] if mask is None else observation[key].where(mask, 0)
+
+
+def rows_where(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """Like `torch.where`, with a condition on the leading dimensions."""
+    return chosen.where(condition.view(*condition.shape, *[1] * (chosen.ndim - condition.ndim)), other)
 
 
 def replace_rows(state: State, rows: Tensor, other: State) -> State:
     """Return `state` with the values of `other` where `rows` [B] is true."""
     return state | {name: rows_where(rows, value, state[name]) for name, value in other.items()}
+
+
+class Start(NamedTuple):
+    """The result of `reset`: T frames for each row. The last is current, and the others burn in the policy."""
+
+    frames: Observation  # [B, T, ...]
+    mask: Tensor  # [B, T], false for frames from before the episode began
+
+
+class EnvStep(NamedTuple):
+    """The result of one action in each row. Every tensor but the observations is [B].
+
+    Rows reset automatically, in either of Gymnasium's modes. With same-step autoreset, `observation` begins the
+    next episode and `final` holds the last observation. With next-step autoreset, the resetting step is not `valid`.
+    """
+
+    observation: Observation
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    first: Tensor  # `observation` begins an episode
+    valid: Tensor  # the action was carried out
+    final: Observation | None = None  # what the action led to, where that differs from `observation` in some row
+    life_lost: Tensor | None = None  # in a game that counts lives
+
+    @property
+    def done(self) -> Tensor:
+        return self.terminated | self.truncated
+
+
+class BatchedEnv(Protocol):
+    def reset(self) -> Start: ...
+
+    def step(self, action: Tensor) -> EnvStep: ...
 
 
 class Batch(NamedTuple):
@@ -72,7 +123,7 @@ class Autoencoder(Protocol):
 class EncoderInfo:
     """The optional parts of an autoencoder."""
 
-    layout: LatentLayout | None = None
+    layout: Any = None  # its `LatentLayout`
     calibrates: bool = False  # `calibrate(sample)` takes statistics, once
     fits: bool = False  # `fit(clips)` fits without gradients, at the start and at each refit
     has_loss: bool = False  # `loss(pairs)` trains parameters

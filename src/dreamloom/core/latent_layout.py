@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dreamloom.core.batched import Observation, real_key
+from dreamloom.core.interfaces import Observation, real_key
 from dreamloom.core.spec import Spec
 
 

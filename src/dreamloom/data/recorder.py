@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dreamloom.core.batched import LATENT, EnvStep, Observation
+from dreamloom.core.interfaces import LATENT, EnvStep, Observation
 from dreamloom.data.cache import LatentCache
 from dreamloom.data.store import LIFE_LOST, End, EpisodeStore, observation_name
 

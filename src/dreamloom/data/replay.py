@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dreamloom.core.batched import Observation, real_key
 from dreamloom.core.devices import to_device
-from dreamloom.core.interfaces import Batch, State
+from dreamloom.core.interfaces import Batch, Observation, State, real_key
 from dreamloom.data.cache import RowCache
 from dreamloom.data.collate import collate
 from dreamloom.data.store import EpisodeStore, observation_name

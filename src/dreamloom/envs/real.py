@@ -9,9 +9,9 @@ import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
-from dreamloom.core.batched import EnvStep, Observation, Start
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import NonFiniteError, UserError
+from dreamloom.core.interfaces import EnvStep, Observation, Start
 from dreamloom.envs.actions import CompositeActionCodec
 from dreamloom.envs.atari import AtariGame
 from dreamloom.envs.masks import MASK, masks_of

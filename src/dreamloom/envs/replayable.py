@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dreamloom.core.batched import EnvStep, Observation, Start
+from dreamloom.core.interfaces import EnvStep, Observation, Start
 from dreamloom.envs.real import RealEnv
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dreamloom.config.schema import UpdateConfig
 from dreamloom.config.updates import global_batch_size, update_config
-from dreamloom.core.batched import Metrics
 from dreamloom.core.devices import to_device
+from dreamloom.core.interfaces import Metrics
 from dreamloom.core.seeds import Draws
 from dreamloom.datasets.images.sets import ImageSample, stack_images
 from dreamloom.images.models import ImageModels

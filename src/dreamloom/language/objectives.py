@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from dreamloom.config.schema import Config
-from dreamloom.core.batched import Metrics
 from dreamloom.core.distributed import Distributed
+from dreamloom.core.interfaces import Metrics
 from dreamloom.core.seeds import derive_seed
 from dreamloom.language.agent import BatchGenerator, GenerationConfig, Reply
 from dreamloom.language.dialogue import DialogueRunner, Episode

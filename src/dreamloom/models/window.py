@@ -7,8 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dreamloom.core.batched import LATENT, Metrics, Observation, Start, rows_where
-from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel
+from dreamloom.core.interfaces import (
+    LATENT,
+    Batch,
+    Metrics,
+    ModelInfo,
+    Observation,
+    Prediction,
+    Start,
+    State,
+    WorldModel,
+    rows_where,
+)
 
 WINDOW = ("latents", "actions", "mask")
 

@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.core.batched import Metrics
-from dreamloom.core.interfaces import Batch
+from dreamloom.core.interfaces import Batch, Metrics
 from dreamloom.nn.blocks import mlp
 from dreamloom.nn.distributions import MultiCategorical
 

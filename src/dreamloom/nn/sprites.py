@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange, reduce
 from torch import Tensor, nn
 
-from dreamloom.core.batched import Metrics
+from dreamloom.core.interfaces import Metrics
 
 CELL = 4  # the side of an attention cell, in pixels
 POSITION_RANGE = 3.0  # the latent value at the edge of the image's longer side

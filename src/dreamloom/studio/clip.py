@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ImageOps
 
-from dreamloom.core.batched import Observation
-from dreamloom.core.interfaces import State
+from dreamloom.core.interfaces import Observation, State
 from dreamloom.report.pictures import CHART_HEIGHT, CHART_WIDTH, draw
 from dreamloom.report.video import write_film
 from dreamloom.studio.messages import image_at

@@ -8,8 +8,8 @@ import torch
 
 from dreamloom.agents.context import RunContext
 from dreamloom.config.resolve import origin_of
-from dreamloom.core.batched import EnvStep
 from dreamloom.core.errors import UserError
+from dreamloom.core.interfaces import EnvStep
 from dreamloom.data.recorder import Recorder
 from dreamloom.data.store import EpisodeStore, is_store
 from dreamloom.studio.real_env import RealStep

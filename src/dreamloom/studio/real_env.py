@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from dreamloom.agents.context import RunContext
-from dreamloom.core.batched import EnvStep, Observation
+from dreamloom.core.interfaces import EnvStep, Observation
 from dreamloom.core.spec import Spec
 from dreamloom.envs.real import RealEnv
 from dreamloom.studio.messages import image_url

@@ -13,9 +13,8 @@ from torch import Tensor
 from dreamloom.agents.agent import PolicyOutput
 from dreamloom.agents.rollout import select_action
 from dreamloom.agents.run import AgentRun
-from dreamloom.core.batched import Observation
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import Prediction, State
+from dreamloom.core.interfaces import Observation, Prediction, State
 from dreamloom.studio.library import Library
 from dreamloom.studio.real_env import RealEnvMirror, RealStep
 

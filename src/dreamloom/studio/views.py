@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from dreamloom.core.batched import Observation
+from dreamloom.core.interfaces import Observation
 from dreamloom.core.spec import Spec
 from dreamloom.nn.distributions import MultiCategorical
 from dreamloom.studio.game import Game

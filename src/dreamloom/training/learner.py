@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from dreamloom.config.schema import TrainingConfig, UpdateConfig
 from dreamloom.config.updates import global_batch_size, micro_batch_size
-from dreamloom.core.batched import Metrics
 from dreamloom.core.distributed import Distributed
 from dreamloom.core.errors import NonFiniteError
+from dreamloom.core.interfaces import Metrics
 from dreamloom.training.optim import Ema, epoch_length, make_optimizer, make_schedule
 from dreamloom.training.sharding import shard, shard_like, unshard
 

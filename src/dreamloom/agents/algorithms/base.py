@@ -11,10 +11,9 @@ from torch import nn
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.algorithms.schedule import Stage, TrainerState
 from dreamloom.config.schema import Config
-from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import Batch
+from dreamloom.core.interfaces import LATENT, Batch, Observation
 from dreamloom.data.replay import ReplayBuffer, spread
 from dreamloom.training.learner import Objective
 from dreamloom.training.optim import frozen_copy

@@ -14,10 +14,9 @@ from dreamloom.agents.imagined_env import penalised
 from dreamloom.agents.policies.flow import FlowPolicy
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import Count, Fraction, Limit, Natural
-from dreamloom.core.batched import Metrics
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import State
+from dreamloom.core.interfaces import Metrics, State
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.training.learner import Objective
 

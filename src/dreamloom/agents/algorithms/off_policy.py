@@ -28,9 +28,8 @@ from dreamloom.agents.policies.soft_actor_critic import SoftActorCritic
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import Length, Limit, Natural, Share, Weight
 from dreamloom.config.updates import update_config
-from dreamloom.core.batched import Metrics
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import State
+from dreamloom.core.interfaces import Metrics, State
 from dreamloom.nn.distributions import MultiCategorical
 
 POOL_UPDATES = 256  # the most updates that one pool serves

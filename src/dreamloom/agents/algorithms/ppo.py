@@ -21,9 +21,8 @@ from dreamloom.agents.algorithms.transitions import (
 )
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import Fraction, Weight
-from dreamloom.core.batched import Metrics
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import State
+from dreamloom.core.interfaces import Metrics, State
 
 CLIP = 0.3  # of the probability ratio
 PASSES = 2  # over each pool

@@ -12,8 +12,7 @@ from dreamloom.agents.algorithms.base import Algorithm
 from dreamloom.agents.algorithms.novelty import novelty
 from dreamloom.agents.rollout import masked, select_action
 from dreamloom.config.typed import Samples
-from dreamloom.core.batched import LATENT, Metrics
-from dreamloom.core.interfaces import State
+from dreamloom.core.interfaces import LATENT, Metrics, State
 from dreamloom.data.replay import ReplayBuffer
 from dreamloom.training.learner import Objective
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.config.schema import EvalConfig
-from dreamloom.core.batched import EnvStep, Observation
+from dreamloom.core.interfaces import EnvStep, Observation
 from dreamloom.data.recorder import Recorder
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.real import RealEnv

@@ -19,8 +19,8 @@ from dreamloom.agents.evaluation.prediction import GoalBenchmark, Measure, Predi
 from dreamloom.agents.imagined_env import open_loop
 from dreamloom.agents.simulator import Simulator
 from dreamloom.config.schema import navigates
-from dreamloom.core.batched import without_padding
 from dreamloom.core.errors import UserError
+from dreamloom.core.interfaces import without_padding
 from dreamloom.core.memory import require_memory
 from dreamloom.core.seeds import derive_seed, seeded
 from dreamloom.data.replay import ReplayBuffer, spread

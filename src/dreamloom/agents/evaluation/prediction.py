@@ -12,7 +12,7 @@ from torch import Tensor
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.imagined_env import open_loop
 from dreamloom.agents.simulator import Simulator
-from dreamloom.core.batched import Observation, real_key, without_padding
+from dreamloom.core.interfaces import Observation, real_key, without_padding
 from dreamloom.data.navigation import NavigationReplayBuffer, displacement, moved
 from dreamloom.data.replay import ReplayBuffer, spread
 from dreamloom.nn.blocks import masked_mean

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from dreamloom.agents.policies.layers import FrameStack, Lstm, PixelEncoder
 from dreamloom.config.typed import Length, Parts
-from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.errors import UserError
+from dreamloom.core.interfaces import LATENT, Observation
 from dreamloom.core.spec import Spec
 from dreamloom.nn.blocks import RunningMoments, mlp, zeroed
 from dreamloom.nn.heads import ActionHead

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from dreamloom.agents.policies.layers import FrameStack
 from dreamloom.config.typed import Length, Parts
-from dreamloom.core.batched import LATENT, Observation, Start, rows_where
 from dreamloom.core.errors import UserError
+from dreamloom.core.interfaces import LATENT, Observation, Start, rows_where
 from dreamloom.core.spec import Spec
 from dreamloom.nn.blocks import RunningMoments, masked_mean, mlp, zeroed
 from dreamloom.nn.distributions import Delta, MultiCategorical

@@ -9,7 +9,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from dreamloom.core.batched import Observation
+from dreamloom.core.interfaces import Observation
 from dreamloom.core.spec import Field, Spec
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Fraction, Length, Parts
-from dreamloom.core.batched import LATENT, Observation
+from dreamloom.core.interfaces import LATENT, Observation
 from dreamloom.core.spec import Spec
 from dreamloom.nn.blocks import mlp, normalised, zeroed
 from dreamloom.nn.heads import ActionHead

@@ -20,7 +20,7 @@ from dreamloom.agents.run import AgentRun
 from dreamloom.api import load
 from dreamloom.cli.benchmarks import worker
 from dreamloom.cli.benchmarks.suite import Entry
-from dreamloom.core.batched import Observation, rows_where
+from dreamloom.core.interfaces import Observation, rows_where
 from dreamloom.core.seeds import derive_seed
 from dreamloom.core.spec import Spec
 from dreamloom.envs.old_gym import import_without_notice

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from dreamloom.core.batched import Observation, without_padding
+from dreamloom.core.interfaces import Observation, without_padding
 from dreamloom.core.spec import Field
 from dreamloom.nn.blocks import mlp, normalised, zeroed
 from dreamloom.nn.sprites import SpriteCodec

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.core.batched import Observation
-from dreamloom.core.interfaces import State
+from dreamloom.core.interfaces import Observation, State
 from dreamloom.core.spec import Field, Spec
 from dreamloom.models.joint.camera import CameraCodec
 from dreamloom.models.joint.fields import CategoriesCodec, GridCodec, VectorsCodec

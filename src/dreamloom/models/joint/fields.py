@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.core.batched import Observation, without_padding
+from dreamloom.core.interfaces import Observation, without_padding
 from dreamloom.core.spec import Field
 from dreamloom.nn.blocks import RunningMoments, mlp, normal_cdf, normalised, zeroed
 from dreamloom.nn.distributions import MultiCategorical

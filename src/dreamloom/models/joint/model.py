@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Bounds, Fraction, Length, LengthOrZero, Limit, Parts, PartsOrZero, Weight
-from dreamloom.core.batched import Metrics, Observation
-from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel
+from dreamloom.core.interfaces import Batch, Metrics, ModelInfo, Observation, Prediction, State, WorldModel
 from dreamloom.core.spec import Spec
 from dreamloom.models.joint.encoder import JointEncoder
 from dreamloom.nn.blocks import RunningMoments, masked_mean, mlp, normalised, snapshot, zeroed

@@ -6,7 +6,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Fraction, Length, Parts, Weight
-from dreamloom.core.batched import Metrics, Observation, real_key, without_padding
+from dreamloom.core.interfaces import Metrics, Observation, real_key, without_padding
 from dreamloom.core.latent_layout import FieldSlice, LatentLayout
 from dreamloom.core.spec import Field, Spec
 from dreamloom.models.fields import DiscreteCodec, VectorCodec, plain_codec

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Length, Parts, PartsOrZero, Weight
-from dreamloom.core.batched import Metrics
-from dreamloom.core.interfaces import Batch, Prediction
+from dreamloom.core.interfaces import Batch, Metrics, Prediction
 from dreamloom.core.spec import Spec
 from dreamloom.nn.blocks import RunningMoments, mlp
 from dreamloom.nn.flow import Flow, Network

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Parts
-from dreamloom.core.batched import Observation, without_padding
 from dreamloom.core.devices import to_device
+from dreamloom.core.interfaces import Observation, without_padding
 from dreamloom.core.spec import Spec
 from dreamloom.models.flat_screens import ADVICE, Arrays, frame_bytes, only_camera, require_flat
 from dreamloom.models.objects import painting

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Length, Parts, Positive, Weight
-from dreamloom.core.batched import Metrics
-from dreamloom.core.interfaces import Batch, Prediction
+from dreamloom.core.interfaces import Batch, Metrics, Prediction
 from dreamloom.core.spec import Spec
 from dreamloom.models.objects.latent import (
     CHANGE_UNITS,

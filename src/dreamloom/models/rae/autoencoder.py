@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Count, Fraction, Length, Weight
-from dreamloom.core.batched import LATENT, Metrics, Observation, real_key, without_padding
 from dreamloom.core.errors import UserError
+from dreamloom.core.interfaces import LATENT, Metrics, Observation, real_key, without_padding
 from dreamloom.core.latent_layout import FieldSlice, LatentLayout
 from dreamloom.core.spec import Spec
 from dreamloom.core.weights import load_weights, read_weights, require_tensors

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.config.schema import GuidanceConfig, GuidanceRange, RepaConfig
-from dreamloom.core.batched import Metrics
 from dreamloom.core.errors import UserError
+from dreamloom.core.interfaces import Metrics
 from dreamloom.nn.flow import Flow, Network
 from dreamloom.nn.transformer import check_heads
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dreamloom.config.schema import Config, GuidanceConfig
-from dreamloom.core.batched import Metrics
+from dreamloom.core.interfaces import Metrics
 from dreamloom.core.seeds import derive_seed
 from dreamloom.models.rae.generator import Condition, FlowGenerator, NoisyBatch
 

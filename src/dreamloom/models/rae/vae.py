@@ -9,9 +9,9 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Length
-from dreamloom.core.batched import Observation
 from dreamloom.core.errors import UserError
 from dreamloom.core.imports import import_extra
+from dreamloom.core.interfaces import Observation
 from dreamloom.core.spec import Spec
 from dreamloom.nn.pretrained.hub import Frozen, fetching, weights_checksums
 from dreamloom.nn.pretrained.vision import as_bytes, as_floats

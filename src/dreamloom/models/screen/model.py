@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Length, Parts, Positive, Weight
-from dreamloom.core.batched import LATENT, Metrics, Observation
-from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel
+from dreamloom.core.interfaces import LATENT, Batch, Metrics, ModelInfo, Observation, Prediction, State, WorldModel
 from dreamloom.core.spec import Spec
 from dreamloom.models.screen.heads import PlayerFinder
 from dreamloom.models.screen.latent import BASE, CHANNELS, POSITION, SOURCE, ScreenLatent, ScreenLayout, occupied

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Length, Parts
-from dreamloom.core.batched import LATENT, Observation
+from dreamloom.core.interfaces import LATENT, Observation
 from dreamloom.core.spec import Spec
 from dreamloom.models.screen.latent import POSITION, SHAPE, occupied
 from dreamloom.models.screen.packing import Packing, used_slots

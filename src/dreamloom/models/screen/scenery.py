@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.core.batched import Metrics
+from dreamloom.core.interfaces import Metrics
 from dreamloom.models.screen.cuts import Cuts
 from dreamloom.models.screen.latent import BASE, CELL, SPOT_REACH, ScreenLayout
 from dreamloom.models.screen.packing import Packing

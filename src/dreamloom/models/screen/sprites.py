@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.core.batched import Metrics
 from dreamloom.core.devices import constant
+from dreamloom.core.interfaces import Metrics
 from dreamloom.models.screen.heads import KEY, NEAR, REACH, CellHead, MoveHead, PrototypeHead, move_class, sample_class
 from dreamloom.models.screen.latent import POSITION, PROTOTYPE, PROTOTYPES, SHAPE, SOURCE, occupied
 from dreamloom.models.screen.packing import Packing, used_slots

@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Length, Limit, Parts, PartsOrZero, Positive, Weight
-from dreamloom.core.batched import Metrics
-from dreamloom.core.interfaces import Batch, Prediction, State
+from dreamloom.core.interfaces import Batch, Metrics, Prediction, State
 from dreamloom.core.latent_layout import LatentLayout
 from dreamloom.core.spec import Spec
 from dreamloom.nn.blocks import masked_mean, mlp, snapshot, zeroed

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.core.batched import Observation, real_key, without_padding
+from dreamloom.core.interfaces import Observation, real_key, without_padding
 from dreamloom.core.spec import Field, Spec
 from dreamloom.nn.blocks import RunningMoments, mlp, normalised, snapshot, zeroed
 from dreamloom.nn.pixels import Conv, depth_to_space, scaled, shrunk

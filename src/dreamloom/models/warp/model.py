@@ -5,9 +5,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Fraction, Length
-from dreamloom.core.batched import Metrics, Observation, real_key, rows_where, without_padding
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel, replace_rows
+from dreamloom.core.interfaces import (
+    Batch,
+    Metrics,
+    ModelInfo,
+    Observation,
+    Prediction,
+    State,
+    WorldModel,
+    real_key,
+    replace_rows,
+    rows_where,
+    without_padding,
+)
 from dreamloom.core.spec import Spec
 from dreamloom.models.warp.autoencoder import RATE, SketchAutoencoder, as_field, as_floats, has_field
 from dreamloom.models.warp.renderer import Augmentation, Renderer
