@@ -1,7 +1,7 @@
 import pytest
 
 from dreamloom import UserError
-from dreamloom.core.imports import import_extra
+from dreamloom.core.errors import import_extra
 
 
 def test_a_missing_extra_is_installed_from_the_clone_or_the_git_url():

@@ -11,7 +11,7 @@ from talking import PIECES, TEMPLATE, Corridor, Echo, random_agent, write_model
 
 from dreamloom import UserError
 from dreamloom.config.resolve import resolve
-from dreamloom.core.distributed import Distributed
+from dreamloom.core.devices import Distributed
 from dreamloom.language import objectives
 from dreamloom.language.agent import BatchGenerator, GenerationConfig, Reply
 from dreamloom.language.dialogue import DialogueRunner

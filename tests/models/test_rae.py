@@ -12,7 +12,7 @@ from pictures import train_images, write_encoder
 
 from dreamloom import UserError
 from dreamloom.config.schema import AugmentConfig, GanConfig
-from dreamloom.core.distributed import Distributed
+from dreamloom.core.devices import Distributed
 from dreamloom.core.spec import Field, Spec
 from dreamloom.models.rae.autoencoder import RepresentationAutoencoder, Tokenizer
 from dreamloom.models.rae.decoder import VitDecoder

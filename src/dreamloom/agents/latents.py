@@ -9,7 +9,7 @@ import safetensors.torch
 from torch import Tensor
 
 from dreamloom.agents.agent import Agent
-from dreamloom.core.distributed import Distributed
+from dreamloom.core.devices import Distributed
 from dreamloom.data.cache import LatentCache, remove_caches
 from dreamloom.data.replay import ENCODE_BATCH, ReplayBuffer
 from dreamloom.data.store import EpisodeStore

@@ -11,16 +11,19 @@ from gymnasium.spaces import Box
 from torch import nn
 
 from dreamloom.agents.agent import Agent
+from dreamloom.config.checks import check_latent_size
 from dreamloom.config.registry import ALGORITHMS, AUTOENCODERS, POLICIES, WORLD_MODELS
+from dreamloom.config.resolve import pin_networks
 from dreamloom.config.schema import Config, navigates
+from dreamloom.config.targets import require_attributes
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import EncoderInfo, ModelInfo, WorldModel
 from dreamloom.core.spec import Field, Spec
 from dreamloom.envs import layout
 from dreamloom.models.window import WindowModel
+from dreamloom.nn.flow import make_flow
 from dreamloom.nn.pretrained.hub import TextEncoder
 from dreamloom.nn.pretrained.vision import VisionEncoder
-from dreamloom.training.building import check_latent_size, make_flow, pin_networks, require_attributes
 
 
 def resolve_models(config: Config) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from dreamloom.config.layers import read_layer, section_of
 from dreamloom.config.mix import leaves
 from dreamloom.config.schema import MODEL_SECTIONS, Config
-from dreamloom.core.distributed import launched_rank
+from dreamloom.core.devices import launched_rank
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import PARTIAL_PREFIX, write_text
 from dreamloom.core.spec import Spec

@@ -22,8 +22,7 @@ from dreamloom.agents.models import build_agent
 from dreamloom.agents.simulator import Simulator
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import check_counts
-from dreamloom.core.devices import choose_device
-from dreamloom.core.distributed import Distributed
+from dreamloom.core.devices import Distributed, choose_device
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Prediction, State
 from dreamloom.core.seeds import seeded

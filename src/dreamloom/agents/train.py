@@ -19,8 +19,7 @@ from dreamloom.config.layers import merge, section_of
 from dreamloom.config.registry import ALGORITHMS, WORLD_MODELS
 from dreamloom.config.resolve import ConfigLayers, only_origin, origin_of
 from dreamloom.config.schema import LANGUAGE_SECTIONS, MODEL_SECTIONS, Config, freeze, navigates
-from dreamloom.core.devices import choose_device
-from dreamloom.core.distributed import launched_rank
+from dreamloom.core.devices import choose_device, launched_rank
 from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import derive_seed, set_seed
 from dreamloom.core.spec import Spec

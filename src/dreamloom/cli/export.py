@@ -18,9 +18,8 @@ from dreamloom.config.layers import flatten, to_yaml
 from dreamloom.config.registry import class_of
 from dreamloom.config.schema import BUILT_SECTIONS, SECTIONS, Config
 from dreamloom.config.sharing import LEFT_OUT, PRETRAINED, left_out, shareable
-from dreamloom.core.errors import UserError
+from dreamloom.core.errors import UserError, import_extra
 from dreamloom.core.files import write_text
-from dreamloom.core.imports import import_extra
 from dreamloom.core.seeds import seeded
 from dreamloom.report.page import render
 from dreamloom.report.summary import Summary, is_public, read_scores, shareable_scores

@@ -8,8 +8,7 @@ from typing import Any, cast
 
 from dreamloom import api
 from dreamloom.agents.run import AgentRun
-from dreamloom.core.errors import UserError
-from dreamloom.core.imports import import_function
+from dreamloom.core.errors import UserError, import_function
 from dreamloom.report.progress import Pace, showing
 from dreamloom.report.scores import ranked
 

@@ -67,3 +67,13 @@ def check_settable(before: Config, after: Config, settable: Sequence[str], refus
     """Refuse changed keys that are not `settable`, with a message that begins with `refusal`."""
     if others := [key for key in changed_keys(before, after) if not matches(key, settable)]:
         raise UserError(f"{refusal} {', '.join(others)}. It takes {', '.join(settable)}.")
+
+
+def check_latent_size(config: Config, shape: tuple[int, ...], grid: tuple[int, int] | None = None) -> None:
+    size = config.misc.latent_size
+    if size and ((size[1] * size[2], size[0]) != shape or grid not in (None, size[1:])):
+        tokens = "×".join(map(str, grid or shape[:1]))
+        raise UserError(
+            f"misc.latent_size is {list(size)}, but stage_1 makes {tokens} token(s) of {shape[1]} channels. "
+            "Remove the key to have it derived."
+        )

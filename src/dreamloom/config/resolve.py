@@ -205,3 +205,20 @@ def only_origin(layer: Layer) -> Layer:
     """Keep only the keys that define a recorded step. A store is untrusted, so it may set no others."""
     sections = {name: values for name, values in layer.items() if name in ORIGIN and isinstance(values, dict)}
     return {name: {key: values[key] for key in ORIGIN[name] if key in values} for name, values in sections.items()}
+
+
+def pinned(name: Any) -> Any:
+    """Make a local path absolute, so that the run works from any folder. A Hub name is returned unchanged."""
+    path = Path(name).expanduser() if isinstance(name, str) and name else None
+    return str(path.absolute()) if path and path.exists() else name
+
+
+def pin_networks(config: Config) -> None:
+    for key in config.stage_1.params.keys() & {"encoder_name", "vae_type"}:
+        config.stage_1.params[key] = pinned(config.stage_1.params[key])
+    config.repa.target_encoder = pinned(config.repa.target_encoder)
+    text, features = config.conditioning.text_encoder, config.features
+    text.model_name, features.encoder_name = pinned(text.model_name), pinned(features.encoder_name)
+    features.inception_weights = pinned(features.inception_weights)
+    if features.lpips_weights:
+        features.lpips_weights = (pinned(features.lpips_weights[0]), pinned(features.lpips_weights[1]))

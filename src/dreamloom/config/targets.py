@@ -1,6 +1,7 @@
 """Building a model, a task or an algorithm from the name or class path that a config gives."""
 
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any, get_type_hints
@@ -9,8 +10,7 @@ from dreamloom.config.layers import as_plain
 from dreamloom.config.resolve import name_recipe_with
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import check_fields
-from dreamloom.core.errors import UserError, suggest
-from dreamloom.core.imports import import_user_module
+from dreamloom.core.errors import UserError, import_user_module, suggest
 
 
 @dataclass(frozen=True)
@@ -82,3 +82,8 @@ class Targets:
             if section.target in self.builtin:
                 params[name] = named[name].default
         return params
+
+
+def require_attributes(module: object, section: str, names: Sequence[str]) -> None:
+    if missing := [name for name in names if not hasattr(module, name)]:
+        raise UserError(f"{section}.target lacks {', '.join(missing)}. docs/config.md lists what it must offer.")

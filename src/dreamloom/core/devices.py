@@ -1,16 +1,20 @@
-"""Choosing a device and its precision."""
+"""Where tensors live: the device and its precision, the ranks of a distributed run, and shards across them."""
 
 import ctypes
 import os
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dreamloom.core.errors import UserError
 from dreamloom.core.memory import Memory, process_memory
+
+T = TypeVar("T")
 
 
 def choose_device(name: str) -> torch.device:
@@ -80,3 +84,80 @@ def keep_freed_memory() -> None:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def launched_processes() -> int:
+    """Return the world size set by `torchrun` or `accelerate launch`. It needs no process group."""
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def launched_rank() -> int:
+    return int(os.environ.get("RANK", 0)) if launched_processes() > 1 else 0
+
+
+@dataclass(frozen=True)
+class Distributed:
+    """Collective operations, which every rank must call in the same order. The default is a single process."""
+
+    rank: int = 0
+    size: int = 1
+    device: str = "cpu"  # the device of the tensors that the backend exchanges
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is rank 0, the only rank that writes files."""
+        return self.rank == 0
+
+    def total(self, values: Tensor) -> Tensor:
+        if self.size == 1:
+            return values
+        summed = values.to(self.device, copy=True)
+        torch.distributed.all_reduce(summed)
+        return summed.to(values.device)
+
+    def mean(self, values: Tensor) -> Tensor:
+        return self.total(values) / self.size
+
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite each tensor with rank 0's."""
+        for tensor in tensors if self.size > 1 else ():
+            received = tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
+            torch.distributed.broadcast(received, 0)
+            tensor.copy_(received)
+
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in rank order."""
+        if self.size == 1:
+            return [value]
+        values = [None] * self.size
+        torch.distributed.all_gather_object(values, value)
+        return cast(list[T], values)
+
+    def wait(self) -> None:
+        self.total(torch.zeros(())).item()
+
+
+def shard(root: nn.Module, device: torch.device, world_size: int) -> None:
+    """Apply FSDP. Each member of a `ModuleList`, such as a transformer block, is gathered only while it runs."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device.type, (world_size,))
+    blocks = [block for each in root.modules() if isinstance(each, nn.ModuleList) for block in each]
+    for module in (*reversed(blocks), root):
+        if type(module).forward is not nn.Module.forward:
+            fully_shard(module, mesh=mesh)
+
+
+def unshard(tensor: Tensor) -> Tensor:
+    """Return the full tensor. For a sharded tensor this is a collective call, which every rank must make."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def shard_like(tensor: Tensor, other: Tensor) -> Tensor:
+    """Return this rank's shard of `tensor` if `other` is sharded and of the same shape, else `tensor` itself."""
+    if not (hasattr(other, "device_mesh") and hasattr(other, "placements")) or tensor.shape != other.shape:
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor.contiguous(), other.device_mesh, other.placements, src_data_rank=None)

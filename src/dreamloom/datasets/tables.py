@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dreamloom.core.imports import import_extra
+from dreamloom.core.errors import import_extra
 from dreamloom.datasets.account import Inventory
 from dreamloom.datasets.files import Unreadable, as_unreadable, numbered_json_lines, read_json, read_text
 from dreamloom.datasets.sheets import MAX_TITLE_LINES, Line, read_csv, read_workbook

@@ -12,8 +12,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import TimeLimit
 
-from dreamloom.core.errors import UserError
-from dreamloom.core.imports import import_extra
+from dreamloom.core.errors import UserError, import_extra
 
 DEFAULT_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")  # what the old `gym.make` adds
 

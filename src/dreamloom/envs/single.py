@@ -13,8 +13,7 @@ import numpy as np
 
 from dreamloom.config.layers import merge
 from dreamloom.config.schema import EnvConfig
-from dreamloom.core.errors import UserError, suggest
-from dreamloom.core.imports import import_extra, import_user_module
+from dreamloom.core.errors import UserError, import_extra, import_user_module, suggest
 from dreamloom.envs import atari, old_gym
 from dreamloom.envs.wrappers import OLD_GYM, ActionRepeat, PixelObservation, ValidatedEnv
 

@@ -13,7 +13,7 @@ import torch
 from numpy.lib import format as npy
 from torch import Tensor
 
-from dreamloom.core.distributed import Distributed
+from dreamloom.core.devices import Distributed
 from dreamloom.core.errors import UserError
 from dreamloom.datasets.images.sets import ImageSample, ImageSet, Pick, stack_images
 from dreamloom.images.models import ImageModels

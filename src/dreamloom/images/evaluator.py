@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from dreamloom.config.schema import EvalDatasetConfig
-from dreamloom.core.devices import device_memory
-from dreamloom.core.distributed import Distributed
+from dreamloom.core.devices import Distributed, device_memory
 from dreamloom.core.errors import UserError
 from dreamloom.core.memory import require_memory
 from dreamloom.datasets.images.navigation import NavigationSource

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dreamloom.config.checks import check_latent_size
 from dreamloom.config.registry import GENERATORS, IMAGE_AUTOENCODERS
 from dreamloom.config.schema import Config
+from dreamloom.config.targets import require_attributes
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import Draws
@@ -19,10 +21,9 @@ from dreamloom.models.rae.autoencoder import RepresentationAutoencoder, Tokenize
 from dreamloom.models.rae.generator import Condition, ConditionSpec, FlowGenerator
 from dreamloom.models.rae.student import Student
 from dreamloom.models.rae.vae import PretrainedVae, VaeView
-from dreamloom.nn.flow import Flow
+from dreamloom.nn.flow import Flow, make_flow
 from dreamloom.nn.pretrained.hub import TextEncoder
 from dreamloom.nn.pretrained.vision import VisionEncoder
-from dreamloom.training.building import check_latent_size, make_flow, require_attributes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,8 +13,7 @@ import torch
 
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import check_counts
-from dreamloom.core.devices import choose_device
-from dreamloom.core.distributed import Distributed
+from dreamloom.core.devices import Distributed, choose_device
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
 from dreamloom.core.memory import require_memory
@@ -27,7 +26,7 @@ from dreamloom.images.models import ImageModels, build_models, has_stage_1_weigh
 from dreamloom.report.charts import loss_charts, read_metrics
 from dreamloom.report.pictures import check_destination, write_pictures
 from dreamloom.report.plots import draw_charts
-from dreamloom.training.building import load_initial_weights
+from dreamloom.training.checkpoints import load_initial_weights
 from dreamloom.training.run import StoredRun
 
 logger = logging.getLogger(__name__)

@@ -16,8 +16,7 @@ import PIL
 import torch
 from torch import Tensor
 
-from dreamloom.core.devices import to_device
-from dreamloom.core.distributed import Distributed
+from dreamloom.core.devices import Distributed, to_device
 from dreamloom.core.errors import UserError
 from dreamloom.data.cache import LatentCache
 from dreamloom.datasets.images.sets import ImageSample, ImageSet, Pick, stack_images

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from dreamloom.config.layers import flatten
-from dreamloom.config.resolve import ConfigLayers
+from dreamloom.config.resolve import ConfigLayers, pin_networks, pinned
 from dreamloom.config.schema import LANGUAGE_SECTIONS, SECTIONS, Config, DatasetConfig, freeze
 from dreamloom.config.updates import micro_batch_size, update_config
-from dreamloom.core.distributed import launched_processes
+from dreamloom.core.devices import launched_processes
 from dreamloom.core.errors import UserError
 from dreamloom.core.memory import require_memory
 from dreamloom.core.seeds import set_seed
@@ -23,7 +23,6 @@ from dreamloom.images.run import ImageRun
 from dreamloom.images.trainer import ImageTrainer, trains_decoder
 from dreamloom.models.rae.losses import Discriminator
 from dreamloom.report.progress import Progress
-from dreamloom.training.building import pin_networks, pinned
 from dreamloom.training.checkpoints import is_checkpoint, newest_state
 from dreamloom.training.run_folder import RunFolder
 

@@ -10,7 +10,7 @@ from statistics import fmean, pstdev
 from typing import Any, TypeVar
 
 from dreamloom.config.schema import Config
-from dreamloom.core.distributed import Distributed
+from dreamloom.core.devices import Distributed
 from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import derive_seed
 from dreamloom.language.agent import BatchGenerator, GenerationConfig

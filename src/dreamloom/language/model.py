@@ -12,8 +12,7 @@ import jinja2
 import torch
 from torch import Tensor, nn
 
-from dreamloom.core.errors import UserError
-from dreamloom.core.imports import import_extra
+from dreamloom.core.errors import UserError, import_extra
 from dreamloom.nn.pretrained.hub import Frozen, fetching, load_model
 
 TEMPLATE_DATE = datetime.date(2024, 7, 26)  # for chat templates that would put today's date into every prompt

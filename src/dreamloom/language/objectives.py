@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dreamloom.config.schema import Config
-from dreamloom.core.distributed import Distributed
+from dreamloom.core.devices import Distributed
 from dreamloom.core.interfaces import Metrics
 from dreamloom.core.seeds import derive_seed
 from dreamloom.language.agent import BatchGenerator, GenerationConfig, Reply

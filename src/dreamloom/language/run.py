@@ -12,7 +12,7 @@ import torch
 
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import check_counts
-from dreamloom.core.distributed import Distributed
+from dreamloom.core.devices import Distributed
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
 from dreamloom.core.seeds import derive_seed, seeded

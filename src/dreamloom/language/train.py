@@ -8,10 +8,10 @@ from typing import Any
 
 from dreamloom.config.layers import merge, section_of
 from dreamloom.config.registry import TASKS, TRIGGERS, WEAVERS
-from dreamloom.config.resolve import ConfigLayers
+from dreamloom.config.resolve import ConfigLayers, pinned
 from dreamloom.config.schema import Config, freeze
 from dreamloom.config.updates import micro_batch_size, update_config
-from dreamloom.core.distributed import launched_processes
+from dreamloom.core.devices import launched_processes
 from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import set_seed
 from dreamloom.envs.single import Factory
@@ -21,7 +21,6 @@ from dreamloom.language.objectives import Grpo, ProblemSampler, Supervised
 from dreamloom.language.run import LanguageRun
 from dreamloom.language.tasks.base import Questions
 from dreamloom.report.progress import Pace, Progress
-from dreamloom.training.building import pinned
 from dreamloom.training.checkpoints import is_checkpoint, newest_state
 from dreamloom.training.learner import Learner, Objective
 from dreamloom.training.loop import Loop

@@ -3,12 +3,16 @@
 import collections
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+from dreamloom.config.schema import Config
+from dreamloom.core.errors import UserError
 
 Time = TypeVar("Time", float, Tensor)
 
@@ -95,3 +99,20 @@ class Flow:
 
     def time_grid(self) -> list[float]:
         return [shift_time(1 - step / self.num_steps, self.shift) for step in range(self.num_steps + 1)]
+
+
+def make_flow(config: Config, latent_dim: int) -> Flow:
+    transport, number = config.transport, r"\d+(?:\.\d+)?"
+    times = re.fullmatch(rf"logit-normal_(-?{number})_({number})", transport.time_dist_type)
+    if not times:
+        raise UserError(f"transport.time_dist_type must be logit-normal_MEAN_STD, but is '{transport.time_dist_type}'.")
+    return Flow(
+        prediction=transport.prediction,
+        shift=shift_for(config.misc.time_dist_shift_dim or latent_dim, config.misc.time_dist_shift_base),
+        t_eps=transport.t_eps,
+        time_mean=float(times[1]),
+        time_std=float(times[2]),
+        pure_noise_share=transport.pure_noise_share,
+        num_steps=config.sampler.num_steps,
+        method=config.sampler.method,
+    )

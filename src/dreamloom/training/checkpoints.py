@@ -1,5 +1,6 @@
 """Checkpoints: nested state in one safetensors file each. docs/formats.md describes them."""
 
+import functools
 import json
 import logging
 import re
@@ -14,10 +15,12 @@ import numpy as np
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
+from dreamloom.config.schema import SECTIONS, Config
 from dreamloom.core.errors import UserError, check_version
 from dreamloom.core.files import PARTIAL_PREFIX, atomic, set_aside_path, write_text
+from dreamloom.core.weights import load_weights, read_weights
 from dreamloom.training.migrations import upgrade_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -173,3 +176,24 @@ def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:
         if tensors[name].numel():
             checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
     return str(checksum)
+
+
+def load_initial_weights(config: Config, modules: Mapping[str, nn.Module], load_encoder: bool = True) -> None:
+    """Load the weights that the config names, through a model's `load_pretrained` and `load_ckpt` if it has them."""
+    for name, module in modules.items():
+        if load_pretrained := getattr(module, "load_pretrained", None):
+            load_pretrained(load_encoder)
+        if ckpt := getattr(getattr(config, SECTIONS[name]), "ckpt", None):
+            load = getattr(module, "load_ckpt", functools.partial(load_weights, module))
+            load(read_ckpt(name, ckpt), f"{SECTIONS[name]}.ckpt ({ckpt})")
+
+
+def read_ckpt(name: str, ckpt: str) -> Mapping[str, Any]:
+    """Return the weights that a model's `ckpt` names: its EMA in a run or a checkpoint, or a file of weights."""
+    path, source = Path(ckpt).expanduser(), f"{SECTIONS[name]}.ckpt ({ckpt})"
+    if not (path.is_dir() or is_checkpoint(path)):
+        return read_weights(path, source)
+    state = newest_state(path) or {}
+    if name not in state:
+        raise UserError(f"{source} is not a run with a trained {name}.")
+    return state[name]["ema"]

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from dreamloom.config.schema import TrainingConfig, UpdateConfig
 from dreamloom.config.updates import global_batch_size, micro_batch_size
-from dreamloom.core.distributed import Distributed
+from dreamloom.core.devices import Distributed, shard, shard_like, unshard
 from dreamloom.core.errors import NonFiniteError
 from dreamloom.core.interfaces import Metrics
 from dreamloom.training.optim import Ema, epoch_length, make_optimizer, make_schedule
-from dreamloom.training.sharding import shard, shard_like, unshard
 
 Loss = Callable[[Any], tuple[Tensor, Metrics]]
 

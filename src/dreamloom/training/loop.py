@@ -15,8 +15,7 @@ from accelerate.state import AcceleratorState
 from torch import nn
 
 from dreamloom.config.schema import TrainingConfig, UpdateConfig
-from dreamloom.core.devices import choose_device, choose_precision, keep_freed_memory
-from dreamloom.core.distributed import Distributed
+from dreamloom.core.devices import Distributed, choose_device, choose_precision, keep_freed_memory
 from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import RandomState, derive_seed, set_seed
 from dreamloom.training.checkpoints import Checkpoints

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dreamloom.config.schema import OptimizerConfig
-from dreamloom.training.sharding import shard_like, unshard
+from dreamloom.core.devices import shard_like, unshard
 
 Coefficients = Sequence[tuple[float, float, float]]  # (a, b, c) of each Newton–Schulz step
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from dreamloom.config.schema import UpdateConfig
+from dreamloom.core.devices import unshard
 from dreamloom.training.muon import GMuon
-from dreamloom.training.sharding import unshard
 
 
 def make_optimizer(

@@ -11,7 +11,7 @@ from torch import nn
 
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import structure
-from dreamloom.core.distributed import Distributed
+from dreamloom.core.devices import Distributed
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
 from dreamloom.core.weights import load_weights

@@ -12,11 +12,9 @@ from torch import nn
 from dreamloom.config.checks import check_resumable
 from dreamloom.config.layers import to_yaml
 from dreamloom.config.schema import Config
-from dreamloom.core.devices import choose_device, tf32
-from dreamloom.core.distributed import Distributed
+from dreamloom.core.devices import Distributed, choose_device, tf32
 from dreamloom.core.files import write_text
-from dreamloom.training.building import load_initial_weights
-from dreamloom.training.checkpoints import Checkpoints
+from dreamloom.training.checkpoints import Checkpoints, load_initial_weights
 from dreamloom.training.folders import SCORES, check_output
 from dreamloom.training.logs import MetricsLog
 from dreamloom.training.loop import Loop, init_distributed

@@ -9,9 +9,8 @@ from typing import Any
 
 from dreamloom.config.schema import Config
 from dreamloom.config.sharing import shareable
-from dreamloom.core.errors import UserError
+from dreamloom.core.errors import UserError, import_extra
 from dreamloom.core.files import write_text
-from dreamloom.core.imports import import_extra
 
 # By default W&B sends the host's name, the command line, paths, the git state, packages, code and system metrics.
 COLLECT_NOTHING = {

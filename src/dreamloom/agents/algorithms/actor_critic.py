@@ -15,13 +15,13 @@ from dreamloom.agents.collector import Collector
 from dreamloom.agents.policies.actor_critic import ActorCritic
 from dreamloom.agents.rollout import Trajectory
 from dreamloom.config.schema import Config
+from dreamloom.config.targets import require_attributes
 from dreamloom.config.typed import Fraction, Weight
 from dreamloom.config.updates import update_config
-from dreamloom.core.distributed import launched_processes
+from dreamloom.core.devices import launched_processes
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Metrics
 from dreamloom.nn.blocks import masked_mean
-from dreamloom.training.building import require_attributes
 from dreamloom.training.learner import Objective
 
 

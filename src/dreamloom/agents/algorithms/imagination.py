@@ -19,7 +19,7 @@ from dreamloom.agents.imagined_env import penalised
 from dreamloom.agents.rollout import Trajectory, burn_in, differentiable_rollout, rollout
 from dreamloom.config.schema import Config
 from dreamloom.config.updates import micro_batch_size, update_config
-from dreamloom.core.distributed import launched_processes
+from dreamloom.core.devices import launched_processes
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Imagine, Metrics, State
 from dreamloom.training.learner import Objective

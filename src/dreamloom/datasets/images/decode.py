@@ -11,7 +11,7 @@ import av
 import numpy as np
 from PIL import Image, ImageOps
 
-from dreamloom.core.imports import import_extra
+from dreamloom.core.errors import import_extra
 from dreamloom.datasets.files import LFS_ADVICE, is_lfs_pointer
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")

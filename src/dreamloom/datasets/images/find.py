@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dreamloom.config.schema import DatasetConfig, DatasetParams
-from dreamloom.core.errors import UserError, suggest
-from dreamloom.core.imports import import_extra
+from dreamloom.core.errors import UserError, import_extra, suggest
 from dreamloom.datasets.account import Inventory
 from dreamloom.datasets.folders import SPLITS, folder_splits, natural_order, split_in, walk
 from dreamloom.datasets.images.captions import skip_reason

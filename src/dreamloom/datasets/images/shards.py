@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from dreamloom.config.schema import DatasetParams
-from dreamloom.core.distributed import launched_processes, launched_rank
+from dreamloom.core.devices import launched_processes, launched_rank
 from dreamloom.datasets.account import Inventory, kind_of
 from dreamloom.datasets.files import is_lfs_pointer
 from dreamloom.datasets.folders import natural_order

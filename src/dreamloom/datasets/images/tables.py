@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from dreamloom.config.schema import DatasetParams
-from dreamloom.core.errors import UserError
-from dreamloom.core.imports import import_extra
+from dreamloom.core.errors import UserError, import_extra
 from dreamloom.datasets.files import is_lfs_pointer
 from dreamloom.datasets.folders import natural_order
 from dreamloom.datasets.images.captions import USUAL_COLUMNS, account_for_columns, as_text, choose_column

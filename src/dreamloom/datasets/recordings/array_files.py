@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from dreamloom.core.imports import import_extra
+from dreamloom.core.errors import import_extra
 from dreamloom.datasets.files import Unreadable, as_unreadable, check_bytes
 from dreamloom.datasets.recordings.roles import role_of
 

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dreamloom.core.errors import UserError
-from dreamloom.core.imports import import_extra
+from dreamloom.core.errors import UserError, import_extra
 from dreamloom.datasets.files import Unreadable, as_unreadable, inside, parse_json, read_json, read_text
 from dreamloom.datasets.folders import SPLITS, natural_order
 from dreamloom.datasets.recordings.recording import ReaderContext, Source

@@ -7,8 +7,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from dreamloom.core.errors import UserError
-from dreamloom.core.imports import import_extra
+from dreamloom.core.errors import UserError, import_extra
 from dreamloom.datasets.files import Unreadable, as_rows, as_unreadable, check_fetched, read_json
 from dreamloom.datasets.recordings.pictures import is_depth_or_labels
 from dreamloom.datasets.recordings.recording import (

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dreamloom.core.imports import import_extra
+from dreamloom.core.errors import import_extra
 from dreamloom.data.navigation import POSE_COLUMNS, displacement
 from dreamloom.datasets.account import Inventory
 from dreamloom.datasets.files import Unreadable, as_rows, as_unreadable, check_fetched, inside, read_bytes, read_text

@@ -15,8 +15,7 @@ import numpy as np
 
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.config.typed import Count
-from dreamloom.core.errors import UserError, suggest
-from dreamloom.core.imports import import_extra, import_function
+from dreamloom.core.errors import UserError, import_extra, import_function, suggest
 from dreamloom.datasets.files import read_text
 from dreamloom.datasets.tables import SUFFIXES
 from dreamloom.language.tasks.base import DynamicTask, Questions, Split, Step

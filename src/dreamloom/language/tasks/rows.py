@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamloom.config.schema import DatasetConfig
-from dreamloom.core.errors import UserError, suggest
-from dreamloom.core.imports import import_extra
+from dreamloom.core.errors import UserError, import_extra, suggest
 from dreamloom.datasets.account import Inventory, kind_of
 from dreamloom.datasets.folders import SPLITS, split_in, walk
 from dreamloom.datasets.tables import MISSING, SUFFIXES, Table, read_table

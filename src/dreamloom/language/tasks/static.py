@@ -10,8 +10,7 @@ from typing import Any, Literal
 
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.config.typed import Count
-from dreamloom.core.errors import UserError, suggest
-from dreamloom.core.imports import import_extra, import_function
+from dreamloom.core.errors import UserError, import_extra, import_function, suggest
 from dreamloom.core.seeds import derive_seed, seeded
 from dreamloom.language.tasks import scorers
 from dreamloom.language.tasks.base import Problem, Split, StaticTask

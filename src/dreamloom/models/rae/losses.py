@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
 from dreamloom.config.schema import AugmentConfig, GanConfig, GanLossConfig
-from dreamloom.core.distributed import Distributed
+from dreamloom.core.devices import Distributed
 from dreamloom.core.interfaces import Metrics
 from dreamloom.models.rae.decoder import VitDecoder
 from dreamloom.nn.pretrained.features import Perceptual

@@ -9,8 +9,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Length
-from dreamloom.core.errors import UserError
-from dreamloom.core.imports import import_extra
+from dreamloom.core.errors import UserError, import_extra
 from dreamloom.core.interfaces import Observation
 from dreamloom.core.spec import Spec
 from dreamloom.nn.pretrained.hub import Frozen, fetching, weights_checksums

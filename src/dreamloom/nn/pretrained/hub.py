@@ -12,8 +12,7 @@ from torch import Tensor
 
 from dreamloom.config.schema import TextEncoderConfig
 from dreamloom.core.devices import to_device
-from dreamloom.core.errors import UserError
-from dreamloom.core.imports import import_extra
+from dreamloom.core.errors import UserError, import_extra
 from dreamloom.core.seeds import seeded
 
 TEXT_KEY = "conditioning.text_encoder.model_name"
