@@ -13,17 +13,14 @@ import torch
 from websockets.sync.client import connect
 
 from dreamloom.studio.access import Access
-from dreamloom.studio.demonstrations import Demonstrations
-from dreamloom.studio.messages import Message
-from dreamloom.studio.player import Player
-from dreamloom.studio.serve import listen, server_for
+from dreamloom.studio.serve import listen, server_for, session_factory
 
 HOSTILE = '<img src=x onerror="window.hacked=1"><b>bold</b>'
 
 
 @contextlib.contextmanager
-def serving(run, token=None, players=8):
-    with listen("127.0.0.1", 0) as listener, server_for(run, Access(token=token), players) as server:
+def serving(run, token=None, players=8, demonstrations=None):
+    with listen("127.0.0.1", 0) as listener, server_for(run, Access(token=token), players, demonstrations) as server:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         while not server.started and thread.is_alive():
@@ -50,14 +47,15 @@ def client(address, query="", **options):
 
 
 def session(run, demonstrations=None):
-    """Return `ask` for a player without a server. Errors are raised."""
-    player = Player(run, Demonstrations(run.ctx, demonstrations))
+    """Return `ask` for a player without a server, with its `game`. Errors are raised."""
+    player = session_factory(run, demonstrations)()
 
     @torch.no_grad()
     def ask(kind, **values):
-        reply = player.answer(Message(json.dumps({"type": kind, **values})))
+        reply = player.answer(json.dumps({"type": kind, **values}))
         return json.loads(json.dumps(reply, allow_nan=False))
 
+    ask.game = player.game
     return ask
 
 

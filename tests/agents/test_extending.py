@@ -62,11 +62,12 @@ def test_they_are_played(run):
         observation = real.step(planner(observation))[0]
     assert abs(observation[0]) < 0.6
     with serving(run) as address, client(address) as page:
-        before = page.ask("restart", episode=0, frame=2)["model"]["values"][0][1][0]
-        assert page.ask("step", action=[-1.0])["model"]["values"][0][1][0] == pytest.approx(before - 0.5, abs=0.3)
-        assert page.ask("step", driver="agent")["step"] == 2
-        view = page.ask("restart", real=True)
-        assert view["model"]["values"][0][1] == pytest.approx(view["real"]["values"][0][1], abs=0.6)
+        before = page.ask("begin", episode=0, frame=2)["point"]["values"][0]
+        after = page.ask("act", driver="you", action=[-1.0])["point"]["values"][0]
+        assert after == pytest.approx(before - 0.5, abs=0.3)
+        assert page.ask("act", driver="agent")["step"] == 2
+        view = page.ask("begin", real=True)
+        assert view["point"]["values"] == pytest.approx(view["point"]["real_values"], abs=0.6)
 
 
 def test_they_are_exported(run, tmp_path):

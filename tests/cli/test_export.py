@@ -85,7 +85,7 @@ def test_an_export_of_pixels_plays_scores_and_runs_in_onnx_without_its_run(tmp_p
     exported = dreamloom.load(tmp_path / "out")
     np.testing.assert_equal((rollout(exported), exported.evaluate()), expected)
     with serving(exported) as address, client(address) as player:
-        assert player.hello["episodes"] == 0 and player.ask("step", driver="agent")["step"] == 1
+        assert player.hello["episodes"] == 0 and player.ask("act", driver="agent")["step"] == 1
     with pytest.raises(UserError, match="holds files already"):
         export(tmp_path / "out", tmp_path / "out")
     files[3].write_bytes(files[3].read_bytes()[:-9])
@@ -101,7 +101,7 @@ def test_the_joint_model_exports_and_plays(tmp_path, name, caplog):
     assert "WARNING" not in caplog.text and "world_model.onnx" in (out / "README.md").read_text()
     np.testing.assert_equal(rollout(dreamloom.load(out)), rollout(run))
     with serving(dreamloom.load(out)) as address, client(address) as player:
-        assert player.ask("step", driver="agent")["step"] == 1
+        assert player.ask("act", driver="agent")["step"] == 1
 
     latents = run.simulator.model.features(run.simulator.sample_initial(5))[:, None]
     inputs = {"latents": latents, "actions": torch.rand(5, 1, run.ctx.spec.action.width)}

@@ -52,7 +52,7 @@ def test_a_plain_video_gets_keys_and_rewards_toward_a_goal(tiny, tmp_path):
     run = train_warp(tmp_path / "run", tmp_path / "out", encoder, {"agent.policy_updates": 1})
     assert run.make_env().action_space.n == 9 and run.policy is not None
     with serving(run) as address, client(address) as player:
-        assert player.ask("step", action=[8])["step"] == 1
+        assert player.ask("advance", action=[8])["step"] == 1
 
 
 def test_bad_input_is_named_and_writes_nothing(tmp_path):

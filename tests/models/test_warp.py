@@ -130,7 +130,7 @@ def test_an_export_plays_and_steps_in_onnx(brief, tmp_path, caplog):
     exported = dreamloom.load(tmp_path / "out")
     np.testing.assert_equal(rollout(exported), rollout(brief))
     with serving(exported) as address, client(address) as player:
-        assert player.ask("step", action=[1, 0])["step"] == 1
+        assert player.ask("advance", action=[1, 0])["step"] == 1
     state, action = brief.simulator.sample_initial(5), torch.rand(5, 2)
     session = onnxruntime.InferenceSession(str(tmp_path / "out/world_model.onnx"))
     inputs = {f"model/{name}": value for name, value in state.items()} | {"action": action}

@@ -27,6 +27,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 from pictures import train_images, write, write_text_encoder
+from PIL import ImageDraw
 from playwright.sync_api import expect
 from serving import HOSTILE, chromium, client, serving, session
 from typer.testing import CliRunner
@@ -45,8 +46,9 @@ from dreamloom.studio.access import Access
 from dreamloom.studio.controls import group_sliders
 from dreamloom.studio.demonstrations import Demonstrations
 from dreamloom.studio.messages import image_at
-from dreamloom.studio.real_env import RealEnvMirror
+from dreamloom.studio.real_env import RewindableEnv
 from dreamloom.studio.serve import serve
+from dreamloom.studio.steps import Snapshot
 
 QUICK_CONTROL = {"agent.world_model_updates": 1, "agent.policy_updates": 1, "eval.episodes": 1}
 ONLINE = ("env.", "agent.round_steps", "agent.warmup_steps", "eval.heldout_steps")
@@ -225,9 +227,10 @@ class TestPage:
         tab.press(*"." * 7)
         assert reaches(9) == last
         assert tab.read("[document.getElementById('branches').children.length, scrollY]") == [1, 0]
-        tab.wait(f"[...document.querySelectorAll('#tracks canvas')].map({PAINTED}).every((count) => count > 300)")
+        tracks = "[...document.querySelectorAll('#tracks > :not([hidden]) canvas')]"
+        tab.wait(f"{tracks}.map({PAINTED}).every((count) => count > 300)")
 
-    def test_an_ending_and_a_full_history_discard_nothing_unasked(self, browser, dot, monkeypatch):
+    def test_an_ending_and_a_full_history_delete_nothing_unasked(self, browser, dot, monkeypatch):
         monkeypatch.setattr(game, "MAX_BRANCHES", 2)
         with serving(dot) as address:
             page, problems = open_page(browser, address)
@@ -247,6 +250,82 @@ class TestPage:
         assert not problems
         page.close()
 
+    def test_a_whole_game_is_kept_and_saved_though_its_states_exceed_the_memory(self, browser, slider, monkeypatch):
+        monkeypatch.setattr(Snapshot, "size", 2**30)
+        monkeypatch.setattr(game, "MIN_SNAPSHOTS", 4)
+        with serving(slider) as address:
+            page, problems = open_page(browser, address)
+            expect(page.locator(".plot .real")).to_have_text(re.compile(r"\d"))
+            page.get_by_role("button", name="2×").click()
+            page.keyboard.press("p")
+            expect(page.locator("#hint")).to_contain_text("The real episode has ended")
+            page.click("#demonstration")
+            expect(page.locator("#notice")).to_contain_text("Saved steps 0 to 15.")
+            page.locator("#scrub").fill("3")
+            page.keyboard.press("ArrowRight")
+            page.click("#new")
+            expect(page.locator("#branches button")).to_have_text(
+                ["Branch 1 · With real · 15 steps", "Branch 2 · With real · 4 steps", "Branch 3 · Model · 0 steps"]
+            )
+            page.keyboard.press("p")
+            page.click("#delete")
+            page.keyboard.press("Space")
+            expect(page.locator("#play")).to_have_text("Play")
+            assert page.locator("#question").is_visible() and not problems
+            page.close()
+
+    def test_a_dragged_slider_takes_over_at_once_and_a_new_game_resets_it(self, browser, robot):
+        with serving(robot) as address:
+            held = []  # While it has an entry, the page's messages wait here, as on a slow line.
+
+            def connect(socket):
+                server = socket.connect_to_server()
+                socket.on_message(lambda text: held.append(lambda: server.send(text)) if held else server.send(text))
+
+            page, problems = open_page(browser, address, lambda page: page.route_web_socket("**/socket*", connect))
+            expect(page.locator("#last")).to_have_text("of 3")
+            slider = page.locator("#controls input").first
+            box = slider.bounding_box()
+            page.get_by_role("button", name="¼").click()
+            held.append(lambda: None)
+            page.keyboard.press("p")
+            page.mouse.move(box["x"] + 1, box["y"] + box["height"] / 2)
+            page.mouse.down()
+            while len(held) < 3:  # the recording's step and the takeover
+                page.wait_for_timeout(10)
+            while held:
+                held.pop(0)()
+            expect(page.locator("#stage")).to_have_attribute("data-action", re.compile("^-1,"))
+            expect(page.locator("#branches button").first).to_have_text("Branch 1 · Recording · 1 step")
+            page.mouse.up()
+            assert slider.input_value() == "-1"
+
+            page.click("#new")
+            expect(page.locator("#step")).to_have_text("step 0")
+            store, shown = robot.simulator.replay.store, float(slider.input_value())
+            assert any(shown == pytest.approx(store.episode(n)["action"][1, 12], abs=1e-5) for n in range(len(store)))
+            press(page, ".", 1)
+            assert float(page.get_attribute("#stage", "data-action").split(",")[0]) == pytest.approx(shown)
+            assert not problems
+            page.close()
+
+    def test_the_agent_plays_the_real_game_from_real_observations(self, browser, slider, monkeypatch, tmp_path):
+        monkeypatch.setattr(slider.config.eval, "deterministic", True)
+        with serving(slider, demonstrations=tmp_path) as address:
+            page, problems = open_page(browser, address)
+            expect(page.locator(".plot .real")).to_have_text(re.compile(r"\d"))
+            page.keyboard.press("g")
+            expect(page.locator("#hint")).to_contain_text("The agent is playing the real game")
+            expect(page.locator("#hint")).to_contain_text("The real episode has ended")
+            expect(page.locator(".lane", has_text="Drift").locator(".model")).to_have_text(re.compile("[1-9]"))
+            page.click("#demonstration")
+            expect(page.locator("#notice")).to_contain_text("15 played by the agent")
+            assert not problems
+            page.close()
+        episode, policy = EpisodeStore(tmp_path).episode(0), slider.make_policy()
+        actions = [policy(each)[0] for each in episode["observation/observation"][:-1]]
+        assert 10 + 2 * episode["action"][1:, 0] == pytest.approx(actions, abs=1e-5)
+
     def test_a_vector_task_has_curves_and_its_sliders_stay_the_players(self, browser, slider):
         with serving(slider) as address:
             page, problems = open_page(browser, address)
@@ -261,7 +340,8 @@ class TestPage:
             page.click("#demonstration")
             expect(page.locator("#notice")).to_contain_text("Saved steps 0 to 4 (3 played by the agent)")
             page.reload()
-            expect(page.locator("#controls output")).to_have_text("11")
+            expect(page.locator("#step")).to_have_text("step 4")
+            expect(page.locator("#controls output")).to_have_text("8")
             assert not problems
             page.close()
 
@@ -271,6 +351,8 @@ class TestPage:
             expect(page.locator("#real img")).to_have_count(3)
             page.click("#browse")
             expect(page.locator("#instruction")).to_have_text(HOSTILE)
+            page.get_by_role("button", name="Held out", exact=True).click()
+            expect(page.locator("#episodes button")).to_contain_text(["(held out)"])
             page.keyboard.press("Escape")
             groups = ["cartesian position", "joint position", "joint velocity", "gripper position"]
             assert page.locator("#groups button").all_inner_texts() == groups
@@ -320,32 +402,35 @@ class TestPage:
             assert not page.evaluate("window.hacked") and not problems
         requests = []
         page.on("request", lambda request: requests.append(request.url))
+        assert CliRunner().invoke(app, ["report", str(run.path), "--with-data"]).exit_code == 0
         page.goto((run.path / "report.html").as_uri())
         assert HOSTILE in page.inner_text("main") and not page.locator("b", has_text="bold").count()
-        assert page.evaluate("[...document.images].map(each => each.naturalWidth > 0)") == [True, True]
+        assert (
+            page.locator("img:not(.chart)").evaluate_all("(all) => all.map((it) => it.naturalWidth > 0)") == [True] * 2
+        )
         assert [url[:5] for url in requests if not url.startswith("data:")] == ["file:"]
 
 
 class TestPlayer:
     def test_the_real_environment_takes_the_same_actions_and_follows_a_rewind(self, address):
         with client(address) as player:
-            while (start := dot_place(player.ask("restart", real=True)["real"]["cameras"][0][1])) not in (6.5, 8.5):
+            while (start := dot_place(player.ask("begin", real=True)["real"]["cameras"][0][1])) not in (6.5, 8.5):
                 pass
-            views = [player.ask("step", action=[2]) for _ in range(2)]
+            views = [player.ask("advance", action=[2]) for _ in range(2)]
             player.ask("seek", step=1)
-            views.append(player.ask("step", action=[1]))
+            views.append(player.ask("act", driver="you", action=[1]))
             assert [dot_place(view["real"]["cameras"][0][1]) - start for view in views] == [2, 4, 0]
-            assert views[1]["real"]["score"] >= 2 and views[2]["branches"] == [[1, 2], [2, 2]]
+            assert views[1]["real"]["score"] >= 2 and views[2]["branches"] == [[1, 2, "real"], [2, 2, "real"]]
 
     def test_the_recording_and_the_agent_can_drive(self, address, dot):
         stored = dot.simulator.replay.store.episode(0)
         with client(address) as player:
             listed = player.ask("episodes", first=0)["episodes"][0]
             assert (listed["steps"], listed["score"]) == (len(stored["reward"]) - 1, stored["reward"].sum())
-            player.ask("restart", episode=0, frame=0)
-            assert player.ask("step", driver="recording")["action"] == stored["action"][1].tolist()
+            player.ask("begin", episode=0, frame=0)
+            assert player.ask("act", driver="recording")["action"] == stored["action"][1].tolist()
             player.ask("seek", step=0)
-            view = player.ask("step", driver="agent")
+            view = player.ask("act", driver="agent")
             assert (
                 view["real"] is None and sum(view["chances"][0]) == pytest.approx(1) and view["action"][0] in (0, 1, 2)
             )
@@ -358,43 +443,69 @@ class TestPlayer:
             one.ask("denoising", steps=5)
             for player, total in ((one, 5), (other, 7), (one, 12)):
                 player.ask("seek", step=0)
-                assert player.ask("step", action=[0.5])["step"] == 1 and len(passes) == total
+                assert player.ask("act", driver="you", action=[0.5])["step"] == 1 and len(passes) == total
 
     def test_a_recording_runs_to_its_end_whatever_the_model_predicts(self, dot, monkeypatch):
-        predicting(monkeypatch, dot, termination=torch.ones(4))
-        ask, steps = session(dot), dot.simulator.replay.store.length(0)
+        predicting(monkeypatch, dot, termination=torch.ones(1))
+        ask, length = session(dot), dot.simulator.replay.store.length(0)
         assert ask("advance", action=[0])["mode"] == "ended"
         ask("begin", episode=0, frame=0)
-        views = [ask("advance") for _ in range(steps + 1)]
-        assert [view["step"] for view in views] == [*range(1, steps + 1), steps]
+        views = [ask("advance") for _ in range(length + 1)]
+        assert [view["step"] for view in views] == [*range(1, length + 1), length]
         assert views[-1]["mode"] == "recording ended" and views[-1]["point"]["termination"] == 1
 
     def test_no_ending_is_sampled_if_no_stored_episode_has_one(self, slider, monkeypatch):
         predicting(monkeypatch, slider, termination=torch.ones(1))
         assert session(slider)("advance", action=[0])["mode"] == "live"
 
-    def test_uncertainty_is_the_models_own_or_else_the_spread_of_samples(self, dot, slider, monkeypatch):
+    def test_uncertainty_is_the_models_own_or_else_the_spread_of_sampled_pixels(self, dot, slider, monkeypatch):
         predicting(monkeypatch, slider, uncertainty=torch.tensor([0.25]))
-        predicting(monkeypatch, dot, latent=torch.tensor([1.0, 1, 1, 5]).view(4, 1, 1))
         assert session(slider)("advance", action=[0])["point"]["uncertainty"] == 0.25
+        frames = torch.zeros(4, 16, 16, 3, dtype=torch.uint8)
+        monkeypatch.setattr(
+            dot.simulator.agent, "render", lambda state: {"observation": frames[: len(state["latents"])]}
+        )
         ask = session(dot)
-        assert ask("advance", action=[0])["point"]["uncertainty"] == 2
+        assert ask("advance", action=[0])["point"]["uncertainty"] == 0
+        frames[3] = 255
+        assert ask("advance", action=[0])["point"]["uncertainty"] == pytest.approx(0.5)
         ask("spread", on=False)
         assert ask("advance", action=[0])["point"]["uncertainty"] is None
 
+    def test_the_bars_show_the_probabilities_at_the_acting_temperature(self, dot, monkeypatch):
+        chances = []
+        for temperature in (1.0, 0.01):
+            monkeypatch.setattr(dot.config.eval, "deterministic", False)
+            monkeypatch.setattr(dot.config.eval, "temperature", temperature)
+            chances.append(torch.tensor(session(dot)("begin", episode=0, frame=0)["chances"][0]))
+        assert chances[1].tolist() == pytest.approx((100 * chances[0].log()).softmax(0).tolist(), abs=1e-4)
+
+    def test_a_long_game_keeps_few_snapshots_and_a_rewind_recomputes_few_steps(self, slider, monkeypatch):
+        monkeypatch.setattr(game, "MAX_SNAPSHOTS", 24)
+        ask, computed = session(slider), []
+        points = [ask("advance", action=[(-1) ** step * 0.5])["point"] for step in range(200)]
+        stepper, compute = ask.game.stepper, ask.game.stepper.compute
+        monkeypatch.setattr(stepper, "compute", lambda *values: computed.append(1) or compute(*values))
+        ask("denoising", steps=7)  # A recomputed step has the setting that it was taken with.
+        for step in (127, 15, 191):
+            computed.clear()
+            assert ask.game.snapshot(step).observation["observation"][0].tolist() == points[step - 1]["values"]
+            assert 0 < len(computed) <= 16
+
+    def test_a_clip_of_a_vector_task_names_its_bars(self, slider, monkeypatch):
+        ask, texts = session(slider), []
+        monkeypatch.setattr(ImageDraw.ImageDraw, "text", lambda self, place, text, *_, **__: texts.append(text))
+        ask("begin", real=True)
+        point = ask("advance", action=[0.5])["point"]
+        assert ask("clip")["steps"] == [0, 1]
+        assert {"observation", f"{point['values'][0]:.3g}", f"{point['real_values'][0]:.3g}"} <= set(texts)
+
     def test_a_prediction_that_is_not_finite_leaves_the_game_playable(self, dot, monkeypatch):
-        predicting(monkeypatch, dot, reward=torch.full((4,), torch.nan))
+        predicting(monkeypatch, dot, reward=torch.full((1,), torch.nan))
         ask = session(dot)
         with pytest.raises(UserError, match="no longer finite"):
             ask("advance", action=[0])
-        assert ask("seek", step=9)["range"] == [0, 0]
-
-    def test_step_and_restart_discard_in_place_of_asking(self, dot, monkeypatch):
-        monkeypatch.setattr(game, "MAX_BYTES", 0)
-        ask = session(dot)
-        assert [ask("step", action=[0]) for _ in range(40)][-1]["range"] == [11, 40]
-        assert ask("advance", action=[0])["full"] == "memory"
-        assert ask("restart")["branches"] == [[1, 0]]
+        assert ask("seek", step=9)["step"] == 0
 
     def test_an_environment_that_does_not_repeat_itself_is_left_after_a_rewind(self, slider, monkeypatch):
         ask = session(slider)
@@ -403,14 +514,14 @@ class TestPlayer:
         monkeypatch.setattr(toys.Slider, "step", lambda self, action: (self.x + 0.125, 0.0, False, False, {}))
         ask("back")
         view = ask("act", driver="you", action=[0.5])
-        assert view["step"] == 2 and view["real"] is None and view["kinds"] == ["real", "model"]
+        assert view["step"] == 2 and view["real"] is None and view["branches"] == [[1, 2, "real"], [2, 2, "model"]]
 
     def test_an_environment_without_cameras_has_names_and_its_own_picture(self):
         config = resolve({"recipe": "control"}, {"env": {"id": "CartPole-v1"}}, False)
         spec = make_real_env(config, 1, 0, CPU).spaces.spec
         assert entry_names(spec, "CartPole-v1")["observation"][2] == "pole angle"
         assert entry_names(spec, "mine:CartPole-v1")["observation"][2] == "observation[2]"
-        mirror = RealEnvMirror(RunContext(Path(), config, spec, CPU))
+        mirror = RewindableEnv(RunContext(Path(), config, spec, CPU))
         first = mirror.begin(0)
         later = mirror.step(mirror.step(first, torch.tensor([[1]])), torch.tensor([[1]]))
         assert image_at(first.picture).size == (600, 400) and later.picture != first.picture
@@ -429,7 +540,9 @@ class TestDemonstrations:
             ask("demonstration")
         for steps in (4, 11):  # The second save continues the first one's episode.
             views += [ask("advance", action=[0.5]) for _ in range(steps)]
-            assert ask("demonstration", folder=str(tmp_path / "elsewhere"))["episodes"] == 1
+            assert ask("demonstration")["episodes"] == 1
+        with pytest.raises(UserError, match="folder"):
+            ask("demonstration", folder=str(tmp_path / "elsewhere"))
         with pytest.raises(UserError, match="already saved"):
             ask("demonstration")
         ask("seek", step=2)
@@ -438,7 +551,7 @@ class TestDemonstrations:
 
         store = EpisodeStore(folder)
         whole, branch = store.episode(0), store.episode(1)
-        assert whole["observation/observation"].tolist() == [view["real"]["values"][0][1] for view in views]
+        assert whole["observation/observation"].tolist() == [view["point"]["real_values"] for view in views]
         assert whole["reward"].sum() == pytest.approx(views[-1]["real"]["score"])
         assert whole["action"][1:, 0].tolist() == [0.5] * 15 and branch["action"][1:, 0].tolist() == [0.5, 0.5, -1]
         assert np.diff(branch["observation/observation"][:, 0]) == pytest.approx([0.25, 0.25, -0.5], abs=1e-5)
@@ -474,7 +587,7 @@ class TestDemonstrations:
 class Timelines(RuleBasedStateMachine):
     """Compares a session with a reference model, in which a branch is a list of the views that its steps first had."""
 
-    MAX_BRANCHES = 4
+    MAX_BRANCHES, MAX_STEPS = 4, 24
     STARTS = st.sampled_from([{"real": True}, {}, {"episode": 0, "frame": 0}, {"episode": 1, "frame": 0}])
 
     def __init__(self, run):
@@ -482,7 +595,7 @@ class Timelines(RuleBasedStateMachine):
         self.ask, self.store = session(run), run.simulator.replay.store
         self.view = self.ask("seek", step=0)
         self.branches, self.branch, self.place, self.last_number = {1: [self.view]}, 1, 0, 1
-        self.driver, self.discards = "you", False
+        self.driver = "you"
 
     @property
     def steps(self):
@@ -495,31 +608,19 @@ class Timelines(RuleBasedStateMachine):
         now = self.steps[self.place]
         return self.recorded(now) and now["step"] < self.store.length(now["start"]["episode"])
 
-    def refused(self, new_branch, used_before):
+    def refused(self, new_branch, memory=0):
         """Check that the last message was refused exactly if it met a limit."""
-        too_many = new_branch and len(self.branches) >= self.MAX_BRANCHES
-        limit = "memory" if used_before >= self.view["memory"][1] else "branches" if too_many else None
-        assert self.view.get("full") == (None if self.discards else limit)
+        assert ("full" in self.view) == (memory >= 1 or (new_branch and len(self.branches) >= self.MAX_BRANCHES))
         return "full" in self.view
 
     def open_branch(self, steps):
         self.branch = self.last_number = self.last_number + 1
         self.branches[self.branch] = steps
 
-    def follow_discards(self):
-        """Accept the loss of the oldest other branches, and of the oldest steps once no other branch is left."""
-        if self.discards:
-            others = [number for number in self.branches if number != self.branch]
-            for number in others[: len(self.branches) - len(self.view["branches"])]:
-                del self.branches[number]
-            if len(self.branches) == 1:
-                del self.steps[: self.view["range"][0] - self.steps[0]["step"]]
-        self.place = len(self.steps) - 1
-
     def take_step(self, kind, **message):
-        now, used = self.steps[self.place], self.view["memory"][0]
+        now, used = self.steps[self.place], self.view["memory"]
         self.view = view = self.ask(kind, **message)
-        if now["ended"] or (self.driver == "recording" and not self.recording_goes_on()):
+        if now["mode"] == "ended" or (self.driver == "recording" and not self.recording_goes_on()):
             return
         forks = self.place < len(self.steps) - 1 or (self.driver != "recording" and self.recording_goes_on())
         if self.refused(forks, used):
@@ -527,7 +628,7 @@ class Timelines(RuleBasedStateMachine):
         if forks:
             self.open_branch(self.steps[: self.place + 1])
         self.steps.append(view)
-        self.follow_discards()
+        self.place = len(self.steps) - 1
         assert view["step"] == now["step"] + 1 and view["alongside"] == now["alongside"]
         assert self.recorded(view) == (self.driver == "recording")
         if self.driver == "you":
@@ -544,15 +645,15 @@ class Timelines(RuleBasedStateMachine):
 
     @rule(start=STARTS)
     def begin(self, start):
-        used, unused = self.view["memory"][0], self.steps[-1]["step"] == 0 and not self.recorded(self.steps[0])
+        unused = self.steps[-1]["step"] == 0 and not self.recorded(self.steps[0])
         self.view = self.ask("begin", **start)
         if unused:
             self.branches[self.branch] = [self.view]
-        elif self.refused(True, used):
+        elif self.refused(True):
             return
         else:
             self.open_branch([self.view])
-        self.follow_discards()
+        self.place = len(self.steps) - 1
         self.driver = "recording" if "episode" in start else "agent" if self.driver == "agent" else "you"
 
     @rule(action=st.integers(0, 2), times=st.integers(1, 8))
@@ -615,28 +716,25 @@ class Timelines(RuleBasedStateMachine):
             self.driver = self.view["driver"]
             assert self.steps[-1]["step"] == 0 or self.driver == self.steps[-1]["driver"]
 
-    @rule(on=st.booleans())
-    def allow_discards(self, on):
-        self.view, self.discards = self.ask("discards", on=on), on
-
     @invariant()
     def shows_what_was_first_seen_at_that_step(self):
         view, expected = self.view, self.steps[self.place]
-        assert all(view[key] == expected[key] for key in ("model", "real", "action", "point", "ended", "chances"))
+        assert all(view[key] == expected[key] for key in ("cameras", "real", "action", "point", "chances"))
         assert (view["branch"], view["driver"]) == (self.branch, self.driver)
-        assert view["branches"] == [[number, steps[-1]["step"]] for number, steps in self.branches.items()]
+        lengths = [[number, len(steps) - 1] for number, steps in self.branches.items()]
+        assert [each[:2] for each in view["branches"]] == lengths
         assert self.ask("history", first=0)["points"] == [each["point"] for each in self.steps]
 
     @invariant()
     def stays_within_its_limits(self):
         kept = len({id(view) for steps in self.branches.values() for view in steps})
-        used, limit = self.view["memory"]
-        assert used / kept == pytest.approx(limit / game.MIN_STEPS, rel=0.05)
-        assert kept <= game.MIN_STEPS + 1 and len(self.branches) <= self.MAX_BRANCHES
+        assert self.view["memory"] == pytest.approx(kept / self.MAX_STEPS, rel=0.1)
+        assert len(self.branches) <= self.MAX_BRANCHES
 
 
 def test_the_timeline_matches_its_reference_model(dot, monkeypatch):
-    for name, value in {"MAX_BYTES": 0, "MIN_STEPS": 12, "MAX_BRANCHES": Timelines.MAX_BRANCHES}.items():
+    limits = {"MAX_BYTES": 1100 * Timelines.MAX_STEPS, "MAX_SNAPSHOTS": 4, "MAX_BRANCHES": Timelines.MAX_BRANCHES}
+    for name, value in limits.items():
         monkeypatch.setattr(game, name, value)
     monkeypatch.setattr(secrets, "randbits", lambda bits: int(torch.randint(2**bits, ())))
 
@@ -679,19 +777,25 @@ class TestGuards:
 
     def test_malformed_messages_get_an_error_and_an_oversized_one_ends_only_its_connection(self, address):
         bad = ["", "{", "[]", '{"type": 5}', "[" * 5000, b"\xff", '{"type": "x\\ud800"}', '{"type": "seek"}']
-        bad += [f'{{"type": "step", "action": {action}}}' for action in ("[3]", "[NaN]", "[0.5]", "[true]", "[]", "{}")]
-        bad += ['{"type": "restart", "episode": -1, "frame": 0}', '{"type": "denoising", "steps": 1e9}']
+        bad += [f'{{"type": "advance", "action": {each}}}' for each in ("[3]", "[NaN]", "[0.5]", "[true]", "[]", "{}")]
+        bad += ['{"type": "begin", "episode": -1, "frame": 0}', '{"type": "denoising", "steps": 1e9}']
         bad += ['{"type": "act", "driver": "recording"}', '{"type": "drive"}', '{"type": "delete", "branch": 1}']
-        bad += ['{"type": "discards", "on": 1}', '{"type": "history"}', '{"type": "demonstration"}']
+        bad += [
+            '{"type": "spread", "on": 1}',
+            '{"type": "back", "self": 1}',
+            '{"type": "close"}',
+            '{"type": "history"}',
+            '{"type": "demonstration"}',
+        ]
         with client(address) as player, client(address) as other:
             for message in bad:
                 player.send(message)
                 reply = json.loads(player.recv(30))
                 assert reply["type"] == "error" and "terminal" not in reply["message"], message
-            assert player.ask("step", action=[2])["step"] == 1
+            assert player.ask("advance", action=[2])["step"] == 1
             with pytest.raises(ConnectionClosed, match="1009"):
-                player.ask("step", padding="x" * 20_000)
-            assert other.ask("step", action=[2])["step"] == 1
+                player.ask("advance", padding="x" * 20_000)
+            assert other.ask("advance", action=[2])["step"] == 1
 
     def test_players_are_bounded_and_a_token_is_needed(self, dot):
         query = "?token=a%20secret%20of%2B16%20letters"
@@ -704,7 +808,7 @@ class TestGuards:
             with pytest.raises(InvalidStatus), client(address):
                 pass
             with client(address, query) as first:
-                first.ask("step", action=[2])
+                first.ask("advance", action=[2])
                 with pytest.raises(ConnectionClosed, match="All 1 places are taken"), client(address, query):
                     pass
                 with client(address, f"{query}&seat={first.hello['seat']}") as again:

@@ -4,39 +4,59 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from PIL import ImageOps
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from dreamloom.core.interfaces import Observation, State
-from dreamloom.report.pictures import CHART_HEIGHT, CHART_WIDTH, draw
-from dreamloom.report.video import write_film
+from dreamloom.core.interfaces import Observation
+from dreamloom.report.pictures import draw
+from dreamloom.report.video import PANEL_HEIGHT, write_film
+from dreamloom.studio.game import Game
 from dreamloom.studio.messages import image_at
-from dreamloom.studio.snapshots import Snapshot, Stepper
+from dreamloom.studio.steps import GameStep
 
-MAX_FRAMES = 450
+MAX_FRAMES, MAX_BARS = 450, 12
+PANEL = (480, PANEL_HEIGHT)
+NAME_WIDTH, BAR_WIDTH = 220, 120  # pixels before the bars, and of the longest bar to either side
 
 
-def encode_clip(stepper: Stepper, snapshots: list[Snapshot], rate: float) -> bytes:
-    """Show the model, after the reference and the environment's own picture if every step has those."""
-    cameras = [key for key in stepper.present_fields(snapshots[0].state) if key in stepper.spec.cameras]
-    all_compared = all(each.reference for each in snapshots)
-    all_rendered = all(each.real and each.real.picture for each in snapshots)
+def encode_clip(game: Game, steps: list[GameStep], curves: list[tuple[str, str]], rate: float) -> bytes:
+    """Show the model, after the environment's own picture and the real observation if every step has those."""
+    stepper = game.stepper
+    fields = stepper.present_fields(game.snapshot(steps[0].number).state)
+    cameras = [key for key in fields if key in stepper.spec.cameras]
+    rendered = all(step.real and step.real.picture for step in steps)
+    compared = all(step.kind != "model" for step in steps)
+    scales = np.abs([values for step in steps for values in (step.point.values, step.point.real_values) if values])
 
-    def picture(observation: Observation, state: State) -> np.ndarray:
-        frames = [observation[key][0].numpy(force=True) for key in cameras]
-        return draw(frames, stepper.model.features(state).flatten().numpy(force=True))
+    def picture(observation: Observation, values: tuple[float, ...]) -> np.ndarray:
+        if cameras:
+            return draw([observation[key][0].numpy(force=True) for key in cameras], np.zeros(0))
+        entries = zip(curves, values, scales.max(0), strict=False)
+        return _bars([(name, value, scale) for (key, name), value, scale in entries if key in fields][:MAX_BARS])
 
-    def panels(snapshot: Snapshot) -> list[tuple[str, np.ndarray]]:
+    def panels(step: GameStep) -> list[tuple[str, np.ndarray]]:
         row = []
-        if all_rendered and snapshot.real and snapshot.real.picture:
-            padded = ImageOps.pad(image_at(snapshot.real.picture), (2 * CHART_WIDTH, 2 * CHART_HEIGHT), color="white")
+        if rendered and step.real and step.real.picture:
+            padded = ImageOps.pad(image_at(step.real.picture), PANEL, color="white")
             row.append(("real environment", np.asarray(padded)))
-        if all_compared and snapshot.reference:
-            observation = stepper.observation(snapshot.reference)
-            state = snapshot.state if cameras else stepper.agent.model_state_at(observation)
-            row.append(("real", picture(observation, state)))
-        return [*row, (f"model, step {snapshot.step}", picture(stepper.render(snapshot.state), snapshot.state))]
+        if compared:
+            row.append(("real", picture(stepper.reference(step) or {}, step.point.real_values or ())))
+        imagined = picture(game.snapshot(step.number).observation, step.point.values)
+        return [*row, (f"model, step {step.number}", imagined)]
 
     with tempfile.TemporaryDirectory(prefix="dreamloom-") as folder:
         path = Path(folder) / "clip.mp4"
-        write_film(path, map(panels, snapshots), rate)
+        write_film(path, map(panels, steps), rate)
         return path.read_bytes()
+
+
+def _bars(entries: list[tuple[str, float, float]]) -> np.ndarray:
+    """Draw a row for each name, value and scale. A value as large as its scale gets the longest bar."""
+    image = Image.new("RGB", PANEL, "white")
+    pen, font, zero = ImageDraw.Draw(image), ImageFont.load_default(14), NAME_WIDTH + BAR_WIDTH + 10
+    pen.line((zero, 0, zero, PANEL_HEIGHT), "gray")
+    for row, (name, value, scale) in enumerate(entries):
+        middle = PANEL_HEIGHT * (row + 0.5) / len(entries)
+        pen.text((8, middle), name[:22], "black", font, anchor="lm")
+        pen.text((NAME_WIDTH, middle), f"{value:.3g}", "black", font, anchor="rm")
+        pen.line((zero, middle, zero + BAR_WIDTH * value / (scale or 1), middle), "#1f6fb2", 12)
+    return np.asarray(image)

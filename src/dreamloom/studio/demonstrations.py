@@ -42,7 +42,7 @@ class Demonstrations:
             raise UserError(f"This run's folder takes no demonstrations. Start 'dreamloom play' with {OPTION} DIR.")
         if len(steps) < 2:
             raise UserError("There is nothing to save yet. Take some steps beside the real environment first.")
-        if not (self.folder / "store.json").exists():  # The user may have moved the earlier saves away.
+        if not is_store(self.folder):  # The user may have moved the earlier saves away.
             self._saved.clear()
             self._recorders.clear()
         if steps[-1] in self._saved:
@@ -56,7 +56,7 @@ class Demonstrations:
                 recorder.begin(steps[0].observation(self.spec))
             recorder.store = store
             for step in steps[first + 1 :]:
-                recorder.add(torch.tensor([step.actions.newest], dtype=self.spec.action.dtype), self._as_batch(step))
+                recorder.add(torch.tensor([step.action], dtype=self.spec.action.dtype), self._as_batch(step))
             recorder.flush()
             store.sync()
         self._saved.update(steps)

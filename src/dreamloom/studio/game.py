@@ -1,129 +1,169 @@
-"""The state of a player's game and every transition of it. The page holds only the clock and the pressed keys."""
+"""A player's history and every change to it. The page holds only the clock and the pressed keys."""
 
 from typing import Literal
 
 from dreamloom.core.errors import UserError
-from dreamloom.studio.snapshots import Driver, Snapshot, Start, Stepper
-from dreamloom.studio.timeline import Limit, Timeline
+from dreamloom.studio.steps import Driver, GameStep, Snapshot, Start, Stepper
 
-MAX_BYTES, MAX_BRANCHES = 2**28, 50
-MIN_STEPS = 30  # The memory limit is raised for a model with larger snapshots than would allow this many.
-
-Mode = Literal["replay", "live", "ended", "recording ended"]
+MAX_BYTES, MAX_BRANCHES = 2**30, 200
+SNAPSHOT_BYTES, MIN_SNAPSHOTS, MAX_SNAPSHOTS = 2**28, 30, 1000
 
 
 class FullError(UserError):
-    """Going on would need a discard that the player has not allowed."""
-
-    def __init__(self, limit: Limit) -> None:
-        super().__init__(f"The history has reached its limit of {limit}. Delete a branch, or allow discarding.")
-        self.limit = limit
+    """The history has reached a limit, which the argument names. Nothing is deleted unless the player asks."""
 
 
 class Game:
-    """A timeline, the driver who chooses the next action, and the player's choice of what to do at the limits."""
+    """Branches of steps, a cursor on one of them, and the driver who chooses the next action.
+
+    Branches of one game share the steps before their fork. All steps are kept, but only some of their snapshots.
+    """
 
     def __init__(self, stepper: Stepper) -> None:
         self.stepper = stepper
         self.driver: Driver = "you"
-        self.discards = False  # whether to discard the oldest history at a limit, in place of raising `FullError`
-        self.reset(Start())
+        self.branches: dict[int, list[GameStep]] = {}
+        self.branch = self.cursor = self._bytes = self._last_branch = 0
+        self._snapshots: dict[GameStep, Snapshot] = {}  # oldest first
+        self.begin(Start())
 
     @property
-    def mode(self) -> Mode:
+    def steps(self) -> list[GameStep]:
+        return self.branches[self.branch]
+
+    @property
+    def now(self) -> GameStep:
+        return self.steps[self.cursor]
+
+    @property
+    def mode(self) -> Literal["replay", "live", "ended", "recording ended"]:
         """What `advance` will do: replay a stored step, take a new one ("live"), or nothing."""
-        now, following = self.timeline.now, self.timeline.following
-        if following and (self.driver != "recording" or following.row is not None):
+        follows = self.driver == "recording"
+        if self.now is not self.steps[-1] and not (follows and self.steps[self.cursor + 1].frame is None):
             return "replay"
-        if now.ended:
+        if self.now.ended:
             return "ended"
-        return "recording ended" if self.driver == "recording" and not self.recording_goes_on else "live"
+        return "recording ended" if follows and not self.now.recording_goes_on else "live"
 
     @property
-    def recording_goes_on(self) -> bool:
-        return self.stepper.library.next_row(self.timeline.now.row) is not None
+    def share_used(self) -> float:
+        return self._bytes / MAX_BYTES
 
-    def reset(self, start: Start) -> None:
-        """Discard all branches, and begin a game."""
-        first = self.stepper.first(start)
-        self.timeline = Timeline(first, max(MAX_BYTES, MIN_STEPS * first.size), MAX_BRANCHES)
-        self.driver = first.driver
+    def snapshot(self, number: int) -> Snapshot:
+        """Return the snapshot of a step of this branch, recomputing it from the nearest earlier one that is kept."""
+        kept = next((n for n in range(number, -1, -1) if self.steps[n] in self._snapshots), -1)
+        snapshot = self._snapshots[self.steps[kept]] if kept >= 0 else None
+        for step in self.steps[kept + 1 : number + 1]:
+            snapshot = self.stepper.compute(step, snapshot)
+            self._keep(step, snapshot)
+        assert snapshot is not None
+        return snapshot
 
     def begin(self, start: Start) -> None:
         """Begin a game on a new branch. It replaces the current one only if that has neither steps nor a recording."""
-        last = self.timeline.snapshots[-1]
-        unused = last.step == 0 and last.row is None
+        unused = bool(self.branches) and len(self.steps) == 1 and self.now.frame is None
         if not unused:
-            self._require_room(new_branch=True)
-        first = self.stepper.first(start)
-        self.timeline.start(first, replace=unused)
-        if self.driver != "agent" or first.driver == "recording":
-            self.driver = first.driver
-        if self.discards:
-            self.timeline.trim()
+            self._check_branches()
+        step, snapshot = self.stepper.first(start)
+        if unused:
+            self.steps[0] = step
+        else:
+            self._open([step])
+        self.cursor = 0
+        self._keep(step, snapshot)
+        self._collect()
+        if self.driver != "agent" or step.driver == "recording":
+            self.driver = step.driver
 
     def advance(self, action: list[float] | None) -> None:
-        """Go one step on. Before the branch's end this replays, and changes nothing."""
+        """Go one step forward. Before the branch's end this replays, and changes nothing."""
         if self.mode == "replay":
-            self.timeline.seek(self.timeline.now.step + 1)
+            self.cursor += 1
         else:
             self.act(action)
 
-    def act(self, action: list[float] | None, discard: bool = False) -> None:
+    def act(self, action: list[float] | None) -> None:
         """Take a new step, with `action` if the player drives. Before the branch's end this forks.
 
-        Leaving a recording forks too, so that it can be followed again. With `discard`, it is dropped, and so is
-        the oldest history at a limit.
+        Leaving a recording forks too, so that it can be followed again.
         """
-        timeline, now = self.timeline, self.timeline.now
-        if now.ended or (self.driver == "recording" and not self.recording_goes_on):
+        now, follows = self.now, self.driver == "recording"
+        if now.ended or (follows and not now.recording_goes_on):
             return
-        leaves_recording = self.driver != "recording" and self.recording_goes_on
-        fork = timeline.following is not None or (leaves_recording and not discard)
-        if not discard:
-            self._require_room(fork)
-        timeline.add(self.stepper.next(now, self.driver, action), fork)
-        if discard or self.discards:
-            timeline.trim()
+        if self.share_used >= 1:
+            raise FullError(f"{MAX_BYTES // 2**20:,} MB")
+        if forks := now is not self.steps[-1] or (now.recording_goes_on and not follows):
+            self._check_branches()
+        step, snapshot = self.stepper.next(now, self.snapshot(self.cursor), self.driver, action)
+        if forks:
+            self._open(self.steps[: self.cursor + 1])
+        self.steps.append(step)
+        self.cursor += 1
+        self._bytes += step.size
+        self._keep(step, snapshot)
 
     def drive(self, driver: Driver) -> None:
         """Change the driver. Choosing a recording that was left moves the cursor back to where it was left."""
-        if driver == "agent" and self.timeline.now.policy is None:
+        if driver == "agent" and self.stepper.agent.policy is None:
             raise UserError("This run has no agent.")
         if driver == "recording":
-            self._return_to_recording()
+            left = next((each for each in self.steps[self.cursor :: -1] if each.frame is not None), None)
+            if left is None:
+                raise UserError("This branch has no recording. Start one from a stored episode.")
+            if self.steps[-1].frame is None:
+                following = (n for n, steps in self.branches.items() if steps[-1].frame is not None and left in steps)
+                self.branch = max(following, default=self.branch)
+            self.cursor = left.number
         self.driver = driver
 
-    def seek(self, step: int) -> None:
-        self.timeline.seek(step)
-        if self.driver == "recording" and self.timeline.now.row is None:
+    def seek(self, number: int) -> None:
+        """Move the cursor to the branch's nearest step."""
+        self.cursor = min(max(number, 0), len(self.steps) - 1)
+        if self.driver == "recording" and self.now.frame is None:
             self.driver = "you"
 
     def switch(self, branch: int) -> None:
-        self.timeline.switch(branch)
-        self.driver = self.timeline.now.driver
+        """Move the cursor to the end of a branch."""
+        self._check_exists(branch)
+        self.branch, self.cursor = branch, len(self.branches[branch]) - 1
+        self.driver = self.now.driver
 
     def delete(self, branch: int) -> None:
-        current = branch == self.timeline.branch
-        self.timeline.delete(branch)
-        if current:
-            self.driver = self.timeline.now.driver
+        """Delete a branch. If the cursor was on it, it moves to the newest one."""
+        self._check_exists(branch)
+        if len(self.branches) == 1:
+            raise UserError("The only branch cannot be deleted. Start a new game first.")
+        del self.branches[branch]
+        if branch == self.branch:
+            self.switch(max(self.branches))
+        self._collect()
 
-    def _require_room(self, new_branch: bool) -> None:
-        if not self.discards and (limit := self.timeline.limit_reached(new_branch)):
-            raise FullError(limit)
+    def _open(self, steps: list[GameStep]) -> None:
+        self.branch = self._last_branch = self._last_branch + 1
+        self.branches[self.branch] = steps
 
-    def _return_to_recording(self) -> None:
-        timeline = self.timeline
-        recorded = [each for each in timeline.snapshots[: timeline.place + 1] if each.row is not None]
-        if not recorded:
-            raise UserError("This branch has no recording. Start one from a stored episode.")
-        if timeline.snapshots[-1].row is None:
-            for number, snapshots in timeline.branches.items():
-                if _follows_recording(snapshots, recorded[-1]):
-                    timeline.switch(number)
-        timeline.seek(recorded[-1].step)
+    def _check_exists(self, branch: int) -> None:
+        if branch not in self.branches:
+            raise UserError(f"There is no branch {branch}.")
 
+    def _check_branches(self) -> None:
+        if len(self.branches) >= MAX_BRANCHES:
+            raise FullError(f"{MAX_BRANCHES} branches")
 
-def _follows_recording(snapshots: list[Snapshot], through: Snapshot) -> bool:
-    return snapshots[-1].row is not None and through in snapshots
+    def _keep(self, step: GameStep, snapshot: Snapshot) -> None:
+        """Cache a snapshot, and evict another if the cache is full.
+
+        The newest quarter stays, which makes short rewinds free. Of the others, the one goes whose step's number has
+        the fewest factors of 2, so that those left are evenly spaced and no recomputation is long.
+        """
+        self._snapshots[step] = snapshot
+        capacity = min(max(SNAPSHOT_BYTES // snapshot.size, MIN_SNAPSHOTS), MAX_SNAPSHOTS)
+        if len(self._snapshots) > capacity:
+            older = list(self._snapshots)[: -capacity // 4]
+            del self._snapshots[min(older, key=lambda each: each.number & -each.number)]
+
+    def _collect(self) -> None:
+        """Count the bytes of the steps that are on any branch, and drop the snapshots of the others."""
+        steps = set().union(*self.branches.values())
+        self._bytes = sum(step.size for step in steps)
+        self._snapshots = {step: snapshot for step, snapshot in self._snapshots.items() if step in steps}

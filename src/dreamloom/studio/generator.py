@@ -1,22 +1,28 @@
 """A session with an image generator."""
 
 import copy
-import dataclasses
+from dataclasses import replace
+from typing import Annotated
 
-from dreamloom.core.errors import UserError
+from pydantic import Field
+
 from dreamloom.datasets.images.sets import ImageSample
 from dreamloom.images.run import ImageRun
-from dreamloom.studio.messages import Message, Reply, image_url
+from dreamloom.studio.messages import Reply, Session, check_range, image_url
 
-MAX_IMAGES, MAX_DENOISING, MAX_GUIDANCE = 16, 100, 10
+MAX_DENOISING = 100
+
+Scale = Annotated[float, Field(ge=0, le=10)]
+Count = Annotated[int, Field(ge=1, le=16)]
+Seed = Annotated[int, Field(ge=0, le=2**31)]
 
 
-class GeneratorSession:
+class GeneratorSession(Session):
     """Samples with classifier-free guidance if training dropped conditions, and else with internal guidance."""
 
     def __init__(self, run: ImageRun) -> None:
         # A student has its steps and guidance built in, and the page has sliders for both.
-        self.models, self.config = dataclasses.replace(run.sampling_models(), student=None), run.config
+        self.models, self.config = replace(run.sampling_models(), student=None), run.config
         conditional = self.models.info.condition != "none" and self.config.conditioning.cfg_dropout_prob
         internal = self.config.stage_2.params.get("base_model_depth") or self.config.guidance.ig.scale != 1
         self.guidance = "cfg" if conditional else "ig" if internal else None
@@ -29,20 +35,13 @@ class GeneratorSession:
         defaults = {"examples": dataset.classes or dataset.examples, "denoising": self.config.sampler.num_steps}
         return [hello | defaults | {"guidance": scale, "asked": self.asked}]
 
-    def answer(self, message: Message) -> Reply:
-        if message.type != "generate":
-            raise UserError(f"There is no message of the type {message.type!r:.40}.")
-        prompt, guidance = " ".join((message.text("prompt") or "").split()) or None, copy.deepcopy(self.config.guidance)
+    def on_generate(self, prompt: str, guidance: Scale, denoising: int, count: Count, seed: Seed) -> Reply:
+        check_range("denoising", denoising, 1, max(MAX_DENOISING, self.config.sampler.num_steps))
+        prompt, config = " ".join(prompt.split()), copy.deepcopy(self.config)
         if self.guidance:
-            getattr(guidance, self.guidance).scale = message.number("guidance", 0, MAX_GUIDANCE)
-        count, seed = message.integer("count", 1, MAX_IMAGES), message.integer("seed", 0, 2**31)
-        steps = message.integer("denoising", 1, max(MAX_DENOISING, self.config.sampler.num_steps))
-        self.models.flow.num_steps = steps
-        models = dataclasses.replace(self.models, config=dataclasses.replace(self.config, guidance=guidance))
-        pictures = models.generate([ImageSample(None, prompt, prompt)] * count, range(count), seed).numpy(force=True)
-        scale = getattr(guidance, self.guidance).scale if self.guidance else None
-        self.asked = {"prompt": prompt or "", "seed": seed, "guidance": scale, "denoising": steps}
-        return {"type": "pictures", "prompt": prompt or "", "pictures": list(map(image_url, pictures))}
-
-    def close(self) -> None:
-        """There is nothing to release."""
+            getattr(config.guidance, self.guidance).scale = guidance
+        self.models.flow.num_steps = denoising
+        samples = [ImageSample(None, prompt or None, prompt or None)] * count
+        pictures = replace(self.models, config=config).generate(samples, range(count), seed)
+        self.asked = {"prompt": prompt, "seed": seed, "guidance": guidance, "denoising": denoising}
+        return {"type": "pictures", "prompt": prompt, "pictures": list(map(image_url, pictures.numpy(force=True)))}

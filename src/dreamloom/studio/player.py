@@ -1,177 +1,190 @@
-"""A session in a world model: turns the page's messages into calls on a `Game`."""
+"""A session in a world model: applies the page's messages to a `Game`, and describes the game to the page."""
 
 import base64
-from typing import cast, get_args
 
-import numpy as np
+from pydantic import NonNegativeInt
 
-from dreamloom.agents.run import AgentRun
+from dreamloom.agents.simulator import Simulator
 from dreamloom.core.errors import UserError
+from dreamloom.core.interfaces import Observation
 from dreamloom.envs.layout import entry_names
 from dreamloom.envs.single import FROM_PYTHON
-from dreamloom.studio import views
+from dreamloom.nn.distributions import MultiCategorical
 from dreamloom.studio.clip import MAX_FRAMES, encode_clip
 from dreamloom.studio.controls import describe_controls, natural_rate
 from dreamloom.studio.demonstrations import Demonstrations
 from dreamloom.studio.game import FullError, Game
-from dreamloom.studio.library import PAGE_SIZE
-from dreamloom.studio.messages import Message, Reply
-from dreamloom.studio.snapshots import MAX_CURVES, Driver, Start, Stepper
+from dreamloom.studio.messages import Reply, Session, check_range, image_url
+from dreamloom.studio.recordings import Recording
+from dreamloom.studio.steps import MAX_CURVES, Driver, Start, Stepper
 
-MAX_DENOISING, MAX_INTEGER = 64, 2**31
-DRIVERS = get_args(Driver)
+MAX_DENOISING = 64
+EPISODES_PAGE = 20
+HISTORY_PAGE = 400  # steps in one reply, so that a long history does not block other players
+
+Action = list[int | float] | None
 
 
-class Player:
-    def __init__(self, run: AgentRun, demonstrations: Demonstrations) -> None:
-        self.run, self.spec, self.demonstrations = run, run.ctx.spec, demonstrations
-        self.stepper = Stepper(run)
-        self.library = self.stepper.library
+class Player(Session):
+    """A handler that returns nothing is answered with the view of the game."""
+
+    def __init__(self, simulator: Simulator, recordings: list[Recording], demonstrations: Demonstrations) -> None:
+        self.simulator, self.recordings, self.demonstrations = simulator, recordings, demonstrations
+        self.config, self.spec = simulator.ctx.config, simulator.ctx.spec
+        self.stepper = Stepper(simulator, recordings)
         self.game = Game(self.stepper)
-        self.rate = natural_rate(run.config, run.simulator.initial_states.fps)
-        self.chosen: list[float] | None = None  # the player's last action, for the controls of a reloaded page
+        self.rate = natural_rate(self.config, simulator.initial_states.fps)
+        names = entry_names(self.spec, self.config.env.id)
+        self.curves = [(key, name) for key in names for name in names[key]]
 
     def greet(self) -> list[Reply]:
-        run, info = self.run, self.stepper.model.info
-        env_id = run.config.env.id
-        curves = [(key, name) for key, names in entry_names(self.spec, env_id).items() for name in names]
-        rewarded = run.simulator.initial_states.scene.get("rewarded")
+        simulator, env_id = self.simulator, self.config.env.id
+        has_agent, info = simulator.agent.policy is not None, simulator.model.info
         hello = {
             "type": "hello",
             "kind": "world",
-            "controls": describe_controls(run.config, self.spec, run.ctx.spaces.action),
-            "chosen": self.chosen,
-            "curves": curves[:MAX_CURVES],
-            "entries": len(curves),
+            "controls": describe_controls(self.config, self.spec, simulator.ctx.spaces.action),
+            "curves": self.curves[:MAX_CURVES],
+            "entries": len(self.curves),
+            "pixels": bool(self.spec.cameras),
             "rate": self.rate,
-            "agent": run.policy is not None,
-            "rewarded": run.policy is not None or rewarded is None or bool(rewarded.any()),
-            "clipped": run.config.agent.clip_rewards,
-            "real": bool(env_id) and (env_id != FROM_PYTHON or run.ctx.factory is not None),
+            "agent": has_agent,
+            "rewarded": has_agent or simulator.rewarded,
+            "clipped": self.config.agent.clip_rewards,
+            "real": bool(env_id) and (env_id != FROM_PYTHON or simulator.ctx.factory is not None),
             "saves": self.demonstrations.folder is not None,
-            "episodes": len(self.library),
+            "episodes": len(self.recordings),
+            "heldout": sum(each.heldout for each in self.recordings),
             "denoising": self.stepper.denoising if info.flow else None,
             "spread": None if info.has_uncertainty else self.stepper.measures_spread,
         }
-        return [hello, views.view(self.game)]
+        return [hello, self._view()]
 
-    def answer(self, message: Message) -> Reply:
-        match message.type:
-            case "history":
-                return views.history(self.game, message.integer("first", 0, MAX_INTEGER))
-            case "episodes":
-                listed = self.library.page(self._episode(message, "first"))
-                return {"type": "episodes", "episodes": listed, "page": PAGE_SIZE}
-            case "preview":
-                return self._preview(*self._stored_frame(message))
-            case "clip":
-                return self._clip()
-            case "demonstration":
-                return self._save_demonstration()
+    def answer(self, text: str) -> Reply:
         try:
-            self._change(message)
+            return super().answer(text) or self._view()
         except FullError as error:
-            return views.view(self.game) | {"full": error.limit, "refused": message.values}
-        return views.view(self.game)
+            return self._view() | {"full": str(error), "refused": text}
 
     def close(self) -> None:
-        self.stepper.close()
+        self.stepper.env.close()
 
-    def _change(self, message: Message) -> None:
-        """Apply a message that is answered with the view.
+    def on_begin(self, real: bool = False, episode: int | None = None, frame: int = 0) -> None:
+        start = Start("real" if real else "model")
+        self.game.begin(start if episode is None else Start("recording", self._recording(episode, frame), frame))
 
-        The page sends `advance`, `act` and `begin`, which stop at a limit. `step` and `restart` are for programs,
-        which cannot be asked: they discard what they must.
-        """
-        game = self.game
-        match message.type:
-            case "advance":
-                game.advance(self._action(message))
-            case "act":
-                game.drive(self._driver(message))
-                game.act(self._action(message))
-            case "step":
-                self._step(message)
-            case "begin":
-                game.begin(self._start(message))
-            case "restart":
-                game.reset(self._start(message))
-            case "drive":
-                game.drive(self._driver(message))
-            case "seek":
-                game.seek(message.integer("step", -MAX_INTEGER, MAX_INTEGER))
-            case "back":
-                game.seek(game.timeline.now.step - 1)
-            case "branch":
-                game.switch(message.integer("branch", 1, MAX_INTEGER))
-            case "delete":
-                game.delete(message.integer("branch", 1, MAX_INTEGER))
-            case "discards":
-                game.discards = message.flag("on")
-            case "spread":
-                self.stepper.measures_spread = message.flag("on") and not self.stepper.model.info.has_uncertainty
-            case "denoising":
-                most = max(MAX_DENOISING, self.run.config.sampler.num_steps)
-                self.stepper.denoising = message.integer("steps", 1, most)
-            case _:
-                raise UserError(f"There is no message of the type {message.type!r:.40}.")
+    def on_advance(self, action: Action = None) -> None:
+        self.game.advance(self._checked(action))
 
-    def _step(self, message: Message) -> None:
-        """Act with the message's own driver, which is the player by default."""
-        game, driver = self.game, message.text("driver")
-        if game.timeline.now.ended or (driver == "recording" and not game.recording_goes_on):
-            return
-        if driver == "recording":
-            game.driver = "recording"
-        else:
-            game.drive("agent" if driver == "agent" else "you")
-        game.act(self._action(message), discard=True)
+    def on_act(self, driver: Driver, action: Action = None) -> None:
+        self.game.drive(driver)
+        self.game.act(self._checked(action))
 
-    def _driver(self, message: Message) -> Driver:
-        if (driver := message.text("driver")) not in DRIVERS:
-            raise UserError(f"'driver' must be one of: {', '.join(DRIVERS)}.")
-        return cast(Driver, driver)
+    def on_drive(self, driver: Driver) -> None:
+        self.game.drive(driver)
 
-    def _action(self, message: Message) -> list[float] | None:
-        if self.game.driver != "you":
-            return None
-        field = self.spec.action
-        ranges = [(0.0, count - 1.0) for count in field.classes] or [(-1.0, 1.0)] * field.width
-        self.chosen = message.numbers("action", ranges, integer=bool(field.classes))
-        return self.chosen
+    def on_seek(self, step: int) -> None:
+        self.game.seek(step)
 
-    def _start(self, message: Message) -> Start:
-        if message.has("episode"):
-            return Start(False, *self._stored_frame(message))
-        return Start(real=bool(message.values.get("real")))
+    def on_back(self) -> None:
+        self.game.seek(self.game.cursor - 1)
 
-    def _episode(self, message: Message, name: str) -> int:
-        return message.integer(name, 0, len(self.library.replay.store) - 1)
+    def on_branch(self, branch: int) -> None:
+        self.game.switch(branch)
 
-    def _stored_frame(self, message: Message) -> tuple[int, int]:
-        episode = self._episode(message, "episode")
-        return episode, message.integer("frame", 0, self.library.replay.store.length(episode))
+    def on_delete(self, branch: int) -> None:
+        self.game.delete(branch)
 
-    def _preview(self, episode: int, frame: int) -> Reply:
-        replay = self.library.replay
-        observation = replay.observations(np.array([self.library.row(episode, frame)]))
-        return {"type": "preview"} | views.fields(self.spec, observation, 0, list(replay.store.field_shapes(episode)))
+    def on_spread(self, on: bool) -> None:
+        self.stepper.measures_spread = on
 
-    def _clip(self) -> Reply:
-        timeline = self.game.timeline
-        snapshots = timeline.snapshots[: timeline.place + 1][-MAX_FRAMES:]
-        content = base64.b64encode(encode_clip(self.stepper, snapshots, self.rate)).decode()
-        return {"type": "clip", "content": content, "steps": [snapshots[0].step, snapshots[-1].step]}
+    def on_denoising(self, steps: int) -> None:
+        check_range("steps", steps, 1, max(MAX_DENOISING, self.config.sampler.num_steps))
+        self.stepper.denoising = steps
 
-    def _save_demonstration(self) -> Reply:
+    def on_history(self, first: NonNegativeInt) -> Reply:
+        points = [step.point._asdict() for step in self.game.steps[first : first + HISTORY_PAGE]]
+        return {"type": "history", "branch": self.game.branch, "first": first, "points": points}
+
+    def on_episodes(self, first: int) -> Reply:
+        self._recording(first, 0)
+        listed = [each.summary for each in self.recordings[first : first + EPISODES_PAGE]]
+        return {"type": "episodes", "episodes": listed, "page": EPISODES_PAGE}
+
+    def on_preview(self, episode: int, frame: int) -> Reply:
+        recording = self._recording(episode, frame)
+        keys = list(recording.replay.store.field_shapes(recording.episode))
+        return {"type": "preview", "cameras": self._cameras(recording.observation(frame), keys)}
+
+    def on_clip(self) -> Reply:
+        steps = self.game.steps[: self.game.cursor + 1][-MAX_FRAMES:]
+        content = base64.b64encode(encode_clip(self.game, steps, self.curves, self.rate)).decode()
+        return {"type": "clip", "content": content, "steps": [steps[0].number, steps[-1].number]}
+
+    def on_demonstration(self) -> Reply:
         """Save the branch's real steps up to the cursor."""
-        timeline = self.game.timeline
-        snapshots = [each for each in timeline.snapshots[: timeline.place + 1] if each.real]
-        store = self.demonstrations.save([each.real for each in snapshots if each.real])
+        steps = self.game.steps[: self.game.cursor + 1]
+        real = [each.real for each in steps if each.real]
+        store = self.demonstrations.save(real)
         return {
             "type": "demonstration",
-            "steps": [snapshots[0].step, snapshots[-1].step],
-            "by_agent": sum(each.driver == "agent" for each in snapshots[1:]),
+            "steps": [0, len(real) - 1],
+            "by_agent": sum(each.driver == "agent" for each in steps[: len(real)]),
             "folder": str(store.path),
             "episodes": len(store),
         }
+
+    def _checked(self, action: Action) -> Action:
+        """Return the player's action if the player drives, and refuse one outside the action space."""
+        if self.game.driver != "you":
+            return None
+        field = self.spec.action
+        ranges = [(0, count - 1) for count in field.classes] or [(-1, 1)] * field.width
+        if action is None or len(action) != len(ranges) or (field.classes and float in map(type, action)):
+            raise UserError(f"'action' must be a list of {len(ranges)} {'integers' if field.classes else 'numbers'}.")
+        for value, (low, high) in zip(action, ranges, strict=True):
+            check_range("action", value, low, high)
+        return action
+
+    def _recording(self, episode: int, frame: int) -> Recording:
+        if not self.recordings:
+            raise UserError("An export has no stored episodes.")
+        check_range("episode", episode, 0, len(self.recordings) - 1)
+        check_range("frame", frame, 0, self.recordings[episode].length)
+        return self.recordings[episode]
+
+    def _view(self) -> Reply:
+        """Describe the step at the cursor, and the branches."""
+        game, now = self.game, self.game.now
+        snapshot, reference = game.snapshot(game.cursor), self.stepper.reference(now)
+        keys, (kind, recording, frame) = self.stepper.present_fields(snapshot.state), now.start
+        view: Reply = {
+            "type": "view",
+            "step": now.number,
+            "mode": game.mode,
+            "driver": game.driver,
+            "action": now.action,
+            "reward": now.reward,
+            "point": now.point._asdict(),
+            "fields": keys,
+            "cameras": self._cameras(snapshot.observation, keys),
+            "real": reference and {"cameras": self._cameras(reference, keys), "score": now.unclipped_score},
+            "picture": now.real and now.real.picture,
+            "alongside": now.real is not None,
+            "start": {"real": kind == "real"},
+            "branch": game.branch,
+            "branches": [[number, steps[-1].number, steps[-1].kind] for number, steps in game.branches.items()],
+            "memory": game.share_used,
+        }
+        if recording and kind == "recording":
+            view |= {"recording": recording.summary, "start": {"episode": recording.number, "frame": frame}}
+        if recording and now.action is None and frame < recording.length:
+            view["first_action"] = recording.action_after(frame)[0].tolist()  # Gives the sliders their positions.
+        if snapshot.policy:
+            distribution = snapshot.policy.distribution
+            log_probs = distribution.log_probs if isinstance(distribution, MultiCategorical) else []
+            view |= {"advice": distribution.mode[0].tolist(), "chances": [part[0].exp().tolist() for part in log_probs]}
+        return view
+
+    def _cameras(self, observation: Observation, keys: list[str]) -> list[tuple[str, str]]:
+        return [(key, image_url(observation[key][0].numpy(force=True))) for key in keys if key in self.spec.cameras]

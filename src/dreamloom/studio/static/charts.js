@@ -25,14 +25,18 @@ export class Charts {
     const uncertainty =
       hello.spread === null
         ? "How much more the model's ensemble disagrees here than on its training data."
-        : "The standard deviation between 4 samples of this step's latent.";
+        : "The standard deviation between 4 samples of this step's observation. It is 0 for a model that does not sample.";
     const real = (point) => point.real_score;
+    const difference = hello.pixels ? percent : number; // Pixels differ by a share of their range.
+    const missing = () => ($("spread").hidden || $("spread").checked ? "–" : "off");
     this.tracks = [
       hello.rewarded && add(hello.clipped ? "Clipped return" : "Return", `The model's (blue) and the real one (orange), over the same steps.${clipped}`, (point) => point.score, { real }),
       hello.agent && add("Value", "The discounted return that the agent's critic expects from here.", (point) => point.value),
-      add("Uncertainty", uncertainty, (point) => point.uncertainty, { floor: 0, missing: "off" }),
+      add("Drift", "The root mean square difference between the model's observation and the real one.", (point) => point.drift, { floor: 0, format: difference }),
+      add("Uncertainty", uncertainty, (point) => point.uncertainty, { floor: 0, missing, format: hello.spread === null ? number : difference }),
       add("Chance of ending", "The model's probability that this step ends the episode.", (point) => point.termination, { floor: 0, ceiling: 1, format: percent }),
     ].filter(Boolean);
+    this.drift = this.tracks.at(-3).row;
     this.tracks.at(-2).row.firstChild.append($("spread"));
     this.plots = hello.curves.map(([field, name], index) => {
       const plot = { field, canvas: element("canvas"), outputs: outputs("output") };
@@ -52,23 +56,23 @@ export class Charts {
 
   show(view, playing) {
     if (view.branch !== this.view?.branch) this.points.clear();
-    else for (let step = this.view.range[0]; step < view.range[0]; step++) this.points.delete(step);
     Object.assign(this, { view, playing });
     this.points.set(view.step, view.point);
+    this.drift.hidden = !view.start.real && !view.recording;
     this.#fetchMissing();
     this.#schedule();
   }
 
-  extend({ branch, points }) {
+  extend({ branch, first, points }) {
     this.fetching = false;
-    if (branch === this.view.branch) for (const point of points) this.points.set(point.step, point);
+    if (branch === this.view.branch) points.forEach((point, index) => this.points.set(first + index, point));
     this.#fetchMissing();
     this.#schedule();
   }
 
   #fetchMissing() {
-    let [first, last] = this.view.range;
-    if (this.fetching || this.points.size > last - first) return;
+    if (this.fetching || this.points.size > this.view.last) return;
+    let first = 0;
     while (this.points.has(first)) first++;
     this.fetching = true;
     this.link.send({ type: "history", first });
@@ -82,24 +86,23 @@ export class Charts {
   }
 
   #draw() {
-    const { step, range, point, model, real } = this.view;
+    const { step, length, point, fields, real } = this.view;
     const style = getComputedStyle(document.body);
     const colors = Object.fromEntries(["accent", "warm", "soft"].map((name) => [name, style.getPropertyValue(`--${name}`)]));
-    const fields = new Set(model.values.map(([field]) => field));
     $("curves").querySelector("p .real").hidden = !real;
     for (const track of this.tracks) {
       const [own, other] = [track.model(point), track.real?.(point)];
-      const text = own === null ? (step && track.missing) || "–" : track.format(own);
+      const text = own === null ? (track.missing?.() ?? "–") : track.format(own);
       write(track.outputs[0], text);
       write(track.outputs[1], other == null ? "" : number(other));
     }
     for (const plot of this.plots) {
-      plot.box.hidden = !fields.has(plot.field);
+      plot.box.hidden = !fields.includes(plot.field);
       [plot.model, plot.real].forEach((read, index) => write(plot.outputs[index], read(point) == null ? "" : number(read(point))));
     }
-    for (const track of this.tracks) this.#plot(track, range, THUMB, colors);
-    const first = Math.max(range[0], Math.min(step - WINDOW / 2, range[1] - WINDOW));
-    const last = Math.min(first + WINDOW, Math.max(range[1], first + WINDOW / 5));
+    for (const track of this.tracks) this.#plot(track, [0, length], THUMB, colors);
+    const first = Math.max(0, Math.min(step - WINDOW / 2, length - WINDOW));
+    const last = Math.min(first + WINDOW, Math.max(length, first + WINDOW / 5));
     for (const plot of this.plots) this.#plot(plot, [first, last], 4, colors);
   }
 

@@ -1,7 +1,7 @@
 // From held keys, pressed buttons and sliders to an action.
 //
-// Controls report to a listener: `steered()` when the player chooses an action, `adjusted()` while a slider is dragged or
-// when a control is released, and `rebound()` when the keys change their meaning.
+// Controls report to a listener: `steered()` when the player chooses an action, `touched()` while a slider is held,
+// `adjusted()` when a control is released, and `rebound()` when the keys change their meaning.
 
 import { $, element, number, percent, press, write } from "./dom.js";
 
@@ -82,8 +82,8 @@ export class Choices extends Controls {
     return [this.chosen];
   }
 
-  restore([chosen]) {
-    if (!this.joystick) this.chosen = chosen;
+  reset({ action, driver }) {
+    if (!this.joystick && !this.held.size) this.chosen = (driver === "you" && action?.[0]) || 0;
   }
 
   uses(code) {
@@ -136,6 +136,7 @@ export class Sliders extends Controls {
     $("groups").append(...this.groups.map(({ tab }) => tab));
     $("groups").hidden = groups.length < 2;
     this.#open(this.groups[0] ?? { rows: [] });
+    this.reset();
     const marks = `Orange mark: last action.${hasAgent ? " Blue: agent's choice." : ""}`;
     $("advice").textContent = groups.length ? marks : "These recordings have no actions.";
   }
@@ -159,8 +160,10 @@ export class Sliders extends Controls {
     return action;
   }
 
-  restore(chosen) {
-    for (const row of this.rows) this.#set(row, chosen[row.indices.at(-1)]);
+  // For a new game or a reloaded page. `show` then sets the positions that are known.
+  reset() {
+    for (const row of this.rows) this.#set(row, row.holds && !row.whole ? 0 : row.rest);
+    for (const code of this.held) this.update(code);
   }
 
   uses(code) {
@@ -173,12 +176,12 @@ export class Sliders extends Controls {
     if (!row.holds) this.#set(row, direction ? row.ends[Number(direction > 0)] : row.rest);
   }
 
-  // `jumped` is true unless the view follows from the player's own step.
-  show({ action, advice, recording }, jumped) {
-    const pose = action ?? recording?.action;
+  // With `follows`, positions move to the view's, except for one that the player is holding.
+  show({ action, advice, first_action }, follows) {
+    const pose = action ?? first_action;
     for (const row of this.rows) {
       const index = row.indices.at(-1);
-      if (row.holds && pose && jumped) this.#set(row, pose[index]);
+      if (row.holds && pose && follows && !row.input.matches(":active")) this.#set(row, pose[index]);
       [action, advice].forEach((values, kind) => {
         row.marks[kind].hidden = !values;
         if (values) row.marks[kind].style.left = `${100 * this.#share(row, values[index])}%`;
@@ -194,10 +197,10 @@ export class Sliders extends Controls {
     row.label = element("label", {}, element("span", { title: row.name }, row.name), rail, row.output);
     row.input.oninput = () => {
       this.#set(row, row.input.valueAsNumber);
-      this.listener.adjusted();
+      this.listener.touched();
     };
+    row.input.onpointerdown = () => setTimeout(this.listener.touched); // by when the thumb has moved to the pointer
     row.input.onchange = () => this.listener.steered();
-    this.#set(row, row.holds && !row.whole ? 0 : row.rest);
     return row;
   }
 

@@ -25,7 +25,7 @@ export function number(value) {
 
 export function percent(probability) {
   const share = 100 * probability;
-  return share < 0.01 ? "<0.01%" : `${share.toFixed(share < 1 ? 2 : share < 10 ? 1 : 0)}%`;
+  return share === 0 ? "0%" : share < 0.01 ? "<0.01%" : `${share.toFixed(share < 1 ? 2 : share < 10 ? 1 : 0)}%`;
 }
 
 // Sets a slider, and keeps the output beside it in step.
@@ -36,22 +36,23 @@ export function slide(input, value) {
   input.oninput();
 }
 
+const NOTICE_TIMES = { brief: 6000, long: 15000 }; // milliseconds
 let hiding;
 
-// A "brief" notice goes by itself. A "lasting" one and an "error" stay until they are dismissed or replaced.
+// A "brief" or "long" notice goes by itself. A "busy" one waits for the next, and an "error" for the player's next action.
 export function notify(text, kind = "brief") {
   const notice = Object.assign($("notice"), { hidden: !text, className: kind });
   notice.firstChild.textContent = text;
   notice.lastChild.onclick = () => notify("");
   clearTimeout(hiding);
-  if (kind === "brief") hiding = setTimeout(() => (notice.hidden = true), 6000);
+  if (kind in NOTICE_TIMES) hiding = setTimeout(() => (notice.hidden = true), NOTICE_TIMES[kind]);
 }
 
 export function clearError() {
   if ($("notice").className === "error") notify("");
 }
 
-// Shows a question. `choices` maps each button's label to its function, and the first has the focus.
+// Shows a question. `choices` maps each button's label to its function. The title has the focus, so that a game's keys press none.
 export function ask(title, text, choices) {
   const dialog = $("question");
   if (dialog.open) return;

@@ -6,8 +6,11 @@ import { show } from "./screen.js";
 export class Library {
   first = 0;
 
-  constructor(link, total, start) {
-    Object.assign(this, { link, total });
+  // The held-out episodes are numbered after the others.
+  constructor(link, { episodes: total, heldout }, start) {
+    Object.assign(this, { link, ranges: [[0, total - heldout], [total - heldout, total]] });
+    $("splits").hidden = !heldout;
+    this.ranges.forEach(([first], index) => ($("splits").children[index].onclick = () => this.turnTo(first)));
     $("earlier").onclick = () => this.turnTo(this.first - this.page);
     $("later").onclick = () => this.turnTo(this.first + this.page);
     $("frame").addEventListener("input", () => link.sendNewest({ type: "preview", ...this.place }));
@@ -33,9 +36,13 @@ export class Library {
 
   list({ episodes, page }) {
     Object.assign(this, { page, first: episodes[0].number });
-    $("page").textContent = `${this.first + 1}–${this.first + episodes.length} of ${this.total}`;
-    $("earlier").disabled = this.first === 0;
-    $("later").disabled = this.first + page >= this.total;
+    const split = Number(this.first >= this.ranges[0][1]);
+    const [start, end] = this.ranges[split];
+    episodes = episodes.slice(0, end - this.first);
+    [...$("splits").children].forEach((button, index) => press(button, index === split));
+    $("page").textContent = `${this.first - start + 1}–${this.first - start + episodes.length} of ${end - start}`;
+    $("earlier").disabled = this.first === start;
+    $("later").disabled = this.first + page >= end;
     const buttons = episodes.map((episode) => {
       const summary = `${count(episode.steps, "step")}${episode.score === null ? "" : ` · score ${number(episode.score)}`}`;
       const button = element("button", {}, element("span", {}, episode.name), element("span", {}, summary));

@@ -9,6 +9,7 @@ const SLOW = 3000; // milliseconds without a reply
 
 export class Link {
   waiting = 0; // messages without a reply yet
+  sent = 0;
   ready = false;
   resumed = false; // whether the server still had this tab's session
   #socket;
@@ -24,6 +25,10 @@ export class Link {
       location.reload();
     };
     this.#open();
+  }
+
+  get answered() {
+    return this.sent - this.waiting;
   }
 
   // Messages arrive in the order of the calls, including those that `sendNewest` has held back.
@@ -46,6 +51,7 @@ export class Link {
 
   #write(message) {
     this.#socket.send(JSON.stringify(message));
+    this.sent++;
     if (++this.waiting === 1) this.#watch();
   }
 
@@ -80,7 +86,7 @@ export class Link {
       const earlier = sessionStorage.getItem(SEAT);
       sessionStorage.setItem(SEAT, reply.seat);
       Object.assign(this, { ready: true, resumed: earlier === reply.seat });
-      if (earlier && !this.resumed) notify("The server no longer had your session, so this is a new one.", "lasting");
+      if (earlier && !this.resumed) notify("The server no longer had your session, so this is a new one.", "long");
       this.#failures = 0;
       $("offline").hidden = true;
     }

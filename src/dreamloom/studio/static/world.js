@@ -19,18 +19,21 @@ export class World {
   due = 0; // the time of the next step
   speed = 1;
   takesOver = false; // whether the player has chosen an action that is not sent yet
+  acted = -1; // the number of the message with which the player last took over
+  began = -1; // the number of the message that began the newest game
 
   constructor(link, hello) {
     Object.assign(this, { link, about: hello });
     const Kind = hello.controls.choices ? Choices : Sliders;
     this.controls = new Kind(hello.controls, hello.agent, {
       steered: () => this.steer(),
+      touched: () => this.playing && this.steer(),
       adjusted: () => this.now?.driver === "you" && this.now.mode === "live" && this.tick(true),
       rebound: () => this.keyboard.list(),
     });
     this.charts = new Charts(link, hello);
-    this.branches = new Branches((message) => this.pauseAndSend(message));
-    this.library = new Library(link, hello.episodes, (place) => this.begin(place));
+    this.branches = new Branches((message) => this.pauseAndSend(message), () => this.run(false));
+    this.library = new Library(link, hello, (place) => this.begin(place));
     $("commands").hidden = false;
     $("alongside").hidden = $("demonstration").hidden = !hello.real;
     $("browse").hidden = !hello.episodes;
@@ -61,7 +64,7 @@ export class World {
       this.library.open();
     };
     for (const type of ["clip", "demonstration"]) $(type).onclick = () => this.save(type);
-    for (const type of ["spread", "discards"]) $(type).onchange = () => send({ type, on: $(type).checked });
+    $("spread").onchange = () => send({ type: "spread", on: $("spread").checked });
     $("denoising").onchange = () => send({ type: "denoising", steps: $("denoising").valueAsNumber });
     document.addEventListener("visibilitychange", () => document.hidden && this.run(false));
     // An error stays until the player does something else.
@@ -122,6 +125,7 @@ export class World {
   step() {
     const message = this.takesOver ? { type: "act", driver: "you" } : { type: "advance" };
     this.link.send({ ...message, action: this.controls.nextAction() });
+    if (this.takesOver) this.acted = this.link.sent;
     this.takesOver = false;
   }
 
@@ -154,11 +158,11 @@ export class World {
 
   begin(start) {
     this.pauseAndSend({ type: "begin", ...start });
+    this.began = this.link.sent;
   }
 
   beginAgain() {
-    const { real, episode, frame } = this.now?.start ?? {};
-    this.begin({ real: real || null, episode, frame });
+    this.begin(this.now?.start);
   }
 
   save(type) {
@@ -166,7 +170,7 @@ export class World {
     if (type === "demonstration" && !this.now.start.real) {
       return notify("A demonstration is play in the real environment. Press 'Compare with real', play, and then save.");
     }
-    notify(type === "clip" ? "Making the clip…" : "Saving…", "lasting");
+    notify(type === "clip" ? "Making the clip…" : "Saving…", "busy");
     $(type).disabled = true;
     this.link.send({ type });
   }
@@ -175,7 +179,6 @@ export class World {
 
   hello(hello) {
     if (hello.denoising !== null) slide($("denoising"), hello.denoising);
-    if (hello.chosen && !this.now) this.controls.restore(hello.chosen);
     $("spread").checked = hello.spread;
     $("demonstration").title = hello.saves
       ? "Add this branch's play in the real environment to an episode store"
@@ -188,32 +191,32 @@ export class World {
   view(view) {
     const before = this.now;
     this.now = view;
-    const cameras = view.model.cameras.length;
-    this.showScreens(view, cameras);
+    // `last` is the branch's last step, and `length` the last that it can reach along its recording.
+    const [, last, kind] = view.branches.find(([number]) => number === view.branch);
+    Object.assign(view, { last, length: kind === "recording" ? view.recording.steps - view.start.frame : last });
+    this.showScreens(view);
     Object.assign($("stage").dataset, { step: view.step, action: view.action });
-    const ownStep = view.driver === "you" && before?.mode === "live" && [0, 1].includes(view.step - before.step);
-    this.controls.show(view, !ownStep || view.branch !== before.branch);
+    this.showControls(view, before);
     this.branches.show(view);
     const [you, agent, recording] = $("drivers").children;
     agent.hidden = !this.about.agent;
     recording.hidden = !view.recording;
     for (const button of [you, agent, recording]) press(button, button.dataset.driver === view.driver);
-    if (!this.link.waiting) $("discards").checked = view.discards;
     // While replies are outstanding, a later message may already have left the ending.
     if (view.full || (this.atEnd && !this.link.waiting)) this.run(false);
     this.showMode();
     this.charts.show(view, this.playing);
-    if (view.full) this.branches.askForRoom(view, () => this.link.send(view.refused));
-    if (this.greeted) this.welcome(view, cameras);
+    if (view.full) this.branches.askForRoom(view);
+    if (this.greeted) this.welcome(view);
   }
 
   // After connecting. A task without cameras starts beside the real environment, which has the only picture.
   // A run of recordings starts on one, whose first action gives the sliders their positions.
-  welcome(view, cameras) {
+  welcome(view) {
     this.greeted = false;
-    if (this.link.resumed && view.range[1]) notify(`Your game is as you left it, at step ${view.step}.`);
+    if (this.link.resumed && view.last) notify(`Your game is as you left it, at step ${view.step}.`);
     if (this.link.resumed) return;
-    if (this.about.real && !cameras) this.begin({ real: true });
+    if (this.about.real && !view.cameras.length) this.begin({ real: true });
     if (!this.about.real && this.about.episodes) this.begin({ episode: 0, frame: 0 });
   }
 
@@ -241,7 +244,7 @@ export class World {
   demonstration({ steps, by_agent, folder, episodes }) {
     const share = by_agent ? ` (${by_agent} played by the agent)` : "";
     $("demonstration").disabled = false;
-    notify(`Saved steps ${steps.join(" to ")}${share}. ${folder} now holds ${count(episodes, "episode")}, for dataset.data_dir.`, "lasting");
+    notify(`Saved steps ${steps.join(" to ")}${share}. ${folder} now holds ${count(episodes, "episode")}, for dataset.data_dir.`, "long");
   }
 
   error() {
@@ -255,7 +258,17 @@ export class World {
 
   // Drawing
 
-  showScreens({ model, real, reward, step, alongside, recording }, cameras) {
+  // Replies to messages from before a takeover must not move the sliders, or they would undo the player's choice.
+  showControls(view, before) {
+    const fresh = !before || (this.link.answered === this.began && !view.full);
+    const ownStep = view.driver === "you" && before?.mode === "live" && view.branch === before.branch && [0, 1].includes(view.step - before.step);
+    const outdated = this.takesOver || this.link.answered < this.acted;
+    if (fresh) this.controls.reset(view);
+    this.controls.show(view, !outdated && (fresh || !ownStep));
+  }
+
+  showScreens({ cameras: imagined, point, real, picture, reward, step, alongside, recording }) {
+    const cameras = imagined.length;
     const layout = cameras > 1 ? "rows" : cameras ? "columns" : "curves";
     if ($("screens").className !== layout) {
       $("screens").className = layout;
@@ -263,10 +276,10 @@ export class World {
     }
     const { rewarded, clipped } = this.about;
     const total = (name, score) => `${name} ${number(score)} in ${count(step, "step")}`;
-    const pictures = cameras ? real?.cameras : real?.picture && [["the real environment", real.picture]];
-    show($("model").lastChild, model.cameras);
+    const pictures = cameras ? real?.cameras : picture && [["the real environment", picture]];
+    show($("model").lastChild, imagined);
     $("model").hidden = !cameras;
-    write($("model").querySelector("span"), rewarded ? `reward ${number(reward)} · ${total(clipped ? "clipped return" : "return", model.score)}` : "");
+    write($("model").querySelector("span"), rewarded ? `reward ${number(reward)} · ${total(clipped ? "clipped return" : "return", point.score)}` : "");
     $("real").hidden = !pictures;
     write($("curves").querySelector("p .real"), alongside ? "real" : "recording");
     if (!pictures) return;
@@ -285,7 +298,7 @@ export class World {
   }
 
   hint() {
-    const { mode, driver, real, recording, start } = this.now;
+    const { mode, driver, real, alongside, recording, start } = this.now;
     if (mode === "ended") return `The ${real ? "real" : "imagined"} episode has ended. Rewind it or start a new game: this one is kept.`;
     if (mode === "recording ended") return "The recording ends here. Replay it, or act to go on in the model alone.";
     const left = recording && !real ? " You have left the recording: 'Recording' goes back to it." : "";
@@ -294,6 +307,7 @@ export class World {
     if (!this.playing && driver === "recording") return "Paused. Press Play to give the model the recorded actions.";
     if (!this.playing) return `Paused. Press Play to run, or choose an action for one step.${left}${lost}`;
     if (driver === "you") return `You are playing.${left}${lost}`;
-    return `${driver === "agent" ? "The agent is playing" : "Following the recording"}. Any action takes over.${left}${lost}`;
+    if (driver === "agent" && alongside) return "The agent is playing the real game. The model gets only its actions, and so drifts. Any action takes over.";
+    return `${driver === "agent" ? "The agent is playing in the model" : "Following the recording"}. Any action takes over.${left}${lost}`;
   }
 }
