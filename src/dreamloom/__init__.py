@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dreamloom.core.errors import NonFiniteError, UserError
 
 if TYPE_CHECKING:
-    from dreamloom.agents.algorithms.base import Algorithm
-    from dreamloom.agents.algorithms.schedule import Stage
+    from dreamloom.agents.algorithms.base import Algorithm, Stage
     from dreamloom.api import load, train
     from dreamloom.core.interfaces import ModelInfo, Prediction, WorldModel
     from dreamloom.data.collate import collate
@@ -41,7 +40,7 @@ __all__ = [
 _LAZY = {"Run": "training.run", "collate": "data.collate", "load": "api", "train": "api"}
 _LAZY |= dict.fromkeys(("DynamicTask", "Problem", "StaticTask", "Step"), "language.tasks.base")
 _LAZY |= dict.fromkeys(("ModelInfo", "Prediction", "WorldModel"), "core.interfaces")
-_LAZY |= {"Algorithm": "agents.algorithms.base", "Objective": "training.learner", "Stage": "agents.algorithms.schedule"}
+_LAZY |= {"Algorithm": "agents.algorithms.base", "Objective": "training.learner", "Stage": "agents.algorithms.base"}
 
 
 def __getattr__(name: str) -> Any:

@@ -162,5 +162,5 @@ def test_settings_that_cannot_work_are_refused(data, tmp_path, overrides, messag
 
 
 def test_videos_without_actions_are_refused(tmp_path):
-    with pytest.raises(UserError, match="actions to clone"):
+    with pytest.raises(UserError, match="has actions for the policy"):
         dreamloom.train("clone", {"dataset.data_dir": str(write_video(tmp_path / "a.mp4", range(9)))}, tmp_path / "run")

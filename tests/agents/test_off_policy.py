@@ -7,7 +7,7 @@ from helpers import TINY_JOINT, final_scores, metrics, train_joint
 
 import dreamloom
 from dreamloom import UserError
-from dreamloom.agents.algorithms.novelty import novelty, remaining_share
+from dreamloom.agents.algorithms.off_policy import novelty, remaining_share
 from dreamloom.agents.algorithms.transitions import NEXT, Segments
 
 LEARNING = {

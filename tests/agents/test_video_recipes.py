@@ -146,7 +146,7 @@ def test_navigation_plans_toward_a_goal_picture(encoder, tmp_path):
     [
         ("video", {"dataset.data_dir": None}, "data_dir is not set"),
         ("video", {"dataset.mix": [{"data_dir": "a"}]}, "either a data_dir, or a mix"),
-        ("video", {"policy.target": "actor_critic"}, "no episode .* has both"),
+        ("video", {"policy.target": "actor_critic"}, "No episode .* has actions and rewards"),
         ("video", {"stage_2.params.num_heads": [3, 3]}, "does not suit 3 heads"),
         ("navigation", {}, "needs the position and yaw"),
     ],

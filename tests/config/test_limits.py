@@ -14,7 +14,6 @@ import torch
 
 import dreamloom
 from dreamloom import UserError
-from dreamloom.agents.algorithms.schedule import Schedule, Stage, TrainerState
 from dreamloom.cli.main import main
 from dreamloom.config.layers import flatten, interpolate, parse_overrides, read_layer
 from dreamloom.config.registry import builtin
@@ -47,13 +46,6 @@ def test_every_number_of_the_schema_and_of_the_built_in_models_has_a_limit():
 def test_a_clusters_config_is_within_the_limits(file):
     large = ["env.steps=1e9", "env.num_envs=16384", "training.global_batch_size=65536", "eval.eval_interval=1e18"]
     assert resolve(read_request(file), parse_overrides(large), False).env.steps == 10**9
-
-
-def test_a_billion_steps_do_not_stall_the_progress_display():
-    def schedule(total):
-        return Schedule(lambda _, steps: [Stage("collect", 10, collect="agent")] * (steps < total), 0.1)
-
-    assert schedule(10**9).remaining(TrainerState(), 0) is None and schedule(100).remaining(TrainerState(), 0)[0] == 9
 
 
 def repeated(form):

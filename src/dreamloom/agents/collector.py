@@ -74,7 +74,7 @@ class Collector:
         return Start(self._upload(start.frames), to_device(start.mask, self.agent.device))
 
     def step(self, action: Tensor) -> EnvStep:
-        action = action.cpu()
+        action = self.agent.spec.action.clip(action.cpu())
         step = self._env.step(action)
         self._observation = self._encode(self._upload(step.observation))
         final = step.final and self._encode(self._upload(step.final))

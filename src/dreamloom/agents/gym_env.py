@@ -47,7 +47,7 @@ class LearnedVectorEnv(VectorEnv):
         self.single_observation_space, self.single_action_space = spaces.observation_space, spaces.action_space
         self.observation_space = batch_space(spaces.observation_space, num_envs)
         self.action_space = batch_space(spaces.action_space, num_envs)
-        self._imagined, self._decode, self._spaces, self._device = imagined, decode, spaces, device
+        self.imagined, self._decode, self._spaces, self._device = imagined, decode, spaces, device
         self._state_at, self._sample_starts = state_at, imagined.sample_starts
         self._started = self._restarting = False
 
@@ -57,11 +57,11 @@ class LearnedVectorEnv(VectorEnv):
         if options and "reset_mask" in options:
             raise ValueError("The learned environment restarts its copies by itself and takes no reset_mask.")
         super().reset(seed=seed)
-        self._imagined.sample_starts = self._sample_starts
+        self.imagined.sample_starts = self._sample_starts
         if options and "observation" in options:
-            self._imagined.sample_starts = functools.partial(self._state_at, self._fields(options["observation"]))
+            self.imagined.sample_starts = functools.partial(self._state_at, self._fields(options["observation"]))
         with self._seeded():
-            self._imagined.reset()
+            self.imagined.reset()
         self._started, self._restarting = True, False
         return self._observe()
 
@@ -71,8 +71,8 @@ class LearnedVectorEnv(VectorEnv):
             raise gym.error.ResetNeeded("Call reset() before step().")
         with self._seeded():
             if self._restarting:
-                self._imagined.start = self._imagined.sample_starts()
-            step = self._imagined.step(torch.from_numpy(self._encode(actions)).to(self._device))
+                self.imagined.start = self.imagined.sample_starts()
+            step = self.imagined.step(torch.from_numpy(self._encode(actions)).to(self._device))
         self._restarting = bool(step.done.any())
         reward, terminated, truncated = (x.cpu().numpy() for x in (step.reward, step.terminated, step.truncated))
         observations, info = self._observe()
@@ -84,9 +84,9 @@ class LearnedVectorEnv(VectorEnv):
             return None
         if not self._started:
             raise gym.error.ResetNeeded("Call reset() before render().")
-        decoded = self._decode(self._imagined.state)
+        decoded = self._decode(self.imagined.state)
         frames = [decoded[key].cpu().numpy() for key in self._spaces.spec.cameras]
-        latents = self._imagined.model.features(self._imagined.state).flatten(1).cpu().numpy()
+        latents = self.imagined.model.features(self.imagined.state).flatten(1).cpu().numpy()
         return tuple(draw([camera[row] for camera in frames], latents[row]) for row in range(self.num_envs))
 
     def _seeded(self) -> Any:
@@ -103,7 +103,7 @@ class LearnedVectorEnv(VectorEnv):
 
     def _observe(self) -> tuple[Any, dict[str, Any]]:
         """Return the observations, and an info with the predicted action mask if the run has one."""
-        decoded = {key: value.cpu() for key, value in self._decode(self._imagined.state).items()}
+        decoded = {key: value.cpu() for key, value in self._decode(self.imagined.state).items()}
         allowed, name = self._spaces.spec.allowed(decoded), self._spaces.info_mask
         mask = decoded[name] > 0.5 if allowed is None and name else allowed
         info = {} if mask is None else {MASK: mask.numpy().astype(np.int8), f"_{MASK}": np.ones(self.num_envs, bool)}

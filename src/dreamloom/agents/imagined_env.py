@@ -43,7 +43,8 @@ class ImaginedEnv:
         return Start(self.transform(frames), mask)
 
     def step(self, action: Tensor) -> EnvStep:
-        prediction, state = self.imagine(self.state, self.action.features(action))
+        prediction, state = self.imagine(self.state, self.action.features(self.action.clip(action)))
+        self.uncertainty = prediction.uncertainty
         restart, valid = self._done, ~self._done
         self.state = replace_rows(state, restart, self.start)
         self._steps = (self._steps + 1) * valid

@@ -29,7 +29,7 @@ class PolicyActor:
         options = {"noisy": not deterministic} if getattr(self.policy, "samples_in_forward", False) else {}
         hidden, memory = self.policy(features, state["policy"], **options)
         distribution = masked(self.policy.distribution(hidden), self.spec.allowed(features))
-        return select_action(distribution, deterministic, self.temperature, self.spec.action.clip), {"policy": memory}
+        return self.spec.action.clip(select_action(distribution, deterministic, self.temperature)), {"policy": memory}
 
 
 def masked(distribution: Any, allowed: Tensor | None) -> Any:
@@ -37,20 +37,11 @@ def masked(distribution: Any, allowed: Tensor | None) -> Any:
     return distribution.masked(allowed) if isinstance(distribution, MultiCategorical) else distribution
 
 
-def clip_action(action: Tensor) -> Tensor:
-    """Clip a continuous action to [−1, 1], which a plain normal exceeds. Log-probabilities use the unclipped one."""
-    return action.clamp(-1, 1) if action.is_floating_point() else action
-
-
-def select_action(
-    distribution: Any,
-    deterministic: bool = False,
-    temperature: float = 1.0,
-    clip: Callable[[Tensor], Tensor] = clip_action,
-) -> Tensor:
+def select_action(distribution: Any, deterministic: bool = False, temperature: float = 1.0) -> Tensor:
+    """Return the mode or a sample. A plain normal's may lie outside the action's range."""
     if not deterministic and temperature != 1 and isinstance(distribution, MultiCategorical):
         distribution = distribution.tempered(temperature)
-    return clip(distribution.mode if deterministic else distribution.sample())
+    return distribution.mode if deterministic else distribution.sample()
 
 
 class Carry(NamedTuple):
@@ -99,7 +90,7 @@ def rollout(
         distribution = masked(policy.distribution(hidden), allowed())
         with torch.no_grad():
             action = distribution.sample()
-            step = env.step(clip_action(action))
+            step = env.step(action)
             if step.final is not None:
                 final_values[t] = policy.value(policy(step.final, state)[0])
         carry = advance(carry, state, step)
@@ -114,20 +105,21 @@ def rollout(
     return trajectory, carry._replace(state=carry.state.detach())
 
 
-def differentiable_rollout(policy: ActorCritic, target: ActorCritic, env: BatchedEnv, steps: int) -> Trajectory:
-    """Roll out from a reset, with gradients from rewards and next values to the actions, as in DreamerV1.
+def differentiable_rollout(
+    policy: ActorCritic, target: ActorCritic, env: BatchedEnv, start: Start, steps: int
+) -> Trajectory:
+    """Roll out from `start`, with gradients from rewards and next values to the actions, as in DreamerV1.
 
     Next values come from the target network, so the actor's loss does not change the critic.
     The policy reads detached observations: gradients around the whole feedback loop tend to explode.
     """
-    start = env.reset()
     carry, target_carry = burn_in(policy, start), burn_in(target, start)
     target_state = target(target_carry.observation, target_carry.state)[1]
     hiddens, target_hiddens, entropies, results = [], [], [], []
     for _ in range(steps):
         hidden, state = policy({key: value.detach() for key, value in carry.observation.items()}, carry.state)
         distribution = policy.distribution(hidden)
-        step = env.step(clip_action(distribution.rsample()))
+        step = env.step(distribution.rsample())
         carry, target_carry = advance(carry, state, step), advance(target_carry, target_state, step)
         next_hidden, target_state = target(target_carry.observation, target_carry.state)
         hiddens.append(hidden)

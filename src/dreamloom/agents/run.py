@@ -1,6 +1,5 @@
 """A trained run of the recipe `atari`, `control`, `video` or `navigation`."""
 
-import copy
 import dataclasses
 import functools
 import statistics
@@ -10,7 +9,6 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.context import RunContext
@@ -24,7 +22,6 @@ from dreamloom.config.schema import Config
 from dreamloom.config.typed import check_counts
 from dreamloom.core.devices import Distributed, choose_device
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import Prediction, State
 from dreamloom.core.seeds import seeded
 from dreamloom.core.spec import Spec
 from dreamloom.envs.single import Factory
@@ -85,15 +82,8 @@ class AgentRun(StoredRun):
     def score(self, policy: Callable[[Any], Any], episodes: int = 16, seed: int = 0) -> dict[str, Any]:
         check_counts(episodes=episodes)
         policy = policy.for_spaces(self.ctx.spaces) if isinstance(policy, Controller) else policy
-        simulator, returns, uncertainties = copy.copy(self.simulator), [], []
-
-        def imagine(state: State, action: Tensor) -> tuple[Prediction, State]:
-            prediction, state = self.simulator.imagine(state, action)
-            uncertainties.extend([] if prediction.uncertainty is None else prediction.uncertainty.tolist())
-            return prediction, state
-
-        simulator.imagine = imagine
-        env = LearnedEnv(simulator.vector_env(1, None, None))
+        copies, returns, uncertainties = self.simulator.vector_env(1, None, None), [], []
+        env = LearnedEnv(copies)
         for episode in range(episodes):
             getattr(policy, "reset", lambda: None)()
             (observation, info), total, done = env.reset(seed=seed + episode), 0.0, False
@@ -101,6 +91,8 @@ class AgentRun(StoredRun):
                 action = policy(observation, info) if isinstance(policy, Controller) else policy(observation)
                 observation, reward, terminated, truncated, info = env.step(action)
                 total, done = total + float(reward), terminated or truncated
+                if (uncertainty := copies.imagined.uncertainty) is not None:
+                    uncertainties.append(uncertainty.item())
             returns.append(total)
         summary = {"return_mean": statistics.fmean(returns), "return_std": statistics.pstdev(returns)}
         summary |= {"uncertainty": sum(uncertainties) / episodes} if uncertainties else {}

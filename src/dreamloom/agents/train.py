@@ -168,7 +168,15 @@ def _unused_keys(config: Config, source: Dataset | None, folder: RunFolder) -> l
 def _check(ctx: RunContext, agent: Agent, metadata: list[dict[str, Any]], state: dict[str, Any] | None) -> None:
     """Refuse what would fail later, before the folder is written."""
     config = ctx.config
-    ALGORITHMS.find(config).check(config, agent, metadata)
+    algorithm = ALGORITHMS.find(config)
+    algorithm.check(config, agent)
+    usable = [each for each in metadata if each.get("rewarded", True) or not algorithm.needs_rewards]
+    if metadata and agent.policy is not None and not any(each.get("actions", True) for each in usable):
+        raise UserError(
+            f"No episode of {config.dataset.data_dir or 'dataset.mix'} has actions"
+            f"{' and rewards' * algorithm.needs_rewards} for the policy to learn from. The recipe 'video' trains a "
+            "world model without them, 'clone' needs no rewards, and 'dreamloom data label' infers both."
+        )
     if config.eval.actor == "planner" or navigates(config):
         check_planner(config, agent)
     if config.eval.perceptual and ctx.spec.cameras:  # Download the network now.

@@ -2,14 +2,13 @@
 
 import dataclasses
 import logging
+import math
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 from dreamloom.agents.agent import Agent
-from dreamloom.agents.algorithms.base import Algorithm
-from dreamloom.agents.algorithms.schedule import Schedule, Stage, TrainerState
+from dreamloom.agents.algorithms.base import Algorithm, Stage, TrainerState
 from dreamloom.agents.collector import Collector
 from dreamloom.agents.context import RunContext
 from dreamloom.agents.evaluation.evaluator import Evaluator
@@ -18,7 +17,6 @@ from dreamloom.config.registry import ALGORITHMS
 from dreamloom.config.schema import SECTIONS
 from dreamloom.config.updates import update_config
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import ModelInfo
 from dreamloom.core.spec import Spec
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.real import RealEnv
@@ -72,9 +70,8 @@ class AgentTrainer:
         }
         if missing := agent.modules.keys() - self.learners.keys():
             raise UserError(f"agent.algorithm has no objective named {', '.join(sorted(missing))}. Add one for each.")
-        info = agent.world_model.info if agent.world_model is not None else ModelInfo()
-        self.schedule, self.position = Schedule(self.algorithm.stages, info.update_seconds), self.algorithm.position
-        self._timer = (0, 0.0)  # the stage's counter and the time, when its pace was last recorded
+        self.position = self.algorithm.position
+        self._round_ends: list[float] = []  # the times at which rounds ended in this process
         loop.track("position", self.position)
         loop.track("latents", self.latents)
         loop.track("algorithm", self.algorithm)
@@ -122,13 +119,12 @@ class AgentTrainer:
             if stage.saves:
                 self.loop.save()
         goal = self.position.stage_start + stage.amount
-        self._restart_timer(stage)
         self.replay.refresh()
         if stage.call:
             stage.call()
             return
         if stage.reads_latents:
-            self._encode(stage)
+            self._encode()
         if not stage.collect:
             self._update(stage, lambda: self._counter(stage) < goal)
             return
@@ -154,7 +150,6 @@ class AgentTrainer:
         if more():
             collector.recorder.cache = self.latents.cache
             collector.prepare(encode=stage.reads_latents)
-            self._restart_timer(stage)
         if stage.collect == "loss":
             self._update(stage, more)
         while more():
@@ -166,14 +161,13 @@ class AgentTrainer:
             self.loop.tick()
         collector.recorder.flush()
 
-    def _encode(self, stage: Stage) -> None:
+    def _encode(self) -> None:
         show, encoded = Pace(self.progress, "encoding frames", self.loop.seconds), False
 
         def tick(done: int, total: int) -> None:
             nonlocal encoded
             encoded = True
             show(done, total)
-            self._restart_timer(stage)
             if self.loop.dist.size == 1:  # `tick` is a collective call, and the other ranks wait while rank 0 encodes.
                 self.loop.tick()
 
@@ -202,6 +196,7 @@ class AgentTrainer:
             scores = Evaluator(self.ctx, self.algorithm.target).evaluate()
             self._log("eval", {name: value for name, value in scores.items() if isinstance(value, int | float)})
             self.loop.end_stage("evaluation", clock)
+        self._round_ends.append(self.loop.seconds)
         position.load_state_dict(vars(TrainerState(position.round + 1, clock, self.store.rows)))
 
     def _counter(self, stage: Stage) -> int:
@@ -220,26 +215,30 @@ class AgentTrainer:
     def _log_episode(self, score: float, length: int) -> None:
         self._log("episode", {"return": score, "length": length})
 
-    def _restart_timer(self, stage: Stage) -> None:
-        self._timer = (self._counter(stage), time.monotonic())
-
     def _show(self) -> None:
-        position = self.position
-        stages = self.algorithm.stages(position.round, position.round_steps)
-        if position.stage_start is None or not stages:
+        position, ends = self.position, self._round_ends
+        if position.stage_start is None or not self.progress.due:
             return
-        stage = stages[position.stage]
-        counter = self._counter(stage)
-        self.schedule.record(stage.name, counter - self._timer[0], time.monotonic() - self._timer[1])
-        self._restart_timer(stage)
-        if self.progress.due:
-            last_round, seconds_left = self.schedule.remaining(position, counter - position.stage_start) or ("…", None)
-            label = LABELS.get(stage.name, f"training the {stage.name.replace('_', ' ')}")
-            status = f"round {position.round}/{last_round}: {label}"
-            if self.collector:
-                scores = self.collector.recent_scores
-                score = f"score {number(statistics.fmean(scores))}" if scores else "no score yet"
-                status += f" · {self.steps:,} steps · {score}"
-            elif stage.objectives:
-                status += f" · update {counter:,}"
-            self.progress.show(status, self.loop.seconds, seconds_left)
+        stage = self.algorithm.stages(position.round, position.round_steps)[position.stage]
+        last_round, seconds_left = self._last_round(), None
+        if len(ends) > 1:  # The first round is longer than the others, so it is not timed.
+            round_seconds = (ends[-1] - ends[0]) / (len(ends) - 1)
+            seconds_left = max(ends[-1] + round_seconds * (last_round + 1 - position.round) - self.loop.seconds, 0)
+        label = LABELS.get(stage.name, f"training the {stage.name.replace('_', ' ')}")
+        status = f"round {position.round}/{last_round}: {label}"
+        if self.collector:
+            scores = self.collector.recent_scores
+            score = f"score {number(statistics.fmean(scores))}" if scores else "no score yet"
+            status += f" · {self.steps:,} steps · {score}"
+        elif stage.objectives:
+            status += f" · update {self._counter(stage):,}"
+        self.progress.show(status, self.loop.seconds, seconds_left)
+
+    def _last_round(self) -> int:
+        """Return the last round's number, if all later rounds collect as many steps as the next."""
+        if not self.online:
+            return self.config.training.epochs - 1
+        round, steps, env = self.position.round, self.position.round_steps, self.config.env
+        steps += sum(stage.amount for stage in self.algorithm.stages(round, steps) if stage.collect)
+        later = sum(stage.amount for stage in self.algorithm.stages(round + 1, steps) if stage.collect)
+        return round + (later and math.ceil((env.steps - env.steps % env.num_envs - steps) / later))

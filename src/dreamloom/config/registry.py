@@ -43,7 +43,7 @@ POLICIES = Targets(
 ALGORITHMS = Targets(
     "agent",
     {
-        "imagination": "dreamloom.agents.algorithms.imagination:Imagination",
+        "imagination": "dreamloom.agents.algorithms.actor_critic:Imagination",
         "model_free": "dreamloom.agents.algorithms.actor_critic:ModelFree",
         "off_policy": "dreamloom.agents.algorithms.off_policy:OffPolicy",
         "ppo": "dreamloom.agents.algorithms.ppo:Ppo",

@@ -43,7 +43,7 @@ def replace_rows(state: State, rows: Tensor, other: State) -> State:
 
 
 class Start(NamedTuple):
-    """The result of `reset`: T frames for each row. The last is current, and the others burn in the policy."""
+    """The start of a rollout: T frames for each row. The last is current, and the others burn in the policy."""
 
     frames: Observation  # [B, T, ...]
     mask: Tensor  # [B, T], false for frames from before the episode began
@@ -71,9 +71,8 @@ class EnvStep(NamedTuple):
 
 
 class BatchedEnv(Protocol):
-    def reset(self) -> Start: ...
-
-    def step(self, action: Tensor) -> EnvStep: ...
+    def step(self, action: Tensor) -> EnvStep:
+        """Take a step in each row. A continuous action is clipped to its range first."""
 
 
 class Batch(NamedTuple):
@@ -148,14 +147,13 @@ class ModelInfo:
     has_uncertainty: bool = False
     reads_scene: bool = False  # needs `Batch.scene`
     flow: Any = None  # its `Flow`, whose number of denoising steps a player may change
-    update_seconds: float = 0.007  # an update's rough time on a laptop, for the estimate before the first one
     from_window: Callable[[Batch], State] | None = None  # the state, if `history` holds all that `imagine` reads
     sketches: bool = False  # `autoencoder` decodes only rough guides for `decode`, so their PSNR gets no verdict
     starts_at_zero: bool = False  # `initial_state` is all zeros, so an ONNX policy packs it into its one `state`
     burn_in: int | None = None  # frames at the start of each of `loss`'s sequences that only give context
     autoencoder: Any = None  # with `trains_encoder`, the part of the model that is an `Autoencoder`, if one is
     choose_full: Callable[[Batch], Tensor] | None = None  # picks the sequences for which `loss` needs full latents
-    batch_scale: Callable[[Tensor], float] | None = None  # maps stored latents to a factor for batch sizes on a CPU
+    batch_scale: Callable[[Tensor], float] | None = None  # maps stored latents to a factor for batch sizes
 
 
 class WorldModel(ABC):

@@ -43,7 +43,6 @@ class WindowModel(WorldModel):
             has_uncertainty=bool(getattr(dynamics, "ensemble", None)),
             reads_scene=hasattr(dynamics, "prefill"),
             flow=getattr(dynamics, "flow", None),
-            update_seconds=getattr(dynamics, "update_seconds", ModelInfo.update_seconds),
         )
 
     def initial_state(self, batch: int, scene: State) -> State:

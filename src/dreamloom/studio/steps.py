@@ -130,7 +130,7 @@ class Stepper:
             frame = now.frame + 1
             action, real_reward = recording.action_after(now.frame), recording.reward(frame)
         elif driver == "agent" and before.policy:  # Its distribution is tempered already.
-            action = select_action(before.policy.distribution, self.config.eval.deterministic, 1, self.spec.action.clip)
+            action = self.spec.action.clip(select_action(before.policy.distribution, self.config.eval.deterministic))
         else:
             action = self._tensor(chosen)
         if real := now.real and self.env.step(now.real, action):

@@ -1,40 +1,34 @@
-"""The actor-critic loss with its λ-returns, and A2C in the real environment as the baseline without a world model."""
+"""Actor-critic learning on λ-returns: in imagination, as in Dreamer and DIAMOND, or as A2C without a world model."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from dreamloom.agents.agent import Agent
-from dreamloom.agents.algorithms.base import Algorithm
-from dreamloom.agents.algorithms.schedule import Stage
+from dreamloom.agents.algorithms.base import Algorithm, Stage
 from dreamloom.agents.collector import Collector
+from dreamloom.agents.imagined_env import penalised
 from dreamloom.agents.policies.actor_critic import ActorCritic
-from dreamloom.agents.rollout import Trajectory
+from dreamloom.agents.rollout import Trajectory, burn_in, differentiable_rollout, rollout
 from dreamloom.config.schema import Config
 from dreamloom.config.targets import require_attributes
 from dreamloom.config.typed import Fraction, Weight
-from dreamloom.config.updates import update_config
+from dreamloom.config.updates import micro_batch_size, update_config
 from dreamloom.core.devices import launched_processes
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import Metrics
+from dreamloom.core.interfaces import Imagine, Metrics, State
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.training.learner import Objective
 
 
-def require_state_values(policy: object) -> None:
-    """Refuse a policy whose critic does not learn from λ-returns."""
+def _check_policy(policy: object, uses_reinforce: bool) -> None:
     if other := getattr(policy, "trained_by", None):
         raise UserError(f"This policy.target needs agent.algorithm={other}. Set that, or policy.target=actor_critic.")
     require_attributes(policy, "policy", ["adapt"])
-
-
-def require_log_probability(policy: object) -> None:
-    """Refuse a policy that REINFORCE cannot train."""
-    if isinstance(policy, ActorCritic) and policy.head.kind == "delta":
+    if uses_reinforce and isinstance(policy, ActorCritic) and policy.head.kind == "delta":
         raise UserError(
             "policy.params.head=delta has no log-probability. It needs latents and gradients through the model."
         )
@@ -114,28 +108,73 @@ class OnPolicy(Algorithm):
 
 
 @dataclass(eq=False)
+class Imagination(OnPolicy):
+    """Rolls the policy out in the world model's EMA from replayed states, and trains it on the λ-returns."""
+
+    continuous_gradient: Literal["dynamics", "reinforce"] = "dynamics"
+    needs_world_model = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        training = self.config.training
+        imagine = penalised(self.target.world_model.imagine, self.config.agent.uncertainty_penalty)
+        # With CUDA graphs, the model's step is compiled as a part of the whole loss instead of on its own.
+        self._imagine: Imagine = torch.compile(imagine) if training.compile and not training.cuda_graphs else imagine
+
+    @classmethod
+    def check(cls, config: Config, agent: Agent) -> None:
+        super().check(config, agent)
+        if agent.policy is not None:
+            _check_policy(agent.policy, not _backpropagates(config.agent.params["continuous_gradient"], agent))
+
+    def objectives(self) -> list[Objective]:
+        if self.agent.policy is None:
+            return super().objectives()
+        policy = self._policy_objective(self._sample_starts, self._loss, compilable=self.config.training.cuda_graphs)
+        return [*super().objectives(), policy]
+
+    @torch.no_grad()
+    def round_metrics(self) -> dict[str, float]:
+        size = micro_batch_size(update_config(self.config, "policy"), launched_processes())
+        trajectory = self._rollout(self._sample_starts(size))
+        return {"imagined_return": (trajectory.reward * trajectory.valid.cumprod(0)).sum(0).mean().item()}
+
+    def _loss(self, starts: State) -> tuple[Tensor, Metrics]:
+        trajectory = clip_bootstrap_values(self._rollout(starts), self.replay.largest_reward, self.config.agent.gamma)
+        return self.actor_critic_loss(trajectory)
+
+    def _rollout(self, starts: State) -> Trajectory:
+        policy, horizon = self.agent.policy, self.config.agent.horizon
+        env = self.target.imagined_env(self._imagine, lambda: starts, horizon)
+        if _backpropagates(self.continuous_gradient, self.agent):
+            return differentiable_rollout(policy, self.target.policy, env, env.reset(), horizon)
+        return rollout(policy, env, burn_in(policy, env.reset()), horizon, lambda: self.target.allowed(env.state))[0]
+
+
+def _backpropagates(gradient: str, agent: Agent) -> bool:
+    """Whether the actor's gradient passes through the model. That needs continuous actions and no decoded pixels."""
+    possible = agent.spec.action.kind == "vector" and agent.policy.reads_latents
+    return possible and gradient == "dynamics"
+
+
+@dataclass(eq=False)
 class ModelFree(OnPolicy):
     """Updates the policy once for each `agent.horizon` steps that it collects."""
 
     collector: Collector = field(kw_only=True)
 
     @classmethod
-    def check(cls, config: Config, agent: Agent, episodes: Sequence[Mapping[str, Any]]) -> None:
+    def check(cls, config: Config, agent: Agent) -> None:
         if update_config(config, "policy").grad_accum_steps > 1:
             raise UserError(
                 "A model-free update takes one window of real play. Raise agent.horizon, not grad_accum_steps."
             )
         if launched_processes() > 1:
             raise UserError("A model-free agent learns as it plays, in one process. Start it without torchrun.")
-        require_state_values(agent.policy)
-        require_log_probability(agent.policy)
+        _check_policy(agent.policy, uses_reinforce=True)
 
     def objectives(self) -> list[Objective]:
-        updates = self.config.agent.policy_updates
-        policy = Objective(
-            "policy", self.agent.policy, lambda size: None, self._loss, updates, compilable=False, shardable=False
-        )
-        return [*super().objectives(), policy]
+        return [*super().objectives(), self._policy_objective(lambda size: None, self._loss, compilable=False)]
 
     def stages(self, round: int, env_steps: int) -> list[Stage]:
         stages = super().stages(round, env_steps)[:-1]

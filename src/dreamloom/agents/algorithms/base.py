@@ -1,25 +1,54 @@
-"""The base class of learning rules, with the objectives and stages of the autoencoder and the world model."""
+"""The base of learning rules: the stages of a round, and the objectives of the models."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 
 from dreamloom.agents.agent import Agent
-from dreamloom.agents.algorithms.schedule import Stage, TrainerState
 from dreamloom.config.schema import Config
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import LATENT, Batch, Observation
+from dreamloom.core.interfaces import LATENT, Batch, Observation, State
 from dreamloom.data.replay import ReplayBuffer, spread
-from dreamloom.training.learner import Objective
+from dreamloom.training.learner import Loss, Objective
 from dreamloom.training.optim import frozen_copy
 
 CALIBRATION_FRAMES, COST_FRAMES = 1024, 128
 FIT_CLIPS, FIT_CLIP_FRAMES = 200, 12
+
+
+class Stage(NamedTuple):
+    """A stretch of data collection or of updates. It is logged as `stage/NAME`, and skipped if its amount is 0."""
+
+    name: str
+    amount: int  # environment steps if it collects, else updates
+    objectives: tuple[str, ...] = ()  # updated in turn
+    collect: Literal["random", "agent", "loss"] | None = None  # "loss": the objective's loss steps the collector
+    call: Callable[[], None] | None = None  # runs once, in place of updates
+    reads_latents: bool = True  # bring the latent cache up to date first
+    saves: bool = True  # write a checkpoint when it begins
+
+
+@dataclass
+class TrainerState:
+    """A run's position in its stages. Amounts are not stored, so that overrides apply on resuming."""
+
+    round: int = 0
+    round_steps: int = 0  # environment steps when the round began; offline, updates of the last objective
+    round_rows: int = 0  # stored rows when the round began
+    stage: int = 0
+    stage_start: int | None = None  # the stage's counter when it began
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
 
 @dataclass(eq=False)
@@ -32,6 +61,8 @@ class Algorithm:
     config: Config
     agent: Agent
     replay: ReplayBuffer
+    needs_world_model: ClassVar[bool] = False
+    needs_rewards: ClassVar[bool] = True  # in recordings, beside their actions
 
     def __post_init__(self) -> None:
         assert self.agent.target is not None
@@ -40,18 +71,10 @@ class Algorithm:
         self.position = TrainerState()
 
     @classmethod
-    def check(cls, config: Config, agent: Agent, episodes: Sequence[Mapping[str, Any]]) -> None:
-        """Raise `UserError` if the algorithm cannot train this agent, before the run's folder is written.
-
-        `episodes` is the metadata of the recorded episodes, and is empty online.
-        """
-        complete = [each.get("rewarded", True) and each.get("actions", True) for each in episodes]
-        if episodes and agent.policy is not None and not any(complete):
-            name = config.dataset.data_dir or "dataset.mix"
-            raise UserError(
-                f"An agent learns from actions and rewards, and no episode of {name} has both. "
-                "The recipe 'video' trains a world model without them, and 'clone' imitates actions."
-            )
+    def check(cls, config: Config, agent: Agent) -> None:
+        """Raise `UserError` if the algorithm cannot train this agent, before the run's folder is written."""
+        if cls.needs_world_model and agent.world_model is None:
+            raise UserError(f"agent.algorithm={config.agent.target} needs a world model. Drop agent.model_free.")
 
     def target_of(self, objective: Objective) -> nn.Module:
         """Return the module that holds an objective's EMA."""
@@ -102,8 +125,7 @@ class Algorithm:
         calibrates = round == 0 or (info.fits and refits)
         # Fitting the autoencoder changes every latent, so the world model gets `catch_up` times as many updates.
         model_updates = settings.world_model_updates * (settings.catch_up if calibrates or updates else 1)
-        # A loaded policy plays from the start, unless it would read the latents of an untrained autoencoder.
-        plays = round or (config.policy.ckpt and (config.stage_1.ckpt or "autoencoder" not in modules))
+        plays = round or self._can_play_from_start()
         return [
             Stage("collect", steps, collect="agent")
             if plays
@@ -117,6 +139,24 @@ class Algorithm:
     def round_metrics(self) -> dict[str, float]:
         """Return values to log at the end of each round."""
         return {}
+
+    def _policy_objective(self, sample: Callable[[int], Any], loss: Loss, compilable: bool = True) -> Objective:
+        updates = self.config.agent.policy_updates
+        return Objective("policy", self.agent.policy, sample, loss, updates, compilable, shardable=False)
+
+    def _can_play_from_start(self) -> bool:
+        """Whether the policy is loaded, and so are the models whose latents it reads."""
+        config, agent = self.config, self.agent
+        if not (config.policy.ckpt and agent.policy.reads_latents):
+            return bool(config.policy.ckpt)
+        reads_model = agent.world_model is not None and agent.world_model.info.feature_shape
+        return bool((config.stage_1.ckpt or agent.autoencoder is None) and (config.stage_2.ckpt or not reads_model))
+
+    @torch.no_grad()
+    def _sample_starts(self, size: int) -> State:
+        """Return the states of the world model's EMA at about `size` stored frames."""
+        model = self.target.world_model
+        return model.start(self.replay.sample_contexts(size, model.info.context))
 
     def _sample_pairs(self, size: int) -> Observation:
         """Sample consecutive observations [B, 2, ...]. Where the encoder is frozen, add the newer one's latent."""

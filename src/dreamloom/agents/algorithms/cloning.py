@@ -1,8 +1,7 @@
 """Behaviour cloning of action chunks, and its improvement in the world model."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import torch
@@ -40,6 +39,7 @@ class Cloning(Algorithm):
     improvement_start: Natural | None = None
     improved_share: Fraction = 0.5
     candidates: Annotated[Count, Limit(1024)] = 8
+    needs_rewards = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,12 +49,9 @@ class Cloning(Algorithm):
         self._rewarded = np.array([replay.store.metadata(number).get("rewarded", True) for number in episodes])
 
     @classmethod
-    def check(cls, config: Config, agent: Agent, episodes: Sequence[Mapping[str, Any]]) -> None:
+    def check(cls, config: Config, agent: Agent) -> None:
         if not config.dataset.is_set or agent.world_model is None:
             raise UserError("agent.algorithm=cloning imitates recordings. Set dataset.data_dir.")
-        if not any(each.get("actions", True) for each in episodes):
-            name = config.dataset.data_dir or "dataset.mix"
-            raise UserError(f"No episode of {name} has actions to clone. See 'dreamloom data label'.")
         if not isinstance(agent.policy, FlowPolicy):
             raise UserError("agent.algorithm=cloning needs policy.target=flow. Use the recipe 'clone'.")
         info = agent.world_model.info
@@ -62,9 +59,7 @@ class Cloning(Algorithm):
             raise UserError(f"{config.stage_2.target} keeps {kept} frame(s), so policy.params.frames may be no more.")
 
     def objectives(self) -> list[Objective]:
-        updates = self.config.agent.policy_updates
-        policy = Objective("policy", self.agent.policy, self._sample, self._loss, updates, shardable=False)
-        return [*super().objectives(), policy]
+        return [*super().objectives(), self._policy_objective(self._sample, self._loss)]
 
     @torch.no_grad()
     def _sample(self, size: int) -> Examples:
@@ -80,7 +75,7 @@ class Cloning(Algorithm):
             return Examples(features, chunks, known, torch.zeros_like(features[:, 0]), rewarded)
         rewards, discount = replay.discounted_rewards(rows, settings.gamma)
         returns = rewards + discount * policy.value(self._features(self._state_at(rows[:, -1])))
-        if self.improvement_start is not None and self.position.round >= self.improvement_start:
+        if self.improved_share and self.improvement_start is not None and self.position.round >= self.improvement_start:
             count = max(round(self.improved_share * size), 1)
             chunks[:count] = self._best_chunks({name: value[:count] for name, value in state.items()}, features[:count])
             known[:count] = known[:count, :1].clone()

@@ -1,29 +1,27 @@
-"""Soft actor-critic on the world model's latents, with critics that learn from replayed transitions."""
+"""Soft actor-critic on the world model's latents, with replayed transitions and a novelty bonus."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dreamloom.agents.agent import Agent
-from dreamloom.agents.algorithms.novelty import remaining_share
-from dreamloom.agents.algorithms.schedule import Stage
+from dreamloom.agents.algorithms.base import Stage
 from dreamloom.agents.algorithms.transitions import (
     ALLOWED,
     NEXT,
     Pooled,
     Transitions,
-    choose,
     concatenate,
     features,
     real_segments,
     state_of,
-    with_bonus,
 )
+from dreamloom.agents.imagined_env import penalised
 from dreamloom.agents.policies.soft_actor_critic import SoftActorCritic
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import Length, Limit, Natural, Share, Weight
@@ -34,6 +32,9 @@ from dreamloom.nn.distributions import MultiCategorical
 
 POOL_UPDATES = 256  # the most updates that one pool serves
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-4, 10.0
+REFERENCES, REFERENCE_GROUPS = 1024, 2
+SUCCESSES, VARIED_REWARDS = 4, 1000  # Either count halves the bonus.
+MAX_HALVINGS = 6
 
 
 class Improvement(NamedTuple):
@@ -56,10 +57,8 @@ class OffPolicy(Pooled):
     exploration_bonus: Weight = 0.0
 
     @classmethod
-    def check(cls, config: Config, agent: Agent, episodes: Sequence[Mapping[str, Any]]) -> None:
-        super().check(config, agent, episodes)
-        if agent.world_model is None:
-            raise UserError("agent.algorithm=off_policy needs a world model. Drop agent.model_free.")
+    def check(cls, config: Config, agent: Agent) -> None:
+        super().check(config, agent)
         if not isinstance(agent.policy, SoftActorCritic):
             raise UserError(
                 "agent.algorithm=off_policy trains action values. Set policy.target=soft_actor_critic, "
@@ -73,7 +72,7 @@ class OffPolicy(Pooled):
             stages[-1] = stages[-1]._replace(amount=stages[-1].amount * self.config.agent.catch_up)
         return [stage._replace(saves=round == 0) for stage in stages]
 
-    def _starts(self, size: int) -> State:
+    def _sample_starts(self, size: int) -> State:
         return state_of(real_segments(self.target, self.replay, size).transitions(1, 1.0))
 
     def _sample(self, size: int) -> Transitions:
@@ -83,7 +82,8 @@ class OffPolicy(Pooled):
             self._batches_left = updates * update_config(self.config, "policy").grad_accum_steps
             self._pool = self._make_pool(min(self.pool_size, 2 * size * self._batches_left))
         self._batches_left -= 1
-        return choose(self._pool, size)
+        rows = torch.randint(len(self._pool["reward"]), (size,), device=self.agent.device)
+        return {name: value.index_select(0, rows) for name, value in self._pool.items()}
 
     @torch.no_grad()
     def _make_pool(self, size: int) -> Transitions:
@@ -94,7 +94,10 @@ class OffPolicy(Pooled):
         scale.fill_(math.sqrt(total / min(len(rewards), 100 * nonzero)) if nonzero else 1.0)
         real = real_segments(agent, self.replay, size)
         if bonus := self.exploration_bonus * remaining_share(rewards, terminated):
-            real = with_bonus(agent, real, bonus * scale)
+            # The bonus has a mean of zero, or else the agent would avoid a goal that ends the episode.
+            reached = features(agent, {name: value[:, 1:].flatten(0, 1) for name, value in real.states.items()})
+            novelties = novelty(reached, reached[real.counted.flatten()]).view_as(real.rewards)
+            real = real._replace(rewards=real.rewards + bonus * scale * novelties)
         pool = real.transitions(self.return_steps, self.config.agent.gamma)
         return pool | {"reward": pool["reward"] / scale}
 
@@ -141,7 +144,7 @@ class OffPolicy(Pooled):
             action = distribution.rsample()
             entropies.append(-distribution.log_prob(action) * weight)
             if step < self.expansion_steps:
-                prediction, state = model.imagine(state, action)
+                prediction, state = penalised(model.imagine, self.config.agent.uncertainty_penalty)(state, action)
                 value = value + weight * prediction.reward / policy.reward_scale
                 weight = weight * self.config.agent.gamma * (1 - prediction.termination)
         value = value + weight * self._lower_bound(target.q(hidden, action))
@@ -172,3 +175,33 @@ class OffPolicy(Pooled):
 
     def _temperature(self) -> Tensor:
         return self.agent.policy.log_temperature.detach().exp().clamp(MIN_TEMPERATURE, MAX_TEMPERATURE)
+
+
+def novelty(features: Tensor, seen: Tensor) -> Tensor:
+    """Return the distance from each of `features` [N, D] to its nearest neighbours in `seen`, standardised.
+
+    This is a particle estimate of surprise, as in RE3 (Seo et al., 2021). It has no weights that could go stale.
+    """
+    references = seen[torch.randint(len(seen), (REFERENCES,), device=seen.device)]
+    nearest = [
+        torch.addmm(references.square().sum(1), part, references.T, alpha=-2)
+        .view(len(part), REFERENCE_GROUPS, -1)
+        .amin(2)
+        for part in features.split(1024)
+    ]
+    distance = (torch.cat(nearest) + features.square().sum(1, keepdim=True)).clamp(min=0).sqrt().mean(1)
+    return ((distance - distance.mean()) / distance.std(correction=0).clamp(min=1e-2)).clamp(max=5)
+
+
+def remaining_share(rewards: np.ndarray, terminated: np.ndarray) -> float:
+    """Return the share of the bonus that is left after these transitions, from 1 to 0.
+
+    A success is a streak of positive rewards above the median. Where the usual step costs or pays reward, an ending
+    counts too: it changes the return, so the agent has something to learn from.
+    """
+    usual = np.median(rewards)
+    rewarded = rewards > max(usual, 0)
+    continued = np.pad(rewarded & ~terminated, (1, 0))[:-1]
+    successes = (rewarded & ~continued) | (terminated & (usual != 0))
+    halvings = float(successes.sum() / SUCCESSES + (rewards != usual).sum() / VARIED_REWARDS)
+    return 0.5**halvings if halvings < MAX_HALVINGS else 0.0

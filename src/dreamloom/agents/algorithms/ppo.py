@@ -1,9 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017) on imagined steps, with replayed ones beside them."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +20,7 @@ from dreamloom.agents.algorithms.transitions import (
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import Fraction, Weight
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import Metrics, State
+from dreamloom.core.interfaces import Metrics
 
 CLIP = 0.3  # of the probability ratio
 PASSES = 2  # over each pool
@@ -43,19 +41,13 @@ class Ppo(Pooled):
     termination_penalty: Weight = 0.0
 
     @classmethod
-    def check(cls, config: Config, agent: Agent, episodes: Sequence[Mapping[str, Any]]) -> None:
-        super().check(config, agent, episodes)
-        if agent.world_model is None:
-            raise UserError("agent.algorithm=ppo needs a world model. Drop agent.model_free.")
+    def check(cls, config: Config, agent: Agent) -> None:
+        super().check(config, agent)
         if not hasattr(agent.policy, "unit") or agent.policy.initial_state(1).numel():
             raise UserError(
                 "agent.algorithm=ppo needs a policy without memory, whose critic has a `unit`, such as sprites. "
                 "Set that, or agent.algorithm=imagination."
             )
-
-    def _starts(self, size: int) -> State:
-        model = self.target.world_model
-        return model.start(self.replay.sample_contexts(size, model.info.context))
 
     def _sample(self, size: int) -> Transitions:
         batches = math.ceil(self.pool_size / size)
@@ -72,8 +64,8 @@ class Ppo(Pooled):
     def _make_pool(self, size: int) -> Transitions:
         settings, agent = self.config.agent, self._behaviour
         replayed = min(round(size * self.replayed_share), size - 1)
-        starts = self._starts(math.ceil((size - replayed) / settings.horizon))
-        parts = [self._scored(imagined_segments(agent, starts, settings.horizon))]
+        starts = self._sample_starts(math.ceil((size - replayed) / settings.horizon))
+        parts = [self._scored(imagined_segments(agent, starts, settings.horizon, settings.uncertainty_penalty))]
         if replayed:
             parts.append(self._scored(real_segments(agent, self.replay, replayed, settings.horizon)))
         imagined = parts[0]["advantage"][parts[0]["counted"]]

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.algorithms.base import Algorithm
-from dreamloom.agents.algorithms.novelty import novelty
-from dreamloom.agents.rollout import masked, select_action
+from dreamloom.agents.imagined_env import penalised
+from dreamloom.agents.rollout import masked
 from dreamloom.config.typed import Samples
 from dreamloom.core.interfaces import LATENT, Metrics, State
 from dreamloom.data.replay import ReplayBuffer
@@ -66,14 +66,15 @@ def real_segments(agent: Agent, replay: ReplayBuffer, count: int, steps: int = S
     return Segments(concatenate(list(all_states)), *map(torch.cat, others))
 
 
-def imagined_segments(agent: Agent, state: State, steps: int) -> Segments:
-    """Roll the policy out in the world model."""
+def imagined_segments(agent: Agent, state: State, steps: int, penalty: float = 0.0) -> Segments:
+    """Roll the policy out in the world model, with `penalty` × the uncertainty subtracted from its rewards."""
+    imagine, field = penalised(agent.world_model.imagine, penalty), agent.spec.action
     states, results, alive = [state], [], torch.ones_like(features(agent, state)[:, 0], dtype=torch.bool)
     hiddens = [hidden_of(agent.policy, agent.world_model.features(state))]
     for _ in range(steps):
         distribution = agent.policy.distribution(hiddens[-1])
-        action = agent.spec.action.features(select_action(masked(distribution, state.get(ALLOWED))))
-        prediction, state = agent.world_model.imagine(state, action)
+        action = field.features(field.clip(masked(distribution, state.get(ALLOWED)).sample()))
+        prediction, state = imagine(state, action)
         if ALLOWED in state:
             state = state | {ALLOWED: agent.allowed(state)}
         states.append(state)
@@ -90,16 +91,6 @@ def hidden_of(policy: Any, features: Tensor) -> Tensor:
     return policy({LATENT: features}, policy.initial_state(len(features)))[0]
 
 
-def with_bonus(agent: Agent, segments: Segments, weight: Tensor) -> Segments:
-    """Add `weight` × the novelty of each step's next state to its reward.
-
-    The bonus has a mean of zero, or else the agent would avoid a goal that ends the episode.
-    """
-    reached = features(agent, {name: value[:, 1:].flatten(0, 1) for name, value in segments.states.items()})
-    bonus = novelty(reached, reached[segments.counted.flatten()]).view_as(segments.rewards)
-    return segments._replace(rewards=segments.rewards + weight * bonus)
-
-
 def features(agent: Agent, state: State) -> Tensor:
     return agent.world_model.features(state).flatten(1).float()
 
@@ -108,12 +99,6 @@ def state_of(transitions: Transitions, prefix: str = "") -> State:
     """Return the states in which the transitions begin, or with `NEXT` those in which they end."""
     names = (name.removeprefix(NEXT) for name in transitions if name.startswith(NEXT))
     return {name: transitions[prefix + name] for name in names}
-
-
-def choose(rows: dict[str, Tensor], count: int) -> dict[str, Tensor]:
-    first = next(iter(rows.values()))
-    chosen = torch.randint(len(first), (count,), device=first.device)
-    return {name: value.index_select(0, chosen) for name, value in rows.items()}
 
 
 def concatenate(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -130,6 +115,7 @@ class Pooled(Algorithm, ABC):
     """
 
     pool_size: Samples = 16384
+    needs_world_model = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -137,13 +123,11 @@ class Pooled(Algorithm, ABC):
         self._batches_left = 0
 
     def objectives(self) -> list[Objective]:
-        updates = self.config.agent.policy_updates
-        policy = Objective("policy", self.agent.policy, self._sample, self._loss, updates, shardable=False)
-        return [*super().objectives(), policy]
+        return [*super().objectives(), self._policy_objective(self._sample, self._loss)]
 
     @torch.no_grad()
     def round_metrics(self) -> dict[str, float]:
-        imagined = imagined_segments(self._behaviour, self._starts(128), self.config.agent.horizon)
+        imagined = imagined_segments(self._behaviour, self._sample_starts(128), self.config.agent.horizon)
         return {"imagined_return": (imagined.rewards * imagined.counted).sum(1).mean().item()}
 
     def state_dict(self) -> dict[str, Any]:
@@ -156,10 +140,6 @@ class Pooled(Algorithm, ABC):
     @property
     def _behaviour(self) -> Agent:
         return self.target.with_modules({"policy": self.agent.policy})
-
-    @abstractmethod
-    def _starts(self, size: int) -> State:
-        """Return the world model's states at about `size` stored frames."""
 
     @abstractmethod
     def _sample(self, size: int) -> Transitions: ...

@@ -68,7 +68,6 @@ class JointWorldModel(WorldModel, nn.Module):
             from_window=_state_from_window,
             starts_at_zero=True,
             noise_shape=self.encoder.latent_shape,
-            update_seconds=0.05 if spec.cameras else 0.007,
             autoencoder=self.encoder,
         )
 

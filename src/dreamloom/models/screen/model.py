@@ -71,7 +71,6 @@ class ScreenWorldModel(nn.Module, WorldModel):
             burn_in=context - 1,
             starts_at_zero=True,
             choose_full=self._choose_full,
-            update_seconds=0.15,
             batch_scale=functools.partial(_batch_scale, self.layout, crowd),
         )
 

@@ -27,8 +27,6 @@ class VideoTransformer(nn.Module):
     M counts tokens here: one for each cell of a camera, and one for each other field.
     """
 
-    update_seconds = 0.3
-
     def __init__(
         self,
         spec: Spec,

@@ -76,7 +76,6 @@ class WarpWorldModel(WorldModel, nn.Module):
             feature_shape=(1, 2 * size),
             trains_encoder=True,
             reads_scene=True,
-            update_seconds=0.15 * len(spec.cameras),
             autoencoder=self.autoencoder,
             sketches=True,
         )
