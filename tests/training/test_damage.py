@@ -170,16 +170,16 @@ def test_the_data_commands_name_a_cut_store_and_an_import_makes_it_whole_again(t
     assert (imported / "data.bin").read_bytes() == whole
 
 
-def test_a_damaged_latent_cache_keeps_only_right_rows(tmp_path, caplog):
+def test_a_damaged_latent_cache_is_encoded_again(tmp_path, caplog):
     latents = np.random.default_rng(0).random((20, 2, 3), np.float32)
     cache = LatentCache(tmp_path, "a", (2, 3))
     cache.extend(latents)
     cache.sync()
-    for kind in damages(cache.path, 20):
+    for _ in damages(cache.path, 20):
         caplog.clear()
-        size, cache = cache.path.stat().st_size, LatentCache(tmp_path, "a", (2, 3), 20)
-        assert "a.f32" in caplog.text and cache.rows == (size // 24 if kind == "cut" else 0)
-        cache.extend(latents[cache.rows :])
+        cache = LatentCache(tmp_path, "a", (2, 3), 20)
+        assert "a.f32" in caplog.text and cache.rows == 0
+        cache.extend(latents)
         cache.sync()
         np.testing.assert_equal(cache.read(np.arange(20)).numpy(), latents)
 

@@ -52,7 +52,7 @@ def record(
         elif (out / "store.json").exists():
             env.spaces.read_as(EpisodeStore(out).spec)
         store = EpisodeStore.create(out, env.spaces.spec, origin_of(config))
-        store.require_undamaged()
+        store.log.require_undamaged()
         mark_trusted(config)
         env.spaces.announce()
         env.seed = derive_seed(config.training.global_seed, "recording", store.chunks)

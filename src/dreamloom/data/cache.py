@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from dreamloom.core.errors import UserError
-from dreamloom.core.files import sync
-from dreamloom.data.checksums import checksum_path, find_damage, record_checksum
+from dreamloom.core.files import Checksum, sync
 from dreamloom.data.store import EpisodeStore
 
 logger = logging.getLogger(__name__)
@@ -62,17 +61,17 @@ class LatentCache:
             raise UserError(f"The checkpoint names the latent cache {key!r}, which is not a valid name.")
         self.key, self.shape = key, shape
         self.path = store / "latents" / f"{key}.f32"
-        damage = find_damage(self.path, may_grow=True) if writes and rows else None
-        if damage:
-            logger.warning("%s The lost latents are encoded again.", damage.message)
-            rows = rows if damage.is_cut else 0
-        row_bytes, size = 4 * math.prod(shape), self.path.stat().st_size if self.path.exists() else 0
-        self.rows = min(rows, size // row_bytes)
         if writes:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.touch()
-            record_checksum(self.path, self.rows * row_bytes, appended=bool(rows) and not damage)
-            os.truncate(self.path, self.rows * row_bytes)
+        if writes and rows and not Checksum(self.path).matches():
+            logger.warning("%s was deleted or damaged, so its latents are encoded again.", self.path)
+            rows = 0
+        self._row_bytes = 4 * math.prod(shape)
+        self.rows = min(rows, self.path.stat().st_size // self._row_bytes if self.path.exists() else 0)
+        if writes:
+            self.sync()
+            os.truncate(self.path, self.rows * self._row_bytes)
         self._mapped: np.ndarray = np.empty((0, *shape), "<f4")
 
     def extend(self, latents: np.ndarray) -> None:
@@ -81,7 +80,7 @@ class LatentCache:
         self.rows += len(latents)
 
     def read(self, rows: np.ndarray) -> Tensor:
-        if 4 * math.prod(self.shape) >= LARGE_ROW_BYTES:  # Mapped pages would count toward the process's memory.
+        if self._row_bytes >= LARGE_ROW_BYTES:  # Mapped pages would count toward the process's memory.
             latents = np.empty((rows.size, *self.shape), "<f4")
             with self.path.open("rb", buffering=0) as file:
                 for row, latent in zip(rows.ravel().tolist(), latents, strict=True):
@@ -95,13 +94,13 @@ class LatentCache:
 
     def sync(self) -> None:
         sync(self.path)
-        record_checksum(self.path, appended=True)
+        Checksum(self.path).record(self.rows * self._row_bytes)
 
 
 def remove_caches(store: Path, kept: LatentCache | None) -> None:
     """Delete the store's latent caches other than `kept`. Other files in that folder stay."""
     for path in (store / "latents").glob("*.f32"):
-        is_cache = re.fullmatch("[0-9a-f]{16}", path.stem) or checksum_path(path).exists()
-        if is_cache and (kept is None or path != kept.path):
-            checksum_path(path).unlink(missing_ok=True)
+        checksum = Checksum(path).path
+        if (re.fullmatch("[0-9a-f]{16}", path.stem) or checksum.exists()) and (kept is None or path != kept.path):
+            checksum.unlink(missing_ok=True)
             path.unlink()

@@ -1,24 +1,21 @@
-"""The episode store: an append-only log of frames on disk. docs/formats.md describes its files."""
+"""The episode store: episodes of frames on disk. docs/formats.md describes its files."""
 
 import bisect
 import itertools
 import json
 import logging
-import os
-import shutil
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from dreamloom.core.errors import UserError, check_version
-from dreamloom.core.files import atomic, set_aside_path, sync, write_text
+from dreamloom.core.files import Checksum, write_text
 from dreamloom.core.spec import Spec
-from dreamloom.data.checksums import checksum_path, find_damage, record_checksum
-from dreamloom.data.chunks import Chunk, is_intact, pack, read_rows
-from dreamloom.data.index import Index
+from dreamloom.data.chunk_log import FILES, ChunkLog
+from dreamloom.data.chunks import Chunk, pack, read_rows
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +32,7 @@ def observation_name(key: str) -> str:
 
 def is_store(folder: Path) -> bool:
     """Whether the folder is an episode store, even one that has lost its store.json."""
-    return (folder / "store.json").exists() or all((folder / name).exists() for name in ("data.bin", "index.jsonl"))
+    return (folder / "store.json").exists() or all((folder / name).exists() for name in FILES)
 
 
 class EpisodeStore:
@@ -60,14 +57,12 @@ class EpisodeStore:
             raise UserError(f"{path} is not an episode store: it has no store.json.") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise UserError(f"{path / 'store.json'} is damaged. Restore it from a copy.") from None
-        self._data = path / "data.bin"
         names = {*map(observation_name, self.spec.observations), "action", "reward", POSE, LIFE_LOST}
-        self._index = Index(path / "index.jsonl", names)
-        self.damage: list[str] = []
-        self.warnings: list[str] = []  # the damage, and signs of it that cost no chunk
-        self._find_damage(verify_from)
-        self._written = self._index.whole_chunks()
-        self.rewind(len(self._written))
+        self.log = ChunkLog(path, names, verify_from)
+        self.damage, self.warnings = self.log.damage, self.log.warnings
+        if not (checksum := Checksum(path / "store.json")).matches():
+            self.warnings.append(f"{checksum.file} has changed. If you edited it, delete {checksum.path.name}.")
+        self.undo_rewind()
         for warning in self.warnings:
             logger.warning("%s", warning)
 
@@ -77,17 +72,16 @@ class EpisodeStore:
     ) -> "EpisodeStore":
         """Open the store at `path` to append episodes of this `spec` and `origin`, creating it if needed."""
         if not (path / "store.json").exists():
-            files = (path / "data.bin", path / "index.jsonl")
-            if any(file.exists() and file.stat().st_size for file in files):
+            if any((path / name).exists() and (path / name).stat().st_size for name in FILES):
                 raise UserError(f"The episode store {path} has lost its store.json. Restore it from a copy.")
             path.mkdir(parents=True, exist_ok=True)
-            for file in files:
-                file.touch()
-            meta = {"format_version": FORMAT_VERSION, "spec": spec.to_json(), "origin": origin or {}}
-            checksum_path(path / "store.json").unlink(missing_ok=True)
-            write_text(path / "store.json", json.dumps(meta))
-            record_checksum(path / "store.json")
-            record_checksum(path / "index.jsonl")
+            for name in FILES:
+                (path / name).touch()
+            Checksum(path / "index.jsonl").record(0)
+            Checksum(path / "store.json").path.unlink(missing_ok=True)
+            text = json.dumps({"format_version": FORMAT_VERSION, "spec": spec.to_json(), "origin": origin or {}})
+            write_text(path / "store.json", text)
+            Checksum(path / "store.json").record(len(text))
         store = cls(path, verify_from)
         store.require_appendable(spec, origin or {})
         return store
@@ -121,17 +115,16 @@ class EpisodeStore:
         """Add rows to an episode, or begin a new one with its `metadata`. Returns the episode's number."""
         chunk, payload = self._pack(arrays, episode, end)
         chunk |= {"source": source} | ({"facts": metadata} if metadata else {})
-        if self.chunks < len(self._written):
-            if not self._equals_next_hidden(chunk):
-                raise ValueError("the store was rewound and holds other rows here; call undo_rewind() first")
-        else:
-            self._write(chunk, payload)
+        if self.chunks == len(self.log.chunks):
+            self.log.append(chunk, payload)
+        elif not self._equals_next_hidden(chunk):
+            raise ValueError("the store was rewound and holds other rows here; call undo_rewind() first")
         self._unhide_next()
         return chunk["episode"]
 
     def rewind(self, chunks: int) -> None:
         """Hide all but the first `chunks` chunks. The rest stay on disk, and reappear when appended again."""
-        if chunks > len(self._written):
+        if chunks > len(self.log.chunks):
             self.require(chunks)
         self._starts = [0]
         self._episodes: list[list[int]] = []
@@ -140,26 +133,19 @@ class EpisodeStore:
 
     def follow(self, chunks: int) -> None:
         """Read the index lines that another process appended, then rewind to `chunks`."""
-        self._index.read()
-        self._written = self._index.whole_chunks()
+        self.log.read_index()
         self.rewind(chunks)
 
     def digest(self, chunks: int) -> int:
         """Return a checksum of the first `chunks` chunks, by which a checkpoint recognises its store."""
-        return zlib.crc32(np.array([chunk["crc32"] for chunk in self._written[:chunks]], "<u4").data)
+        return zlib.crc32(np.array([chunk["crc32"] for chunk in self.log.chunks[:chunks]], "<u4").data)
 
     def require(self, chunks: int, digest: int | None = None) -> None:
         """Raise `UserError` unless the store holds the `chunks` chunks that a checkpoint was saved with."""
-        if chunks > self._index.intact:
-            problem = f"has {self._index.intact} whole chunks in a row where the checkpoint expects {chunks}"
-        elif digest is not None and digest != self.digest(chunks):
-            problem = "holds other episodes than the checkpoint was saved with"
-        else:
-            return
-        raise UserError(
-            f"The episode store {self.path} {problem}. Restore the folder from a copy, or train into a new --out, "
-            f"where dataset.data_dir={self.path} reads the whole episodes."
-        )
+        if chunks > (intact := self.log.intact):
+            raise self._refusal(f"{self.path} has {intact} whole chunks in a row where the checkpoint expects {chunks}")
+        if digest is not None and digest != self.digest(chunks):
+            raise self._refusal(f"{self.path} holds other episodes than the checkpoint was saved with")
 
     def require_appendable(self, spec: Spec, origin: Mapping[str, Any]) -> None:
         """Raise `UserError` unless episodes of this `spec` and `origin` would mean the same as the stored ones."""
@@ -175,56 +161,49 @@ class EpisodeStore:
                 f"{self.path} holds episodes of another environment or other settings: {cause}. Use another folder."
             )
 
-    def require_undamaged(self) -> None:
-        if self.damage:
-            raise UserError(f"{' '.join(self.damage)} Restore the store from a copy, or write to a new --out.")
-
     def repair(self) -> None:
         """Set aside everything from the first lost chunk on. For a writer that will produce those chunks again."""
         if self.damage:
-            self._index.forget(self._index.intact)
-            self.damage, self._written = [], self._index.whole_chunks()
-            self._set_aside_tails()
-            self.rewind(len(self._written))
+            self.log.truncate(self.log.intact)
+            self.undo_rewind()
 
     def conflicts(self, arrays: Mapping[str, np.ndarray], episode: int | None, end: End | None) -> bool:
         """Whether a rewound store holds other rows at the place where these would go."""
-        return self.chunks < len(self._written) and not self._equals_next_hidden(self._pack(arrays, episode, end)[0])
+        return self.chunks < len(self.log.chunks) and not self._equals_next_hidden(self._pack(arrays, episode, end)[0])
 
     def hidden_sources(self) -> set[str]:
         """The `source` values of the chunks that `rewind` has hidden."""
-        return {chunk["source"] for chunk in self._written[self.chunks :]}
+        return {chunk["source"] for chunk in self.log.chunks[self.chunks :]}
 
     def undo_rewind(self) -> None:
         """Make every stored chunk visible again."""
-        self.rewind(len(self._written))
+        self.rewind(len(self.log.chunks))
 
     def drop_last(self) -> None:
         """Delete the newest episode. It must have been written after all the others."""
         first = self._episodes[-1][0]
-        if len(self._episodes[-1]) != len(self._written) - first:
+        if len(self._episodes[-1]) != len(self.log.chunks) - first:
             raise ValueError("the last episode's chunks lie among those of others")
-        self.require_undamaged()
-        del self._written[first:], self._starts[first + 1 :], self._episodes[-1]
-        self._index.forget(first)
-        self._index.truncate()
-        os.truncate(self._data, self._index.data_size or 0)
+        self.log.require_undamaged()
+        self.log.truncate(first)
+        self.undo_rewind()
 
     def sync(self) -> None:
-        sync(self._data)
-        sync(self._index.path)
-        if not self.damage:
-            record_checksum(self._index.path, self._index.size, appended=True)
+        self.log.sync()
 
     # Reading
 
     def read(self, name: str, rows: np.ndarray) -> np.ndarray:
         """Read array `name` at the given row numbers, as [*rows.shape, *row_shape]."""
         wanted, inverse = np.unique(rows, return_inverse=True)
-        with self._data.open("rb", buffering=0) as file:
-            parts = []
+        parts = []
+        with self.log.data.open("rb", buffering=0) as file:
             for index, group in itertools.groupby(wanted.tolist(), self._chunk_of):
-                parts += self._read_rows(file, index, name, [row - self._starts[index] for row in group])
+                chunk = self.log.chunks[index]
+                try:
+                    parts += read_rows(file, chunk, name, [row - self._starts[index] for row in group])
+                except zlib.error:
+                    raise self._refusal(f"{self.log.data} is damaged in episode {chunk['episode']}") from None
         return np.stack([parts[position] for position in inverse.ravel()]).reshape(*rows.shape, *parts[0].shape)
 
     def episode(self, number: int) -> dict[str, np.ndarray]:
@@ -235,39 +214,39 @@ class EpisodeStore:
     def pieces(self, number: int) -> Iterator[tuple[dict[str, np.ndarray], End | None]]:
         """Yield an episode's chunks as they were passed to `append`."""
         for index in self._episodes[number]:
-            rows, chunk = np.arange(self._starts[index], self._starts[index + 1]), self._written[index]
-            yield {name: self.read(name, rows) for name in chunk["arrays"]}, chunk["end"]
+            chunk = self.log.chunks[index]
+            yield {name: self.read(name, self._rows_of(index)) for name in chunk["arrays"]}, chunk["end"]
 
     def length(self, number: int) -> int:
         """An episode's number of actions."""
-        return sum(self._written[index]["rows"] for index in self._episodes[number]) - 1
+        return sum(self.log.chunks[index]["rows"] for index in self._episodes[number]) - 1
 
     def end(self, number: int) -> End | None:
         """How an episode ended. None if it is still running or was cut off."""
-        return self._written[self._episodes[number][-1]]["end"]
+        return self.log.chunks[self._episodes[number][-1]]["end"]
 
     def metadata(self, number: int) -> dict[str, Any]:
         """An imported episode's metadata. docs/formats.md lists the keys."""
-        return self._written[self._episodes[number][0]].get("facts", {})
+        return self.log.chunks[self._episodes[number][0]].get("facts", {})
 
     def all_metadata(self) -> list[dict[str, Any]]:
         return list(map(self.metadata, range(len(self))))
 
     def field_shapes(self, number: int) -> dict[str, tuple[int, ...]]:
         """The shape of each observation field that the episode has."""
-        arrays = self._written[self._episodes[number][0]]["arrays"]
+        arrays = self.log.chunks[self._episodes[number][0]]["arrays"]
         names = {key: observation_name(key) for key in self.spec.observations}
         return {key: tuple(arrays[name]["shape"]) for key, name in names.items() if name in arrays}
 
     def episode_numbers(self) -> np.ndarray:
         """The episode of each row."""
-        return np.repeat(np.array([c["episode"] for c in self._written[: self.chunks]], int), np.diff(self._starts))
+        return np.repeat(np.array([c["episode"] for c in self.log.chunks[: self.chunks]], int), np.diff(self._starts))
 
     def links(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each row: the previous row (itself for a first row), its episode step, and whether it is terminal."""
         previous, episode_step, terminal = np.empty(self.rows, int), np.empty(self.rows, int), np.zeros(self.rows, bool)
         for number, chunks in enumerate(self._episodes):
-            rows = np.concatenate([np.arange(self._starts[index], self._starts[index + 1]) for index in chunks])
+            rows = np.concatenate([self._rows_of(index) for index in chunks])
             previous[rows[0]], previous[rows[1:]], episode_step[rows] = rows[0], rows[:-1], np.arange(len(rows))
             terminal[rows[-1]] = self.end(number) == "terminated"
         return previous, episode_step, terminal
@@ -276,9 +255,8 @@ class EpisodeStore:
         """Whether a life was lost in each row from `start` on. `start` must be a chunk's first row."""
         lost = np.zeros(self.rows - start, bool)
         for index in range(self._chunk_of(start), self.chunks):
-            if LIFE_LOST in self._written[index]["arrays"]:
-                rows = np.arange(self._starts[index], self._starts[index + 1])
-                lost[rows - start] = self.read(LIFE_LOST, rows)
+            if LIFE_LOST in self.log.chunks[index]["arrays"]:
+                lost[self._rows_of(index) - start] = self.read(LIFE_LOST, self._rows_of(index))
         return lost
 
     def _chunk_of(self, row: int) -> int:
@@ -286,15 +264,14 @@ class EpisodeStore:
             raise IndexError(f"row {row} of {self.rows}")
         return bisect.bisect_right(self._starts, row) - 1
 
-    def _read_rows(self, file: BinaryIO, index: int, name: str, rows: list[int]) -> list[np.ndarray]:
-        chunk = self._written[index]
-        try:
-            return read_rows(file, chunk, name, rows)
-        except zlib.error:
-            raise UserError(
-                f"{self._data} is damaged in episode {chunk['episode']}. Restore it from a copy, or train into a new "
-                f"--out, where dataset.data_dir={self.path} reads the whole episodes."
-            ) from None
+    def _rows_of(self, index: int) -> np.ndarray:
+        return np.arange(self._starts[index], self._starts[index + 1])
+
+    def _refusal(self, problem: str) -> UserError:
+        return UserError(
+            f"{problem}. Restore the episode store from a copy, or train into a new --out, where "
+            f"dataset.data_dir={self.path} reads the whole episodes."
+        )
 
     def _pack(self, arrays: Mapping[str, np.ndarray], episode: int | None, end: End | None) -> tuple[Chunk, list[Any]]:
         chunk, payload = pack(arrays)
@@ -303,75 +280,12 @@ class EpisodeStore:
         return {"episode": len(self) if episode is None else episode, "end": end} | chunk, payload
 
     def _equals_next_hidden(self, chunk: Chunk) -> bool:
-        stored = self._written[self.chunks]  # Chunks of earlier releases have no `array_crc32`.
+        stored = self.log.chunks[self.chunks]  # Chunks of earlier releases have no `array_crc32`.
         return all(stored.get(key) == value for key, value in chunk.items() if key != "array_crc32")
 
-    def _write(self, chunk: Chunk, payload: list[Any]) -> None:
-        """Write the payload, then the index line that commits it."""
-        self.require_undamaged()
-        self._set_aside_tails()
-        chunk = chunk | {"offset": self._index.data_size}
-        with self._data.open("ab") as file:
-            for piece in payload:
-                file.write(piece)
-        self._index.append(chunk)
-        self._written.append(chunk)
-
-    def _set_aside_tails(self) -> None:
-        """Move the bytes after the last chunk out of both files. They may be more than an interrupted write left."""
-        for path, size in ((self._index.path, self._index.size), (self._data, self._index.data_size or 0)):
-            if path.stat().st_size > size:
-                kept = set_aside_path(self.path, f"from-{size}-{path.name}")
-                with path.open("rb") as source, atomic(kept) as partial, partial.open("wb") as copy:
-                    source.seek(size)
-                    shutil.copyfileobj(source, copy)
-                os.truncate(path, size)
-                logger.info("The unusable end of %s was moved to %s", path, kept)
-
     def _unhide_next(self) -> None:
-        chunk = self._written[self.chunks]
+        chunk = self.log.chunks[self.chunks]
         if chunk["episode"] == len(self):
             self._episodes.append([])
         self._episodes[chunk["episode"]].append(self.chunks)
         self._starts.append(self.rows + chunk["rows"])
-
-    def _find_damage(self, verify_from: int | None) -> None:
-        """Read the index, mark the chunks that are lost, and fill `damage` and `warnings`."""
-        index = self._index
-        if missing := [path.name for path in (self._data, index.path) if not path.is_file()]:
-            raise UserError(f"The episode store {self.path} lacks {' and '.join(missing)}. Restore it from a copy.")
-        changed = find_damage(index.path, may_grow=True)
-        index.read()
-        size = self._data.stat().st_size  # After the index, since a live writer appends to data.bin first.
-        if changed and changed.is_cut:
-            self.damage.append(changed.message)
-        if index.damaged_lines:
-            self.damage.append(f"{index.path} is damaged at line {_abbreviated(index.damaged_lines)}.")
-        unlisted = size - (size if index.data_size is None else index.data_size)
-        if cut := self._mark_lost(lambda chunk: chunk["offset"] + chunk["bytes"] > size):
-            self.damage.append(f"{self._data} was cut short at {size:,} bytes, and has lost {cut}.")
-        if verify_from is not None:
-            with self._data.open("rb") as file:
-                if altered := self._mark_lost(lambda chunk: not is_intact(file, chunk), verify_from):
-                    self.damage.append(f"{self._data} is damaged, and has lost {altered}.")
-        self.warnings += self.damage
-        if changed and not self.damage:
-            self.warnings.append(changed.message)
-        if unlisted > 0 and not checksum_path(index.path).exists():
-            cause = "a write was interrupted, or the index was cut short"
-            self.warnings.append(f"{index.path} does not list the last {unlisted:,} bytes of data.bin: {cause}.")
-        if changed := find_damage(self.path / "store.json"):
-            self.warnings.append(changed.message)
-
-    def _mark_lost(self, is_lost: Callable[[Chunk], bool], start: int = 0) -> str:
-        """Mark the chunks from `start` on for which `is_lost` holds, and describe them. Returns "" for none."""
-        chunks = self._index.chunks
-        lost = {number: chunk for number, chunk in enumerate(chunks[start:], start) if chunk and is_lost(chunk)}
-        for number in lost:
-            chunks[number] = None
-        rows, episodes = sum(each["rows"] for each in lost.values()), {each["episode"] for each in lost.values()}
-        return f"{rows:,} frame(s) of episode {_abbreviated(sorted(episodes))}" if lost else ""
-
-
-def _abbreviated(numbers: list[int]) -> str:
-    return ", ".join(map(str, numbers[:5])) + (f" and {len(numbers) - 5:,} more" if numbers[5:] else "")
