@@ -14,6 +14,7 @@ from dreamloom.nn.pixels import Conv, depth_to_space, scaled, shrunk
 
 SKETCH_SIDE, CELL, CHANNELS = 64, 8, 32
 RATE = 0.002
+COARSE_SIDE, REFIT_UPDATES = 4, 300
 
 
 def as_floats(images: Tensor) -> Tensor:
@@ -34,8 +35,6 @@ def has_field(observation: Observation, key: str, dims: int) -> Tensor:
 
 class Sketcher(nn.Module):
     """One camera's encoder and decoder. Both work on the difference from the camera's mean frame."""
-
-    mean_picture = "each camera's mean frame, at a small size"
 
     def __init__(self, field: Field, width: int) -> None:
         super().__init__()
@@ -61,6 +60,24 @@ class Sketcher(nn.Module):
         self.sums.lerp_((shrunk(frames, self.size) * present[:, None, None, None]).mean(0), RATE)
         self.count.lerp_(present.float().mean(), RATE)
 
+    @property
+    def is_coarse(self) -> Tensor:
+        return (self.count > 0) & (self.sums - _blocks(self.sums)).abs().le(1e-4 * self.count).all()
+
+    def coarsen(self, frames: Tensor) -> None:
+        """Reduce the mean frame to 4×4 colours, and refit the encoder to give the same outputs for `frames`."""
+        targets = self.encode(frames)
+        self.sums.copy_(_blocks(self.sums))
+        self.encoder[-1].get_parameter("bias").add_((targets - self.encode(frames)).mean(0))
+        optimizer = torch.optim.Adam(self.encoder.requires_grad_().parameters(), 1e-3)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, REFIT_UPDATES)
+        for rows in torch.randint(len(frames), (REFIT_UPDATES, 32)):
+            F.mse_loss(self.encode(frames[rows]), targets[rows]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        self.encoder.requires_grad_(False)
+
     def encode(self, frames: Tensor) -> Tensor:
         half = [side // 2 for side in self.size]
         return self.encoder(5 * (shrunk(frames, half) - scaled(self.mean, half)).movedim(1, 3))
@@ -71,8 +88,14 @@ class Sketcher(nn.Module):
         return self.mean + 0.5 * pixels.movedim(3, 1).float()
 
 
+def _blocks(image: Tensor) -> Tensor:
+    return F.interpolate(F.adaptive_avg_pool2d(image, COARSE_SIDE)[None], image.shape[1:])[0]
+
+
 class SketchAutoencoder(nn.Module):
     """The latent is [the standardised *plain* fields, which are all but the cameras, the code]. Absent ones are 0."""
+
+    mean_picture = "each camera's mean frame, at a small size"
 
     def __init__(self, spec: Spec, code: int, width: int) -> None:
         super().__init__()
@@ -92,6 +115,9 @@ class SketchAutoencoder(nn.Module):
             self.moments.update(self._values(observation))
         for key, sketcher in zip(self.spec.cameras, self.sketchers, strict=True):
             sketcher.update(without_padding(observation, key), has_field(observation, key, 1))
+
+    def coarsen_mean_picture(self, camera: str, frames: Tensor) -> None:
+        self.sketchers[self.spec.cameras.index(camera)].coarsen(frames)
 
     def encode(self, observation: Observation) -> Tensor:
         parts = [

@@ -114,6 +114,9 @@ class WarpWorldModel(WorldModel, nn.Module):
         sketches, found = self.autoencoder.sketch(latents.flatten(0, 1)), {}
         for camera, key in enumerate(self.spec.cameras):
             frames, own = state[f"frames/{key}"], sketches[key].unflatten(0, (-1, 2))
+            # An export's mean frame may be coarse. The anchor then supplies the scene that the sketches lack.
+            missing = scaled(as_floats(frames[:, 1:]), own.shape[3:]) - own[:, :1]
+            own = own + missing * self.autoencoder.sketchers[camera].is_coarse
             drawn = self.renderer(camera, as_floats(frames), own, path, torch.ones_like(path[..., 0]))[:, 0]
             found[key] = rows_where(state["age"] == 0, frames[:, 1], as_field(drawn, self.spec.observations[key]))
         return found | self.autoencoder.decode_plain(state["latent"])
