@@ -26,7 +26,7 @@ from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.make import make_real_env
 from dreamloom.envs.real import RealEnv
 from dreamloom.envs.spaces import Spaces
-from dreamloom.models.window import WindowModel
+from dreamloom.models.adapters import WindowModel
 from dreamloom.training.checkpoints import Checkpoints
 
 CPU = torch.device("cpu")
@@ -196,7 +196,7 @@ def window_state(model, latents, actions):
 
 def prediction_scores(store, toy, *settings, **named):
     """`toy` is both the autoencoder and the world model."""
-    agent = Agent(store.spec, CPU, {"autoencoder": toy, "world_model": toy}, as_world_model=window_model)
+    agent = Agent(store.spec, CPU, {"autoencoder": toy, "world_model": toy})
     replay = ReplayBuffer(store, CPU, encoder=toy.encode)
     return PredictionBenchmark(lambda: replay, agent, *settings, **named).run()
 

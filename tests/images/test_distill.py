@@ -56,7 +56,7 @@ def test_the_targets_lead_from_each_of_the_teachers_states_to_the_next(model, pr
     def target(x_t, t):
         step = next(steps)
         batch = student.flow_batch(states[:, step], states[:, step + 1], torch.full((2,), step), condition)
-        torch.testing.assert_close((flow.mix(batch.latents, batch.noise, batch.t), batch.t), (x_t, t))
+        torch.testing.assert_close((batch.latents.lerp(batch.noise, batch.t), batch.t), (x_t, t))
         return batch.latents if prediction == "x" else batch.noise - batch.latents
 
     torch.testing.assert_close(student.network.flow.sample(target, noise), states[:, -1])

@@ -12,12 +12,12 @@ from pictures import write_encoder
 from dreamloom.agents.conditions import EpisodeConditions, token_rays
 from dreamloom.agents.imagined_env import ImaginedEnv, open_loop
 from dreamloom.core.interfaces import LATENT, Prediction, real_key
-from dreamloom.core.latent_layout import FieldSlice, LatentLayout
 from dreamloom.core.seeds import seeded
 from dreamloom.core.spec import Field, Spec
 from dreamloom.data.navigation import NavigationReplayBuffer
 from dreamloom.data.replay import ReplayBuffer
 from dreamloom.data.store import EpisodeStore
+from dreamloom.models.fields import FieldSlice, LatentLayout
 from dreamloom.models.latent.autoencoder import SmallAutoencoder
 from dreamloom.models.rae.autoencoder import RepresentationAutoencoder
 from dreamloom.models.video.model import VideoTransformer

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from dreamloom.nn.flow import Flow, shift_for, shift_time
+from dreamloom.config.schema import Config
+from dreamloom.nn.flow import Flow, make_flow, shift_time
 
 MEAN, STD = 2.0, 0.5
 
@@ -41,12 +42,12 @@ def test_one_step_gives_the_mean():
 
 
 def test_the_shift_by_hand():
-    assert shift_for(16384, 4096) == 2
+    assert make_flow(Config(), 16384).shift == 2
     assert [shift_time(u, 3) for u in (0.0, 0.5, 1.0)] == [0, 0.75, 1]
 
 
 def test_training_times_are_shifted_with_a_share_of_pure_noise():
-    t = Flow(shift=3, pure_noise_share=0.25).draw_times((40_000,), torch.device("cpu"))
+    t = Flow(shift=3, pure_noise_share=0.25).times(torch.randn(40_000), torch.rand(40_000))
     assert (t == 1).float().mean() == pytest.approx(0.25, abs=0.01)
     assert t[t < 1].median() == pytest.approx(0.75, abs=0.01)
 

@@ -11,18 +11,9 @@ from torch import Tensor, nn
 from dreamloom.agents.imagined_env import ImaginedEnv
 from dreamloom.agents.rollout import PolicyActor, burn_in, masked
 from dreamloom.core.devices import to_device
-from dreamloom.core.interfaces import (
-    LATENT,
-    Actor,
-    EncoderInfo,
-    Imagine,
-    Observation,
-    Start,
-    State,
-    WorldModel,
-    replace_rows,
-)
+from dreamloom.core.interfaces import LATENT, Actor, Imagine, Observation, Start, State, replace_rows
 from dreamloom.core.spec import Spec
+from dreamloom.models.adapters import EncoderInfo, as_world_model
 from dreamloom.nn.pretrained.hub import TextEncoder
 
 MODEL, ACTION = "model/", "previous_action"  # in an agent's state, beside the actor's own keys
@@ -45,8 +36,6 @@ class Agent:
     spec: Spec
     device: torch.device
     modules: dict[str, nn.Module]
-    encoder_info: EncoderInfo = field(default_factory=EncoderInfo)
-    as_world_model: Callable[[Any], WorldModel] = lambda module: module
     text_encoder: TextEncoder | None = None
     temperature: float = 1.0
     planner: Actor | None = None  # acts in place of the policy
@@ -55,8 +44,9 @@ class Agent:
 
     def __post_init__(self) -> None:
         self.autoencoder: Any = self.modules.get("autoencoder")
+        self.encoder_info = EncoderInfo(self.autoencoder)
         dynamics = self.modules.get("world_model")
-        self.world_model: Any = None if dynamics is None else self.as_world_model(dynamics)
+        self.world_model: Any = None if dynamics is None else as_world_model(dynamics, self.autoencoder, self.spec)
         self.policy = cast(Any, self.modules.get("policy"))
         own_actor = None if self.policy is None else PolicyActor(self.policy, self.spec, self.temperature)
         self.actor = self.planner or own_actor

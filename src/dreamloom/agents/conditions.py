@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dreamloom.core.devices import to_device
-from dreamloom.core.latent_layout import LatentLayout
 from dreamloom.data.collate import collate
 from dreamloom.data.replay import ReplayBuffer
+from dreamloom.models.fields import LatentLayout
 from dreamloom.nn.pretrained.hub import TextEncoder
 
 CACHE_SIZE = 4096  # episodes, and texts

@@ -1,7 +1,6 @@
 """Building an agent's autoencoder, world model and policy from a config."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -17,13 +16,12 @@ from dreamloom.config.resolve import pin_networks
 from dreamloom.config.schema import Config, navigates
 from dreamloom.config.targets import require_attributes
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import EncoderInfo, ModelInfo, WorldModel
+from dreamloom.core.interfaces import ModelInfo, WorldModel
 from dreamloom.core.spec import Field, Spec
 from dreamloom.envs import layout
-from dreamloom.models.window import WindowModel
+from dreamloom.models.adapters import EncoderInfo, as_world_model
 from dreamloom.nn.flow import make_flow
 from dreamloom.nn.pretrained.hub import TextEncoder
-from dreamloom.nn.pretrained.vision import VisionEncoder
 
 
 def resolve_models(config: Config) -> None:
@@ -52,16 +50,16 @@ def navigation_spec(spec: Spec, config: Config) -> Spec:
 def build_agent(config: Config, spec: Spec, device: torch.device) -> Agent:
     """Build every section in order and then drop the unused ones, so that a seed gives a policy the same weights."""
     autoencoder: Any = None
-    shape, encoder_info = (1, 1), EncoderInfo()
+    shape = (1, 1)
     if config.stage_1.target:
         autoencoder = AUTOENCODERS.build(config, spec=spec, image_size=config.training.image_size)
         require_attributes(autoencoder, "stage_1", ("latent_shape", "encode", "decode"))
-        shape, encoder_info = tuple(autoencoder.latent_shape), _encoder_info(autoencoder)
+        shape = tuple(autoencoder.latent_shape)
         check_latent_size(config, shape)
+    encoder_info = EncoderInfo(autoencoder)
     text_encoder = TextEncoder(config.conditioning.text_encoder) if config.conditioning.type == "text" else None
     dynamics = _build_dynamics(config, spec, shape, encoder_info, text_encoder.width if text_encoder else 0)
-    as_world_model = functools.partial(_as_world_model, latent_shape=shape, action_width=spec.action.width)
-    info = ModelInfo() if config.agent.model_free else as_world_model(dynamics).info
+    info = ModelInfo() if config.agent.model_free else as_world_model(dynamics, autoencoder, spec).info
     if autoencoder is None and not info.trains_encoder:
         raise UserError(f"{config.stage_2.target} reads the latents of an autoencoder. Set stage_1.target=small.")
     modules = {"autoencoder": autoencoder, "world_model": dynamics}
@@ -75,8 +73,7 @@ def build_agent(config: Config, spec: Spec, device: torch.device) -> Agent:
         del modules["world_model"]
     if info.trains_encoder or (config.agent.model_free and not modules["policy"].reads_latents):
         del modules["autoencoder"]
-        encoder_info = EncoderInfo()
-    return Agent(spec, device, modules, encoder_info, as_world_model, text_encoder)
+    return Agent(spec, device, modules, text_encoder)
 
 
 def _also_offered(config: Config) -> dict[str, Any]:
@@ -84,22 +81,6 @@ def _also_offered(config: Config) -> dict[str, Any]:
     offered = {"context": config.dataset.params.context_size} if navigates(config) else {}
     reads_size = getattr(WORLD_MODELS.find(config), "reads_image_size", False)
     return offered | ({"image_size": config.training.image_size} if reads_size else {})
-
-
-def _encoder_info(autoencoder: Any) -> EncoderInfo:
-    encoder = getattr(autoencoder, "encoder", None)
-    return EncoderInfo(
-        layout=getattr(autoencoder, "layout", None),
-        calibrates=hasattr(autoencoder, "calibrate"),
-        fits=hasattr(autoencoder, "fit"),
-        has_loss=hasattr(autoencoder, "loss") and any(each.requires_grad for each in autoencoder.parameters()),
-        frozen_latents=hasattr(type(autoencoder), "latent_key"),
-        latent_format=getattr(autoencoder, "latent_format", None),
-        traceable=getattr(autoencoder, "traceable", True),
-        policy_stack=getattr(autoencoder, "policy_stack", None),
-        compact_shape=autoencoder.compact_shape if hasattr(autoencoder, "encode_compact") else None,
-        vision_encoder=encoder if isinstance(encoder, VisionEncoder) else None,
-    )
 
 
 def _build_dynamics(config: Config, spec: Spec, shape: tuple[int, ...], encoder: EncoderInfo, text_width: int) -> Any:
@@ -128,10 +109,6 @@ def _build_dynamics(config: Config, spec: Spec, shape: tuple[int, ...], encoder:
     if native and dynamics.info.trains_encoder and dynamics.info.feature_shape is None:
         raise UserError(f"{target} trains its own encoder, so its ModelInfo must give feature_shape.")
     return dynamics
-
-
-def _as_world_model(module: nn.Module, latent_shape: tuple[int, ...], action_width: int) -> WorldModel:
-    return module if isinstance(module, WorldModel) else WindowModel(module, latent_shape, action_width)
 
 
 def _check_policy(config: Config, policy: Any, dynamics: nn.Module, info: ModelInfo) -> None:

@@ -1,4 +1,4 @@
-"""The interfaces between an agent's parts: environments, replay batches, autoencoders, world models and actors.
+"""The interfaces between an agent's parts: environments, replay batches, world models and actors.
 
 An action is [B, D] as `Field` describes it. A world model reads its *features*, [B, A]: one-hot codes or the vector.
 """
@@ -108,32 +108,6 @@ class Prediction(NamedTuple):
     memory: State | None = None  # the key-value cache of a model behind `WindowModel`
 
 
-class Autoencoder(Protocol):
-    latent_shape: tuple[int, int]
-
-    def encode(self, observation: Observation) -> Tensor:
-        """Map fields [B, ...] to latents [B, N, C]."""
-
-    def decode(self, latents: Tensor) -> Observation:
-        """Map latents to fields with the shapes and types that `encode` takes."""
-
-
-@dataclass(frozen=True)
-class EncoderInfo:
-    """The optional parts of an autoencoder."""
-
-    layout: Any = None  # its `LatentLayout`
-    calibrates: bool = False  # `calibrate(sample)` takes statistics, once
-    fits: bool = False  # `fit(clips)` fits without gradients, at the start and at each refit
-    has_loss: bool = False  # `loss(pairs)` trains parameters
-    frozen_latents: bool = False  # the loss trains only the decoder, and `latent_key` identifies the encoder
-    latent_format: str | None = None  # A world model or a policy with this attribute needs the same value.
-    traceable: bool = True  # false if `encode` runs in NumPy, so that no exported graph can contain it
-    policy_stack: Callable[[tuple[int, int], int], Any] | None = None  # makes the frame stack for its object slots
-    compact_shape: tuple[int, int] | None = None  # of `encode_compact`, which gives only the rows that a policy needs
-    vision_encoder: Any = None  # its frozen pretrained network
-
-
 @dataclass(frozen=True)
 class ModelInfo:
     """The properties of a world model that training, evaluation and export depend on."""
@@ -151,7 +125,7 @@ class ModelInfo:
     sketches: bool = False  # `autoencoder` decodes only rough guides for `decode`, so their PSNR gets no verdict
     starts_at_zero: bool = False  # `initial_state` is all zeros, so an ONNX policy packs it into its one `state`
     burn_in: int | None = None  # frames at the start of each of `loss`'s sequences that only give context
-    autoencoder: Any = None  # with `trains_encoder`, the part of the model that is an `Autoencoder`, if one is
+    autoencoder: Any = None  # with `trains_encoder`, the submodule that has `encode` and `decode`, if any
     choose_full: Callable[[Batch], Tensor] | None = None  # picks the sequences for which `loss` needs full latents
     batch_scale: Callable[[Tensor], float] | None = None  # maps stored latents to a factor for batch sizes
 

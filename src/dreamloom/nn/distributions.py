@@ -119,12 +119,6 @@ class TanhNormal(Distribution):
         self._last_sample = (x.tanh(), x)
         return self._last_sample[0]
 
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        self.rsample(sample_shape)
-        assert self._last_sample is not None
-        self._last_sample = (self._last_sample[0].detach(), self._last_sample[1].detach())
-        return self._last_sample[0]
-
     def log_prob(self, value: Tensor) -> Tensor:
         """Return the log-density. It is finite at ±1, and exact for the last sample even if tanh rounded that to ±1.
 

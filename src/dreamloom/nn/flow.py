@@ -25,11 +25,6 @@ def shift_time(u: Time, shift: float) -> Time:
     return shift * u / (1 + (shift - 1) * u)
 
 
-def shift_for(latent_dim: int, base_dim: int) -> float:
-    """Return the shift α = √(latent_dim / base_dim), since more dimensions keep more signal at a given noise level."""
-    return math.sqrt(latent_dim / base_dim)
-
-
 @dataclass
 class Flow:
     """The path x_t = (1 − t)x + tε, along which a network predicts x or the velocity ε − x."""
@@ -43,12 +38,8 @@ class Flow:
     num_steps: int = 50
     method: str = "euler"
 
-    def draw_times(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
-        """Sample shifted logit-normal times. `pure_noise_share` of them are 1, the only time of a one-step sampler."""
-        return self.times(torch.randn(shape, device=device), torch.rand(shape, device=device))
-
     def times(self, normal: Tensor, uniform: Tensor) -> Tensor:
-        """Compute the times of `draw_times` from the given random numbers."""
+        """Map random numbers to shifted logit-normal times. `pure_noise_share` of them are 1, where sampling starts."""
         u = torch.sigmoid(self.time_mean + self.time_std * normal)
         return shift_time(u, self.shift).masked_fill(uniform < self.pure_noise_share, 1.0)
 
@@ -58,18 +49,15 @@ class Flow:
         Each entry of the first `time_dims` dimensions gets its own time: 1 means per sample, 2 per frame.
         With x-prediction the error is (x − x̂) / max(t, t_eps), so t_eps = 1 gives the plain squared error.
         """
-        t = self.draw_times((*x.shape[:time_dims], *[1] * (x.ndim - time_dims)), x.device)
+        shape = (*x.shape[:time_dims], *[1] * (x.ndim - time_dims))
+        t = self.times(torch.randn(shape, device=x.device), torch.rand(shape, device=x.device))
         noise = torch.randn_like(x)
-        x_t = self.mix(x, noise, t)
+        x_t = x.lerp(noise, t)
         output = network(x_t, t).float()
         return self.error(output, x, noise, t), output if self.prediction == "x" else x_t - t * output
 
-    @staticmethod
-    def mix(x: Tensor, noise: Tensor, t: Tensor) -> Tensor:
-        return torch.lerp(x, noise, t)
-
     def error(self, output: Tensor, x: Tensor, noise: Tensor, t: Tensor) -> Tensor:
-        """Return the errors of `loss` for the network's output at `mix(x, noise, t)`."""
+        """Return the errors of `loss` for the network's output at x_t = `x.lerp(noise, t)`."""
         if self.prediction == "x":
             return ((output.float() - x) / t.clamp(min=self.t_eps)).square()
         return (output.float() - (noise - x)).square()
@@ -102,13 +90,14 @@ class Flow:
 
 
 def make_flow(config: Config, latent_dim: int) -> Flow:
+    """Build the config's flow. Its shift is √(latent_dim / base), since more dimensions keep more signal in noise."""
     transport, number = config.transport, r"\d+(?:\.\d+)?"
     times = re.fullmatch(rf"logit-normal_(-?{number})_({number})", transport.time_dist_type)
     if not times:
         raise UserError(f"transport.time_dist_type must be logit-normal_MEAN_STD, but is '{transport.time_dist_type}'.")
     return Flow(
         prediction=transport.prediction,
-        shift=shift_for(config.misc.time_dist_shift_dim or latent_dim, config.misc.time_dist_shift_base),
+        shift=math.sqrt((config.misc.time_dist_shift_dim or latent_dim) / config.misc.time_dist_shift_base),
         t_eps=transport.t_eps,
         time_mean=float(times[1]),
         time_std=float(times[2]),

@@ -27,13 +27,10 @@ class TwoHot(nn.Module):
     def __init__(self, octaves: int = 12, per_octave: int = 2) -> None:
         super().__init__()
         u = torch.arange(-octaves * per_octave, octaves * per_octave + 1) / per_octave
+        self.size = len(u)
         self.bins = nn.Buffer(u.sign() * (2 ** u.abs() - 1))
         self.unit = nn.Buffer(torch.zeros(()))
         self.seen = nn.Buffer(torch.zeros(len(u), dtype=torch.bool))
-
-    @property
-    def size(self) -> int:
-        return len(self.bins)
 
     def loss(self, logits: Tensor, target: Tensor) -> Tensor:
         """Return each target's cross-entropy. In training, also sets `unit` once and marks the used bins in `seen`."""
@@ -57,6 +54,8 @@ class TwoHot(nn.Module):
 
 
 class RewardTerminationHead(nn.Module):
+    """An MLP that outputs the logit of termination, followed by the logits of the reward's bins."""
+
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
         self.rewards = TwoHot()

@@ -52,6 +52,13 @@ def coordinates(like: Tensor) -> Tensor:
     return torch.stack(torch.broadcast_tensors(x, y[:, None]))[None]
 
 
+def resized(images: Tensor, size: Sequence[int], antialias: bool = True) -> Tensor:
+    """Resize [B, H, W, C] bilinearly."""
+    if images.shape[1:3] == tuple(size):
+        return images
+    return F.interpolate(images.movedim(3, 1), tuple(size), mode="bilinear", antialias=antialias).movedim(1, 3)
+
+
 def scaled(images: Tensor, size: Sequence[int]) -> Tensor:
     """Resize [..., H, W] bilinearly, with antialiasing. On a CPU, two matmuls beat torch's kernels severalfold."""
     if tuple(size) == images.shape[-2:]:

@@ -81,26 +81,27 @@ class SpriteCodec(nn.Module):
         return canvas[:, side // 2 : -side // 2, side // 2 : -side // 2]
 
     def loss(
-        self, pairs: Tensor, latents: Tensor, spread: Tensor, noise: float, smoothness: float, real: Tensor | None
-    ) -> Metrics:
-        """Return the weighted loss terms for consecutive images [B, 2, H, W, C], masked by `real` [2B, H, W, C].
+        self, images: Tensor, noise: float, smoothness: float, real: Tensor | None = None
+    ) -> tuple[Metrics, Tensor]:
+        """Return the weighted loss terms and the latents of B pairs of consecutive images [2B, H, W, C].
 
-        `latents` and `spread` are the results of `encode` for the 2B images.
+        `real` has the same shape, and is 0 for padding.
         """
-        images = pairs.flatten(0, 1)
+        latents, spread = self.encode(images)
         jitter = noise * torch.randn_like(latents)
         jitter[..., :2] *= 0.2  # Positions must stay precise.
         error = self.decode(latents + jitter) - images
         error = rearrange(error if real is None else error * real, "b h w c -> b c h w")
         # Pooled errors give a gradient to a sprite that does not yet overlap its object.
         coarse = F.avg_pool2d(error, CELL)
-        return {
+        terms = {
             "pixels": error.square().mean(),
             "coarse": coarse.square().mean() + 4 * F.avg_pool2d(coarse, 2).square().mean(),
             "smoothness": smoothness * latents.unflatten(0, (-1, 2)).diff(dim=1).square().mean(),
             "focus": 0.1 * spread,
             "code_size": 0.01 * latents[..., 2:].square().mean(),
         }
+        return terms, latents
 
     def _locate(self, position: Tensor) -> tuple[Tensor, Tensor]:
         """Return each window's indices into the flat padded image, and its sub-pixel offset."""

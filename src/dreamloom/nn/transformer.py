@@ -12,7 +12,6 @@ from dreamloom.nn.blocks import mlp, zeroed
 
 Rotation = tuple[Tensor, Tensor]
 TIME_FREQUENCIES = 32
-
 RMS_EPS = 1e-6
 
 
@@ -61,13 +60,6 @@ def _rotate(x: Tensor, rotation: Rotation | None) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
 
 
-class RmsNorm(nn.Module):
-    """RMSNorm without a gain, which the next layer or an adaLN modulation supplies."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x)
-
-
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int, qk_norm: bool = False) -> None:
         super().__init__()
@@ -75,24 +67,24 @@ class Attention(nn.Module):
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.qk_gain = nn.Parameter(torch.ones(2, 1, width // heads)) if qk_norm else None
 
-    def forward(self, x: Tensor, rotation: Rotation | None = None, mask: Tensor | None = None) -> Tensor:
-        """Apply self-attention. `mask` [B, 1, N or 1, N] is true where a query may attend to a key."""
-        return self.attend(*self.project(x), rotation, mask)
+    def forward(
+        self, x: Tensor, rotation: Rotation | None = None, mask: Tensor | None = None, cache: list[Tensor] | None = None
+    ) -> Tensor:
+        """Apply self-attention to the N tokens of x [B, ..., C]. `mask` [B, 1, N or 1, keys] is true where allowed.
 
-    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return queries, keys and values [B, N, heads, C], before RoPE."""
-        query, key, value = self.qkv(x).unflatten(2, (3, self.heads, -1)).unbind(2)
+        `cache` is empty or holds the keys and the values [B, tokens, heads, C] of earlier tokens, and x's are added to
+        it. Keys are cached before RoPE, so that positions can restart at 0.
+        """
+        query, key, value = self.qkv(x.flatten(1, -2)).unflatten(2, (3, self.heads, -1)).unbind(2)
         if self.qk_gain is not None:
             query, key = rms_norm(query, self.qk_gain[0, 0]), rms_norm(key, self.qk_gain[1, 0])
-        return query, key, value
-
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, rotation: Rotation | None, mask: Tensor | None
-    ) -> Tensor:
-        """Apply RoPE and attend. If there are more keys than queries, the queries take the last positions."""
+        if cache:
+            key, value = torch.cat([cache[0], key], 1), torch.cat([cache[1], value], 1)
+        if cache is not None:
+            cache[:] = key, value
         query, key = (_rotate(each, rotation).to(value.dtype).transpose(1, 2) for each in (query, key))
         attended = F.scaled_dot_product_attention(query, key, value.transpose(1, 2), mask)
-        return self.out(attended.transpose(1, 2).flatten(2))
+        return self.out(attended.transpose(1, 2).flatten(2)).view_as(x)
 
 
 class SwiGlu(nn.Module):
@@ -126,11 +118,11 @@ class Block(nn.Module):
 
     def __init__(self, width: int, heads: int, mlp_ratio: float) -> None:
         super().__init__()
-        self.norm, self.attention, self.mlp = RmsNorm(), Attention(width, heads, qk_norm=True), SwiGlu(width, mlp_ratio)
+        self.attention, self.mlp = Attention(width, heads, qk_norm=True), SwiGlu(width, mlp_ratio)
 
     def forward(self, x: Tensor, rotation: Rotation, mask: Tensor | None = None) -> Tensor:
-        x = x + self.attention(self.norm(x), rotation, mask)
-        return x + self.mlp(self.norm(x))
+        x = x + self.attention(rms_norm(x), rotation, mask)
+        return x + self.mlp(rms_norm(x))
 
 
 class Modulation(nn.Module):
@@ -138,12 +130,12 @@ class Modulation(nn.Module):
 
     def __init__(self, condition_width: int, width: int, gated: bool = True) -> None:
         super().__init__()
-        self.width, self.norm = width, RmsNorm()
+        self.width = width
         self.linear = zeroed(nn.Linear(condition_width, (2 + gated) * width))
 
     def forward(self, x: Tensor, condition: Tensor) -> tuple[Tensor, ...]:
         shift, scale, *gate = self.linear(condition).split(self.width, -1)
-        return torch.addcmul(shift, self.norm(x), 1 + scale), *gate
+        return torch.addcmul(shift, rms_norm(x), 1 + scale), *gate
 
 
 class ModulatedBlock(nn.Module):
@@ -154,13 +146,13 @@ class ModulatedBlock(nn.Module):
         self.attention, self.mlp = Attention(width, heads, qk_norm=True), SwiGlu(width, mlp_ratio)
         self.before_attention, self.before_mlp = Modulation(condition_width, width), Modulation(condition_width, width)
 
-    def _with_mlp(self, x: Tensor, condition: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, condition: Tensor, rotation: Rotation, mask: Tensor | None = None, cache: list | None = None
+    ) -> Tensor:
+        normed, gate = self.before_attention(x, condition)
+        x = torch.addcmul(x, gate, self.attention(normed, rotation, mask, cache))
         normed, gate = self.before_mlp(x, condition)
         return torch.addcmul(x, gate, self.mlp(normed))
-
-    def forward(self, x: Tensor, condition: Tensor, rotation: Rotation, mask: Tensor | None = None) -> Tensor:
-        normed, gate = self.before_attention(x, condition)
-        return self._with_mlp(torch.addcmul(x, gate, self.attention(normed, rotation, mask)), condition)
 
 
 class TimeTokens(nn.Module):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dreamloom.core.interfaces import Observation, without_padding
 from dreamloom.core.spec import Field
 from dreamloom.nn.blocks import mlp, normalised, zeroed
+from dreamloom.nn.pixels import resized
 from dreamloom.nn.sprites import SpriteCodec
 
 PATCH, STRIDE = 4, 16  # pixels in a patch's side, and in a cell of the last layer
@@ -115,15 +116,15 @@ class CameraCodec(nn.Module):
         frames = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
         leading, frames = frames.shape[:-3], frames.flatten(0, -4)
         if self.sides != self.full:
-            frames = _resize(frames.float(), self.sides)
+            frames = resized(frames.float(), self.sides, antialias=self.sides[0] < self.full[0])
         patches = frames.reshape(-1, self.grid[0], PATCH, self.grid[1], PATCH, self.colours).permute(0, 1, 3, 5, 2, 4)
         return patches.reshape(*leading, *self.grid, self.colours, PATCH**2).float()
 
     def summary(self, frames: Tensor) -> Tensor:
         """Return a thumbnail, for the memory."""
         centred = frames.mean(-1) - self.background.unflatten(-1, (-1, PATCH**2))[..., :-1, :].mean(-1)
-        small = _resize(centred.flatten(0, -4), (THUMBNAIL, THUMBNAIL)) * self.variance[0].clamp(min=1e-6).rsqrt()
-        return small.reshape(*frames.shape[:-4], self.summary_size)
+        small = resized(centred.flatten(0, -4), (THUMBNAIL, THUMBNAIL), antialias=self.grid[0] > THUMBNAIL)
+        return small.reshape(*frames.shape[:-4], self.summary_size) * self.variance[0].clamp(min=1e-6).rsqrt()
 
     def brightness(self, frames: Tensor) -> Tensor:
         """Return each pixel's mean over the colours, which `inputs` needs of the previous frame."""
@@ -140,8 +141,7 @@ class CameraCodec(nn.Module):
     def encode(self, inputs: Tensor) -> Tensor:
         learns = self.training and torch.is_grad_enabled()
         inputs = shifted(inputs, self.shift) if learns and self.shift else inputs
-        code = self.norm(self.encoder(inputs).float(), update=learns)
-        return normalised(code)
+        return normalised(self.norm(self.encoder(inputs).float(), update=learns))
 
     @torch.no_grad()
     def positions(self, inputs: Tensor) -> Tensor:
@@ -152,14 +152,13 @@ class CameraCodec(nn.Module):
     def sprite_error(self, pairs: Tensor) -> Tensor:
         """Return the sprites' loss on the inputs of consecutive frames [B, 2, ...]."""
         assert self.sprites is not None
-        images = self._images(pairs.flatten(0, 1)).unflatten(0, (-1, 2))
-        latents, spread = self.sprites.encode(images.flatten(0, 1))
-        terms = self.sprites.loss(images, latents, spread, noise=0.1, smoothness=0.1, real=None)
+        images = self._images(pairs.flatten(0, 1))
+        terms, latents = self.sprites.loss(images, noise=0.1, smoothness=0.1)
         guess = self._with_appearance(latents[..., :2].detach().flatten(1))
         terms["appearance"] = F.mse_loss(guess, latents.detach())
         if self.training:
             with torch.no_grad():
-                self.drawing_error.lerp_(F.mse_loss(self.sprites.decode(guess[::2]), images[:, 0]), ERROR_RATE)
+                self.drawing_error.lerp_(F.mse_loss(self.sprites.decode(guess[::2]), images[::2]), ERROR_RATE)
         return torch.stack(list(terms.values())).sum()
 
     def errors(self, code: Tensor, inputs: Tensor) -> Tensor:
@@ -175,7 +174,7 @@ class CameraCodec(nn.Module):
             drawn = self.sprites.decode(self._with_appearance(positions))
             frames = drawn.where(self.drawing_error < self.code_error + SPRITE_MARGIN, frames)
         frames = frames * self._scale()[0] + self._images(self.background[None])
-        frames = (frames if self.sides == self.full else _resize(frames, self.full)).clamp(0, 255)
+        frames = resized(frames, self.full, antialias=self.full[0] < self.sides[0]).clamp(0, 255)
         parts = frames.split([field.shape[2] for field in self.fields.values()], -1)
         return {
             key: part if field.fractional else part.round().to(torch.uint8)
@@ -201,7 +200,7 @@ class CameraCodec(nn.Module):
     def _update(self, values: Tensor) -> None:
         self.count.add_(1)
         weight, values = self.count.reciprocal().clamp(min=RATE), values[:: max(len(values) // 16, 1)]
-        # Unlike a mean, a median has no brightness of moving objects.
+        # Unlike a mean, a median has no trace of moving objects.
         self.background.lerp_(values.sort(0).values[len(values) // 2], weight)
         squares = (values - self.background).square().mean((0, 1, 2))
         self.variance.lerp_(torch.stack([squares[: -(PATCH**2)].mean(), squares[-(PATCH**2) :].mean()]), weight)
@@ -215,8 +214,3 @@ def shifted(patches: Tensor, most: int) -> Tensor:
     down, right = torch.randint(2 * most + 1, (2, count), device=frames.device)
     moved = views[torch.arange(count, device=frames.device), :, down, right]
     return rearrange(moved, "b c (h y) (w x) -> b h w (c y x)", y=PATCH, x=PATCH)
-
-
-def _resize(frames: Tensor, sides: tuple[int, ...]) -> Tensor:
-    shrinks = sides[0] < frames.shape[1]
-    return F.interpolate(frames.permute(0, 3, 1, 2), sides, mode="bilinear", antialias=shrinks).permute(0, 2, 3, 1)

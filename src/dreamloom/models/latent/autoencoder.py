@@ -1,15 +1,13 @@
 """The autoencoder `small`, which concatenates all fields of an observation into one token."""
 
 import torch
-import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Fraction, Length, Parts, Weight
 from dreamloom.core.interfaces import Metrics, Observation, real_key, without_padding
-from dreamloom.core.latent_layout import FieldSlice, LatentLayout
 from dreamloom.core.spec import Field, Spec
-from dreamloom.models.fields import DiscreteCodec, VectorCodec, plain_codec
+from dreamloom.models.fields import FieldCodec, FieldSlice, LatentLayout
+from dreamloom.nn.pixels import resized
 from dreamloom.nn.sprites import CELL, SpriteCodec
 
 
@@ -22,7 +20,7 @@ class SpriteCamera(nn.Module):
         super().__init__()
         self.field = field
         shrink = min(image_size / max(field.shape[:2]), 1)
-        height, width = (CELL * max(round(side * shrink / CELL), 2) for side in field.shape[:2])
+        self.sides = height, width = [CELL * max(round(side * shrink / CELL), 2) for side in field.shape[:2]]
         side = 2 * max(round(sprite_size * max(height, width) / 2), 1)
         self.codec = SpriteCodec((height, width, field.shape[2]), sprites, code, side)
         self.size = self.codec.size
@@ -31,7 +29,7 @@ class SpriteCamera(nn.Module):
 
     def calibrate(self, frames: Tensor, real: Tensor | None) -> None:
         """Estimate the background as the per-pixel median, which unlike the mean has no trace of moving objects."""
-        images = torch.cat([_resize(part.float(), self.codec.shape) for part in frames.split(64)])
+        images = torch.cat([resized(part.float(), self.sides) for part in frames.split(64)])
         if real is not None:
             images = images.where(self.weights(real) > 0, torch.nan)
         self.background.copy_(images.cpu().nanmedian(0).values.nan_to_num())
@@ -40,11 +38,11 @@ class SpriteCamera(nn.Module):
 
     def weights(self, real: Tensor) -> Tensor:
         """Resize the padding mask to the codec's size: 1 where no padding contributes to a pixel, else 0."""
-        return (_resize(real.float(), self.codec.shape) > 0.999).float()
+        return (resized(real.float(), self.sides) > 0.999).float()
 
     def standardise(self, frames: Tensor, real: Tensor | None) -> Tensor:
         """Subtract the background and divide by the scale. Padding becomes 0, like the background."""
-        images = (_resize(frames.float(), self.codec.shape) - self.background).div_(self.scale)
+        images = (resized(frames.float(), self.sides) - self.background).div_(self.scale)
         return images if real is None else images * self.weights(real)
 
     def encode(self, frames: Tensor, real: Tensor | None) -> Tensor:
@@ -52,11 +50,11 @@ class SpriteCamera(nn.Module):
 
     def loss(self, pairs: Tensor, real: Tensor | None, noise: float, smoothness: float) -> Metrics:
         images, weights = self.standardise(pairs.flatten(0, 1), real), None if real is None else self.weights(real)
-        return self.codec.loss(images.unflatten(0, (-1, 2)), *self.codec.encode(images), noise, smoothness, weights)
+        return self.codec.loss(images, noise, smoothness, weights)[0]
 
     def decode(self, latents: Tensor) -> Tensor:
         images = self.codec.decode(latents.unflatten(1, (self.codec.sprites, -1))) * self.scale + self.background
-        images = _resize(images, self.field.shape)
+        images = resized(images, self.field.shape[:2])
         return images.float() if self.field.fractional else images.round().clamp(0, 255).byte()
 
 
@@ -75,13 +73,13 @@ class SmallAutoencoder(nn.Module):
     ) -> None:
         super().__init__()
         self.noise, self.smoothness = noise, smoothness
-        self.parts: dict[str, SpriteCamera | VectorCodec | DiscreteCodec] = {}
+        self.parts: dict[str, SpriteCamera | FieldCodec] = {}
         slices, size = {}, 0
         for index, (key, field) in enumerate(spec.observations.items()):
             if field.kind == "image":
                 self.parts[key] = SpriteCamera(field, image_size, sprites, code, sprite_size)
             else:
-                self.parts[key] = plain_codec(field)
+                self.parts[key] = FieldCodec(field)
             self.add_module(f"field_{index}", self.parts[key])  # Keys may be invalid as module names.
             slices[key], size = FieldSlice(size, self.parts[key].size), size + self.parts[key].size
         self.latent_shape = (1, size)
@@ -101,10 +99,8 @@ class SmallAutoencoder(nn.Module):
         pieces = []
         for key, part in self.parts.items():
             values, real = without_padding(observation, key), observation.get(real_key(key))
-            pieces.append(
-                (part.encode(values, real) if isinstance(part, SpriteCamera) else part.encode(values)).float()
-            )
-        return self.layout.cleared(torch.cat(pieces, 1)[:, None], observation)
+            pieces.append(part.encode(values, real) if isinstance(part, SpriteCamera) else part.encode(values))
+        return self.layout.cleared(torch.cat(pieces, 1).float()[:, None], observation)
 
     def decode(self, latents: Tensor) -> Observation:
         pieces = latents[:, 0].split([part.size for part in self.parts.values()], 1)
@@ -124,10 +120,3 @@ class SmallAutoencoder(nn.Module):
                 for name, term in part.loss(frames, real, self.noise, self.smoothness).items():
                     totals[name] = totals.get(name, 0) + (term if any_present else 0 * term)
         return torch.stack(list(totals.values())).sum(), totals
-
-
-def _resize(images: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if images.shape[1:3] == shape[:2]:
-        return images
-    resized = F.interpolate(rearrange(images, "b h w c -> b c h w"), shape[:2], mode="bilinear", antialias=True)
-    return rearrange(resized, "b c h w -> b h w c")

@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from dreamloom.config.typed import Count, Fraction, Length, Weight
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import LATENT, Metrics, Observation, real_key, without_padding
-from dreamloom.core.latent_layout import FieldSlice, LatentLayout
 from dreamloom.core.spec import Spec
 from dreamloom.core.weights import load_weights, read_weights, require_tensors
-from dreamloom.models.fields import plain_codec
+from dreamloom.models.fields import FieldCodec, FieldSlice, LatentLayout
 from dreamloom.models.rae.decoder import VitDecoder, from_raev2
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.nn.pretrained.vision import VisionEncoder, as_bytes, as_floats
@@ -150,7 +149,7 @@ class RepresentationAutoencoder(nn.Module):
             decoder = VitDecoder(self.encoder.width, grid, patch, shape, *sizes, decoder_overlap)
             self.views[key] = View(tokenizer, decoder, noise_tau, pooled_variance)
             self.add_module(f"view_{index}", self.views[key])  # Keys may be invalid as module names.
-        self.others = {key: plain_codec(field) for key, field in spec.observations.items() if key not in self.views}
+        self.others = {key: FieldCodec(field) for key, field in spec.observations.items() if key not in self.views}
         for index, codec in enumerate(self.others.values()):
             self.add_module(f"field_{index}", codec)
         self._counts = [len(view.mean) for view in self.views.values()]

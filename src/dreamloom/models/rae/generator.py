@@ -121,9 +121,9 @@ class FlowGenerator(nn.Module):
     def loss(self, batch: NoisyBatch, repa_targets: Tensor | None = None) -> tuple[Tensor, Metrics]:
         """Return flow + early_weight · early flow + repa_coeff · REPA. REPA's default targets are the latents."""
         x, condition, noise, t = batch
-        outputs = self(self.flow.mix(x, noise, t), t, condition)
+        outputs = self(x.lerp(noise, t), t, condition)
         if self.min_t:
-            noise = self.flow.mix(x, noise, t / t.clamp(min=self.min_t))
+            noise = x.lerp(noise, t / t.clamp(min=self.min_t))
         total = self.flow.error(outputs.full, x, noise, t).mean()
         terms = {"flow": total}
         if outputs.early is not None:

@@ -14,7 +14,7 @@ from dreamloom.models.rae.ddt_weights import is_raev2
 from dreamloom.models.rae.generator import Condition, ConditionSpec, FlowGenerator, Outputs
 from dreamloom.nn.blocks import zeroed
 from dreamloom.nn.flow import Flow
-from dreamloom.nn.transformer import Block, ModulatedBlock, Modulation, RmsNorm, Rope, TimeTokens, sincos_positions
+from dreamloom.nn.transformer import Block, ModulatedBlock, Modulation, Rope, TimeTokens, rms_norm, sincos_positions
 
 
 class LabelTokens(nn.Module):
@@ -72,7 +72,7 @@ class FlowTransformer(FlowGenerator):
             self.condition = TextTokens(width, condition.size)
         # Absolute positions are needed: latents are standardised per position, and RoPE is only relative.
         self.register_buffer("positions", sincos_positions(grid, width), persistent=False)
-        self.embed, self.rope, self.norm = nn.Linear(channels, width), Rope(grid, width // num_heads[0]), RmsNorm()
+        self.embed, self.rope = nn.Linear(channels, width), Rope(grid, width // num_heads[0])
         self.trunk = nn.ModuleList(Block(width, num_heads[0], mlp_ratio) for _ in range(depth[0]))
         self.early = zeroed(nn.Linear(width, channels)) if self.early_depth else None
         self.aligned = nn.Linear(width, repa.z_dim or channels) if self.aligned_depth else None
@@ -93,7 +93,7 @@ class FlowTransformer(FlowGenerator):
         for depth, block in enumerate(self.trunk, 1):
             hidden = block(hidden, rotation, mask)
             if self.early is not None and depth == self.early_depth:
-                early = self.early(self.norm(hidden[:, :count]))
+                early = self.early(rms_norm(hidden[:, :count]))
             if self.aligned is not None and depth == self.aligned_depth:
                 aligned = self.aligned(hidden[:, :count])
         modulation = F.silu(hidden[:, :count] + time)

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from dreamloom.config.typed import Length, Limit, Parts, PartsOrZero, Positive, Weight
 from dreamloom.core.interfaces import Batch, Metrics, Prediction, State
-from dreamloom.core.latent_layout import LatentLayout
 from dreamloom.core.spec import Spec
+from dreamloom.models.fields import LatentLayout
 from dreamloom.nn.blocks import masked_mean, mlp, snapshot, zeroed
 from dreamloom.nn.flow import Flow, Network
 from dreamloom.nn.outcomes import RewardTerminationHead
-from dreamloom.nn.transformer import ModulatedBlock, Modulation, RmsNorm, Rotation, TimeTokens, check_heads, rotation_by
+from dreamloom.nn.transformer import ModulatedBlock, Modulation, TimeTokens, check_heads, rms_norm, rotation_by
 
 OUTCOME_WIDTH = 64
 SCALE_RATE = 0.005
@@ -62,8 +62,8 @@ class VideoTransformer(nn.Module):
         self.places = nn.Parameter(0.5 * torch.randn(1, len(tokens), width))  # embeds camera and position
         self.embed, self.embed_change, self.embed_ray = (nn.Linear(each, width) for each in (size, size, 6))
         self.condition = nn.Sequential(mlp(3 * spec.action.width + text_width + 1, width, 1), nn.Linear(width, width))
-        self.trunk = nn.ModuleList(CausalBlock(width, num_heads[0], mlp_ratio, width) for _ in range(depth[0]))
-        self.norm, self.time = RmsNorm(), TimeTokens(width, 0)
+        self.trunk = nn.ModuleList(ModulatedBlock(width, num_heads[0], mlp_ratio, width) for _ in range(depth[0]))
+        self.time = TimeTokens(width, 0)
         self.widen = nn.Identity() if width == head_width else nn.Linear(width, head_width)
         self.head_embed = nn.Linear(size, head_width, bias=False)
         self.head = nn.ModuleList(ModulatedBlock(head_width, num_heads[1], mlp_ratio, width) for _ in range(depth[1]))
@@ -146,7 +146,7 @@ class VideoTransformer(nn.Module):
 
     def _read(
         self, frames: Tensor, actions: Tensor, seen: Tensor, scene: State, cache: Tensor | None = None
-    ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+    ) -> tuple[Tensor, list[list[Tensor]]]:
         """Return the trunk's output [B, T, M, width], and the keys and values that each block attended to.
 
         With a `cache` only the last frame is new. `seen` [B, T] covers the cached frames too.
@@ -164,11 +164,11 @@ class VideoTransformer(nn.Module):
         hidden = (self.embed(frames) + self.embed_change(changes) + place[:, None] + condition).float()
         present = self._tokens(scene["real"][:, None]).any(3)
         visible, rotation = self._attention_mask(seen, present, frames.shape[1]), self.rope(seen.shape[1])
-        kept, condition = [], F.silu(condition)
-        for index, block in enumerate(self.trunk):
-            hidden, pairs = block(hidden, condition, rotation, visible, None if cache is None else cache[:, index])
-            kept.append(pairs)
-        return self.norm(hidden), kept
+        condition = F.silu(condition)
+        caches = [[] if cache is None else list(cache[:, index].unbind(1)) for index in range(len(self.trunk))]
+        for block, keys_and_values in zip(self.trunk, caches, strict=True):
+            hidden = block(hidden, condition, rotation, visible, keys_and_values)
+        return rms_norm(hidden), caches
 
     def _attention_mask(self, seen: Tensor, present: Tensor, new: int) -> Tensor:
         """Return the attention mask [B, 1, new·M, T·M]. Padding before an episode is attended to only by itself."""
@@ -203,7 +203,7 @@ class VideoTransformer(nn.Module):
         return masked_mean(F.silu(features), real.any(3, keepdim=True), 2)
 
 
-def _stack_cache(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
+def _stack_cache(pairs: list[list[Tensor]]) -> Tensor:
     """Stack each block's keys and values into a cache [B, blocks, 2, tokens, heads, C]."""
     return torch.stack([each.float() for pair in pairs for each in pair], 1).unflatten(1, (-1, 2))
 
@@ -219,21 +219,6 @@ class VideoRope(nn.Module):
         self.angles = nn.Buffer(F.pad((cells[..., None] * frequencies).flatten(1), (0, 2 * count)), persistent=False)
         self.frame_angles = nn.Buffer(F.pad(frequencies, (2 * count, count)), persistent=False)
 
-    def forward(self, frames: int) -> Rotation:
+    def forward(self, frames: int) -> tuple[Tensor, Tensor]:
         times = torch.arange(frames, device=self.frame_angles.device)[:, None, None]
         return rotation_by((self.angles + times * self.frame_angles).flatten(0, 1))
-
-
-class CausalBlock(ModulatedBlock):
-    """An adaLN block over frames [B, T, M, C] with conditions [B, T, 1, C] and a key-value cache of earlier frames."""
-
-    def forward(  # type: ignore[override]
-        self, x: Tensor, condition: Tensor, rotation: Rotation, mask: Tensor, cache: Tensor | None
-    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """Return the output, and all keys and values. Keys are cached before RoPE, so positions can restart at 0."""
-        normed, gate = self.before_attention(x, condition)
-        query, key, value = self.attention.project(normed.flatten(1, 2))
-        if cache is not None:
-            key, value = torch.cat([cache[:, 0], key], 1), torch.cat([cache[:, 1], value], 1)
-        attended = self.attention.attend(query, key, value, rotation, mask).view_as(x)
-        return self._with_mlp(torch.addcmul(x, gate, attended), condition), (key, value)

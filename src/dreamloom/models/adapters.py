@@ -1,4 +1,4 @@
-"""The `WorldModel` interface for models that predict from a fixed window of latents."""
+"""Uniform views of autoencoders and world models whose classes, built in or a user's, have optional parts."""
 
 import inspect
 from typing import Any
@@ -19,12 +19,40 @@ from dreamloom.core.interfaces import (
     WorldModel,
     rows_where,
 )
+from dreamloom.core.spec import Spec
+from dreamloom.nn.pretrained.vision import VisionEncoder
 
 WINDOW = ("latents", "actions", "mask")
 
 
+class EncoderInfo:
+    """The optional parts of an autoencoder, which always has `latent_shape`, `encode` and `decode`. None has none."""
+
+    def __init__(self, autoencoder: Any) -> None:
+        self.layout = getattr(autoencoder, "layout", None)  # a `LatentLayout`
+        self.calibrates = hasattr(autoencoder, "calibrate")  # `calibrate(sample)` takes statistics, once
+        self.fits = hasattr(autoencoder, "fit")  # `fit(clips)` fits without gradients, at the start and at each refit
+        self.has_loss = hasattr(autoencoder, "loss") and any(each.requires_grad for each in autoencoder.parameters())
+        # The loss trains only the decoder, and `latent_key` identifies the encoder.
+        self.frozen_latents = hasattr(type(autoencoder), "latent_key")
+        # A world model or a policy with this attribute needs the same value.
+        self.latent_format = getattr(autoencoder, "latent_format", None)
+        self.traceable = getattr(autoencoder, "traceable", True)  # false if `encode` runs in NumPy, outside any graph
+        self.policy_stack = getattr(autoencoder, "policy_stack", None)  # builds a frame stack for its object slots
+        # `encode_compact` gives only the rows of the latent that a policy needs.
+        self.compact_shape = autoencoder.compact_shape if hasattr(autoencoder, "encode_compact") else None
+        encoder = getattr(autoencoder, "encoder", None)
+        self.vision_encoder = encoder if isinstance(encoder, VisionEncoder) else None
+
+
+def as_world_model(module: Any, autoencoder: Any, spec: Spec) -> WorldModel:
+    """Return the module itself if it is a `WorldModel`, and else a `WindowModel` around it."""
+    latent_shape = getattr(autoencoder, "latent_shape", ())
+    return module if isinstance(module, WorldModel) else WindowModel(module, latent_shape, spec.action.width)
+
+
 class WindowModel(WorldModel):
-    """Adapts a module with `context`, `loss(batch)` and `predict(latents, actions)`, and finds its optional parts.
+    """Adapts a module with `context`, `loss(batch)` and `predict(latents, actions)` to `WorldModel`.
 
     The state is the last `context` latents, the actions between them, their mask, and what `prefill` returned.
     This class is not a module, so the adapted module's weights keep their names.
