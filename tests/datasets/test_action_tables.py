@@ -13,8 +13,9 @@ from dreamloom import UserError
 from dreamloom.cli.datasets import inspect
 from dreamloom.config.schema import DatasetParams
 from dreamloom.datasets.files import Unreadable
-from dreamloom.datasets.recordings.recording import LAST_ACTIONS, ReaderContext
-from dreamloom.datasets.recordings.tables import read_actions
+from dreamloom.datasets.recordings.action_tables import read_actions
+from dreamloom.datasets.recordings.align import LAST_ACTIONS
+from dreamloom.datasets.recordings.recording import ReaderContext
 
 CLEAN = [[0.5, -1.25], [1500.0, 2.0], [0.0, 3.0]]
 
@@ -168,7 +169,7 @@ def test_workbooks_and_parquet_beside_a_video_are_read_and_accounted_for(tmp_pat
     summary = inspect(video, [])
     assert accounted(summary, "used")["rows"] == {"steps": 2} and accounted(summary, "skipped") == {
         "rows": {LAST_ACTIONS: 1},
-        "columns": {"counters and other bookkeeping": 1, "text": 1},
+        "columns": {"not modelled": 2},
     }
 
 

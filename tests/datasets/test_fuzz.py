@@ -13,10 +13,10 @@ from clips import write_lerobot, write_video, write_workbook
 
 from dreamloom import UserError
 from dreamloom.config.schema import DatasetConfig, DatasetParams
+from dreamloom.datasets.recordings.action_tables import read_actions
 from dreamloom.datasets.recordings.pickles import read_arrays
 from dreamloom.datasets.recordings.recording import ReaderContext
 from dreamloom.datasets.recordings.scan import DatasetScan
-from dreamloom.datasets.recordings.tables import read_actions
 from dreamloom.language.tasks.static import Table
 
 pytestmark = pytest.mark.slow
@@ -87,11 +87,11 @@ QUESTION = {"question": "Leaf?", "answer": "B", "options": ["red", "green"]}
 @pytest.mark.parametrize(
     ("name", "text", "read"),
     [
-        ("a.csv", 'Run 7\ntime,x,key,state,done\ns,m,,,\n0:00,5%,up,"[1, 2]",no\n# c\n0:01,2,w,[3 4],yes\n', actions),
+        ("a.csv", 'Run 7\nt,act_x,act_y,obs,done\ns,m,,,\n0:00,5%,up,"[1, 2]",no\n# c\n0:01,2,w,[3 4],yes\n', actions),
         ("b.csv", "0,5;1\n2;-3,25\n\n1;2\n", actions),
-        ("c.csv", "# x y\n1 2\n3 4\n", actions),
+        ("c.csv", "# action_x action_y\n1 2\n3 4\n", actions),
         ("a.json", json.dumps({"fps": 5, "steps": [ROW, ROW]}), actions),
-        ("b.json", json.dumps({"columns": ["t", "x"], "data": [[0, 1], [1, 2]]}), actions),
+        ("b.json", json.dumps({"columns": ["t", "action"], "data": [[0, 1], [1, 2]]}), actions),
         ("q.csv", 'Quiz\nquestion,answer\n"a, ""b""",1\nc;d,2\n', questions),
         ("q.jsonl", "\n".join([json.dumps(QUESTION)] * 2), questions),
         ("q.json", json.dumps({"data": [QUESTION]}), questions),
@@ -104,7 +104,7 @@ def test_tables(tmp_path, name, text, read):
 
 
 def test_binary_files(tmp_path):
-    fuzz(write_workbook(tmp_path / "a.xlsx", data=[["x"], [1]]), actions, ROUNDS // 5)
+    fuzz(write_workbook(tmp_path / "a.xlsx", data=[["action"], [1]]), actions, ROUNDS // 5)
     np.savez(content := io.BytesIO(), actions=np.eye(2))
     (tmp_path / "a.npz").write_bytes(content.getvalue())
     fuzz(tmp_path / "a.npz", actions)
@@ -128,7 +128,7 @@ def test_the_metadata_of_recordings(tmp_path):
         "raw_length": 2,
     }
     for name, value in {
-        "plain/a.json": {"time": [0, 0.1], "frame": [0, 1], "x": [1, 2], "reward": [0, 1], "state": [1, 2], "fps": 10},
+        "plain/a.json": {"time": [0, 0.1], "frame": [0, 1], "act": [1, 2], "rew": [0, 1], "state": [1, 2], "fps": 10},
         "plain/calibration.json": {"video": camera},
         "plain/captions.json": [{"file_name": "a.mp4", "text": "go"}],
         "droid/annotation/0.json": droid,

@@ -341,7 +341,7 @@ class TestLeRobot:
         pq.write_table(table[4:], path.with_name("file-001.parquet"))
         episode = imported(data).episode(1)
         assert episode["reward"].tolist() == [0, 1, 1, 1] and episode["observation/state"][0].tolist() == [2, 7]
-        assert "depth camera depth is left out" in inspect(data, [])["warnings"][0]
+        assert "'depth' is left out" in inspect(data, [])["warnings"][0]
 
     @pytest.mark.parametrize("shared_blobs", [False, True])
     def test_a_snapshot_of_the_hub_cache_may_link_to_its_blobs(self, tmp_path, shared_blobs):
@@ -365,7 +365,7 @@ class TestLeRobot:
         change_columns(data, {"observation.depth": [[[1, 2], [3, 4]]] * 4, "observation.effort": [1.0] * 4})
         summary = inspect(data, [])
         assert list(summary["fields"]) == [self.CAMERA, "state"]
-        assert accounted(summary, "skipped")["columns"] == {"depth": 4, "not modelled": 1}
+        assert accounted(summary, "skipped")["columns"] == {"depth or segmentation": 4, "not modelled": 1}
         assert sum("is left out" in warning for warning in summary["warnings"]) == 5
 
     @pytest.mark.parametrize(

@@ -16,8 +16,8 @@ from dreamloom.data.store import is_store
 from dreamloom.datasets.images.find import NoImages
 from dreamloom.datasets.images.splits import summarise
 from dreamloom.datasets.images.tables import is_metadata_table
+from dreamloom.datasets.recordings.cameras import LONGEST_SIDE
 from dreamloom.datasets.recordings.importer import REPORT, import_episodes, read_report
-from dreamloom.datasets.recordings.recording import LONGEST_SIDE
 from dreamloom.datasets.recordings.scan import DatasetScan, NoRecordings
 from dreamloom.datasets.tables import SUFFIXES as TABLE_SUFFIXES
 from dreamloom.report.progress import Pace, Progress, showing

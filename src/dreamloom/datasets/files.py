@@ -1,5 +1,6 @@
 """Reading the small, untrusted files of a data set, with limits on size and nesting."""
 
+import io
 import json
 import os
 import re
@@ -90,28 +91,16 @@ def check_bytes(path: Path, count: int) -> None:
 
 
 def read_text(path: Path) -> str:
-    return decode_text(read_bytes(path), path)
-
-
-def decode_text(content: bytes, path: Path | str) -> str:
-    """Return the text of UTF-8 or UTF-16 bytes, with all line ends as \\n. `path` is for the error."""
+    """Return the text of a UTF-8 or UTF-16 file, with all line ends as \\n."""
+    content = read_bytes(path)
     try:
-        return re.sub(r"\r\n?", "\n", content.decode(json.detect_encoding(content)))
-    except UnicodeDecodeError:
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+    except UnicodeError:
         raise Unreadable(path, "it is not UTF-8 text. Save it as UTF-8") from None
 
 
 def read_json(path: Path) -> Any:
     return parse_json(read_text(path), path)
-
-
-def read_json_lines(path: Path) -> list[Any]:
-    return [value for _, value in numbered_json_lines(path)]
-
-
-def numbered_json_lines(path: Path) -> list[tuple[int, Any]]:
-    lines = enumerate(read_text(path).split("\n"), 1)
-    return [(number, parse_json(line, path, number)) for number, line in lines if line.strip()]
 
 
 def parse_json(text: str, path: Path | str, line: int = 1) -> Any:

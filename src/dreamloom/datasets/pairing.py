@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dreamloom.datasets.files import Unreadable, read_json
-from dreamloom.datasets.tables import Table, read_table
+from dreamloom.datasets.tables import Table, is_records, read_table
 
 NAME_COLUMNS = (
     *("file_name", "filename", "file", "file_path", "filepath", "path", "media_path"),
@@ -127,7 +127,7 @@ def _coco_rows(value: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _rows_by_name(value: dict[str, Any]) -> list[dict[str, Any]]:
     """Read {"a.png": "a caption"}, {"a.png": 3} or {"a.png": {"caption": …}}, but no object that wraps a table."""
-    if any(isinstance(each, list) and each and isinstance(each[0], dict) for each in value.values()):
+    if any(map(is_records, value.values())):
         return []
     if any(name in value for name in NAME_COLUMNS):  # a table of one row
         return []

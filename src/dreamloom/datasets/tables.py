@@ -1,23 +1,36 @@
 """The one reader of tables: CSV, TSV, Excel, Parquet, JSON and JSON Lines, as rows with named cells."""
 
+import csv
+import io
 import re
+import warnings
+import zipfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from dreamloom.core.errors import import_extra
 from dreamloom.datasets.account import Inventory
-from dreamloom.datasets.files import Unreadable, as_unreadable, numbered_json_lines, read_json, read_text
-from dreamloom.datasets.sheets import MAX_TITLE_LINES, Line, read_csv, read_workbook
+from dreamloom.datasets.files import Unreadable, as_unreadable, check_bytes, parse_json, read_text
 
-SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", ".json", ".jsonl", ".ndjson")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".parquet", *JSON_SUFFIXES)
 OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")  # refused, with the advice to convert them
 
 NUMBER = re.compile(r"([-+−]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:e[-+]?\d+)?|[-+]?inf(?:inity)?)(\s?%)?", re.IGNORECASE)
 MISSING = re.compile(r"|-+|\?|n\.?/?a\.?|<na>|[-+]?nan|null|#(n/a|nv|[a-z/0]+[!?]|#{2,})", re.IGNORECASE)
 _UNIT = re.compile(r"[(\[].*[)\]]|([mcµunk]?[smgnv]|sec|seconds|rad|deg|°|%|px|hz|nm)(/s(\^?2|²)?)?|-?", re.IGNORECASE)
+DELIMITERS = ",;\t|"
+MAX_TITLE_LINES = 50
+MAX_WORKBOOK_CELLS = 20_000_000
+_SAMPLE_CHARACTERS = 8192
+_SPACED_NUMBERS = re.compile(r"(?:[-+\d.,eE]*\d +)+[-+\d.,eE]*\d")
+_INTEGER_OR_PAIR = re.compile(r"[-+−]?\d+(,\d+)?")
+
+Line = tuple[int, list[str]]  # its number in the file, and its cells
 
 
 @dataclass
@@ -50,7 +63,7 @@ def read_table(path: Path, names: Iterable[str] = (), numeric: bool = False) -> 
     if suffix not in (*SUFFIXES, ".txt"):
         raise Unreadable(path, f"it is of no known format. Save it as one of {', '.join(SUFFIXES)}")
     if suffix in (".csv", ".tsv", ".txt"):
-        lines, delimiter = read_csv(path, wanted, numeric)
+        lines, delimiter = _read_csv(path, wanted, numeric)
         return _from_lines(Table(path, delimiter=delimiter), lines, "line", wanted, numeric)
     if suffix in (".xlsx", ".xlsm"):
         return _from_workbook(path, wanted, numeric)
@@ -74,25 +87,30 @@ def from_pandas(value: dict[str, Any]) -> dict[str, Any]:
     return value
 
 
-def holds_json_lines(path: Path) -> bool:
-    """Return whether a file has a JSON value on each line. Both .json and .jsonl are used for either layout."""
-    text = read_text(path).lstrip()
-    first, _, rest = text.partition("\n")
-    if first.rstrip().endswith(("}", "]")) and rest.lstrip().startswith(("{", "[")):
-        return True
-    return path.suffix.lower() != ".json" and not text.startswith("[")
+def is_records(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(row, dict) for row in value)
+
+
+def read_json_or_lines(path: Path) -> tuple[Any, list[int]]:
+    """Return a JSON value, or the list of those on the lines and their numbers. Any suffix may have either layout."""
+    text = read_text(path)
+    first, _, rest = text.lstrip().partition("\n")
+    has_lines = first.rstrip().endswith(("}", "]")) and rest.lstrip().startswith(("{", "["))
+    if not has_lines and (path.suffix.lower() == ".json" or first.startswith("[")):
+        return parse_json(text, path), []
+    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    return [parse_json(line, path, number) for number, line in lines.items()], list(lines)
 
 
 def _from_json(path: Path) -> Table:
     """Read JSON Lines, a list of objects, an object with one such list, or what pandas writes."""
-    if holds_json_lines(path):
-        return _from_objects(path, numbered_json_lines(path), "line")
-    value = read_json(path)
+    value, lines = read_json_or_lines(path)
+    if lines:
+        return _from_objects(path, zip(lines, value, strict=True), "line")
     if isinstance(value, dict) and (columns := from_pandas(value)) is not value:
         value = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
-    elif isinstance(value, dict):
-        lists = [each for each in value.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
-        value = lists[0] if len(lists) == 1 else value
+    elif isinstance(value, dict) and len(lists := list(filter(is_records, value.values()))) == 1:
+        value = lists[0]
     return _from_objects(path, enumerate(value if isinstance(value, list) else [value], 1), "row")
 
 
@@ -109,12 +127,114 @@ def _from_objects(path: Path, numbered: Iterable[tuple[int, Any]], unit: str) ->
 
 def _from_workbook(path: Path, names: set[str], numeric: bool) -> Table:
     """Read the first sheet that has one of `names`, or else the longest."""
-    table, sheets = Table(path), read_workbook(path)
+    table, sheets = Table(path), _read_workbook(path)
     named = [title for title, lines in sheets.items() if any(_has(row, names) for _, row in lines[:MAX_TITLE_LINES])]
     chosen = named[0] if named else max(sheets, key=lambda title: len(sheets[title]), default="")
     for title in sheets.keys() - {chosen}:
         table.account.skip("rows", "on another sheet", f"{path} '{title}'", len(sheets[title]))
     return _from_lines(table, sheets.get(chosen, []), "row", names, numeric)
+
+
+def _read_csv(path: Path, names: Collection[str], numeric: bool) -> tuple[list[Line], str]:
+    """Return the lines and the delimiter, which is "" for a single column."""
+    text = read_text(path)
+    if "\0" in text:
+        raise Unreadable(path, "it is not text. Save it as CSV in UTF-8, or correct its suffix")
+    if declared := re.match(r"sep=(.)[ \t]*\n", text):  # Excel's hint
+        text, delimiter = text[declared.end() - 1 :], declared[1]
+    else:
+        delimiter = _find_delimiter(text, names, numeric, path)
+    try:
+        return _split(text, delimiter or "\t", csv.QUOTE_MINIMAL, path), delimiter
+    except Unreadable:
+        if delimiter != "\t":
+            raise
+        return _split(text, delimiter, csv.QUOTE_NONE, path), delimiter  # TSV need not escape its quotes.
+
+
+def _read_workbook(path: Path) -> dict[str, list[Line]]:
+    """Return the lines of each sheet that has any, visible sheets first. A formula gives its last computed value."""
+    import openpyxl
+
+    sheets, cells = {}, 0
+    with as_unreadable(path, Exception), warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+        check_bytes(path, sum(member.file_size for member in zipfile.ZipFile(file).infolist()))
+        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        for sheet in sorted(book.worksheets, key=lambda each: each.sheet_state != "visible"):
+            sheet.reset_dimensions()  # The stated size may be wrong.
+            lines = []
+            for number, row in enumerate(sheet.iter_rows(), 1):
+                if (cells := cells + len(row) + 1) > MAX_WORKBOOK_CELLS:
+                    raise Unreadable(path, f"it has more than {MAX_WORKBOOK_CELLS:,} cells. Save it as CSV")
+                lines.append((number, _trimmed([_cell_text(cell) for cell in row])))
+            if any(row for _, row in lines):
+                sheets[sheet.title] = lines
+    return sheets
+
+
+def _find_delimiter(text: str, names: Collection[str], numeric: bool, path: Path) -> str:
+    """Return CleverCSV's choice among the delimiters of the header, or among all if no line has one of `names`."""
+    lines = [line.strip(" ") for line in text[: 2**20].split("\n") if line.strip() and not re.match(r"\s*# ", line)]
+    top = lines[:MAX_TITLE_LINES]
+    if numeric and top and _SPACED_NUMBERS.fullmatch(top[-1]):
+        return " "
+    headers = [line for line in top if any(cell.strip('" ').casefold() in names for cell in re.split("[,;\t|]", line))]
+    sample = "\n".join(top)[:_SAMPLE_CHARACTERS]
+    header = next((line for line in headers if set(line) & set(DELIMITERS)), headers[0] if headers else sample)
+    candidates = [each for each in DELIMITERS if each in header]
+    if numeric and not headers and candidates == [","] and _has_decimal_commas(lines, path):
+        return ""
+    if len(candidates) < 2:
+        return "".join(candidates)
+    import clevercsv
+
+    with as_unreadable(path, clevercsv.Error):
+        dialect = clevercsv.Detector().detect(sample, delimiters=candidates)
+    if dialect is None:
+        either = " or ".join(map(repr, candidates))
+        raise Unreadable(path, f"its delimiter may be {either}. Add a first line such as sep={candidates[0]}")
+    return dialect.delimiter or ""
+
+
+def _has_decimal_commas(lines: list[str], path: Path) -> bool:
+    """Return whether lines such as 0,5 are one column. The header decides, and without one it may be ambiguous."""
+    first = next((index for index, line in enumerate(lines) if _INTEGER_OR_PAIR.fullmatch(line)), None)
+    if first is None or not all(map(_INTEGER_OR_PAIR.fullmatch, lines[first:-1])):
+        return False
+    if first and "," in lines[first - 1]:
+        return False
+    if first and " " not in re.sub(r" *[(\[].*", "", lines[first - 1]):  # a name, and not a title
+        return True
+    if unsure := next((line for line in lines[first:] if re.fullmatch(r"-0,.*|.*,\d\d+", line)), None):
+        raise Unreadable(path, f"{unsure} may be one number or two. Add a first line that names the column(s)")
+    return False
+
+
+def _split(text: str, delimiter: str, quoting: Any, path: Path) -> list[Line]:
+    lines: list[Line] = []
+    number = 1
+    try:
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+        for cells in reader:
+            lines.append((number, _trimmed(cells)))
+            number = reader.line_num + 1
+    except (csv.Error, ValueError) as error:
+        raise Unreadable(path, f"line {number} is not valid CSV ({error}). Check its quotes") from None
+    return lines
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _cell_text(cell: Any) -> str:
+    """Return a cell as a CSV export would have it, but with all its digits."""
+    if type(cell.value) in (int, float) and cell.number_format.endswith("%"):
+        return f"{Decimal(str(cell.value)).scaleb(2):f}%"
+    return "" if cell.value is None else str(cell.value)
 
 
 def _from_lines(table: Table, lines: list[Line], unit: str, names: set[str], numeric: bool) -> Table:

@@ -1,55 +1,72 @@
 """Resampling cameras and action tables of different rates onto one sequence of frames."""
 
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dreamloom.data.split import short_hash
 from dreamloom.datasets.files import Unreadable
-from dreamloom.datasets.recordings.recording import LAST_ACTIONS, ReaderContext, Recording, Steps
-from dreamloom.datasets.recordings.tables import ActionTable
-from dreamloom.datasets.recordings.video import Timeline, Videos
+from dreamloom.datasets.recordings.action_tables import ActionTable
+from dreamloom.datasets.recordings.recording import ReaderContext, Recording
+from dreamloom.datasets.recordings.video import Timeline
 
 MAX_ACTIONS_PER_STEP = 8
 MISMATCH = 0.1  # the largest relative difference between two durations that still match
+LAST_ACTIONS = "actions at or after the last frame, whose rewards are kept"
 
 
-def from_videos(
-    timelines: Mapping[str, Timeline], table: ActionTable | None, videos: Videos, context: ReaderContext, part: int = 0
-) -> Recording:
+def from_rows(
+    table: ActionTable, frames: int, rate: float | None, context: ReaderContext
+) -> tuple[Recording, np.ndarray]:
+    """Return an episode whose table has a row for each frame, and the frames that it keeps. It has no cameras yet.
+
+    The last frame may lack its action. The episode is resampled to `dataset.params.fps` if it has a `rate`.
+    """
+    lengths = {name: len(values) for name, values in table.state.items()}
+    rewards = table.rows if table.rewards is None else len(table.rewards)
+    if set(lengths.values()) - {frames} or (table.rows and {frames - table.rows, frames - rewards} - {0, 1}):
+        counts = {"frames": frames, **lengths, "actions": table.rows, "rewards": rewards}
+        listed = ", ".join(f"{name} {count}" for name, count in counts.items())
+        raise Unreadable(table.path, f"its arrays have different numbers of rows: {listed}")
+    fps = rate and min(context.params.fps or rate, rate)
+    times = _even_times(table.path, (frames - 0.5) / (rate or 1), fps)
+    chosen = (times * (rate or 1)).round().astype(int).clip(max=frames - 1)
+    recording = _steps(table, np.arange(table.rows) / (rate or 1), times, fps, context)
+    recording.state = {name: values[chosen] for name, values in table.state.items()}
+    return recording, chosen
+
+
+def from_videos(files: Mapping[str, Path], table: ActionTable, context: ReaderContext, part: int = 0) -> Recording:
     """Return an episode resampled to a constant rate: `dataset.params.fps`, or else that of the slowest camera.
 
-    `part` selects one of `table.episodes`. Cameras of depth are left out.
+    `part` selects one of `table.episodes`.
     """
-    for name in [name for name, each in timelines.items() if each.is_depth]:
-        if len(timelines) == 1:
-            raise Unreadable(timelines[name].path, "it holds depth, which is no camera")
-        context.warn(f"The depth camera {name} is left out, since 8 bits do not hold it.")
-        timelines = {key: each for key, each in timelines.items() if key != name}
+    timelines = {
+        name: each for name, path in files.items() if context.wants(name) and (each := context.timeline(name, path))
+    }
+    if not timelines:
+        reason = f"its cameras ({', '.join(files)}) are missing, hold depth, or are not in dataset.params.cameras"
+        raise Unreadable(next(iter(files.values()), table.path), reason)
     shortest, longest = (pick(timelines.values(), key=lambda each: each.times[-1]) for pick in (min, max))
     slowest = min(timelines.values(), key=lambda each: each.fps)
     seconds, fps = shortest.times[-1], context.params.fps or slowest.fps
     if not lengths_match(timelines.values()):
         reason = f"it lasts {seconds:.1f} s, and {longest.path.name} of the same episode {longest.times[-1]:.1f} s"
         raise Unreadable(shortest.path, f"{reason}. If each file is an episode, set dataset.params.episodes=files")
-    times, bounds = even_times(seconds + 0.5 / max(slowest.fps, fps), fps), np.array([-np.inf, np.inf])
-    if table and table.rows:
-        row_times, rows = _row_times(table, table.rows, slowest, context), table.episodes[part]
+    row_times, rows, bounds = np.zeros(0), table.episodes[part], np.array([-np.inf, np.inf])
+    if table.rows:
+        row_times = _row_times(table, table.rows, slowest, context)
         edges = np.r_[-np.inf, row_times[1:], np.inf][[rows.start, rows.stop]]
         bounds = edges - 0.49 * min(_period(row_times, np.inf), 1 / slowest.fps)
-        times = times[slice(*times.searchsorted(bounds))]
-    if len(times) < 2:
-        raise Unreadable(shortest.path, f"it is too short for two frames at {fps:g} a second")
-    recording = Recording(len(times), {}, fps=fps, text=table.text if table else "")
+    times = _even_times(shortest.path, seconds + 0.5 / max(slowest.fps, fps), fps, bounds)
+    recording = _steps(table.select(rows), row_times[rows], times, fps, context)
     for name, each in timelines.items():
-        recording.cameras[name] = videos.camera(
-            name, each, each.nearest(times), slice(*each.times.searchsorted(bounds))
-        )
-        recording.files.append(each.path)
-    if table and table.rows:
-        recording.steps = steps_at(table.select(rows), row_times[rows], times)
-        for name, values in table.state.items():
-            recording.steps.state[name] = values[_latest_rows(_row_times(table, len(values), slowest, context), times)]
+        span = slice(*each.times.searchsorted(bounds))
+        recording.cameras[name] = context.videos.camera(name, each, each.nearest(times), span)
+    for name, values in table.state.items():
+        recording.state[name] = values[_latest_rows(_row_times(table, len(values), slowest, context), times)]
     return recording
 
 
@@ -58,34 +75,41 @@ def lengths_match(timelines: Collection[Timeline]) -> bool:
     return bool(np.ptp(seconds) <= max(MISMATCH * min(seconds), 2.5 / min(each.fps for each in timelines)))
 
 
-def even_times(seconds: float, fps: float) -> np.ndarray:
-    return np.arange(int(seconds * fps) + 1) / fps
+def _even_times(path: Path, seconds: float, fps: float | None, bounds: ArrayLike = (0, np.inf)) -> np.ndarray:
+    times = np.arange(int(seconds * (fps or 1)) + 1) / (fps or 1)
+    times = times[slice(*times.searchsorted(bounds))]
+    if len(times) < 2:
+        raise Unreadable(path, "it is too short for two frames" + (f" at {fps:g} fps" if fps else ""))
+    return times
 
 
-def steps_at(table: ActionTable, row_times: np.ndarray, times: np.ndarray) -> Steps:
-    """Return the actions and rewards of the steps between the frames at `times`.
+def _steps(
+    table: ActionTable, row_times: np.ndarray, times: np.ndarray, fps: float | None, context: ReaderContext
+) -> Recording:
+    """Return an episode with the actions and rewards of the steps between the frames at `times`.
 
     Several actions within one step are concatenated, and its rewards are summed. A reward from after the last frame
     is added to the last step, so the return is unchanged.
     """
+    recording = Recording(len(times), fps, terminated=table.terminated, text=table.text)
+    if not len(row_times):
+        return recording
     period, row_period = times[1] - times[0], _period(row_times, times[1] - times[0])
-    count = int(np.clip(round(period / row_period), 1, MAX_ACTIONS_PER_STEP))
+    count = recording.actions_per_step = int(np.clip(round(period / row_period), 1, MAX_ACTIONS_PER_STEP))
     rows = _latest_rows(row_times, times[:-1, None] + period * np.arange(count) / count, period / count)
-    steps = Steps({name: values[rows].reshape(len(rows), -1) for name, values in table.actions.items()})
-    steps.actions_per_step = count
+    recording.actions = {name: values[rows].reshape(len(rows), -1) for name, values in table.actions.items()}
     used, late = len(np.unique(rows)), int((row_times[rows.max() + 1 :] > times[-1] - period / count / 2).sum())
-    table.account.use("rows", "steps", count=used)
-    table.account.skip("rows", LAST_ACTIONS, count=late)
+    context.account.use("rows", "steps", count=used)
+    context.account.skip("rows", LAST_ACTIONS, count=late)
     between = len(row_times) - used - late
-    table.account.skip("rows", "actions between those sampled, whose rewards are kept", count=between)
+    context.account.skip("rows", "actions between those sampled, whose rewards are kept", count=between)
     if table.rewards is not None:
         rewards = table.rewards[: len(row_times)]
         step = np.searchsorted(times, row_times[: len(rewards)] + 0.49 * min(period, row_period), "right") - 1
-        steps.rewards = np.bincount(step.clip(0, len(rows) - 1), rewards, len(rows))
-    steps.terminated = table.terminated
+        recording.rewards = np.bincount(step.clip(0, len(rows) - 1), rewards, len(rows))
     columns = (*table.actions.values(), *table.state.values())
-    steps.digest = short_hash(*sorted(each.tobytes() for each in columns)).encode() if columns else b""
-    return steps
+    recording.digest = short_hash(*sorted(each.tobytes() for each in columns)).encode()
+    return recording
 
 
 def _latest_rows(row_times: np.ndarray, times: np.ndarray, period: float = np.inf) -> np.ndarray:

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import os
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,12 +17,14 @@ from numpy.lib import format as npy
 
 from dreamloom.core.errors import import_extra
 from dreamloom.datasets.files import Unreadable, as_unreadable, check_bytes
-from dreamloom.datasets.recordings.roles import role_of
+from dreamloom.datasets.recordings.columns import role_of
 
 BLOCK_BYTES = 2**23
 HDF5_SUFFIXES = (".hdf5", ".h5")
 EPISODE_ENDS = "meta/episode_ends"
-NEVER_WRITTEN = "were never written, as after an interrupted recording"
+_FILL_ADVICE = "If they are all zeros, set dataset.params.fill_missing_chunks=true"
+_UNWRITTEN = "were never written, as after an interrupted recording"
+_NEVER_ZERO = re.compile(r"(?<!gripper_)qpos$|(ee|eef|tcp|joint)_pos|(/|^)(states?|observations)$|image|rgb|pixels")
 
 
 @dataclass(frozen=True)
@@ -70,10 +73,8 @@ class Array:
 @dataclass
 class ArrayFile:
     path: Path
-    files: list[Path]  # all that it is stored in
     arrays: dict[str, Array] = field(default_factory=dict)  # by their paths within the file
     attributes: dict[str, str] = field(default_factory=dict)  # HDF5's text attributes, by GROUP/NAME
-    unused_rows: int = 0  # that belong to no episode
 
 
 def open_arrays(path: Path, fill_missing: bool) -> ArrayFile:
@@ -83,34 +84,44 @@ def open_arrays(path: Path, fill_missing: bool) -> ArrayFile:
         return _open_zarr(path, fill_missing)
     if suffix == ".npz" or path.is_dir():
         return _open_npz(path)
-    return _open_hdf5(path) if suffix in HDF5_SUFFIXES else ArrayFile(path, [])
+    return _open_hdf5(path, fill_missing) if suffix in HDF5_SUFFIXES else ArrayFile(path)
 
 
-def _open_hdf5(path: Path) -> ArrayFile:
+def _open_hdf5(path: Path, fill_missing: bool) -> ArrayFile:
     """List an HDF5 file. Links are not followed, since they could lead to any other file."""
-    h5py = import_extra("h5py", "video", "An HDF5 file")
-    found = ArrayFile(path, [path])
+    h5py, found = import_extra("h5py", "video", "An HDF5 file"), ArrayFile(path)
 
     def load(name: str, rows: slice) -> np.ndarray:
         with h5py.File(path, "r", locking=False) as file:
             return file[name][rows]
 
-    def unwritten(name: str, array: Any) -> Callable[[range], str]:
+    def unwritten_end(name: str, length: int, rows: range) -> str:
+        """HDF5 does not record which rows of a chunk were written, but a position or a frame does not turn to zeros."""
+        if rows.stop < length or load(name, slice(-2, None)).any():
+            return ""
+        others = (load(name, slice(row, row + 1)).any() for row in range(0, length, length // 8 + 1))
+        return f"the last rows of '{name}' {_UNWRITTEN}. {_FILL_ADVICE}" if any(others) else ""
+
+    def problem(name: str, array: Any) -> Callable[[range], str]:
         if array.external or array.is_virtual:
             return lambda rows: f"'{name}' keeps its data in other files. Copy it into this one"
         if not array.id.get_create_plist().all_filters_avail():  # Importing it registers Blosc and others.
             import_extra("hdf5plugin", "video", f"The compression of '{name}'")
-        if not array.size or array.id.get_space_status() == h5py.h5d.SPACE_STATUS_ALLOCATED:
+        if fill_missing or not (array.shape and array.size):
             return lambda rows: ""
+        if array.id.get_space_status() == h5py.h5d.SPACE_STATUS_ALLOCATED:
+            is_dense = array.size > len(array) and (array.dtype.kind == "f" or array.ndim > 2)
+            is_checked = is_dense and _NEVER_ZERO.search(name.lower())
+            return functools.partial(unwritten_end, name, len(array)) if is_checked else lambda rows: ""
         chunks, written = array.chunks or array.shape, set[tuple[int, ...]]()
         if array.chunks:
             array.id.chunk_iter(lambda chunk: written.add(tuple(np.floor_divide(chunk.chunk_offset, chunks))))
-        return functools.partial(_absent_rows, name, array.shape, chunks, written.__contains__, NEVER_WRITTEN)
+        return functools.partial(_absent_rows, name, array.shape, chunks, written.__contains__, _UNWRITTEN)
 
     def add(name: str, node: Any) -> None:
         if isinstance(node, h5py.Dataset):
             read = functools.partial(load, name)
-            found.arrays[name] = Array(path, name, node.shape or (), node.dtype, read, unwritten(name, node))
+            found.arrays[name] = Array(path, name, node.shape or (), node.dtype, read, problem(name, node))
         else:
             for key in set(node.attrs) - {"model_file"}:  # That is a scene's XML, which is large.
                 if isinstance(value := node.attrs[key], str | bytes):
@@ -123,31 +134,29 @@ def _open_hdf5(path: Path) -> ArrayFile:
 
 def _open_zarr(path: Path, fill_missing: bool) -> ArrayFile:
     """List a zarr folder or zip file. It has no arrays unless it has `meta/episode_ends`."""
-    found = ArrayFile(path, [path] if path.is_file() else list(filter(Path.is_file, path.rglob("*"))))
+    found = ArrayFile(path)
     with as_unreadable(path, Exception):
         top: Any = zipfile.Path(path) if path.is_file() else path
-        keys = set(top.root.namelist() if path.is_file() else (f.relative_to(path).as_posix() for f in found.files))
-        prefixes = sorted({key.partition(EPISODE_ENDS)[0] for key in keys if EPISODE_ENDS in key}, key=len)
-        if not prefixes:
+        keys = set(top.root.namelist() if path.is_file() else (f.relative_to(path).as_posix() for f in path.rglob("*")))
+        prefix = min((key.partition(EPISODE_ENDS)[0] for key in keys if EPISODE_ENDS in key), key=len, default=None)
+        if prefix is None:
             return found
         zarr = import_extra("zarr", "video", "A zarr data set")
         store = zarr.storage.ZipStore(path, mode="r") if path.is_file() else zarr.storage.LocalStore(path)
-        for key in sorted(k for k in keys if k.startswith(prefixes[0]) and k.endswith(("/.zarray", "/zarr.json"))):
-            place, metadata = key.rpartition("/")[0], json.loads((top / key).read_bytes())
+        for key in sorted(key for key in keys if key.startswith(prefix) and key.endswith(("/.zarray", "/zarr.json"))):
+            name, metadata = key.rpartition("/")[0], json.loads((top / key).read_bytes())
             if "pickle" in repr([metadata.get(part) for part in ("filters", "compressor", "codecs")]).lower():
-                raise Unreadable(path, f"'{place}' is pickled, which could run any code. Save it as numbers")
+                raise Unreadable(path, f"'{name}' is pickled, which could run any code. Save it as numbers")
             if metadata.get("shape"):
-                found.arrays[place.removeprefix(prefixes[0])] = _zarr_array(
-                    path, store, place, metadata, keys, fill_missing
-                )
+                found.arrays[name.removeprefix(prefix)] = _zarr_array(path, store, name, metadata, keys, fill_missing)
     return found
 
 
 def _zarr_array(path: Path, store: Any, name: str, metadata: Any, keys: set[str], fill_missing: bool) -> Array:
-    """Open an array, with a check for lost chunks. zarr also omits a chunk that holds only the fill value.
+    """Open an array, with a check for lost chunks.
 
-    An absent chunk is taken for such a one only in a single column that can rest at that value, as a sparse reward or a
-    gripper does: its stored chunks, if any, have two consecutive fill values, or are those of a flag that is set.
+    Version 2 of the zarr library, which sorts its metadata, writes every chunk. Version 3 omits those of zeros. There
+    an absent chunk is zeros only in a single column that is a flag or mostly zero, as a sparse reward or a gripper is.
     """
     import zarr
     from numcodecs.errors import UnknownCodecError
@@ -161,26 +170,24 @@ def _zarr_array(path: Path, store: Any, name: str, metadata: Any, keys: set[str]
         return Array(path, name, shape, dtype, lambda rows: np.empty(0), lambda rows: problem)
     check_bytes(path, math.prod(array.chunks) * array.dtype.itemsize)
     chunks, role = array.shards or array.chunks, role_of(name.rpartition("/")[2])
-    is_column = math.prod(chunks[1:]) == 1 or "grip" in name.lower()
-    is_column &= role not in ("action", "state") or chunks[1:] != array.shape[1:]
+    may_omit = list(metadata) != sorted(metadata) and (math.prod(chunks[1:]) == 1 or "grip" in name.lower())
+    may_omit &= role not in ("action", "state") or chunks[1:] != array.shape[1:]
 
     def is_stored(place: tuple[int, ...]) -> bool:
         return f"{name}/{array.metadata.encode_chunk_key(place)}" in keys
 
     @functools.cache
-    def rests_at_fill(column: tuple[int, ...]) -> bool:
+    def is_sparse(column: tuple[int, ...]) -> bool:
         places = ((row, *column) for row in range(math.ceil(array.shape[0] / chunks[0])))
         stored = [array.blocks[place] for place in places if is_stored(place)]
-        is_flag = all((each == 1).all() for each in stored) and (role != "reward" or chunks[0] == 1 or not stored)
-        return is_flag or any(
-            ((each[1:] == each[:-1]) & (each[1:] == (array.fill_value or 0))).any() for each in stored
-        )
+        values = np.concatenate(stored) if stored else np.zeros(1)
+        is_flag = np.isin(values, (0, 1)).all() and (role != "reward" or chunks[0] == 1)
+        return bool(is_flag or (values == 0).mean() >= 0.5)
 
     def is_known(place: tuple[int, ...]) -> bool:
-        return fill_missing or is_stored(place) or (is_column and rests_at_fill(place[1:]))
+        return fill_missing or is_stored(place) or (may_omit and is_sparse(place[1:]))
 
-    reason = "are missing. Copy the data set again, or set dataset.params.fill_missing_chunks if they were all zeros"
-    absent = functools.partial(_absent_rows, name, array.shape, chunks, is_known, reason)
+    absent = functools.partial(_absent_rows, name, array.shape, chunks, is_known, "are missing. Copy the data again")
     return Array(path, name, array.shape, array.dtype, array.__getitem__, absent)
 
 
@@ -191,14 +198,15 @@ def _absent_rows(
     columns = [range(math.ceil(size / chunk)) for size, chunk in zip(shape[1:], chunks[1:], strict=True)]
     for row in range(rows.start // chunks[0], math.ceil(rows.stop / chunks[0])) if rows else ():
         if not all(map(has, itertools.product([row], *columns))):
-            return f"rows {row * chunks[0] + 1} to {min((row + 1) * chunks[0], shape[0])} of '{name}' {reason}"
+            span = f"{row * chunks[0] + 1} to {min((row + 1) * chunks[0], shape[0])}"
+            return f"rows {span} of '{name}' {reason}. {_FILL_ADVICE}"
     return ""
 
 
 def _open_npz(path: Path) -> ArrayFile:
     """List an npz file, or a folder with one for each array. Pickled arrays get the type void, and are never loaded."""
-    found = ArrayFile(path, sorted(path.glob("[!.]*.npz")) if path.is_dir() else [path])
-    for file in found.files:
+    found = ArrayFile(path)
+    for file in sorted(path.glob("[!.]*.npz")) if path.is_dir() else [path]:
         with as_unreadable(file, Exception), zipfile.ZipFile(file) as archive:
             for member in archive.namelist():
                 with archive.open(member) as stream:

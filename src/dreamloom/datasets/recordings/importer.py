@@ -19,8 +19,8 @@ from dreamloom.core.files import write_text
 from dreamloom.data.recorder import CHUNK_ROWS
 from dreamloom.data.store import POSE, End, EpisodeStore, is_store, observation_name
 from dreamloom.datasets.files import Unreadable
-from dreamloom.datasets.recordings.calibration import resized_intrinsics
 from dreamloom.datasets.recordings.scan import DatasetScan, ScannedEpisode, fitted, observation_space
+from dreamloom.datasets.recordings.sidecars import resized_intrinsics
 from dreamloom.envs import layout
 from dreamloom.envs.spaces import Spaces
 
@@ -134,7 +134,7 @@ def import_episodes(scan: DatasetScan, out: Path, tick: Callable[[int, int], Non
             except Unreadable as error:
                 if len(store) > before:
                     store.drop_last()
-                scan.skip(scanned.entry, scanned.metadata["name"], error, scanned.strict)
+                scan.skip(scanned.metadata["name"], error, scanned.strict)
     if not len(store):
         raise scan.nothing_readable(scan.path)
     store.sync()
@@ -143,19 +143,19 @@ def import_episodes(scan: DatasetScan, out: Path, tick: Callable[[int, int], Non
 
 
 def _write_episode(scan: DatasetScan, scanned: ScannedEpisode, store: EpisodeStore, tick: Callable[[], None]) -> None:
-    recording, fields, codec = scanned.entry.open(), scan.spec.observations, scan.spaces.action
-    steps, frames = recording.steps, recording.frames
+    recording, fields, codec = scanned.open(), scan.spec.observations, scan.spaces.action
+    frames, episode_name = recording.frames, scanned.metadata["name"]
     if frames != scanned.frames:
-        raise Unreadable(scanned.entry.path, "it changed during the import")
+        raise Unreadable(episode_name, "it changed during the import")
     actions = codec.encode(scan.actions(recording).reshape(frames - 1, *codec.shape))
     if codec.field.classes and not ((actions >= 0) & (actions < codec.field.classes)).all():
-        raise Unreadable(scanned.entry.path, f"an action lies outside {scan.spaces.action_space}")
-    rewards = np.zeros(frames - 1) if steps.rewards is None else steps.rewards
+        raise Unreadable(episode_name, f"an action lies outside {scan.spaces.action_space}")
+    rewards = np.zeros(frames - 1) if recording.rewards is None else recording.rewards
     arrays = {"action": np.pad(actions, ((1, 0), (0, 0))), "reward": np.pad(rewards, (1, 0)).astype(np.float32)}
-    for name, values in scan.vectors(steps).items():
+    for name, values in scan.vectors(recording).items():
         arrays[observation_name(name)] = values.astype(np.int64 if fields[name].classes else np.float32)
-    if steps.poses is not None:
-        arrays[POSE] = steps.poses
+    if recording.poses is not None:
+        arrays[POSE] = recording.poses
     sizes = {name: (scanned.shapes[name][0], scanned.shapes[name][1]) for name in recording.cameras}
     pictures = {observation_name(name): camera.frames(sizes[name]) for name, camera in recording.cameras.items()}
     rows = min(max(CHUNK_BYTES // sum(map(math.prod, scanned.shapes.values())), 1), CHUNK_ROWS)

@@ -1,5 +1,6 @@
 """The layouts of data sets in HDF5, zarr and npz. Each function yields the episodes of a file that has its layout."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -12,17 +13,15 @@ from typing import Any
 import numpy as np
 
 from dreamloom.datasets.files import Unreadable, as_rows, as_unreadable, parse_json, read_bytes, read_json
-from dreamloom.datasets.folders import SPLITS, natural_order
+from dreamloom.datasets.folders import natural_order, split_in
 from dreamloom.datasets.recordings.array_files import EPISODE_ENDS, Array, ArrayFile
 from dreamloom.datasets.recordings.arrays import Arrays, Episode
-from dreamloom.datasets.recordings.pictures import picture_camera
-from dreamloom.datasets.recordings.recording import Camera, ReaderContext, as_text
-from dreamloom.datasets.recordings.roles import role_of
-from dreamloom.datasets.recordings.video import Videos
+from dreamloom.datasets.recordings.cameras import Camera, is_depth_or_labels, picture_camera
+from dreamloom.datasets.recordings.columns import STEP_ROLES, role_of
+from dreamloom.datasets.recordings.recording import ReaderContext, as_text
 from dreamloom.envs.codecs import MIN_IMAGE_SIDE
 
 ALOHA_FPS = 50.0
-_STEP_ROLES = ("action", "reward", "terminated", "truncated", "done", "success")
 _DREAMER_EXTRAS = r"discount|is_first|is_last|reset|(step)?id|consec|physics|(log|achievement|ainventory).*|.*/.*"
 _WORLDMODEL_EXTRAS = r"goal|^ep_idx$|^variation"
 
@@ -33,10 +32,8 @@ def robomimic(file: ArrayFile, context: ReaderContext) -> Iterator[Episode]:
     LIBERO's create_dataset.py instead records each observation after its row's action, and frames bottom row first.
     Sets that were replayed from LIBERO's, as OpenVLA's are, have its frames, robomimic's order and no attributes.
     """
-    masks = [
-        array.read() for name, array in _under(file.arrays, "mask/").items() if SPLITS.get(name) in ("val", "test")
-    ]
-    heldout = {each.decode() for mask in masks for each in mask}
+    masks = [mask for name, mask in _under(file.arrays, "mask/").items() if split_in(name) != "train"]
+    heldout = {each.decode() for mask in masks for each in mask.read()}
     rate = _attribute(file, "data/env_args").get("env_kwargs", {}).get("control_freq")
     rate = float(rate) if isinstance(rate, int | float) and 0 < rate < 1e6 else None
     task = _attribute(file, "data/problem_info").get("language_instruction")
@@ -50,7 +47,7 @@ def robomimic(file: ArrayFile, context: ReaderContext) -> Iterator[Episode]:
             observations = {"states": columns.pop("states")}
         episode = Episode(name, observations, _sliced(columns, 1) if is_libero else columns, following, rate=rate)
         episode.text = as_text([_attribute(file, f"data/{name}/ep_meta").get("lang"), task])
-        episode.heldout = name in heldout or None
+        episode.heldout = name in heldout
         if is_libero or {"agentview_rgb", "eye_in_hand_rgb", "ee_states"} <= observations.keys():
             episode.upside_down = file.attributes.get("data/macros_image_convention") != "opencv"
         yield episode
@@ -66,7 +63,7 @@ def aloha(file: ArrayFile, context: ReaderContext) -> Iterator[Episode]:
         observations = {name.removeprefix("images/"): array for name, array in found.items()}
         columns = {name: array for name, array in file.arrays.items() if not name.startswith("observations/")}
         keys = [key for key in ("action", "base_action") if key in columns]
-        yield Episode("", observations, columns, action_keys=keys, rate=ALOHA_FPS, bgr_jpegs=True, nonzero="qpos")
+        yield Episode("", observations, columns, action_keys=keys, rate=ALOHA_FPS, bgr_jpegs=True)
 
 
 def maniskill(file: ArrayFile, context: ReaderContext) -> Iterator[Episode]:
@@ -77,7 +74,7 @@ def maniskill(file: ArrayFile, context: ReaderContext) -> Iterator[Episode]:
     groups = [(name, group) for name, group in _groups(file.arrays) if name.startswith("traj_")]
     modes, metadata = {}, file.path.with_suffix(".json")
     if groups and metadata.is_file():
-        file.files.append(metadata)
+        context.files.add(metadata)
         with as_unreadable(metadata, LookupError, TypeError, AttributeError):
             modes = {f"traj_{row['episode_id']}": row.get("control_mode") for row in read_json(metadata)["episodes"]}
     for name, group in groups:
@@ -111,7 +108,7 @@ def d4rl(file: ArrayFile, context: ReaderContext) -> Iterator[Episode]:
     ends = np.union1d(np.flatnonzero(np.any(marks, 0)) + 1, [0, len(observed)]).tolist()
     for number, span in enumerate(itertools.pairwise(ends)):
         if not following and span[1] - span[0] == 1:  # AntMaze sets `terminals` in every row at the goal.
-            file.unused_rows += 1
+            context.account.skip("rows", "in no episode")
             continue
         observations = {"observations": observed.span(*span)}
         last = {"observations": following.span(*span)} if following else {}
@@ -126,7 +123,7 @@ def diffusion_policy(file: ArrayFile, context: ReaderContext) -> Iterator[Episod
     """
     if EPISODE_ENDS not in file.arrays:
         return
-    arrays, ends, videos = _under(file.arrays, "data/"), file.arrays[EPISODE_ENDS].read(), Videos()
+    arrays, ends = _under(file.arrays, "data/"), file.arrays[EPISODE_ENDS].read()
     if ends.ndim != 1 or ends.dtype.kind not in "iu" or (np.diff(ends.astype(np.int64), prepend=0) < 0).any():
         raise Unreadable(file.path, f"its {EPISODE_ENDS} must be a list of row numbers that never fall")
     rate, folder = None, Path(os.path.normpath(file.path / "../videos"))
@@ -138,15 +135,16 @@ def diffusion_policy(file: ArrayFile, context: ReaderContext) -> Iterator[Episod
     # Beside a whole `state`, other vectors derive from it, as PushT's keypoints do.
     kept = [name for name, array in arrays.items() if "state" not in arrays or name == "state" or _is_large(array)]
     kept = [name for name in kept if not re.fullmatch(r"stage|robot\d+_demo_(start|end)_pose", name)]
-    file.unused_rows = max(max(map(len, arrays.values()), default=0) - int(ends.max(initial=0)), 0)
+    unused = max(map(len, arrays.values()), default=0) - int(ends.max(initial=0))
+    context.account.skip("rows", "in no episode", count=max(unused, 0))
     for number, span in enumerate(itertools.pairwise([0, *ends.tolist()])):
         columns, observations = _split(_span(arrays, *span), context, kept)
         if poses and context.params.action_keys is None:
             columns = _sliced(columns, 0, -1) | {name: observations[name][1:] for name in poses}
         episode = Episode(f"episode {number}", observations, columns, action_keys=poses, rate=rate)
         for name in cameras:
-            episode.files.append(path := folder / str(number) / name)
-            episode.file_cameras[f"camera_{path.stem}"] = functools.partial(_video_camera, videos, name, path, rate)
+            path = folder / str(number) / name
+            episode.file_cameras[f"camera_{path.stem}"] = functools.partial(_video_camera, name, path, rate)
         yield episode
 
 
@@ -159,6 +157,8 @@ def dreamer(file: ArrayFile, context: ReaderContext) -> Iterator[Episode]:
     if not ({"action", "reward"} <= arrays.keys() and arrays.keys() & {"is_first", "is_terminal", "discount"}):
         return
     is_chunk = "stepid" in arrays or bool(re.fullmatch(r"\d{8}T\d{6}F\d+-\w+-\w+-\d+", file.path.stem))
+    if (discount := arrays.get("discount")) and "is_terminal" not in arrays:
+        arrays = arrays | {"is_terminal": dataclasses.replace(discount, load=lambda rows: discount.load(rows) == 0)}
     if "is_first" in arrays:
         starts = np.union1d(starts, np.flatnonzero(arrays["is_first"].read())).tolist()
     for span in itertools.pairwise([*starts, len(arrays["reward"])]):
@@ -166,7 +166,7 @@ def dreamer(file: ArrayFile, context: ReaderContext) -> Iterator[Episode]:
         rows, observations = _split(own, context, [name for name in own if not re.fullmatch(_DREAMER_EXTRAS, name)])
         columns = _sliced(rows, 1) | ({"action": rows["action"][:-1]} if is_chunk else {})
         if not is_chunk or span[1] - span[0] > 1:
-            heldout = file.path.parent.name.startswith("eval_") or None
+            heldout = file.path.parent.name.startswith("eval_")
             yield Episode(f"row {span[0]}" if starts[1:] else "", observations, columns, heldout=heldout, discrete=True)
 
 
@@ -176,13 +176,15 @@ def stable_worldmodel(file: ArrayFile, context: ReaderContext) -> Iterator[Episo
     `ep_offset` and `ep_len` locate the episodes. In a folder of npz files, each subfolder is a camera, with
     `ep_N.mp4` or `ep_N_step_T.jpeg`. Goals are not observations, and nor is the rest of the environment's `info`.
     """
-    arrays, videos = dict(file.arrays), Videos()
+    arrays = dict(file.arrays)
     if not {"ep_offset", "ep_len"} <= arrays.keys():
         return
+    context.files.update(array.path for array in arrays.values())
     offsets, lengths = (arrays.pop(name).read().tolist() for name in ("ep_offset", "ep_len"))
     main = arrays.keys() & {"state", "proprio", "observation"}
     kept = [name for name, array in arrays.items() if not main or name in main or _is_large(array)]
     folders = [each.name for each in sorted(file.path.glob("[!.]*/")) if each.is_dir()]
+    folders = [name for name in folders if not is_depth_or_labels(name)]
     wanted = [name for name in kept + folders if not re.search(_WORLDMODEL_EXTRAS, name)]
     wanted += context.params.cameras or []
     for number, (offset, length) in enumerate(zip(offsets, lengths, strict=True)):
@@ -195,9 +197,7 @@ def stable_worldmodel(file: ArrayFile, context: ReaderContext) -> Iterator[Episo
                 paths = [Path(f"{stem}_step_{step}.{suffix}") for step in range(length)]
                 episode.file_cameras[name] = functools.partial(_picture_files_camera, paths)
             else:
-                paths = [Path(f"{stem}.mp4")]
-                episode.file_cameras[name] = functools.partial(_video_camera, videos, name, paths[0], None)
-            episode.files += paths
+                episode.file_cameras[name] = functools.partial(_video_camera, name, Path(f"{stem}.mp4"), None)
         yield episode
 
 
@@ -238,7 +238,7 @@ def _span(arrays: Arrays, start: int, stop: int) -> Arrays:
 def _split(arrays: Arrays, context: ReaderContext, observed: list[str]) -> tuple[Arrays, Arrays]:
     """Return the columns and the observations. Actions, rewards and endings are never observations."""
     keys = [key.casefold() for key in context.params.action_keys or ()]
-    names = [n for n in arrays if n in observed and role_of(n) not in _STEP_ROLES and n.casefold() not in keys]
+    names = [n for n in arrays if n in observed and role_of(n) not in STEP_ROLES and n.casefold() not in keys]
     return {name: arrays[name] for name in arrays if name not in names}, {name: arrays[name] for name in names}
 
 
@@ -253,14 +253,16 @@ def _attribute(file: ArrayFile, name: str) -> dict[str, Any]:
     return parse_json(text, file.path) if text.startswith("{") else {}
 
 
-def _video_camera(videos: Videos, name: str, path: Path, rate: float | None, rows: np.ndarray) -> Camera:
+def _video_camera(name: str, path: Path, rate: float | None, rows: np.ndarray, context: ReaderContext) -> Camera:
     """Return the frames at these rows' times, or with these numbers if the rows have no rate."""
-    timeline = videos.timeline(path)
+    context.files.add(path)
+    timeline = context.videos.timeline(path)
     numbers = rows * (timeline.fps / rate if rate else 1)
     if numbers[-1] > len(timeline.times) - 1 + (2 * timeline.fps / rate if rate else 0):
         raise Unreadable(path, f"it has {len(timeline.times)} frames, and its episode needs {numbers[-1] + 1:.0f}")
-    return videos.camera(name, timeline, timeline.nearest(rows / rate) if rate else rows)
+    return context.videos.camera(name, timeline, timeline.nearest(rows / rate) if rate else rows)
 
 
-def _picture_files_camera(paths: list[Path], rows: np.ndarray) -> Camera:
+def _picture_files_camera(paths: list[Path], rows: np.ndarray, context: ReaderContext) -> Camera:
+    context.files.update(paths)
     return picture_camera([paths[row] for row in rows], read_bytes, str)

@@ -1,7 +1,7 @@
-"""The types that every reader returns: episodes whose frames are not decoded yet."""
+"""What every reader is given, and what it returns: episodes whose frames are not decoded yet."""
 
-import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -11,100 +11,89 @@ import numpy as np
 from dreamloom.config.schema import DatasetParams
 from dreamloom.datasets.account import Inventory
 from dreamloom.datasets.files import Unreadable
+from dreamloom.datasets.recordings.cameras import Camera
+from dreamloom.datasets.recordings.video import Timeline, Videos
 from dreamloom.envs.spaces import Spaces
-
-LONGEST_SIDE = 8192
-LAST_ACTIONS = "actions at or after the last frame, whose rewards are kept"
-
-Size = tuple[int, int]
-
-
-class Camera(NamedTuple):
-    shape: tuple[int, int, int]  # [H, W, C], upright
-    frames: Callable[[Size], Iterator[np.ndarray]]  # at the given height and width
-    resizable: bool = True  # false for an environment's own observations, which must keep their shape
-    digest: bytes = b""  # of its encoded frames, where the reader knows it without decoding them
 
 
 @dataclass
-class Steps:
-    """An episode without its frames, in the data's own units. Action t leads from frame t to frame t + 1."""
+class ReaderContext:
+    """The user's settings, the callbacks for problems, what all episodes share, and the record of what was read."""
 
-    actions: dict[str, np.ndarray] = field(default_factory=dict)  # [T − 1, A] by name
-    vectors: dict[str, np.ndarray] = field(default_factory=dict)  # [T, D] by field, where the format declares fields
-    rewards: np.ndarray | None = None  # [T − 1]
-    terminated: bool | None = False  # None if the data says only `done`, which a time limit sets too
-    poses: np.ndarray | None = None  # [T, 3]: x, y and yaw
-    actions_per_step: int = 1  # consecutive recorded actions that each row of `actions` joins
-    state: dict[str, np.ndarray] = field(default_factory=dict)  # [T, D] by part; joined by name as the field `state`
-    action_names: dict[str, list[str]] = field(default_factory=dict)  # of an action's components, if they have any
-    digest: bytes = b""  # of the rows before resampling, if they were resampled
+    params: DatasetParams
+    warn: Callable[[str], None]
+    damaged: Callable[[Unreadable], None]  # for a file that can be done without; raises with `dataset.strict`
+    action_words: dict[str, list[str]] = field(default_factory=dict)  # of each action, in the order of its classes
+    videos: Videos = field(default_factory=Videos)
+    account: Inventory = field(default_factory=Inventory)  # of rows and columns
+    files: set[Path] = field(default_factory=set)  # A folder stands for all files in it.
+
+    def fork(self) -> "ReaderContext":
+        """Return a context with an empty record, for reading something that may be discarded."""
+        return dataclasses.replace(self, account=Inventory(), files=set())
+
+    def keep(self, fork: "ReaderContext") -> None:
+        self.account.merge(fork.account)
+        self.files |= fork.files
+
+    def wants(self, camera: str) -> bool:
+        return self.params.cameras is None or camera in self.params.cameras
+
+    def timeline(self, camera: str, path: Path) -> Timeline | None:
+        """Return the timeline of a camera's video, or None if it holds depth."""
+        if (timeline := self.videos.timeline(path)).is_depth:
+            self.leave_out_depth(camera)
+            return None
+        self.files.add(path)
+        return timeline
+
+    def leave_out_depth(self, name: str) -> None:
+        self.warn(f"'{name}' is left out, since depth and segmentation are not cameras.")
+        self.account.skip("columns", "depth or segmentation", name)
+
+    def count_columns(self, names: Iterable[object], used: Container[object] = ()) -> None:
+        for name in names:
+            if name in used:
+                self.account.use("columns", "episode data", name)
+            else:
+                self.account.skip("columns", "not modelled", name)
 
 
 @dataclass
 class Recording:
+    """An episode of T frames, in the data's own units. Action t leads from frame t to frame t + 1."""
+
     frames: int
-    cameras: dict[str, Camera]
-    steps: Steps = field(default_factory=Steps)
-    fps: float | None = None
-    text: str = ""
-    heldout: bool | None = None  # None: decided by the folder's name
+    fps: float | None
+    cameras: dict[str, Camera] = field(default_factory=dict)
+    state: dict[str, np.ndarray] = field(default_factory=dict)  # [T, D] by part; joined by name as the field `state`
+    vectors: dict[str, np.ndarray] = field(default_factory=dict)  # [T, D] by field, where the format declares fields
+    poses: np.ndarray | None = None  # [T, 3]: x, y and yaw
+    actions: dict[str, np.ndarray] = field(default_factory=dict)  # [T − 1, A] by name
+    action_names: dict[str, list[str]] = field(default_factory=dict)  # of an action's components, if they have any
+    actions_per_step: int = 1  # consecutive recorded actions that each row of `actions` joins
     actions_are_classes: bool = False
-    files: list[Path] = field(default_factory=list)  # all that it is read from
-    account: Inventory = field(default_factory=Inventory)  # of their rows and columns
+    rewards: np.ndarray | None = None  # [T − 1]
+    terminated: bool | None = False  # None if the data says only `done`, which a time limit sets too
+    digest: bytes = b""  # of the actions and states before resampling
+    text: str = ""
+    heldout: bool = False  # by the format's own split
 
 
 class Entry(NamedTuple):
     """An episode that is not read yet. `open` reads everything but its frames, or raises `Unreadable`."""
 
     path: Path  # its file or folder
-    open: Callable[[], Recording]
+    open: Callable[[ReaderContext], Recording]
     part: str = ""  # identifies it, where several episodes share the path
-    files: Sequence[Path] = ()  # those known before it is opened
 
 
-@dataclass
-class Source:
+class Source(NamedTuple):
     """One data set, in one format."""
 
     format: str
     entries: list[Entry]
     spaces: Spaces | None = None  # where the format declares them
-    files: list[Path] = field(default_factory=list)  # those that describe the whole set
-    account: Inventory = field(default_factory=Inventory)  # of what belongs to no episode
-
-
-class ReaderContext(NamedTuple):
-    """The user's settings for the readers, the callbacks for their problems, and what all episodes share."""
-
-    params: DatasetParams
-    warn: Callable[[str], None]
-    damaged: Callable[[Unreadable], None]  # for a file that no episode needs; raises with `dataset.strict`
-    action_words: dict[str, list[str]]  # of each action column of words, in the order of their classes
-
-    def wants(self, camera: str) -> bool:
-        return self.params.cameras is None or camera in self.params.cameras
-
-
-def account_for_columns(account: Inventory, names: Iterable[object], used: Container[object]) -> None:
-    for name in names:
-        if name in used:
-            account.use("columns", "episode data", name)
-        else:
-            account.skip("columns", "not modelled", name)
-
-
-def check_size(path: Path | str, height: int, width: int) -> None:
-    if max(height, width) > LONGEST_SIDE:
-        raise Unreadable(path, f"its frames are {width}×{height}, and no side may pass {LONGEST_SIDE}. Scale it down")
-    if min(height, width) < 1:
-        raise Unreadable(path, "its frames have no size")
-
-
-def camera_of(frames: np.ndarray, *more: np.ndarray) -> Camera:
-    """Return a camera for frames that are arrays [T, H, W, C] already."""
-    height, width, channels = frames.shape[1:]
-    return Camera((height, width, channels), lambda size: itertools.chain(frames, *more), resizable=False)
 
 
 def as_text(value: object) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from dreamloom.datasets.files import Unreadable, as_unreadable, check_fetched, is_lfs_pointer
-from dreamloom.datasets.recordings.recording import LONGEST_SIDE, Camera, Size, check_size
+from dreamloom.datasets.recordings.cameras import LONGEST_SIDE, Camera, Size, check_size
 
 SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".mkv", ".webm", ".avi", ".flv", ".wmv", ".asf", ".ogv"),

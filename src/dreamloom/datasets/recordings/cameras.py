@@ -1,24 +1,38 @@
-"""Cameras whose frames are picture files, or the rows of an array."""
+"""Cameras, and those whose frames are picture files or the rows of an array."""
 
 import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from dreamloom.datasets.files import Unreadable
 from dreamloom.datasets.images.decode import CorruptError, decode_picture, picture_from
 from dreamloom.datasets.recordings.array_files import Array
-from dreamloom.datasets.recordings.recording import LONGEST_SIDE, Camera, Size, check_size
 from dreamloom.envs.codecs import MIN_IMAGE_SIDE
 
+LONGEST_SIDE = 8192
 OVERSHOOT = 0.15  # how far resampling may take values past black and white, as a share of their span
 _NOT_LIGHT = r"depth|disparity|distance|rgbd|segment|semantic|cloud|(?<![a-z])(seg|mask|normal|xyz|position)s?(?![a-z])"
 _LIGHT = r"image|img|rgb|gr[ae]y|mono|pixels"
 
 Key = TypeVar("Key")
+Size = tuple[int, int]
+
+
+class Camera(NamedTuple):
+    shape: tuple[int, int, int]  # [H, W, C], upright
+    frames: Callable[[Size], Iterator[np.ndarray]]  # at the given height and width
+    resizable: bool = True  # false for an environment's own observations, which must keep their shape
+    digest: bytes = b""  # of its encoded frames, where the reader has it without decoding them
+
+
+def check_size(path: Path | str, height: int, width: int) -> None:
+    if not all(0 < side <= LONGEST_SIDE for side in (height, width)):
+        raise Unreadable(path, f"its frames are {width}×{height}, and a side must have 1 to {LONGEST_SIDE} pixels")
 
 
 def picture_camera(keys: Sequence[Key], read: Callable[[Key], Any], name: Callable[[Key], object]) -> Camera:
