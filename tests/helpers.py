@@ -174,13 +174,13 @@ def cli(*arguments, cwd=".", check=False):
     return subprocess.CompletedProcess(arguments, status, stdout.getvalue(), stderr.getvalue())
 
 
-def real_env(vector_env, seed=0):
-    return RealEnv(vector_env, Spaces(vector_env.single_observation_space, vector_env.single_action_space), seed, CPU)
+def real_env(vector_env):
+    return RealEnv(vector_env, Spaces(vector_env.single_observation_space, vector_env.single_action_space))
 
 
 def configured_env(make, copies=2, **settings):
     """The real environment that a run makes from a factory and these `env` keys."""
-    return make_real_env(Config(env=EnvConfig(**settings)), copies, 0, CPU, make)
+    return make_real_env(Config(env=EnvConfig(**settings)), copies, make)
 
 
 def window_model(dynamics):

@@ -40,10 +40,10 @@ def test_finished_games_are_neither_stepped_nor_encoded_and_the_others_play_as_a
             sizes.append(len(frames := observation["observation"]))
             return frames.flatten(1).sum(1)
 
-        sizes, env = [], real_env(AtariGame("breakout", count, frame_skip=4, image_size=64), seed)
+        sizes, env = [], real_env(AtariGame("breakout", count, frame_skip=4, image_size=64))
         actor = SimpleNamespace(reads_model_state=False, initial_state=lambda batch: {}, act=act)
         agent = Agent(env.spaces.spec, CPU, {"autoencoder": SimpleNamespace(encode=encode)}, planner=actor)
-        scores = first_returns(env, agent_player(agent, False), 5000)[0].tolist()
+        scores = first_returns(env, agent_player(agent, False), 5000, seed)[0].tolist()
         return scores, sizes, env.env.step(np.ones(count, int))[4]["lives"].tolist()
 
     scores, sizes, lives = returns(3, 5)
@@ -145,7 +145,7 @@ def test_the_real_return_stops_at_a_lost_life_as_the_imagined_one_does(tmp_path)
 
 
 def test_progress_goes_on_through_waves_and_baselines(monkeypatch, caplog):
-    def make_env(count, seed):
+    def make_env(count):
         return real_env(SyncVectorEnv([lambda: Counting(2)] * count))
 
     monkeypatch.setattr(episodes, "QUIET_SECONDS", 0)

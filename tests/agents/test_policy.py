@@ -10,7 +10,7 @@ from toys import Counting
 from dreamloom.agents.algorithms.actor_critic import OnPolicy, clip_bootstrap_values, lambda_returns
 from dreamloom.agents.policies.actor_critic import ActorCritic
 from dreamloom.agents.policies.layers import FrameStack, Lstm
-from dreamloom.agents.rollout import Trajectory, burn_in, rollout, select_action
+from dreamloom.agents.rollout import Carry, Trajectory, burn_in, rollout, select_action
 from dreamloom.config.schema import Config
 from dreamloom.core.interfaces import LATENT, Start
 from dreamloom.core.spec import Field, Spec
@@ -23,6 +23,10 @@ SPEC = Spec({"observation": Field("vector", (2,))}, Field("discrete", (1,), (4,)
 
 def column(*values):
     return torch.tensor(values)[:, None]
+
+
+def real_start(policy, env):
+    return Carry(env.reset(), *[policy.initial_state(env.num_envs)] * 2)
 
 
 def test_returns_by_hand_across_a_termination_and_a_truncation():
@@ -44,7 +48,7 @@ def test_a_cut_episode_is_valued_at_its_final_observation(mode):
     env = real_env(SyncVectorEnv([lambda: Counting(2)], autoreset_mode=mode))
     policy = ActorCritic(env.spaces.spec, (1, 1), input="pixels", frames=1)
     policy.value = lambda hidden: 100 * hidden[..., 0] + 10 * hidden[..., 1]
-    played, _ = rollout(policy, env, burn_in(policy, env.reset()), 7 if mode is AutoresetMode.NEXT_STEP else 5)
+    played, _ = rollout(policy, env, real_start(policy, env), 7 if mode is AutoresetMode.NEXT_STEP else 5)
     returns = lambda_returns(played.reward, played.next_value, played.terminated, played.truncated, 0.5, 1.0)
     assert returns[played.valid].tolist() == [1 + 0.5 * 2, 2, 1 + 0.5 * (2 + 0.5 * 120), 2 + 0.5 * 120, 1 + 0.5 * 210]
 
@@ -109,7 +113,7 @@ def test_burn_in_equals_having_played_and_skips_padding(core):
 def test_memory_is_cleared_when_an_episode_ends():
     env = real_env(SyncVectorEnv([lambda: Counting(2), lambda: Counting(3)], autoreset_mode=AutoresetMode.SAME_STEP))
     policy = ActorCritic(env.spaces.spec, (1, 1), input="pixels", core="lstm")
-    _, carry = rollout(policy, env, burn_in(policy, env.reset()), 2)
+    _, carry = rollout(policy, env, real_start(policy, env), 2)
     assert carry.state.ne(0).any(1).tolist() == [False, True]
 
 

@@ -6,7 +6,6 @@ import sys
 import gymnasium as gym
 import numpy as np
 import pytest
-import torch
 from helpers import configured_env
 
 from dreamloom import UserError
@@ -141,15 +140,15 @@ class Counter(gym.Env):
 
 
 def test_the_baseline_sees_the_same_stacks_in_training_and_in_evaluation(monkeypatch):
-    def make_env(count, seed):
-        return make_real_env(Config(), count, seed, torch.device("cpu"), Counter)
+    def make_env(count):
+        return make_real_env(Config(), count, Counter)
 
-    env, stacks = SingleEnv(make_env(1, 0)), [[1, 1, 1], [1, 1, 2], [1, 2, 3], [2, 3, 4]]
+    env, stacks = SingleEnv(make_env(1)), [[1, 1, 1], [1, 1, 2], [1, 2, 3], [2, 3, 4]]
     seen = [env.reset()[0], *(env.step(np.zeros(1, np.float32))[0] for _ in range(4)), env.reset()[0]]
     assert [each[:, 0, 0].tolist() for each in seen] == [*stacks, [3, 4, 5], [1, 1, 1]]
     model = train_sb3(make_env, 0, 6, lambda: True)
     assert (type(model).__name__, type(model.policy).__name__, model.num_timesteps) == ("SAC", "CnnPolicy", 6)
     seen, predict = [], model.predict
     monkeypatch.setattr(model, "predict", lambda inputs, **how: seen.append(inputs) or predict(inputs, **how))
-    assert first_returns(make_env(2, 0), sb3_player(model, True), 9)[0].tolist() == [4, 4]
+    assert first_returns(make_env(2), sb3_player(model, True), 9)[0].tolist() == [4, 4]
     assert [each[1, :, 0, 0].tolist() for each in seen] == stacks

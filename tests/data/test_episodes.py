@@ -18,7 +18,7 @@ def record(path, lengths, steps, mode=AutoresetMode.SAME_STEP):
     """Each action is the number of the step that it is taken at."""
     env = real_env(SyncVectorEnv([lambda n=n: Counting(n) for n in lengths], autoreset_mode=mode))
     recorder = Recorder(EpisodeStore.create(path, env.spaces.spec), len(lengths))
-    observation = {"observation": env.reset().frames["observation"][:, 0]}
+    observation = env.reset()
     recorder.begin(observation)
     taken = 0
     for _ in range(steps):

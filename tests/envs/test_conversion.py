@@ -38,10 +38,25 @@ def test_new_recordings_take_the_trained_order_and_scale(reach):
     rows = {"action": np.float32([[1, 0.1 / reach]] * 2), "observation/state": np.float32([[20, 10]] * 2)}
     arrays, _ = Conversion(new, spec).episode(rows, {})
     assert arrays["action"][1] == pytest.approx([0.1, reach]) and arrays["observation/state"][0].tolist() == [10, 20]
-    assert reopened(spec).action.decode(arrays["action"])[1] == pytest.approx([0.1, reach])
+    assert reopened(spec).decode_action(arrays["action"])[1] == pytest.approx([reach, 0.1])
     assert reopened(spec).spec.action.clip(torch.full((2,), 9.0)).tolist() == [max(reach, 1)] * 2
     arrays, metadata = Conversion(new, spec).episode(rows, {"actions": [[0, 1]]})
     assert metadata == {"actions": [[1, 2]]} and arrays["action"][1].tolist() == [0, reach]
+
+
+def test_a_reordered_run_and_its_environment_keep_the_order_of_its_own_data():
+    action = Box(np.float32([-1, -2, -3]), np.float32([1, 2, 3]))
+    trained = recorded(Box(np.float32([-3, -1, -2]), np.float32([3, 1, 2])), list("zxy"), YX)
+    spec, env = aligned(recorded(action, list("xyz")), trained), Spaces(Dict(state=STATE), action)
+    env.adopt(spec, "The run")
+    for spaces in (reopened(spec), env, reopened(env.spec), reopened(aligned(spec, recorded(action, list("xyz"))))):
+        fields = spaces.encode({"state": np.float32([[5, 7]])})
+        assert spaces.action_space == action and spaces.decode(fields)["state"].tolist() == [[5, 7]]
+        if spaces.spec.entry_names() == list("zxy"):
+            assert fields["state"].tolist() == [[7, 5]]
+            assert spaces.decode_action(np.float32([[1, 0, -1]])).tolist() == [[0, -2, 3]]
+        else:  # Tuned again, on weights that have the data's order.
+            assert spaces.decode_action(np.float32([[1, 0, -1]])).tolist() == [[1, 0, -3]]
 
 
 def test_an_action_that_never_varied_keeps_its_value_and_gains_a_scale():
@@ -80,7 +95,7 @@ def test_an_environment_with_other_bounds_acts_on_the_trained_scale(reach, most)
     for each in (spaces, reopened(spaces.spec)):
         assert each.action.decode(np.float32([[0.1, 1]]))[0] == pytest.approx([0.1, most])
         assert (each.observation_space, each.action_space) == (STATE, Box(-reach, reach, (2,)))
-        assert each.encode_each([np.ones(2)]).keys() == {"state"}
+        assert each.encode(np.ones((1, 2))).keys() == {"state"}
     assert 0.9 * reach < spaces.spec.action.random(200).max() <= reach
 
 
@@ -101,7 +116,6 @@ def test_the_parts_of_an_environment_are_matched_by_name():
         (Spaces(STATE, Discrete(3)).spec, STATE, Discrete(4), "discrete of 3, against discrete of 4"),
         (Spaces(Dict(a=STATE), Discrete(3)).spec, Dict(b=STATE), Discrete(3), "observations are"),
         (Spaces(Box(0, 5, (16, 16)), STATE).spec, Box(0, 50, (16, 16)), STATE, "range of 'observation'"),
-        (aligned(recorded(STATE, YX), recorded(STATE)), STATE, STATE, "matched by names"),
     ],
 )
 def test_an_environment_that_means_something_else_is_refused(trained, observation, action, cause):

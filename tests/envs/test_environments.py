@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 import dreamloom
 from dreamloom import UserError
 from dreamloom.core.spec import Spec
-from dreamloom.envs.layout import pick
+from dreamloom.envs.layout import pick, stack
 from dreamloom.envs.old_gym import import_without_notice
 from dreamloom.envs.spaces import Spaces
 
@@ -74,7 +74,7 @@ def test_values_survive_the_way_to_fields_and_back(case, seed):
     stored = json.loads(json.dumps(Spaces(observation_space, action_space).spec.to_json(), allow_nan=False))
     both = Spaces.from_spec(Spec.from_json(stored))
     observation, action = observation_space.sample(), action_space.sample()
-    decoded = both.decode(both.encode_each([observation]))
+    decoded = both.decode(both.encode(stack(observation_space, [observation])))
     for path, _, _ in map(both.parts.get, both.codecs):
         np.testing.assert_allclose(pick(decoded, path)[0], pick(observation, path), atol=1e-7, rtol=1e-6)
     if np.abs(action).max() < 4 or action_space.dtype.kind != "f" or action_space.is_bounded():
@@ -84,7 +84,7 @@ def test_values_survive_the_way_to_fields_and_back(case, seed):
 def test_scaling_follows_the_space_and_not_the_frame():
     dark = np.full((16, 16), 0.2, np.float32)
     for high, level in ((1, 51), (255, 0.2), (0.4, 127.5)):
-        fields = Spaces(spaces.Box(0, high, (16, 16)), spaces.Discrete(2)).encode_each([dark])
+        fields = Spaces(spaces.Box(0, high, (16, 16)), spaces.Discrete(2)).encode(dark[None])
         assert np.unique(fields["observation"]).tolist() == [pytest.approx(level)]
     for high in (np.inf, 3e38):
         assert Spaces(spaces.Box(0, high, (16, 16)), spaces.Discrete(2)).spec.cameras == []

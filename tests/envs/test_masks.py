@@ -71,7 +71,7 @@ def test_each_observation_has_its_own_mask_when_episodes_end(source, mode):
 
 def test_keys_keep_the_mask_and_read_as_switches_it_off():
     env = configured_env(lambda: toys.Turnstile("observation"), keys=["t"])
-    assert forbidden(env, env.reset().frames) == [0, 0]
+    assert forbidden(env, env.reset()) == [0, 0]
     spec = configured_env(toys.Turnstile, read_as={"action_mask": "discrete"}).spaces.spec
     assert spec.mask_key is None and "action_mask" in Spaces.from_spec(spec).spec.observations
 

@@ -90,7 +90,7 @@ def test_a_stack_is_one_camera_for_each_frame(shape):
     assert list(fields) == [f"observation.{t}" for t in range(4)]
     np.testing.assert_array_equal(np.concatenate(list(fields.values())), frames)
     newest = reader(spaces.Dict(view=space), keys=["view.3"])
-    np.testing.assert_array_equal(newest.decode(newest.encode_each([{"view": stack}]))["view"][0], [stack[3]] * 4)
+    np.testing.assert_array_equal(newest.decode(newest.encode({"view": stack[None]}))["view"][0], [stack[3]] * 4)
 
 
 def test_large_values_are_exact_or_named(tmp_path, caplog):

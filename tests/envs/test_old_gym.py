@@ -62,7 +62,7 @@ for each in (Early, Seedable, Final):
 @pytest.mark.parametrize("name", ["Early-v0", "Seedable-v0", "test_old_gym:Final-v0"])
 def test_an_id_is_seeded_limited_and_rendered(name):
     env = configured_env(None, id=name)
-    assert env.reset().frames["observation"][:, 0, 0].tolist() == [0, 1] and env.spaces.spec.max_episode_steps == 3
+    assert env.reset()["observation"][:, 0].tolist() == [0, 1] and env.spaces.spec.max_episode_steps == 3
     steps = [env.step(torch.zeros(2, 1)) for _ in range(3)]
     assert [bool(step.truncated[0]) for step in steps] == [False, False, True] and not steps[-1].terminated.any()
     env = configured_env(None, id=name, pixels=True, kwargs={"length": 1})

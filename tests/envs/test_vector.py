@@ -67,7 +67,7 @@ def episodes(path, make, **settings):
     env = configured_env(make, **settings)
     store = EpisodeStore.create(path, env.spaces.spec)
     recorder = Recorder(store, 2)
-    recorder.begin({key: value[:, 0] for key, value in env.reset().frames.items()})
+    recorder.begin(env.reset())
     for _ in range(7):
         recorder.add(torch.zeros(2, 1), env.step(torch.zeros(2, 1)))
     found = [(store.episode(number), store.end(number)) for number in range(2)]

@@ -518,7 +518,7 @@ class TestPlayer:
 
     def test_an_environment_without_cameras_has_names_and_its_own_picture(self):
         config = resolve({"recipe": "control"}, {"env": {"id": "CartPole-v1"}}, False)
-        spec = make_real_env(config, 1, 0, CPU).spaces.spec
+        spec = make_real_env(config, 1).spaces.spec
         assert entry_names(spec, "CartPole-v1")["observation"][2] == "pole angle"
         assert entry_names(spec, "mine:CartPole-v1")["observation"][2] == "observation[2]"
         mirror = RewindableEnv(RunContext(Path(), config, spec, CPU))

@@ -71,7 +71,7 @@ class Agent:
         """Reset the state of the rows in which an episode begins."""
         if first.device.type == "cpu" and not first.any():
             return state
-        return replace_rows(state, first, self.initial_state(len(first)))
+        return replace_rows(state, to_device(first, self.device), self.initial_state(len(first)))
 
     @torch.no_grad()
     def act(self, observation: Observation, state: State, deterministic: bool = False) -> tuple[Tensor, State]:

@@ -1,6 +1,7 @@
 """Collecting experience: stepping the real environment and storing every transition."""
 
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,9 @@ from dreamloom.agents.agent import Agent
 from dreamloom.agents.rollout import Carry, Trajectory, rollout
 from dreamloom.config.schema import AgentConfig, Config
 from dreamloom.core.devices import to_device
-from dreamloom.core.interfaces import EnvStep, Observation, Start, rows_where
+from dreamloom.core.interfaces import EnvStep, Observation, rows_where
 from dreamloom.core.seeds import derive_seed
 from dreamloom.data.recorder import Recorder
-from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.real import RealEnv
 from dreamloom.envs.replayable import ReplayableEnv
 
@@ -29,26 +29,28 @@ def replaced_keys(config: Config) -> tuple[str, ...]:
 
 
 class Collector:
-    """Takes up to `budget` steps with random actions or with the agent, whose state it keeps between stages."""
+    """Takes steps with random actions or with the agent, whose state it keeps between stages.
+
+    Steps are recorded on the CPU and copied to the agent's device afterwards, so that none is read back.
+    A loaded collector does not restore its environment if it has taken its `budget` of steps.
+    """
 
     def __init__(
         self,
         env: RealEnv,
-        store: EpisodeStore,
+        seed: int,
+        recorder: Recorder,
         agent: Agent,
-        budget: int,
+        budget: float = math.inf,
         on_episode: Callable[[float, int], None] = lambda score, length: None,
     ) -> None:
-        self.agent, self.budget, self.num_envs = agent, budget, env.num_envs
-        self.recorder = Recorder(store, env.num_envs)
-        self._on_episode = on_episode
+        self.recorder, self.agent, self.budget, self.num_envs = recorder, agent, budget, env.num_envs
+        self._on_episode, self._env = on_episode, ReplayableEnv(env, seed)
         self.recent_scores: list[float] = []
-        env.device = torch.device("cpu")  # Steps are recorded first and copied afterwards, so none is read back.
-        self._env = ReplayableEnv(env)
         self._encode: Callable[[Observation], Observation] = dict
         self._observation: Observation = {}
         self._state = agent.initial_state(env.num_envs)
-        self._held = torch.zeros(env.num_envs, *store.spec.action.shape, dtype=store.spec.action.dtype)
+        self._held = torch.zeros(env.num_envs, *agent.spec.action.shape, dtype=agent.spec.action.dtype)
         self._held_for = torch.zeros(env.num_envs, dtype=torch.long)
         self._explored_reward, self._terminates = torch.zeros(env.num_envs), False
         self._totals = torch.zeros(2, env.num_envs, dtype=torch.float64)  # return and length of each running episode
@@ -61,17 +63,13 @@ class Collector:
     def prepare(self, encode: bool = True) -> None:
         """Call this before each stage. With `encode`, observations reach the recorder with their latents."""
         self._encode = self.agent.encode if encode else dict
-        if self._live:
-            self._observation = self._encode(self._upload(self._env.observation))
-        else:
-            self.reset()
-
-    def reset(self) -> Start:
-        start = self._env.reset()
-        self._observation, self._live = self._encode(self._upload(self._env.observation)), True
-        self._state, self._totals = self.agent.initial_state(self.num_envs), torch.zeros_like(self._totals)
-        self.recorder.begin(self._observation | self._env.observation)
-        return Start(self._upload(start.frames), to_device(start.mask, self.agent.device))
+        if not self._live:
+            self._env.reset()
+        self._observation = self._encode(self._upload(self._env.observation))
+        if not self._live:
+            self._state, self._totals = self.agent.initial_state(self.num_envs), torch.zeros_like(self._totals)
+            self.recorder.begin(self._observation | self._env.observation)
+        self._live = True
 
     def step(self, action: Tensor) -> EnvStep:
         action = self.agent.spec.action.clip(action.cpu())
@@ -99,7 +97,7 @@ class Collector:
         """
         hold = config.warmup_hold if config.longest_hold is None else 1 + self._held_for % config.longest_hold
         change = (torch.rand(self.num_envs) * hold < 1) | (self._totals[1] == 0) | (self._held_for == 0)
-        spec = self.recorder.store.spec
+        spec = self.agent.spec
         if (allowed := spec.allowed(self._env.observation)) is not None:
             change |= (spec.action.features(self._held) > allowed).any(1)
         self._held_for = self._held_for * ~change + 1
@@ -143,7 +141,7 @@ class Collector:
         self._held, self._held_for = state["held"], state["held_for"]
         self._explored_reward, self._terminates = state["explored_reward"], state["terminates"]
         self._totals, self.recent_scores = state["totals"], state["recent_scores"]
-        if not self._env.started or self.steps + self.num_envs > self.budget:
+        if not self._env.checksums or self.steps + self.num_envs > self.budget:
             return
         logger.info("Replaying the stored actions to restore the environment")
         self._live = self._env.replay()
@@ -153,7 +151,7 @@ class Collector:
                 "All that was stored is kept."
             )
             self.recorder.abandon()
-            self._env.restart(derive_seed(self._env.env.seed, self.steps))
+            self._env = ReplayableEnv(self._env.env, derive_seed(self._env.seed, self.steps))
 
     def _upload(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
         return {name: to_device(value, self.agent.device) for name, value in tensors.items()}

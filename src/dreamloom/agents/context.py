@@ -34,10 +34,10 @@ class RunContext:
     def spaces(self) -> Spaces:
         return Spaces.from_spec(self.spec)
 
-    def make_env(self, num_envs: int, seed: int) -> RealEnv:
+    def make_env(self, num_envs: int = 1) -> RealEnv:
         if self.config.env.parallel:
             num_envs = min(num_envs, self.config.env.num_envs)  # Each copy is a process.
-        env = make_real_env(self.config, num_envs, seed, self.device, self.factory)
+        env = make_real_env(self.config, num_envs, self.factory, self.spec.spaces.get("info_mask", False))
         try:
             env.spaces.adopt(self.spec, "The run")
         except UserError:

@@ -1,5 +1,6 @@
 """An agent as a plain function from one Gymnasium observation to one action."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,10 @@ from dreamloom.core.interfaces import Observation
 from dreamloom.core.seeds import torch_seeded
 from dreamloom.envs import layout
 from dreamloom.envs.conversion import Conversion
+from dreamloom.envs.masks import MASK, flat_mask, mask_in
 from dreamloom.envs.spaces import Spaces
+
+logger = logging.getLogger(__name__)
 
 
 class Controller:
@@ -25,6 +29,7 @@ class Controller:
         self._agent, self._spaces, self._deterministic = agent, spaces, deterministic
         self._seed, self._random = seed, np.random.default_rng(seed)
         self._conversion = Conversion(agent.spec, spaces.spec) if agent.spec.difference(spaces.spec) else None
+        self._warned_of_mask = False
         self.reset()
 
     def for_spaces(self, spaces: Spaces) -> "Controller":
@@ -37,12 +42,22 @@ class Controller:
 
     def __call__(self, observation: Any, info: Mapping[str, Any] | None = None) -> Any:
         """`info` is the environment's, and is needed only if it holds the action mask."""
-        batch = as_batch(observation, self._spaces, self._agent.device, self._spaces.masks_from(info))
+        batch = as_batch(
+            observation, self._spaces, self._agent.device, self._masks_from(info) if self._spaces.info_mask else None
+        )
         batch = self._conversion.source_observation(batch) if self._conversion else batch
         with torch_seeded(int(self._random.integers(2**62)), self._agent.device):
             action, self._state = self._agent.act(batch, self._state, self._deterministic)
         values = action.numpy(force=True)
-        return self._spaces.action.decode(self._conversion.action(values) if self._conversion else values)[0]
+        return self._spaces.decode_action(self._conversion.action(values) if self._conversion else values)[0]
+
+    def _masks_from(self, info: Any) -> np.ndarray | None:
+        if info is not None and not isinstance(info, Mapping):
+            raise UserError(f"info must be a dict such as {{'{MASK}': mask}}, but is a {type(info).__name__}.")
+        if (given := mask_in(info or {})) is None and not self._warned_of_mask:
+            logger.warning("The run was trained with an action mask. Pass it too: policy(observation, info).")
+            self._warned_of_mask = True
+        return None if given is None else flat_mask(given, self._spaces.action_space)[None]
 
 
 def as_batch(observation: Any, spaces: Spaces, device: torch.device, masks: np.ndarray | None = None) -> Observation:
@@ -52,11 +67,11 @@ def as_batch(observation: Any, spaces: Spaces, device: torch.device, masks: np.n
         names = [name for name in spaces.codecs if spaces.parts[name].path == path]
         if not names:
             return None
-        values = np.asarray(layout.pick(observation, path))
+        values = np.asarray(layout.pick(observation, path))[None]
         is_bytes = space.dtype == np.uint8 and names[0] in spaces.spec.cameras and space.high.min() == 255
         return _as_levels(names[0], values) if is_bytes and values.dtype.kind == "f" else values
 
-    fields = spaces.encode_each([layout.assemble(spaces.observation_space, leaf)], masks)
+    fields = spaces.encode(layout.assemble(spaces.observation_space, leaf), masks=masks)
     return {key: torch.from_numpy(value).to(device) for key, value in fields.items()}
 
 

@@ -40,8 +40,6 @@ def spec_to_train(config: Config, run: Path, found: Spaces | Spec) -> Spec:
         spec = found.spec if isinstance(found, Spaces) else aligned(found, trained)
     except UserError as error:
         raise UserError(f"The recordings do not fit {whose}: {error}. Make them match, or drop the key.") from None
-    if spec.spaces.get("reordered"):
-        logger.warning("The run takes its states and gives its actions in the order of %s, not the data's.", whose)
     if spec.action.width < own.action.width:
         raise UserError(f"The action is {own.action.describe()}, and {whose} knows only {spec.action.describe()}.")
     if np.abs(spec.action.limits).max(initial=0) > 1.1:

@@ -111,8 +111,9 @@ class LearnedVectorEnv(VectorEnv):
 
     def _encode(self, actions: Any) -> np.ndarray:
         """Check and encode actions. Continuous ones are clipped to their bounds, as most environments do."""
-        codec = self._spaces.action
+        codec, order = self._spaces.action, self._spaces.spec.spaces.get("action_order")
         try:
+            actions = np.reshape(actions, (-1, len(order)))[:, order] if order else actions
             batches = [self._check(part, layout.pick(actions, path)) for path, part in action_parts(codec).items()]
         except (TypeError, ValueError, UserError):
             raise ValueError(
@@ -141,12 +142,12 @@ class LearnedEnv(gym.Env):
         self._copies.np_random = self.np_random
         if options and "observation" in options:
             given = options["observation"]
-            options = {"observation": _batch_of_one(given, self.observation_space)}
+            options = {"observation": layout.stack(self.observation_space, [given])}
         return self._single(*self._copies.reset(options=options))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         try:
-            batch = _batch_of_one(action, self.action_space)
+            batch = layout.stack(self.action_space, [action])
         except UserError:
             raise ValueError(f"Expected an action from {self.action_space}, but got {action!r}.") from None
         observations, reward, terminated, truncated, infos = self._copies.step(batch)
@@ -160,7 +161,3 @@ class LearnedEnv(gym.Env):
     def _single(self, observations: Any, infos: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         info = {MASK: infos[MASK][0]} if infos else {}
         return next(iterate(self._copies.observation_space, observations)), info
-
-
-def _batch_of_one(value: Any, space: gym.Space) -> Any:
-    return layout.assemble(space, lambda path, _: [layout.pick(value, path)])

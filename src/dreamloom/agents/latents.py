@@ -34,6 +34,11 @@ class LatentCacheWriter:
         if not self.dist.is_main:
             self.load_state_dict(written)
 
+    def append(self, first: int, latents: np.ndarray) -> None:
+        """Cache the latents of newly stored rows from `first` on, if all earlier rows are cached."""
+        if self.cache and self.cache.rows == first:
+            self.cache.extend(latents)
+
     def read(self, rows: np.ndarray) -> Tensor:
         assert self.cache is not None
         return self.cache.read(rows)

@@ -92,7 +92,7 @@ class PolicyStep(Exportable):
         if "latent" in inputs:
             observation = {LATENT: inputs["latent"]}
         else:
-            observation = {key: inputs[observation_name(key)] for key in agent.spec.observations}
+            observation = agent.spec.reordered({key: inputs[observation_name(key)] for key in agent.spec.observations})
         state = inputs["state"]
         if self.packed:
             parts = zip(
@@ -106,7 +106,10 @@ class PolicyStep(Exportable):
         carried = agent.next_state({"policy": state}, model_state, action)
         if self.packed:
             state = torch.cat([carried[name].flatten(1) for name in self.packed], 1)
-        return *_in_units(action, codec), policy.value(hidden), state, *map(carried.__getitem__, self.model_keys)
+        actions = _in_units(action, codec)
+        if order := agent.spec.spaces.get("action_order"):
+            actions = [actions[0][:, np.argsort(order).tolist()]]
+        return *actions, policy.value(hidden), state, *map(carried.__getitem__, self.model_keys)
 
 
 def _in_units(action: Tensor, codec: Codec) -> list[Tensor]:

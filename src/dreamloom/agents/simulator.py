@@ -95,15 +95,12 @@ class Simulator:
         if not self.ctx.config.env.id:
             raise UserError(refusal)
         logger.info("The export has no starting frames, so the real environment is reset %d times.", REAL_RESETS)
-        starts = []
         try:
-            with seeded(0), closing(self.ctx.make_env(1, 0)) as env:
-                for seed in range(REAL_RESETS):
-                    env.seed = seed
-                    starts.append(env.reset().frames)
+            with seeded(0), closing(self.ctx.make_env()) as env:
+                starts = [env.reset(seed) for seed in range(REAL_RESETS)]
         except UserError as error:
             raise UserError(f"{refusal} The real environment cannot give any: {error}") from None
-        return {key: torch.cat([start[key][:1, 0] for start in starts]) for key in starts[0]}
+        return {key: torch.cat([start[key][:1] for start in starts]).to(self.ctx.device) for key in starts[0]}
 
     def example_states(self, count: int) -> State:
         """Return states to trace or time the model on: initial ones, or without those the states at random inputs."""

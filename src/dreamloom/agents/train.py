@@ -21,7 +21,7 @@ from dreamloom.config.resolve import ConfigLayers, only_origin, origin_of
 from dreamloom.config.schema import LANGUAGE_SECTIONS, MODEL_SECTIONS, Config, freeze, navigates
 from dreamloom.core.devices import choose_device, launched_rank
 from dreamloom.core.errors import UserError
-from dreamloom.core.seeds import derive_seed, set_seed
+from dreamloom.core.seeds import set_seed
 from dreamloom.core.spec import Spec
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.make import check_copies, make_real_env
@@ -60,7 +60,7 @@ def train_agent(
     spec = navigation_spec(stored_spec, config) if navigates(config) else stored_spec
     ctx = RunContext(folder.path, config, spec, choose_device(config.training.device), factory)
     if source and config.env.id:
-        ctx.make_env(1, 0).close()
+        ctx.make_env().close()
     set_seed(config.training.global_seed)  # The initial weights must not depend on what an environment drew.
     agent, state = build_agent(config, spec, ctx.device), folder.state
     _check(ctx, agent, metadata, state)
@@ -70,8 +70,7 @@ def train_agent(
         if loop.dist.is_main and source:
             prepare_episodes(source, config, folder.path, progress, stored_spec)
         elif loop.dist.is_main:
-            seed = derive_seed(config.training.global_seed, "training")
-            env = stack.enter_context(closing(ctx.make_env(config.env.num_envs, seed)))
+            env = stack.enter_context(closing(ctx.make_env(config.env.num_envs)))
             env.spaces.announce()
             # `_check` found no damage up to the checkpoint, and later steps are collected again.
             saved = state["collector"]["recorder"]["chunks"] if state else 0
@@ -112,7 +111,7 @@ def _open_data(
         raise UserError(f"env.id is empty and dataset.data_dir is not set. {example}.")
     else:
         settings.env.parallel = False
-        with closing(make_real_env(settings, 1, 0, choose_device(settings.training.device), factory)) as env:
+        with closing(make_real_env(settings, 1, factory)) as env:
             if folder.stored is not None and (stored / "store.json").exists():
                 env.spaces.read_as(EpisodeStore(stored).spec)
             found, spec = env.spaces, env.spaces.spec

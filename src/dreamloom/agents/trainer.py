@@ -17,7 +17,9 @@ from dreamloom.config.registry import ALGORITHMS
 from dreamloom.config.schema import SECTIONS
 from dreamloom.config.updates import update_config
 from dreamloom.core.errors import UserError
+from dreamloom.core.seeds import derive_seed
 from dreamloom.core.spec import Spec
+from dreamloom.data.recorder import Recorder
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.real import RealEnv
 from dreamloom.report.formatting import number
@@ -53,11 +55,13 @@ class AgentTrainer:
         averages = {name: frozen_copy(module.to(loop.device)) for name, module in agent.modules.items()}
         self.agent = agent = dataclasses.replace(agent, target=agent.with_modules(averages))
         self.latents = LatentCacheWriter(agent, self.store, loop.dist)
-        self.replay = ctx.make_replay(self.store, agent, latent_cache=self.latents, **options)
+        self.replay = ctx.make_replay(self.store, agent, latent_cache=self.latents.read, **options)
         self.collector, self._unwritten_steps = None, 0
         if env is not None:
             behaviour = agent.with_modules(averages | {"policy": agent.policy})  # the online policy on EMA features
-            self.collector = Collector(env, self.store, behaviour, self.config.env.steps, self._log_episode)
+            seed = derive_seed(self.config.training.global_seed, "training")
+            recorder = Recorder(self.store, env.num_envs, self.latents.append)
+            self.collector = Collector(env, seed, recorder, behaviour, self.config.env.steps, self._log_episode)
             loop.track("collector", self.collector)
         self.algorithm: Algorithm = ALGORITHMS.build(
             self.config, self.config, agent, self.replay, collector=self.collector
@@ -148,7 +152,6 @@ class AgentTrainer:
             return collector.steps + collector.num_envs <= goal
 
         if more():
-            collector.recorder.cache = self.latents.cache
             collector.prepare(encode=stage.reads_latents)
         if stage.collect == "loss":
             self._update(stage, more)

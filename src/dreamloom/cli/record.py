@@ -16,6 +16,7 @@ from dreamloom.config.schema import Config
 from dreamloom.core.devices import choose_device
 from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import derive_seed, seeded
+from dreamloom.data.recorder import Recorder
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.atari import find_rom
 from dreamloom.envs.make import make_real_env
@@ -24,7 +25,7 @@ from dreamloom.report.progress import Pace, showing
 from dreamloom.training.folders import STORE, writing
 from dreamloom.training.trust import mark_trusted
 
-SETTABLE = ("env.*", "training.global_seed", "training.image_size", "training.device", "agent.*_hold")
+SETTABLE = ("env.*", "training.global_seed", "training.image_size", "training.device")
 DEFAULTS: Layer = {"env": {"steps": 15_000}, "agent": {"warmup_hold": 2}, "training": {"image_size": 64}}
 
 
@@ -38,14 +39,13 @@ def record(
     base = run.config if run else _random_play(env_id)
     layer: Layer = apply_layer({"env": {"id": env_id, "num_envs": 1}}, interpolate(parse_overrides(overrides)))
     config: Config = checked(apply_layer(dataclasses.asdict(base), layer))
-    check_settable(base, config, SETTABLE, "Recording does not use")
+    check_settable(base, config, SETTABLE + ("agent.*_hold",) * (run is None), "Recording does not use")
     if replaced := set(replaced_keys(config)) & set(changed_keys(base, config)):
         raise UserError(f"agent.longest_hold takes the place of {replaced.pop()}. Add agent.longest_hold=null.")
-    device = run.ctx.device if run else choose_device("cpu")
     with (
         showing() as progress,
         writing(out, STORE),
-        closing(make_real_env(config, config.env.num_envs, 0, device)) as env,
+        closing(make_real_env(config, config.env.num_envs)) as env,
     ):
         if run:
             env.spaces.adopt(run.ctx.spec, f"The policy in {policy}")
@@ -55,17 +55,15 @@ def record(
         store.log.require_undamaged()
         mark_trusted(config)
         env.spaces.announce()
-        env.seed = derive_seed(config.training.global_seed, "recording", store.chunks)
-        agent = run.agent if run else Agent(store.spec, device, {})
+        seed = derive_seed(config.training.global_seed, "recording", store.chunks)
+        agent = run.agent if run else Agent(store.spec, choose_device("cpu"), {})
         scores: list[float] = []
-        collector, before = (
-            Collector(env, store, agent, config.env.steps, lambda score, length: scores.append(score)),
-            store.transitions,
-        )
+        recorder, before = Recorder(store, env.num_envs), store.transitions
+        collector = Collector(env, seed, recorder, agent, on_episode=lambda score, length: scores.append(score))
         pace = Pace(progress, "recording episodes" if episodes else "recording steps")
         goal = episodes or config.env.steps
         try:
-            with seeded(env.seed):
+            with seeded(seed):
                 collector.prepare()
                 while (done := len(scores) if episodes else collector.steps - before) < goal:
                     if run:
@@ -74,7 +72,7 @@ def record(
                         collector.explore(config.agent)
                     pace(done, goal)
         finally:
-            collector.recorder.flush(beginnings=False)
+            recorder.flush(beginnings=False)
             store.sync()
     score = f", with a mean score of {number(statistics.fmean(scores))}" if scores else ""
     return (

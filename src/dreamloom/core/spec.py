@@ -118,6 +118,12 @@ class Spec:
         entries = (observation[key] > 0.5).split(list(self.action.classes), -1)
         return torch.cat([entry | ~entry.any(-1, keepdim=True) for entry in entries], -1)
 
+    def reordered(self, fields: Mapping[str, Any], back: bool = False) -> dict[str, Any]:
+        """Put each field's entries from the data's order into that of the loaded weights, or `back`."""
+        orders = self.spaces.get("observation_order", {})
+        orders = {key: np.argsort(order).tolist() if back else order for key, order in orders.items()}
+        return {key: value[..., orders[key]] if key in orders else value for key, value in fields.items()}
+
     @property
     def observation_bytes(self) -> int:
         return sum(math.prod(field.shape) * field.dtype.itemsize for field in self.observations.values())

@@ -1,6 +1,7 @@
 """Writing the steps of a batched environment into an episode store."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,6 @@ import torch
 from torch import Tensor
 
 from dreamloom.core.interfaces import LATENT, EnvStep, Observation
-from dreamloom.data.cache import LatentCache
 from dreamloom.data.store import LIFE_LOST, End, EpisodeStore, observation_name
 
 logger = logging.getLogger(__name__)
@@ -20,12 +20,14 @@ class Recorder:
     """Buffers each environment's newest rows and appends them to the store in chunks.
 
     Chunk boundaries depend only on the steps, never on time, so a resumed run appends the same chunks that the
-    interrupted run wrote after its checkpoint. Latents included in the observations are written to `cache`.
+    interrupted run wrote after its checkpoint. If observations include latents, `on_latents` gets them, with the
+    number of their first row.
     """
 
-    def __init__(self, store: EpisodeStore, num_envs: int) -> None:
-        self.store = store
-        self.cache: LatentCache | None = None
+    def __init__(
+        self, store: EpisodeStore, num_envs: int, on_latents: Callable[[int, np.ndarray], None] | None = None
+    ) -> None:
+        self.store, self._on_latents = store, on_latents
         self._episodes: list[int | None] = [None] * num_envs
         self._pending: list[list[dict[str, np.ndarray]]] = [[] for _ in range(num_envs)]
 
@@ -109,10 +111,10 @@ class Recorder:
             logger.warning("The steps after the checkpoint came out differently. Those already stored are kept too.")
             self.store.undo_rewind()
             self._episodes = [None] * len(self._episodes)
-        cache = self.cache if self.cache and self.cache.rows == self.store.rows else None
+        first = self.store.rows
         episode = self.store.append(arrays, self._episodes[row], end, _source(row))
-        if cache and latents is not None:
-            cache.extend(latents)
+        if self._on_latents and latents is not None:
+            self._on_latents(first, latents)
         self._episodes[row], self._pending[row] = None if end else episode, []
 
 

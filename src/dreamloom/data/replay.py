@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -21,10 +20,6 @@ ENCODE_BATCH = 256
 Encoder = Callable[[Observation], Tensor]
 
 
-class CachedLatents(Protocol):
-    def read(self, rows: np.ndarray) -> Tensor: ...
-
-
 class ReplayBuffer:
     """Samples from the rows that the store held at the last `refresh`, with torch's global generator.
 
@@ -38,7 +33,7 @@ class ReplayBuffer:
         device: torch.device,
         *,
         encoder: Encoder | None = None,
-        latent_cache: CachedLatents | None = None,
+        latent_cache: Callable[[np.ndarray], Tensor] | None = None,
         conditions: Callable[["ReplayBuffer", np.ndarray], State] | None = None,
         clip_rewards: bool = False,
         recency: float = 0.0,
@@ -222,7 +217,7 @@ class ReplayBuffer:
         """Return the rows' latents, which are empty without an encoder."""
         if self.encoder is None:
             return torch.zeros(*rows.shape, 0, 0)
-        return self._latent_cache.read(rows) if self._latent_cache else self.encode(rows, self.encoder)
+        return self._latent_cache(rows) if self._latent_cache else self.encode(rows, self.encoder)
 
     def actions_between(self, rows: np.ndarray) -> Tensor:
         """Return the features [B, T − 1, A] of the actions from each of the rows [B, T] to the next."""

@@ -122,10 +122,6 @@ class CompositeActionCodec(Codec):
                 split[path] = (np if isinstance(values, np.ndarray) else torch).stack(chosen, 1)
         return split
 
-    def batched(self, actions: np.ndarray) -> Any:
-        """Convert decoded actions to the nested arrays that a vector environment takes."""
-        return layout.assemble(self.space, lambda path, _: np.array([layout.pick(each, path) for each in actions]))
-
     def _rows(self, batches: dict[layout.Path, np.ndarray]) -> np.ndarray:
         def action(row: int) -> Any:
             return layout.assemble(self.space, lambda path, _: batches[path][row])

@@ -82,8 +82,12 @@ def aligned(spec: Spec, trained: Spec) -> Spec:
     spaces |= {key: value for key, value in trained.spaces.items() if key.startswith("action")}
     spaces["observation_names"] = spec.spaces.get("observation_names", {}) | {keys[key]: names[key] for key in names}
     fields = {name: spec.observations[name] for name in keys.values()}
-    if any(each != slice(None) for each in (conversion.order, *conversion.orders.values())):
-        spaces["reordered"] = True
+    # The run goes on taking states and giving actions in the order of its own data.
+    earlier = spec.spaces.get("observation_order", {})
+    orders = {keys[key]: _then(earlier.get(keys[key]), order) for key, order in conversion.orders.items()}
+    spaces["observation_order"] = {key: order for key, order in orders.items() if order}
+    spaces["action_order"] = _then(spec.spaces.get("action_order"), conversion.order)
+    spaces = {key: value for key, value in spaces.items() if value or not key.endswith("_order")}
     own, theirs = conversion.source, conversion.target
     if isinstance(scale := layout.rebuild(spaces["action"]), Box) and not theirs.field.classes:
         low, high = (end.ravel()[conversion.order].reshape(scale.shape) for end in (own.low, own.high))
@@ -104,6 +108,13 @@ def _order(own: list[str] | None, theirs: list[str] | None, subject: str) -> lis
     if sorted(own) != sorted(theirs) or len(set(own)) < len(own):
         raise UserError(f"{subject} are named {own}, against {theirs}")
     return list(map(own.index, theirs))
+
+
+def _then(first: list[int] | None, second: list[int] | slice) -> list[int] | None:
+    """Return the permutation that applies `first` and then `second`. None stands for no change."""
+    if isinstance(second, slice):
+        return first
+    return [first[index] for index in second] if first else second
 
 
 def _word_tables(source: Spec, target: Spec) -> dict[int, np.ndarray]:

@@ -1,7 +1,7 @@
 """Gymnasium spaces: traversing them, naming their entries, and serialising them for runs without an environment."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -64,6 +64,23 @@ def assemble(space: spaces.Space, leaf: Callable[[Path, spaces.Space], Any], pat
     if isinstance(space, spaces.Tuple):
         return tuple(assemble(child, leaf, (*path, index)) for index, child in enumerate(space))
     return leaf(path, space)
+
+
+def stack(space: spaces.Space, values: Sequence[Any]) -> Any:
+    """Convert members of `space` to one batch, nested as a vector environment's is."""
+
+    def leaf(path: Path, part: spaces.Space) -> Any:
+        picked = [pick(each, path) for each in values]
+        return picked if part.shape is None else np.array(picked)
+
+    return assemble(space, leaf)
+
+
+def permuted(space: Any, order: Any) -> spaces.Space:
+    """Return a flat space with its entries in `order`."""
+    if isinstance(space, spaces.Box):
+        return spaces.Box(space.low[..., order], space.high[..., order], dtype=space.low.dtype.type)
+    return space[order] if isinstance(space, spaces.MultiDiscrete) else space
 
 
 def exact_bounds(space: Any) -> tuple[Any, Any]:

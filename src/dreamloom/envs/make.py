@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 
 import gymnasium as gym
-import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from dreamloom.config.schema import Config, EnvConfig
@@ -32,45 +31,48 @@ def check_copies(settings: EnvConfig, count: int) -> None:
 
 
 def make_real_env(
-    config: Config, num_envs: int, seed: int, device: torch.device, factory: Factory | None = None
+    config: Config, num_envs: int, factory: Factory | None = None, info_mask: bool | None = None
 ) -> RealEnv:
-    """Make `num_envs` copies of the environment. If `factory` returns a vector environment, its own size is used."""
+    """Make `num_envs` copies of the environment. If `factory` returns a vector environment, its own size is used.
+
+    `info_mask` says whether it gives an action mask beside its observation. If that is not known, a reset shows it.
+    """
     settings, image_size = config.env, config.training.image_size
     check_copies(settings, num_envs)
     if factory is None and settings.atari_protocol and (rom := atari.find_rom(settings.id)):
-        if settings.kwargs:
+        if settings.kwargs or settings.autoreset:
             raise UserError(
-                "The Atari protocol fixes the game's settings. Drop env.kwargs, or set env.atari_protocol=false."
+                "The Atari protocol fixes the game's settings. Drop env.kwargs and env.autoreset, or set "
+                "env.atari_protocol=false."
             )
-        env: VectorEnv = atari.AtariGame(rom, num_envs, settings.action_repeat, image_size)
-        limit = None
+        game = atari.AtariGame(rom, num_envs, settings.action_repeat, image_size)
+        declared = game.single_observation_space, game.single_action_space
+        return RealEnv(game, Spaces(*declared, settings.keys, None, settings.read_as))
+    first = make_raw(settings, image_size, factory)
+    limit = getattr(getattr(first, "spec", None), "max_episode_steps", None)
+    limit = limit and math.ceil(limit / settings.action_repeat)
+    if batched := is_batched(first):
+        if settings.action_repeat > 1 or settings.pixels:
+            raise UserError("env.action_repeat and env.pixels need a factory of single environments.")
+        first = VectorAdapter(first, settings.autoreset)
+        declared = first.single_observation_space, first.single_action_space
     else:
-        first = make_raw(settings, image_size, factory)
-        limit = getattr(getattr(first, "spec", None), "max_episode_steps", None)
-        limit = limit and math.ceil(limit / settings.action_repeat)
-        if is_batched(first):
-            if settings.action_repeat > 1 or settings.pixels:
-                raise UserError("env.action_repeat and env.pixels need a factory of single environments.")
-            env = VectorAdapter(first, settings.autoreset)
-        else:
-            if settings.autoreset:
-                raise UserError("env.autoreset describes a vector environment, and this is a single one. Drop the key.")
-            make_copy = partial(make_in_worker, settings, image_size, factory, os.getpid())
-            env = _vectorise(wrap(first, settings, image_size), make_copy, num_envs, settings)
+        if settings.autoreset:
+            raise UserError("env.autoreset describes a vector environment, and this is a single one. Drop the key.")
+        first = wrap(first, settings, image_size)
+        declared = first.observation_space, first.action_space
     try:
-        declared = env.single_observation_space, env.single_action_space
-        if isinstance(env, atari.AtariGame) or not mask_width(env.single_action_space):
-            return RealEnv(env, Spaces(*declared, settings.keys, limit, settings.read_as), seed, device)
-        Spaces(*declared)  # Name a space that cannot be used before Gymnasium fails on it.
-        started = env.reset(seed=seed)  # Only a reset shows whether there is an action mask.
-        spaces = Spaces(*declared, settings.keys, limit, settings.read_as, info_mask=MASK in started[1])
+        maskable = mask_width(declared[1]) > 0
+        info_mask = maskable and (MASK in first.reset(seed=0)[1] if info_mask is None else info_mask)
+        spaces = Spaces(*declared, settings.keys, limit, settings.read_as, info_mask)
         for name, part in spaces.parts.items():
-            if part.path and part.path[-1] in INFO_KEYS and not (spaces.spec.mask_key or settings.read_as):
-                raise misfit_error(f"the observation '{name}' is a {part.space}", env.single_action_space)
-        return RealEnv(env, spaces, seed, device, started, repeats=settings.action_repeat > 1)
+            if maskable and part.path and part.path[-1] in INFO_KEYS and not (spaces.spec.mask_key or settings.read_as):
+                raise misfit_error(f"the observation '{name}' is a {part.space}", declared[1])
     except Exception:
-        env.close()
+        first.close()
         raise
+    make_copy = partial(make_in_worker, settings, image_size, factory, os.getpid())
+    return RealEnv(first if batched else _vectorise(first, make_copy, num_envs, settings), spaces)
 
 
 def _vectorise(first: gym.Env, make_copy: Callable[[], gym.Env], count: int, settings: EnvConfig) -> VectorEnv:

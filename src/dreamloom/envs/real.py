@@ -9,10 +9,9 @@ import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
-from dreamloom.core.devices import to_device
 from dreamloom.core.errors import NonFiniteError, UserError
-from dreamloom.core.interfaces import EnvStep, Observation, Start
-from dreamloom.envs.actions import CompositeActionCodec
+from dreamloom.core.interfaces import EnvStep, Observation
+from dreamloom.envs import layout
 from dreamloom.envs.atari import AtariGame
 from dreamloom.envs.masks import MASK, masks_of
 from dreamloom.envs.spaces import Spaces
@@ -22,28 +21,15 @@ logger = logging.getLogger(__name__)
 
 
 class RealEnv:
-    """Steps a vector environment with tensors, under any of Gymnasium's autoreset modes. `reset` uses `seed`.
-
-    `started` is the result of an `env.reset(seed=seed)` that was just made, which the first `reset` then returns.
-    `repeats` says that each copy has an `ActionRepeat`.
+    """Steps a vector environment with tensors on the CPU, under any of Gymnasium's autoreset modes.
 
     A same-step reset may hide an episode's last observation. The step into a time limit is then not valid. The step
     into a termination is kept for its reward, and repeats the observation before it.
     """
 
-    def __init__(
-        self,
-        env: VectorEnv,
-        spaces: Spaces,
-        seed: int,
-        device: torch.device,
-        started: Any = None,
-        repeats: bool = False,
-    ) -> None:
-        self.env, self.spaces, self.seed, self.device = env, spaces, seed, device
-        self.num_envs, self._repeats = env.num_envs, repeats
-        self._started = {seed: started}
-        self._masked = started is None or MASK in started[1]
+    def __init__(self, env: VectorEnv, spaces: Spaces) -> None:
+        self.env, self.spaces, self.num_envs = env, spaces, env.num_envs
+        self._masked = False  # whether `reset` gave an action mask
         self._mode = AutoresetMode(env.metadata["autoreset_mode"])
         self._restarting = np.zeros(self.num_envs, bool)
         self._previous: dict[str, np.ndarray] = {}
@@ -51,23 +37,21 @@ class RealEnv:
         self.running = env.running if isinstance(env, AtariGame) else np.ones(self.num_envs, bool)
         """Set a row to False once its results are no longer needed. Atari then stops stepping it."""
 
-    def reset(self) -> Start:
+    def reset(self, seed: int = 0) -> Observation:
         self._restarting[:], self.running[:] = False, True
-        raw, info = self._started.get(self.seed) or self.env.reset(seed=self.seed)
-        self._started = {}
-        if self._repeats and self.spaces.spec.mask_key:  # A run that was stored without a mask keeps its full repeats.
-            cast(SyncVectorEnv, self.env).set_attr("obeys_mask", True)
+        raw, info = self.env.reset(seed=seed)
+        self._masked = MASK in info
+        if self._masked and not isinstance(self.env, VectorAdapter):  # A run may ignore the mask.
+            cast(SyncVectorEnv, self.env).set_attr("obeys_mask", bool(self.spaces.spec.mask_key))
         self._previous, self._lives = self._encode(raw, info), _lives_in(info)
-        mask = torch.ones(self.num_envs, 1, dtype=torch.bool, device=self.device)
-        return Start({key: value[:, None] for key, value in self._tensors(self._previous).items()}, mask)
+        return _tensors(self._previous)
 
     def step(self, action: Tensor) -> EnvStep:
         action = action.cpu()
         if not action.isfinite().all():
             raise NonFiniteError("The policy gave a NaN or an infinity as its action.")
-        codec = self.spaces.action
-        actions = codec.decode(action.numpy(force=True))
-        actions = codec.batched(actions) if isinstance(codec, CompositeActionCodec) else actions
+        actions = self.spaces.decode_action(action.numpy(force=True))
+        actions = layout.stack(self.spaces.action_space, actions) if actions.dtype == object else actions
         raw, reward, terminated, truncated, info = self.env.step(actions)
         reward = np.array(reward, np.float32)
         if not np.isfinite(reward).all():
@@ -87,12 +71,10 @@ class RealEnv:
                 final = self._with_final_rows(observation, info, done)
                 valid = valid if "final_obs" in info else terminated | ~truncated
         self._previous = observation
-        flags = [to_device(torch.tensor(array), self.device) for array in (reward, terminated, truncated, first, valid)]
+        flags = map(torch.tensor, (reward, terminated, truncated, first, valid))
         before, self._lives = self._lives, _lives_in(info)
-        lost = None
-        if before is not None and self._lives is not None:
-            lost = to_device(torch.tensor((self._lives < before) & ~first), self.device)
-        return EnvStep._make([self._tensors(observation), *flags, final and self._tensors(final), lost])
+        lost = None if before is None or self._lives is None else torch.tensor((self._lives < before) & ~first)
+        return EnvStep._make([_tensors(observation), *flags, final and _tensors(final), lost])
 
     @property
     def overrides(self) -> dict[str, Any]:
@@ -116,8 +98,10 @@ class RealEnv:
         """Return a copy of `observation` in which the rows that are `done` hold their final observations."""
         if "final_obs" in info:
             masks = masks_of(info.get("final_info", {})) if self.spaces.info_mask else None
-            finals = [info["final_obs"][row] for row in np.flatnonzero(done)]
-            encoded = self.spaces.encode_each(finals, None if masks is None else masks[done])
+            finals = layout.stack(
+                self.spaces.observation_space, [info["final_obs"][row] for row in np.flatnonzero(done)]
+            )
+            encoded = self.spaces.encode(finals, masks=None if masks is None else masks[done])
         else:
             _warn_of_hidden_observations()
             encoded = {key: value[done] for key, value in self._previous.items()}
@@ -126,8 +110,9 @@ class RealEnv:
             final[key][done] = value
         return final
 
-    def _tensors(self, arrays: dict[str, np.ndarray]) -> Observation:
-        return {key: to_device(torch.from_numpy(array), self.device) for key, array in arrays.items()}
+
+def _tensors(arrays: dict[str, np.ndarray]) -> Observation:
+    return {key: torch.from_numpy(array) for key, array in arrays.items()}
 
 
 @functools.cache

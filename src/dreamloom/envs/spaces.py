@@ -15,7 +15,7 @@ from dreamloom.core.spec import Field, Spec
 from dreamloom.envs import codecs, layout
 from dreamloom.envs.actions import action_codec, action_misfit, stored_action_codec
 from dreamloom.envs.codecs import Codec
-from dreamloom.envs.masks import MASK, flat_mask, mask_in, mask_width, observed_mask
+from dreamloom.envs.masks import MASK, mask_width, observed_mask
 
 logger = logging.getLogger(__name__)
 
@@ -92,14 +92,15 @@ class Spaces:
         self.spec = Spec({}, self.action.field, described, max_episode_steps)
         self._use(self.codecs)
         self._rounded: set[str] = set()
-        self._warned_of_mask = False
 
     @classmethod
     def from_spec(cls, spec: Spec) -> "Spaces":
-        observation, action = spec.spaces["observation"], spec.spaces.get("action_limits", spec.spaces["action"])
+        action = layout.rebuild(spec.spaces.get("action_limits", spec.spaces["action"]))
         keys = [spec.spaces.get("renamed", {}).get(key, key) for key in spec.observations]
         info_mask = spec.spaces.get("info_mask", False)
-        rebuilt = cls(layout.rebuild(observation), layout.rebuild(action), keys, info_mask=info_mask)
+        if order := spec.spaces.get("action_order"):
+            action = layout.permuted(action, np.argsort(order))
+        rebuilt = cls(layout.rebuild(spec.spaces["observation"]), action, keys, info_mask=info_mask)
         rebuilt.read_as(spec)
         rebuilt.action, rebuilt.spec = stored_action_codec(spec), spec
         return rebuilt
@@ -140,22 +141,27 @@ class Spaces:
         """
         self.read_as(trained)
         theirs, recorded = action_codec(layout.rebuild(trained.spaces["action"])), "action_names" in trained.spaces
+        space, order = self.action_space, trained.spaces.get("action_order")
+        if order and space.shape == (len(order),):  # The environment takes actions in the order of the run's data.
+            self.action = action_codec(space := layout.permuted(space, order))
         cause = trained.observation_difference(self.spec) or action_misfit(theirs, self.action)
         if not (cause or recorded) and sorted(theirs.field.classes) != sorted(self.action.field.classes):
             cause = f"the action is {theirs.field.describe()}, against {self.action.field.describe()}"
-        if not cause and (trained.spaces.get("action_words") or trained.spaces.get("reordered")):
-            cause = "its recordings were matched by names or words, and an environment has none"
+        if not cause and trained.spaces.get("action_words"):
+            cause = "its actions are words, and an environment's are numbers"
         if cause:
             raise UserError(
                 f"{whose} has other observations or actions than the environment: {cause}. "
                 "Check env.* and training.image_size."
             )
-        described = {key: value for key, value in trained.spaces.items() if key.startswith("action")}
+        described = {
+            key: value for key, value in trained.spaces.items() if key.startswith(("action", "observation_order"))
+        }
         described.pop("action_limits", None)
-        if (own := layout.describe(self.action_space)) != described["action"]:
+        if (own := layout.describe(space)) != described["action"]:
             all_classes = theirs.field.width == self.action.field.width  # Recordings may not use every class.
             described |= {"action_limits": own} if all_classes else {}
-            self.action = theirs.for_space(self.action_space)
+            self.action = theirs.for_space(space)
         self.spec = dataclasses.replace(self.spec, action=self.action.field, spaces=self.spec.spaces | described)
 
     def announce(self) -> None:
@@ -167,15 +173,9 @@ class Spaces:
                 *(name, codec.field.describe(), codec.summary, _describe_role(codec.field), name),
             )
             path, space, frame = self.parts[name]
-            best = self._preferred_codec(name) or codec
-            if best.field != codec.field:
-                logger.warning(
-                    "'%s' keeps the form of the stored episodes. A new run stores it %s.", name, best.summary
-                )
-            elif not frame and self._parts_of(path, space)[0].frame:
-                logger.warning("'%s' keeps the form of the stored episodes. A new run stores it as frames.", name)
-            elif best.field.role != codec.field.role:
-                logger.info("A new run reads '%s' as %s.", name, _describe_role(best.field))
+            is_stack = not frame and self._parts_of(path, space)[0].frame
+            if is_stack or (self._preferred_codec(name) or codec).field != codec.field:
+                logger.warning("'%s' keeps the form of the stored episodes, which a new run would not choose.", name)
             elif self._choice(name) is None and _is_long_vector(codec.field):
                 logger.warning(
                     "'%s' is read as a long vector. If it is a picture, declare it as H×W×C with its bounds.", name
@@ -191,31 +191,24 @@ class Spaces:
         Without `check_bounds`, a value outside the bounds is an error only where its field cannot hold it.
         `masks` [B, action.width] fills the field `info_mask`. Without them, it allows every action.
         """
-        values = {name: np.asarray(layout.pick(batch, path)) for name, path in self._observed_paths().items()}
-        return self._encode_all(values, check_bounds, masks)
+        fields = {
+            name: self._encode(name, np.asarray(layout.pick(batch, self.parts[name].path)), check_bounds)
+            for name in self.codecs
+            if self.parts[name].path != INFO
+        }
+        if name := self.info_mask:
+            shape = len(next(iter(fields.values()))), self.action.field.width
+            fields[name] = self.codecs[name].encode(np.ones(shape, np.int8) if masks is None else masks)
+        return self.spec.reordered(fields)
 
-    def encode_each(self, observations: Sequence[Any], masks: np.ndarray | None = None) -> dict[str, np.ndarray]:
-        """Like `encode`, for a list of single observations."""
-        paths = self._observed_paths()
-        values = {name: np.stack([layout.pick(each, path) for each in observations]) for name, path in paths.items()}
-        return self._encode_all(values, True, masks)
-
-    def masks_from(self, info: Mapping[str, Any] | None) -> np.ndarray | None:
-        """Return the mask in a caller's `info` as a batch of one, for `encode_each`. Warns once if it is missing."""
-        if self.info_mask is None:
-            return None
-        if info is not None and not isinstance(info, Mapping):
-            raise UserError(f"info must be a dict such as {{'{MASK}': mask}}, but is a {type(info).__name__}.")
-        if (given := mask_in(info or {})) is None:
-            if not self._warned_of_mask:
-                logger.warning("The run was trained with an action mask. Pass it too: policy(observation, info).")
-            self._warned_of_mask = True
-            return None
-        return flat_mask(given, self.action_space)[None]
+    def decode_action(self, values: np.ndarray) -> np.ndarray:
+        """Convert a batch of the action's field to one member of `action_space` for each row."""
+        order = self.spec.spaces.get("action_order")
+        return self.action.decode(values)[:, np.argsort(order)] if order else self.action.decode(values)
 
     def decode(self, fields: Mapping[str, np.ndarray]) -> Any:
         """Convert fields to a vector environment's observations. Parts that are not modelled get a fixed value."""
-        count = len(next(iter(fields.values())))
+        count, fields = len(next(iter(fields.values()))), self.spec.reordered(fields, back=True)
 
         def leaf(path: layout.Path, space: spaces.Space) -> Any:
             own = {self.parts[name].frame: name for name in self.codecs if self.parts[name].path == path}
@@ -269,18 +262,6 @@ class Spaces:
         if codec and codec.field.kind == "image":
             codec.mark("frame" if frame else "depth" if choice is None and codecs.is_depth(name, codec) else "")
         return codec
-
-    def _observed_paths(self) -> dict[str, layout.Path]:
-        return {name: self.parts[name].path for name in self.codecs if self.parts[name].path != INFO}
-
-    def _encode_all(
-        self, values: dict[str, np.ndarray], check_bounds: bool, masks: np.ndarray | None
-    ) -> dict[str, np.ndarray]:
-        fields = {name: self._encode(name, each, check_bounds) for name, each in values.items()}
-        if name := self.info_mask:
-            shape = len(next(iter(fields.values()))), self.action.field.width
-            fields[name] = self.codecs[name].encode(np.ones(shape, np.int8) if masks is None else masks)
-        return fields
 
     def _encode(self, name: str, values: np.ndarray, check_bounds: bool) -> np.ndarray:
         codec, (path, _, frame) = self.codecs[name], self.parts[name]

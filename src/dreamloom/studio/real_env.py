@@ -66,7 +66,7 @@ class RewindableEnv:
         ctx = self._ctx
         if not ctx.config.env.id:
             raise UserError("This run has no real environment. Start 'dreamloom play' with env.id=...")
-        plain = ctx.make_env(1, 0)
+        plain = ctx.make_env()
         self._renders = not ctx.spec.cameras and "rgb_array" in plain.env.metadata.get("render_modes", ())
         if not self._renders:
             return plain
@@ -74,14 +74,14 @@ class RewindableEnv:
         env = replace(ctx.config.env, kwargs=ctx.config.env.kwargs | {"render_mode": "rgb_array"})
         config = replace(ctx.config, env=env, training=replace(ctx.config.training, image_size=MUJOCO_SIDE))
         try:
-            return replace(ctx, config=config).make_env(1, 0)
+            return replace(ctx, config=config).make_env()
         except Exception as error:  # A user's constructor may raise anything, and the game needs no picture.
             self._stop_rendering(error)
-            return ctx.make_env(1, 0)
+            return ctx.make_env()
 
     def begin(self, seed: int) -> RealStep:
         self._at = None
-        self._at = RealStep(seed, _compress(self._reset(seed)), self._render())
+        self._at = RealStep(seed, _compress(self.env.reset(seed)), self._render())
         return self._at
 
     def step(self, real: RealStep, action: Tensor) -> RealStep | None:
@@ -107,16 +107,12 @@ class RewindableEnv:
         if "env" in vars(self):
             self.env.close()
 
-    def _reset(self, seed: int) -> Observation:
-        self.env.seed = seed
-        return {key: frames[:, -1] for key, frames in self.env.reset().frames.items()}
-
     def _replay(self, real: RealStep) -> Observation:
         actions = []
         while real.previous:
             actions.append(real.action)
             real = real.previous
-        observation = self._reset(real.seed)
+        observation = self.env.reset(real.seed)
         for action in reversed(actions):
             observation = self.env.step(torch.tensor([action], dtype=self._ctx.spec.action.dtype)).observation
         return observation

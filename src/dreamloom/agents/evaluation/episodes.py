@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -13,9 +13,8 @@ from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.config.schema import EvalConfig
-from dreamloom.core.interfaces import EnvStep, Observation
-from dreamloom.data.recorder import Recorder
-from dreamloom.data.store import EpisodeStore
+from dreamloom.core.devices import to_device
+from dreamloom.core.interfaces import Observation
 from dreamloom.envs.real import RealEnv
 from dreamloom.training.evaluation import QUIET_SECONDS, Scores
 
@@ -26,20 +25,6 @@ PARALLEL_EPISODES = 16
 Policy = Callable[[Observation, Tensor], Tensor]
 """Returns the actions for observations, given the rows in which an episode begins."""
 Player = Callable[[RealEnv], Policy]
-
-
-def rollout(env: RealEnv, player: Player) -> Iterator[tuple[Observation, Tensor, EnvStep]]:
-    """Reset the environment, and yield each observation with its action and the result, without end."""
-    policy, observation = player(env), first_observation(env)
-    first = torch.zeros(env.num_envs, dtype=torch.bool, device=env.device)  # A new policy needs no reset.
-    while True:
-        step = env.step(action := policy(observation, first))
-        yield observation, action, step
-        observation, first = step.observation, step.first
-
-
-def first_observation(env: RealEnv) -> Observation:
-    return {key: value[:, -1] for key, value in env.reset().frames.items()}
 
 
 def random_player(env: RealEnv) -> Policy:
@@ -54,7 +39,7 @@ def noop_player(env: RealEnv) -> Policy:
 
     def act(observation: Observation, first: Tensor) -> Tensor:
         allowed = spec.allowed(observation)
-        return action if allowed is None else spec.action.argmax(2 * allowed.cpu() + spec.action.features(action))
+        return action if allowed is None else spec.action.argmax(2 * allowed + spec.action.features(action))
 
     return act
 
@@ -65,10 +50,11 @@ def agent_player(agent: Agent, deterministic: bool) -> Player:
 
         def act(observation: Observation, first: Tensor) -> Tensor:
             nonlocal state, encoded
+            observation = {key: to_device(value, agent.device) for key, value in observation.items()}
             if env.running.all():
                 encoded = agent.encode(observation)
             else:  # Encode only the running episodes, since one may last a hundred times as long as the others.
-                rows = torch.from_numpy(env.running).nonzero()[:, 0].to(env.device)
+                rows = torch.from_numpy(env.running).nonzero()[:, 0].to(agent.device)
                 running = agent.encode({key: value[rows] for key, value in observation.items()})
                 encoded = {key: value.index_copy_(0, rows, running[key]) for key, value in encoded.items()}
             action, state = agent.act(encoded, agent.reset(state, first), deterministic)
@@ -79,18 +65,8 @@ def agent_player(agent: Agent, deterministic: bool) -> Player:
     return player
 
 
-def record_steps(env: RealEnv, player: Player, store: EpisodeStore, steps: int) -> None:
-    recorder = Recorder(store, env.num_envs)
-    for number, (observation, action, step) in enumerate(rollout(env, player)):
-        if not number:
-            recorder.begin(observation)
-        recorder.add(action, step)
-        if recorder.transitions >= steps:
-            return recorder.flush()
-
-
 def first_returns(
-    env: RealEnv, player: Player, limit: int, report: Callable[[int, int], None] | None = None
+    env: RealEnv, player: Player, limit: int, seed: int = 0, report: Callable[[int, int], None] | None = None
 ) -> tuple[Tensor, int]:
     """Return each row's first episode return, and how many episodes were cut at `limit`.
 
@@ -98,9 +74,13 @@ def first_returns(
     gets the numbers of steps and of episodes that have ended.
     """
     returns = torch.zeros(env.num_envs, dtype=torch.float64)
-    for number, (_, _, step) in zip(range(limit), rollout(env, player), strict=False):
-        returns += step.reward.cpu() * torch.from_numpy(env.running)
-        env.running &= ~step.done.numpy(force=True)
+    policy, observation = player(env), env.reset(seed)
+    first = torch.zeros(env.num_envs, dtype=torch.bool)  # A new policy needs no reset.
+    for number in range(limit):
+        step = env.step(policy(observation, first))
+        observation, first = step.observation, step.first
+        returns += step.reward * torch.from_numpy(env.running)
+        env.running &= ~step.done.numpy()
         if not env.running.any():
             break
         if report:
@@ -112,7 +92,7 @@ def first_returns(
 class EpisodeBenchmark:
     """Plays the agent, a random policy and a no-op policy from the same seeds."""
 
-    make_env: Callable[[int, int], RealEnv]  # from the number of copies and the first one's seed
+    make_env: Callable[[int], RealEnv]  # from the number of copies
     agent: Player
     config: EvalConfig
     seed: int
@@ -153,7 +133,7 @@ class EpisodeBenchmark:
         while (played := len(returns)) < episodes:
             if played and (time.monotonic() - started) * min(played + PARALLEL_EPISODES, episodes) / played > limit:
                 break
-            with closing(self.make_env(min(PARALLEL_EPISODES, episodes - played), self.seed + played)) as env:
-                wave, unfinished = first_returns(env, player, self.config.max_episode_steps, report)
+            with closing(self.make_env(min(PARALLEL_EPISODES, episodes - played))) as env:
+                wave, unfinished = first_returns(env, player, self.config.max_episode_steps, self.seed + played, report)
             returns, cut = torch.cat([returns, wave]), cut + unfinished
         return returns[:episodes], cut

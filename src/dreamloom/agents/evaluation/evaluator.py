@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from dreamloom.agents.agent import Agent
+from dreamloom.agents.collector import Collector
 from dreamloom.agents.context import RunContext
 from dreamloom.agents.evaluation.atari100k import human_score
-from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, agent_player, record_steps
+from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, agent_player
 from dreamloom.agents.evaluation.prediction import GoalBenchmark, Measure, PredictionBenchmark
 from dreamloom.agents.imagined_env import open_loop
 from dreamloom.agents.simulator import Simulator
@@ -23,6 +24,7 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import without_padding
 from dreamloom.core.memory import require_memory
 from dreamloom.core.seeds import derive_seed, seeded
+from dreamloom.data.recorder import Recorder
 from dreamloom.data.replay import ReplayBuffer, spread
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.layout import entry_names
@@ -125,8 +127,12 @@ class Evaluator:
             return self.ctx.stored_replay(self.agent, "episodes" if self.split == "training" else "heldout")
         self._folder = tempfile.TemporaryDirectory(prefix="dreamloom-")  # Removed with this object.
         store, seed = EpisodeStore.create(Path(self._folder.name), self.ctx.spec), derive_seed(self.seed, "held out")
-        with seeded(seed), closing(self.ctx.make_env(1, seed)) as env:
-            record_steps(env, agent_player(self.agent, False), store, self.settings.heldout_steps)
+        with seeded(seed), closing(self.ctx.make_env()) as env:
+            collector = Collector(env, seed, Recorder(store, env.num_envs), self.agent)
+            collector.prepare()
+            while collector.steps < self.settings.heldout_steps:
+                collector.act()
+            collector.recorder.flush()
         return self.ctx.make_replay(store, self.agent)
 
     @torch.no_grad()

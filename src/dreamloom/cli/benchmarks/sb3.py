@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, Player, Policy, first_observation
+from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, Player, Policy
 from dreamloom.agents.evaluation.evaluator import Evaluator
 from dreamloom.agents.run import AgentRun
 from dreamloom.api import load
@@ -48,12 +48,12 @@ def run_baseline(task: str, seed: int, out: Path) -> None:
     entry.baseline.write_result(result | {"env_steps": model.num_timesteps, "cpu_minutes": minutes})
 
 
-def train_sb3(make_env: Callable[[int, int], RealEnv], seed: int, steps: int, has_time: Callable[[], bool]) -> Any:
+def train_sb3(make_env: Callable[[int], RealEnv], seed: int, steps: int, has_time: Callable[[], bool]) -> Any:
     """Train SAC, or PPO for discrete actions, with default hyperparameters, for `steps` or while `has_time()`."""
     sb3 = import_sb3()
-    with closing(make_env(1, derive_seed(seed, "training"))) as env:
+    with closing(make_env(1)) as env:
         spec = env.spaces.spec
-        arguments = ("CnnPolicy" if spec.cameras else "MlpPolicy", SingleEnv(env))
+        arguments = ("CnnPolicy" if spec.cameras else "MlpPolicy", SingleEnv(env, derive_seed(seed, "training")))
         if spec.action.kind == "discrete":
             model = sb3.PPO(*arguments, seed=seed, device="cpu")
         else:  # A buffer that holds every step acts like a larger one, which for pixels would not fit in memory.
@@ -80,9 +80,9 @@ def sb3_player(model: Any, deterministic: bool) -> Player:
 class SingleEnv(gym.Env):
     """Adapts a `RealEnv` of one copy to Gymnasium. The copy resets itself, so `reset` only restarts the frame stack."""
 
-    def __init__(self, env: RealEnv) -> None:
+    def __init__(self, env: RealEnv, seed: int = 0) -> None:
         self._env, self._spec = env, env.spaces.spec
-        self._observation = first_observation(env)
+        self._observation = env.reset(seed)
         self._inputs = _inputs(self._spec, self._observation)
         shape, action = tuple(self._inputs.shape[1:]), self._spec.action
         pictures = bool(self._spec.cameras)
