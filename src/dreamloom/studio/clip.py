@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from dreamloom.core.interfaces import Observation
@@ -52,11 +53,12 @@ def encode_clip(game: Game, steps: list[GameStep], curves: list[tuple[str, str]]
 def _bars(entries: list[tuple[str, float, float]]) -> np.ndarray:
     """Draw a row for each name, value and scale. A value as large as its scale gets the longest bar."""
     image = Image.new("RGB", PANEL, "white")
-    pen, font, zero = ImageDraw.Draw(image), ImageFont.load_default(14), NAME_WIDTH + BAR_WIDTH + 10
+    pen, zero = ImageDraw.Draw(image), NAME_WIDTH + BAR_WIDTH + 10
+    font = ImageFont.truetype(findfont("DejaVu Sans"), 13)  # Pillow's own font has no Greek letters.
     pen.line((zero, 0, zero, PANEL_HEIGHT), "gray")
     for row, (name, value, scale) in enumerate(entries):
         middle = PANEL_HEIGHT * (row + 0.5) / len(entries)
-        pen.text((8, middle), name[:22], "black", font, anchor="lm")
+        pen.text((8, middle), name[:20], "black", font, anchor="lm")
         pen.text((NAME_WIDTH, middle), f"{value:.3g}", "black", font, anchor="rm")
         pen.line((zero, middle, zero + BAR_WIDTH * value / (scale or 1), middle), "#1f6fb2", 12)
     return np.asarray(image)

@@ -43,10 +43,9 @@ def describe_controls(config: Config, spec: Spec, codec: Codec) -> dict[str, Any
     for index, (name, low, high) in enumerate(zip(names, codec.low.ravel(), codec.high.ravel(), strict=True)):
         ends = [0, field.classes[index] - 1] if field.classes else [-1, 1]
         shown = [float(low), float(high)] if np.abs([low, high]).max() < 1e30 else ends
-        sliders.append(
-            {"name": name, "ends": ends, "shown": shown, "rest": resting[index].item(), "whole": bool(field.classes)}
-        )
-    return {"sliders": sliders, "groups": group_sliders(names, spec.spaces.get("actions_per_step", 1))}
+        sliders.append({"name": name, "ends": ends, "shown": shown, "rest": resting[index].item()})
+    groups = group_sliders(names, spec.spaces.get("actions_per_step", 1))
+    return {"sliders": sliders, "groups": groups, "integer": bool(field.classes)}
 
 
 def column_label(column: str) -> str:
@@ -65,7 +64,7 @@ def group_sliders(names: list[str], actions_per_step: int) -> list[dict[str, Any
     """Group the action's entries by the recorded column that they came from: `NAME 0`, `NAME 1` and so on.
 
     A step of a recording may join several consecutive actions. One row then sets the same entry in all of them. A row
-    that `holds` is a position, which stays where the last action put it. The others return to rest.
+    that is a `position` stays where the last action put it. The others return to rest.
     """
     columns: list[tuple[str, list[int]]] = []
     for index, name in enumerate(names):
@@ -79,7 +78,7 @@ def group_sliders(names: list[str], actions_per_step: int) -> list[dict[str, Any
     for column, indices in columns:
         width = len(indices) // actions_per_step if len(indices) % actions_per_step == 0 else len(indices)
         rows = [
-            {"name": label, "indices": indices[entry::width], "holds": "position" in column}
+            {"name": label, "indices": indices[entry::width], "position": "position" in column}
             for entry, label in enumerate(entry_labels(column, width))
         ]
         if width == 1:

@@ -28,7 +28,7 @@ STEP_BYTES, NUMBER_BYTES = 1024, 32  # rough sizes of Python objects
 
 
 class Start(NamedTuple):
-    """How a game begins. One in the model alone starts at a recording too, if the run has any, but leaves it."""
+    """How a game begins. A game of the kind `model` starts from its recording, if any, but does not follow it."""
 
     kind: Literal["model", "real", "recording"] = "model"
     recording: Recording | None = None

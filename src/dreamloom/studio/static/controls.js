@@ -117,11 +117,11 @@ export class Choices extends Controls {
 
 // The sliders hold the player's own action. Other drivers' actions are shown as marks, and move only positions.
 export class Sliders extends Controls {
-  constructor({ sliders, groups }, hasAgent, listener) {
+  constructor({ sliders, groups, integer }, hasAgent, listener) {
     super(listener);
     this.width = sliders.length;
     this.groups = groups.map(({ name, rows }) => {
-      const group = { rows: rows.map((row) => this.#makeRow({ ...sliders[row.indices.at(-1)], ...row })) };
+      const group = { rows: rows.map((row) => this.#makeRow({ ...sliders[row.indices.at(-1)], ...row, integer })) };
       group.box = element("div", {}, ...group.rows.map(({ label }) => label));
       group.tab = element("button", {}, name);
       group.tab.onclick = () => {
@@ -152,8 +152,8 @@ export class Sliders extends Controls {
   // Also moves each position whose key is held.
   nextAction() {
     this.#keyed.forEach((row, axis) => {
-      const nudge = this.#direction(axis) * (row.whole ? 1 : NUDGE);
-      if (row.holds && nudge) this.#set(row, row.input.valueAsNumber + nudge);
+      const nudge = this.#direction(axis) * (row.integer ? 1 : NUDGE);
+      if (row.position && nudge) this.#set(row, row.input.valueAsNumber + nudge);
     });
     const action = Array(this.width);
     for (const { indices, input } of this.rows) for (const index of indices) action[index] = input.valueAsNumber;
@@ -162,7 +162,7 @@ export class Sliders extends Controls {
 
   // For a new game or a reloaded page. `show` then sets the positions that are known.
   reset() {
-    for (const row of this.rows) this.#set(row, row.holds && !row.whole ? 0 : row.rest);
+    for (const row of this.rows) this.#set(row, row.position && !row.integer ? 0 : row.rest);
     for (const code of this.held) this.update(code);
   }
 
@@ -173,7 +173,7 @@ export class Sliders extends Controls {
   update(code) {
     const axis = AXES.findIndex((keys) => keys.includes(DIRECTIONS[code]));
     const [row, direction] = [this.#keyed[axis], this.#direction(axis)];
-    if (!row.holds) this.#set(row, direction ? row.ends[Number(direction > 0)] : row.rest);
+    if (!row.position) this.#set(row, direction ? row.ends[Number(direction > 0)] : row.rest);
   }
 
   // With `follows`, positions move to the view's, except for one that the player is holding.
@@ -181,7 +181,7 @@ export class Sliders extends Controls {
     const pose = action ?? first_action;
     for (const row of this.rows) {
       const index = row.indices.at(-1);
-      if (row.holds && pose && follows && !row.input.matches(":active")) this.#set(row, pose[index]);
+      if (row.position && pose && follows && !row.input.matches(":active")) this.#set(row, pose[index]);
       [action, advice].forEach((values, kind) => {
         row.marks[kind].hidden = !values;
         if (values) row.marks[kind].style.left = `${100 * this.#share(row, values[index])}%`;
@@ -190,7 +190,7 @@ export class Sliders extends Controls {
   }
 
   #makeRow(row) {
-    row.input = element("input", { type: "range", min: row.ends[0], max: row.ends[1], step: row.whole ? 1 : "any" });
+    row.input = element("input", { type: "range", min: row.ends[0], max: row.ends[1], step: row.integer ? 1 : "any" });
     row.output = element("output");
     row.marks = ["real", "model"].map((className) => element("i", { className, hidden: true }));
     const rail = element("div", { className: "rail" }, row.input, element("div", {}, ...row.marks));
