@@ -88,7 +88,7 @@ def _build_dynamics(config: Config, spec: Spec, shape: tuple[int, ...], encoder:
     if hasattr(cls, "prefill") and encoder.layout is None:
         raise UserError(f"stage_1.target lacks layout, which {target} needs. docs/config.md describes it.")
     needed, offered = getattr(cls, "latent_format", None), encoder.latent_format
-    if needed not in (None, offered):
+    if config.stage_1.target and needed not in (None, offered):
         raise UserError(f"stage_2.target={target} needs stage_1.target={needed}. Set that, or stage_2.target=mlp.")
     if encoder.compact_shape and needed != offered:
         raise UserError(f"Only stage_2.target={offered} reads the latents of this stage_1. Set both, or neither.")
@@ -100,6 +100,7 @@ def _build_dynamics(config: Config, spec: Spec, shape: tuple[int, ...], encoder:
         latent_shape=shape,
         layout=encoder.layout,
         flow=make_flow(config, math.prod(shape)),
+        denoising_steps=config.sampler.num_steps,
         text_width=text_width,
         text_dropout=config.conditioning.cfg_dropout_prob,
         **_also_offered(config),

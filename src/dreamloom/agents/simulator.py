@@ -16,7 +16,7 @@ from dreamloom.agents.initial_states import InitialStates
 from dreamloom.agents.planner import Planner
 from dreamloom.config.schema import Config, navigates
 from dreamloom.config.typed import check_counts
-from dreamloom.core.devices import device_memory
+from dreamloom.core.devices import choose_precision, device_memory
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import LATENT, Imagine, Observation, State, WorldModel
 from dreamloom.core.memory import require_memory
@@ -60,6 +60,8 @@ class Simulator:
         self.ctx, self.agent = ctx, agent
         self.model: WorldModel = agent.world_model
         self.imagine: Imagine = functools.partial(self.model.imagine, sample_reward=True)
+        if self.model.info.large and choose_precision(ctx.config.training.precision, ctx.device, True) == "bf16":
+            self.imagine = torch.autocast(ctx.device.type, torch.bfloat16)(self.imagine)
         if self.model.info.reads_scene:  # Assume the cameras and the text of the most complete stored episode.
             self.agent = dataclasses.replace(agent, scene={k: v[:1] for k, v in self.initial_states.scene.items()})
 

@@ -24,6 +24,7 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import set_seed
 from dreamloom.core.spec import Spec
 from dreamloom.data.store import EpisodeStore
+from dreamloom.envs.atari import find_rom
 from dreamloom.envs.make import check_copies, make_real_env
 from dreamloom.envs.single import FROM_PYTHON, Factory
 from dreamloom.envs.spaces import Spaces
@@ -86,9 +87,9 @@ def _open_data(
     layers: ConfigLayers, folder: RunFolder, progress: Progress, factory: Factory | None, trust_code: bool
 ) -> tuple[ConfigLayers, Spec | Spaces, Dataset | None]:
     """Return the layers with the defaults for this data, the spec or the spaces, and offline the episodes."""
-    first = layers.peek("agent", "dataset")
+    first = layers.peek("agent", "dataset", "env")
     traits = ["model_free"] * (first.agent.target == "model_free" or first.agent.model_free)
-    traits += ["offline"] * first.dataset.is_set
+    traits += ["offline"] if first.dataset.is_set else ["with_atari"] * bool(find_rom(first.env.id))
     settings, stored = layers.for_data(traits).peek("env", "dataset", "training"), folder.path / "episodes"
     source, origin, rewarded = None, None, True
     found: Spec | Spaces
@@ -157,6 +158,7 @@ def _unused_keys(config: Config, source: Dataset | None, folder: RunFolder) -> l
         keys += ["!stage_1.ckpt"] * (config.stage_1.ckpt == config.stage_2.ckpt)
     if not WORLD_MODELS.takes(config, "flow"):
         keys += ["transport.*", "sampler.*", "misc.time_dist_shift_*"]
+        keys += ["!sampler.num_steps"] * WORLD_MODELS.takes(config, "denoising_steps")
     if WORLD_MODELS.takes(config, "text_width"):
         keys += ["!conditioning.*", "conditioning.arch.*"]
     if navigates(config):

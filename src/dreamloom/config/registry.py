@@ -27,8 +27,9 @@ WORLD_MODELS = Targets(
         "mlp": "dreamloom.models.latent.model:MlpWorldModel",
         "video_transformer": "dreamloom.models.video.model:VideoTransformer",
         "warp": "dreamloom.models.warp.model:WarpWorldModel",
+        "diamond": "dreamloom.models.diamond.model:DiamondWorldModel",
     },
-    offered=("spec", "latent_shape", "layout", "flow", "text_width", "text_dropout"),
+    offered=("spec", "latent_shape", "layout", "flow", "denoising_steps", "text_width", "text_dropout"),
 )
 POLICIES = Targets(
     "policy",
@@ -37,6 +38,7 @@ POLICIES = Targets(
         "sprites": "dreamloom.models.screen.policy:SpriteActorCritic",
         "soft_actor_critic": "dreamloom.agents.policies.soft_actor_critic:SoftActorCritic",
         "flow": "dreamloom.agents.policies.flow:FlowPolicy",
+        "diamond": "dreamloom.models.diamond.policy:DiamondActorCritic",
     },
     offered=("spec", "latent_shape", "objects", "policy_stack"),
 )
@@ -53,6 +55,8 @@ ALGORITHMS = Targets(
     bases=("dreamloom:Algorithm",),
     keys=("agent.algorithm", "agent"),
 )
+# The recipe that opens another project's file of an agent's weights, by the name of a tensor that only such files have.
+RELEASED_AGENTS = {"denoiser.inner_model.conv_in.weight": "diamond"}
 IMAGE_AUTOENCODERS = Targets(
     "stage_1",
     {"rae": AUTOENCODERS.builtin["rae"], "vae": "dreamloom.models.rae.vae:PretrainedVae"},

@@ -32,7 +32,16 @@ from dreamloom.core.errors import UserError, suggest
 logger = logging.getLogger(__name__)
 
 ORIGIN = {"env": ("id", "kwargs", "keys", "pixels", "action_repeat", "atari_protocol"), "training": ("image_size",)}
-TRAITS = ("with_cameras", "without_cameras", "model_free", "offline", "with_rewards", "new_decoder", "other_weavers")
+TRAITS = (
+    "with_cameras",
+    "without_cameras",
+    "with_atari",
+    "model_free",
+    "offline",
+    "with_rewards",
+    "new_decoder",
+    "other_weavers",
+)
 MUON_KEYS = ("momentum", "nesterov", "adamw_lr", "ns_coefficients_preset")
 
 

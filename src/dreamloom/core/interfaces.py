@@ -124,6 +124,7 @@ class ModelInfo:
     from_window: Callable[[Batch], State] | None = None  # the state, if `history` holds all that `imagine` reads
     sketches: bool = False  # `autoencoder` decodes only rough guides for `decode`, so their PSNR gets no verdict
     starts_at_zero: bool = False  # `initial_state` is all zeros, so an ONNX policy packs it into its one `state`
+    large: bool = False  # bfloat16 speeds up its `imagine` even for one row, so the simulator uses that
     burn_in: int | None = None  # frames at the start of each of `loss`'s sequences that only give context
     autoencoder: Any = None  # with `trains_encoder`, the submodule that has `encode` and `decode`, if any
     choose_full: Callable[[Batch], Tensor] | None = None  # picks the sequences for which `loss` needs full latents

@@ -24,6 +24,17 @@ def zeroed(layer: Layer) -> Layer:
     return layer
 
 
+def lstm_cell(inputs: int, width: int) -> nn.LSTMCell:
+    """Return a cell with Xavier input weights, orthogonal recurrent weights, and a forget gate that starts open."""
+    cell = nn.LSTMCell(inputs, width)
+    nn.init.xavier_uniform_(cell.weight_ih)
+    nn.init.orthogonal_(cell.weight_hh)
+    nn.init.zeros_(cell.bias_hh)
+    nn.init.zeros_(cell.bias_ih)
+    nn.init.ones_(cell.bias_ih[width : 2 * width])
+    return cell
+
+
 class RunningMoments(nn.Module):
     """Standardises each feature by a running mean and std, in which the nth batch has weight max(1 / n, `rate`)."""
 

@@ -21,7 +21,7 @@ class Conv(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         kernel = self.weight.unflatten(1, (self.size, self.size, -1)).movedim(3, 1)
-        padding = (self.size - self.stride) // 2
+        padding = (self.size - self.stride + 1) // 2
         return F.conv2d(input.movedim(3, 1), kernel, self.bias, self.stride, padding).movedim(1, 3)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dreamloom.core.interfaces import Observation
 from dreamloom.core.spec import Field, Spec
+from dreamloom.nn.blocks import lstm_cell
 
 
 class ResidualBlock(nn.Module):
@@ -71,12 +72,7 @@ class Lstm(nn.Module):
     def __init__(self, features: int, width: int) -> None:
         super().__init__()
         self.size, self.state_size = features + width, 2 * width
-        self.cell = nn.LSTMCell(features, width)
-        nn.init.xavier_uniform_(self.cell.weight_ih)
-        nn.init.orthogonal_(self.cell.weight_hh)
-        nn.init.zeros_(self.cell.bias_hh)
-        nn.init.zeros_(self.cell.bias_ih)
-        nn.init.ones_(self.cell.bias_ih[width : 2 * width])  # The forget gate starts open.
+        self.cell = lstm_cell(features, width)
 
     def forward(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         hidden, memory = self.cell(features, state.chunk(2, 1))
