@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from dreamloom.agents.released import ReleasedRun, released_config
 from dreamloom.agents.run import AgentRun
 from dreamloom.agents.train import train_agent
 from dreamloom.config.catalog import product_of
@@ -25,7 +26,7 @@ from dreamloom.config.resolve import ConfigLayers, read_request
 from dreamloom.config.schema import Config
 from dreamloom.config.sharing import left_out, require_given
 from dreamloom.core.devices import launched_processes, launched_rank
-from dreamloom.core.errors import NonFiniteError, UserError, import_extra
+from dreamloom.core.errors import NonFiniteError, UserError
 from dreamloom.core.memory import limiting_memory
 from dreamloom.core.seeds import seeded
 from dreamloom.envs.single import FROM_PYTHON, Factory
@@ -35,6 +36,7 @@ from dreamloom.language.agent import LanguageAgent
 from dreamloom.language.dialogue import open_task
 from dreamloom.language.run import LanguageRun
 from dreamloom.language.train import train_language
+from dreamloom.nn.pretrained.hub import downloading, local_file
 from dreamloom.report.page import write_report
 from dreamloom.report.progress import showing
 from dreamloom.report.scores import describe_scores
@@ -136,15 +138,9 @@ def _find(name: str) -> Path:
     """Return a run's folder. The repository `hf://owner/name` is downloaded first."""
     if not (repository := re.fullmatch(r"hf://?(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", name)):
         return Path(name).expanduser()
-    hub = import_extra("huggingface_hub", "export", f"Fetching {name} from Hugging Face")
-    try:
+    with downloading(name) as hub:
         wanted = ["config.yaml", EXPORTED_WEIGHTS, "eval/scores.json"]
         path = Path(hub.snapshot_download(repository[1], revision=repository[2], allow_patterns=wanted))
-    except Exception as error:  # Network and file errors share no base class.
-        raise UserError(
-            f"{name} cannot be fetched from Hugging Face "
-            f"({type(error).__name__}). Check the name, your connection and, if it is private, 'hf auth login'."
-        ) from None
     if not ((path / "config.yaml").is_file() and is_export(path)):
         raise UserError(f"The repository {name} holds no export. 'dreamloom export' writes what to upload.")
     return path
@@ -156,18 +152,20 @@ def load(
     """Open a run folder, an export, or a Hugging Face repository that holds one, such as "hf://owner/name".
 
     A YAML file of an image recipe, such as RAEv2's sampling configs, opens too if it names weights for every model.
+    So does a released agent's `.pt` file, which may be "hf://owner/name/path".
     `overrides` may set how it is evaluated and sampled, and the device.
     `env` is a function that makes the real environment to evaluate in, in place of `env.id`. A run that names code
     outside dreamloom opens only if you trained it on this machine or pass `trust_code=True`.
     """
     if (file := Path(run).expanduser()).suffix.lower() in (".yaml", ".yml") and not file.is_dir():
         return _pretrained_run(file, parse_overrides(overrides), trust_code)
-    path = _find(str(run))
-    if not (path / "config.yaml").is_file():
+    released = file.suffix.lower() in (".pt", ".pth") and not file.is_dir()
+    path = local_file(str(run)) if released else _find(str(run))
+    if not (released or (path / "config.yaml").is_file()):
         reason = "it has no config.yaml" if path.is_dir() else "there is no such folder"
         advice = "Give the folder that 'dreamloom train' wrote, or hf://owner/name for an export on Hugging Face"
         raise UserError(f"{path} is not a run: {reason}. {advice}.")
-    stored = read_config(path, trust_code)
+    stored = released_config(path) if released else read_config(path, trust_code)
     # These belong to the machine that trained the run.
     stored.training.device, stored.eval.eval_dir = "cpu" if stored.training.device == "cpu" else "auto", None
     if env is not None:
@@ -180,7 +178,7 @@ def load(
     require_given(config, "*", "!task.*", "!dataset.*", "!repa.*", "!agent.*")
     if language:
         return _language_run(path, config, env, trust_code)
-    return ImageRun(path, config) if images else AgentRun(path, config, env)
+    return ImageRun(path, config) if images else (ReleasedRun if released else AgentRun)(path, config, env)
 
 
 def _pretrained_run(path: Path, overrides: Layer, trust_code: bool) -> PretrainedRun:

@@ -45,7 +45,7 @@ class AgentRun(StoredRun):
     def __init__(self, path: Path, config: Config, factory: Factory | None = None) -> None:
         super().__init__(path, config)
         state, device = self.read_checkpoint(), choose_device(config.training.device)
-        exported = state if self.is_export else None
+        exported = state if "starts" in state else None
         self.ctx = RunContext(path, self.config, Spec.from_json(state["spec"]), device, factory, exported)
         self._progress = {"env_steps": state["env_steps"], "train_seconds": state["seconds"]}
         self.agent = self._load_agent(state, "ema")

@@ -96,7 +96,7 @@ class Simulator:
         )
         if not self.ctx.config.env.id:
             raise UserError(refusal)
-        logger.info("The export has no starting frames, so the real environment is reset %d times.", REAL_RESETS)
+        logger.info("The model comes without starting frames, so the real environment is reset %d times.", REAL_RESETS)
         try:
             with seeded(0), closing(self.ctx.make_env()) as env:
                 starts = [env.reset(seed) for seed in range(REAL_RESETS)]

@@ -33,7 +33,8 @@ RunFolder = Annotated[
     str,
     typer.Argument(
         metavar="RUN",
-        help="A run's folder, an export, a Hugging Face repository that holds one, or an image config with weights.",
+        help="A run's folder, an export, a Hugging Face repository that holds one, an image config with weights, "
+        "or a released agent's file.",
     ),
 ]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as eval.episodes=8.")]

@@ -21,6 +21,7 @@ from dreamloom.config.schema import SECTIONS, Config
 from dreamloom.core.errors import UserError, check_version
 from dreamloom.core.files import PARTIAL_PREFIX, atomic, set_aside_path, write_text
 from dreamloom.core.weights import load_weights, read_weights
+from dreamloom.nn.pretrained.hub import local_file
 from dreamloom.training.migrations import upgrade_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -190,7 +191,7 @@ def load_initial_weights(config: Config, modules: Mapping[str, nn.Module], load_
 
 def read_ckpt(name: str, ckpt: str) -> Mapping[str, Any]:
     """Return the weights that a model's `ckpt` names: its EMA in a run or a checkpoint, or a file of weights."""
-    path, source = Path(ckpt).expanduser(), f"{SECTIONS[name]}.ckpt ({ckpt})"
+    path, source = local_file(ckpt), f"{SECTIONS[name]}.ckpt ({ckpt})"
     if not (path.is_dir() or is_checkpoint(path)):
         return read_weights(path, source)
     state = newest_state(path) or {}

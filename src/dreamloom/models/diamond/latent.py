@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dreamloom.core.batched import Observation, without_padding
 from dreamloom.core.errors import UserError
+from dreamloom.core.interfaces import Observation, without_padding
 from dreamloom.core.spec import Spec
 
 

@@ -8,14 +8,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Bounds, Depth, Frames, Parts, Weight, Width
-from dreamloom.core.batched import LATENT, Metrics, Observation, Start, rows_where
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import Batch, ModelInfo, Prediction, State, WorldModel
+from dreamloom.core.interfaces import (
+    LATENT,
+    Batch,
+    Metrics,
+    ModelInfo,
+    Observation,
+    Prediction,
+    Start,
+    State,
+    WorldModel,
+    rows_where,
+)
 from dreamloom.core.spec import Spec
 from dreamloom.models.diamond.denoiser import Denoiser
 from dreamloom.models.diamond.latent import PixelLayout
-from dreamloom.models.diamond.outcomes import OutcomeModel
-from dreamloom.models.diamond.released import load_part
+from dreamloom.models.diamond.outcomes import OutcomeModel, Signs
+from dreamloom.models.diamond.released import ACTOR, load_part
 from dreamloom.nn.blocks import RunningMoments, masked_mean
 
 MOMENTS_RATE = 0.002
@@ -79,6 +89,8 @@ class DiamondWorldModel(WorldModel, nn.Module):
         )
 
     def load_ckpt(self, weights: Mapping[str, Tensor], source: str) -> None:
+        if ACTOR in weights and not isinstance(self.outcomes.rewards, Signs):
+            raise UserError(f"{source} predicts the signs of rewards. Set stage_2.params.reward_signs=true.")
         load_part(self, weights, source, self.action.width, "denoiser", "rew_end_model")
 
     def initial_state(self, batch: int, scene: State) -> State:

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Width
-from dreamloom.core.batched import LATENT, Observation
 from dreamloom.core.errors import UserError
+from dreamloom.core.interfaces import LATENT, Observation
 from dreamloom.core.spec import Spec
 from dreamloom.models.diamond.latent import PixelLayout
 from dreamloom.models.diamond.layers import Norm

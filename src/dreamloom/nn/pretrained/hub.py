@@ -1,6 +1,7 @@
 """Frozen Hugging Face models, loaded by name or folder with one error message for every failure."""
 
 import functools
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,27 @@ class Frozen:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
+
+
+@contextmanager
+def downloading(name: str) -> Iterator[Any]:
+    """Yield `huggingface_hub`, to download the repository or the file `name`."""
+    hub = import_extra("huggingface_hub", "export", f"Fetching {name} from Hugging Face")
+    try:
+        yield hub
+    except Exception as error:  # Network and file errors share no base class.
+        raise UserError(
+            f"{name} cannot be fetched from Hugging Face "
+            f"({type(error).__name__}). Check the name, your connection and, if it is private, 'hf auth login'."
+        ) from None
+
+
+def local_file(name: str) -> Path:
+    """Return the path of a file. One named `hf://OWNER/NAME[@REVISION]/PATH` is downloaded first."""
+    if not (found := re.fullmatch(r"hf://?(\w[\w.-]*/\w[\w.-]*)(?:@([\w.-]+))?/(.+)", name)):
+        return Path(name).expanduser()
+    with downloading(name) as hub:
+        return Path(hub.hf_hub_download(found[1], found[3], revision=found[2]))
 
 
 @contextmanager
