@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Bounds, Depth, Frames, Parts, Weight, Width
+from dreamloom.config.typed import Bounds, Length, Parts, Weight
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import (
     LATENT,
@@ -45,19 +45,19 @@ class DiamondWorldModel(WorldModel, nn.Module):
         self,
         spec: Spec,
         denoising_steps: int,
-        context: Frames = 4,
-        channels: tuple[Width, ...] = (64, 64, 64, 64),
-        depth: Depth = 2,
-        condition: Width = 256,
+        context: Length = 4,
+        channels: tuple[Length, ...] = (64, 64, 64, 64),
+        depth: Parts = 2,
+        condition: Length = 256,
         patch: Parts = 1,
         copies: bool = False,
         offset_noise: Weight = 0.3,
         log_sigma_mean: Annotated[float, Bounds("between -6 and 3", -6, 3)] = -0.4,
-        denoised_steps: Frames = 2,
-        outcome_channels: tuple[Width, ...] = (32, 32, 32, 32),
+        denoised_steps: Length = 2,
+        outcome_channels: tuple[Length, ...] = (32, 32, 32, 32),
         outcome_patch: Parts = 1,
-        outcome_width: Width = 512,
-        outcome_steps: Frames = 18,
+        outcome_width: Length = 512,
+        outcome_steps: Length = 18,
         reward_signs: bool = False,
     ) -> None:
         super().__init__()

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Width
+from dreamloom.config.typed import Length
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import LATENT, Observation
 from dreamloom.core.spec import Spec
@@ -34,7 +34,7 @@ class DiamondActorCritic(nn.Module):
     reads_latents = True
     latent_format = "diamond"
 
-    def __init__(self, spec: Spec, channels: tuple[Width, ...] = (32, 32, 64, 64), width: Width = 512) -> None:
+    def __init__(self, spec: Spec, channels: tuple[Length, ...] = (32, 32, 64, 64), width: Length = 512) -> None:
         super().__init__()
         if not channels:
             raise UserError("policy.params.channels must have at least one entry.")
