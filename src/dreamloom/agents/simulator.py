@@ -60,7 +60,7 @@ class Simulator:
         self.ctx, self.agent = ctx, agent
         self.model: WorldModel = agent.world_model
         self.imagine: Imagine = functools.partial(self.model.imagine, sample_reward=True)
-        if self.model.info.large and choose_precision(ctx.config.training.precision, ctx.device, True) == "bf16":
+        if self.model.info.large and choose_precision(ctx.config.training.precision, ctx.device) == "bf16":
             self.imagine = torch.autocast(ctx.device.type, torch.bfloat16)(self.imagine)
         if self.model.info.reads_scene:  # Assume the cameras and the text of the most complete stored episode.
             self.agent = dataclasses.replace(agent, scene={k: v[:1] for k, v in self.initial_states.scene.items()})
