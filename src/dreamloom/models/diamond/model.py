@@ -83,7 +83,6 @@ class DiamondWorldModel(WorldModel, nn.Module):
             noise_shape=self.layout.frame_shape,
             reads_scene=True,
             flow=self.denoiser,
-            update_seconds=6 / patch**6,
             starts_at_zero=True,
             large=True,
         )
