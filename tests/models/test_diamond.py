@@ -40,7 +40,7 @@ def online(tmp_path_factory):
 
 def test_an_observation_of_unequal_cameras_and_other_fields_survives_the_layout():
     fields = {"a": Field("image", (5, 9, 3)), "b": Field("image", (7, 4, 1)), "v": Field("vector", (2,))}
-    layout = PixelLayout(Spec(fields | {"d": Field("discrete", (1,), (4,))}, Field("vector", (1,))))
+    layout = PixelLayout(Spec(fields | {"d": Field("discrete", (1,), (4,))}, Field("vector", (1,))), 64)
     observation = {key: torch.randint(256, (3, *field.shape)).to(field.dtype) for key, field in fields.items()}
     observation["d"] = torch.tensor([[3], [0], [1]])
     latents = layout.join(*layout.read(observation))
@@ -50,7 +50,10 @@ def test_an_observation_of_unequal_cameras_and_other_fields_survives_the_layout(
 
 def test_a_copied_pixel_keeps_its_value_at_every_step():
     spec = Spec({"view": Field("image", (9, 14, 3))}, Field("discrete", (1,), (2,)))
-    model, frame = DiamondWorldModel(spec, 3, patch=2, copies=True, **SIZES), torch.randint(256, (1, 9, 14, 3)).byte()
+    model, frame = (
+        DiamondWorldModel(spec, 64, 3, patch=2, copies=True, **SIZES),
+        torch.randint(256, (1, 9, 14, 3)).byte(),
+    )
     model.denoiser.unet.conv_out.bias.data.view(4, -1)[:, -1] = 5  # the gate of the last frame
     state = model.observe(model.initial_state(1, {}), {"view": frame}, torch.zeros(1, 2))
     for _ in range(5):
@@ -104,12 +107,12 @@ def test_an_export_plays_and_steps_in_onnx(online, tmp_path):
 @pytest.mark.slow
 def test_continuous_actions_an_oblong_camera_and_a_vector_train_in_bfloat16(tmp_path):
     seen = spaces.Dict(view=spaces.Box(0, 255, (17, 26, 3), np.uint8), speed=spaces.Box(-5, 5, (2,)))
-    settings = {"env.steps": 24, "agent.warmup_steps": 20, "training.precision": "bf16"} | POLICY
-    run = train(tmp_path / "run", settings, env=lambda: toys.Sampled(seen, spaces.Box(-2, 2, (2,))))
+    settings = {"env.steps": 24, "agent.warmup_steps": 20, "training.precision": "bf16", "training.image_size": 20}
+    run = train(tmp_path / "run", settings | POLICY, env=lambda: toys.Sampled(seen, spaces.Box(-2, 2, (2,))))
     assert np.isfinite(metrics(run.path, "world_model")[-1]["vectors"])
     env = run.make_env()
     observation = env.step(run.make_policy()(env.reset(seed=0)[0]))[0]
-    assert observation in seen
+    assert observation in seen and run.world_model.info.noise_shape == (13, 20, 3)
 
 
 @pytest.mark.slow

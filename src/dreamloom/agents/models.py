@@ -66,7 +66,7 @@ def build_agent(config: Config, spec: Spec, device: torch.device) -> Agent:
     if config.policy.target:
         stack = None if info.feature_shape else encoder_info.policy_stack
         offered = {"latent_shape": info.feature_shape or shape, "objects": stack is not None, "policy_stack": stack}
-        modules["policy"] = POLICIES.build(config, spec=spec, **offered)
+        modules["policy"] = POLICIES.build(config, spec=spec, image_size=config.training.image_size, **offered)
         require_attributes(modules["policy"], "policy", ("reads_latents", "initial_state", "distribution", "value"))
         _check_policy(config, modules["policy"], dynamics, info)
     if config.agent.model_free:

@@ -38,12 +38,13 @@ class DiamondWorldModel(WorldModel, nn.Module):
     memory of the outcome model. The default sizes are those of the released agents.
     """
 
-    trains_encoder = True
+    trains_encoder = reads_image_size = True
     latent_format = "diamond"
 
     def __init__(
         self,
         spec: Spec,
+        image_size: int,
         denoising_steps: int,
         context: Length = 4,
         channels: tuple[Length, ...] = (64, 64, 64, 64),
@@ -63,7 +64,7 @@ class DiamondWorldModel(WorldModel, nn.Module):
         super().__init__()
         if not (channels and outcome_channels):
             raise UserError("stage_2.params.channels and outcome_channels must each have at least one entry.")
-        self.action, self.layout = spec.action, PixelLayout(spec)
+        self.action, self.layout = spec.action, PixelLayout(spec, image_size)
         self.denoised_frames, self.outcome_steps = context + denoised_steps, outcome_steps
         self.moments = RunningMoments((self.layout.vector_size,), MOMENTS_RATE, shared_floor=False)
         self.controls = max(spec.action.width + self.layout.vector_size, 1)

@@ -34,11 +34,13 @@ class DiamondActorCritic(nn.Module):
     reads_latents = True
     latent_format = "diamond"
 
-    def __init__(self, spec: Spec, channels: tuple[Length, ...] = (32, 32, 64, 64), width: Length = 512) -> None:
+    def __init__(
+        self, spec: Spec, image_size: int, channels: tuple[Length, ...] = (32, 32, 64, 64), width: Length = 512
+    ) -> None:
         super().__init__()
         if not channels:
             raise UserError("policy.params.channels must have at least one entry.")
-        self.layout, self.actions = PixelLayout(spec), spec.action.width
+        self.layout, self.actions = PixelLayout(spec, image_size), spec.action.width
         *sides, colours = self.layout.frame_shape
         self.conv_in = Conv(colours, channels[0])
         self.blocks = nn.Sequential(*map(PooledBlock, (channels[0], *channels), channels))
