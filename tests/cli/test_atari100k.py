@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from dreamloom import UserError
-from dreamloom.agents.evaluation.atari100k import PUBLISHED, REFERENCE
-from dreamloom.cli.benchmarks.atari100k import departures, run_suite, summarise, table
-from dreamloom.cli.benchmarks.suite import Entry, run_processes
+from dreamloom.agents.evaluation.atari100k import PUBLISHED
+from dreamloom.cli.benchmarks.atari100k import aggregate, departures, report, run_suite
+from dreamloom.cli.benchmarks.suite import Entry, run_jobs
 from dreamloom.config.resolve import read_request, resolve
 from dreamloom.envs.atari import find_rom
 
@@ -20,30 +20,33 @@ SHORT += ["env.num_envs=2", "eval.episodes=1", "agent.warmup_steps=40", "eval.wi
 
 
 def raw(game, *normalised):
-    random, human = REFERENCE[game]
+    random, human, _ = PUBLISHED[game]
     return {game: [random + each * (human - random) for each in normalised]}
 
 
 def test_summaries_by_hand():
-    found = summarise(raw("Boxing", 6, 8) | raw("Pong", 1, 1) | raw("Freeway", 0, 0.5) | raw("Alien", 0.1, 0.3))
-    assert [each.value for each in found.values()] == pytest.approx([8.45 / 4, 0.625, 2.8 / 4])
-    assert all(low <= value <= high and low < high for value, (low, high) in found.values())
-    assert [each.interval for each in summarise(raw("Boxing", 6, 8) | raw("Pong", 1)).values()] == [None] * 3
+    found = aggregate(raw("Boxing", 6, 8) | raw("Pong", 1, 1) | raw("Freeway", 0, 0.5) | raw("Alien", 0.1, 0.3))
+    assert [each["value"] for each in found.values()] == pytest.approx([8.45 / 4, 0.625, 2.8 / 4])
+    assert all(each["interval"][0] < each["value"] < each["interval"][1] for each in found.values())
+    assert [each["interval"] for each in aggregate(raw("Boxing", 6, 8) | raw("Pong", 1)).values()] == [None] * 3
 
 
 def test_the_interval_is_that_of_a_mean_of_seeds():
     runs = np.random.default_rng(0).normal(1, 0.5, 100)
-    low, high = summarise(raw("Pong", *runs) | raw("Boxing", 50, 50))["mean"].interval
+    low, high = aggregate(raw("Pong", *runs) | raw("Boxing", 50, 50))["mean"]["interval"]
     assert high - low == pytest.approx(2 * 1.96 * runs.std() / 10 / 2, rel=0.05)
 
 
 def test_every_game_exists():
-    assert len(REFERENCE) == 26 and all(map(find_rom, REFERENCE))
+    assert len(PUBLISHED) == 26 and all(map(find_rom, PUBLISHED))
 
 
-def test_diamond_stands_beside_the_scores_with_its_published_aggregates():
-    text = table({game: {1: 0.0} for game in PUBLISHED}, {game: [1.0] for game in PUBLISHED})
-    last = {line.split(" | ")[0][2:]: line.split("|")[-2].strip() for line in text.splitlines() if line}
+def test_diamond_stands_beside_the_scores_with_its_published_aggregates(tmp_path):
+    entries = [Entry(game, 1, tmp_path) for game in PUBLISHED]
+    for entry in entries:
+        entry.write_result({"score": 0.0, "minutes": 1.0})
+    text = report(resolve(read_request("atari-full"), {}, False), entries)[1]
+    last = {line.split(" | ")[0][2:]: line.split("|")[-2].strip() for line in text.splitlines() if "|" in line}
     assert [last[name] for name in ("Boxing", "Mean", "Median", "Interquartile mean")] == ["86.9", "1.46", "0.37", ""]
 
 
@@ -107,5 +110,5 @@ def test_stopping_sends_the_runs_a_signal_that_they_can_handle(tmp_path, monkeyp
     entry, sleep = Entry("Pong", 1, tmp_path), time.sleep
     monkeypatch.setattr(time, "sleep", lambda _: signal.raise_signal(number) if entry.log.read_text() else sleep(0.01))
     with pytest.raises(KeyboardInterrupt):
-        run_processes({entry: [sys.executable, "-uc", script]}, 1, {})
+        run_jobs({entry: [sys.executable, "-uc", script]}, 1)
     assert entry.log.read_text().split() == ["ready", "saved"]

@@ -10,10 +10,10 @@ from helpers import configured_env
 
 from dreamloom import UserError
 from dreamloom.agents.evaluation.episodes import first_returns
-from dreamloom.cli.benchmarks import worker
-from dreamloom.cli.benchmarks.control100k import TASKS, _resolve, _tasks, run_suite
+from dreamloom.cli.benchmarks import sb3
+from dreamloom.cli.benchmarks.control100k import TASKS, _resolve, run_suite
 from dreamloom.cli.benchmarks.sb3 import SingleEnv, run_baseline, sb3_player, train_sb3
-from dreamloom.cli.benchmarks.suite import Entry
+from dreamloom.cli.benchmarks.suite import Entry, read_tasks, run_jobs
 from dreamloom.config.schema import Config
 from dreamloom.envs.make import make_real_env
 
@@ -39,12 +39,8 @@ def test_recall_shows_its_cue_once_and_pays_for_it_20_steps_later():
 
 
 def test_tasks_set_only_the_environment_and_have_one_budget():
-    assert len(_tasks(None)) == 15 and _tasks("Hopper, mujoco,memory") == [
-        "hopper",
-        "walker2d",
-        "halfcheetah",
-        "recall",
-    ]
+    known = {"hopper": ["hopper"], "mujoco": ["hopper", "walker2d"]}
+    assert len(TASKS) == 15 and read_tasks("Hopper, mujoco", known, "--tasks") == ["hopper", "walker2d"]
     assert all(key.startswith("env.") for task in TASKS.values() for key in task.overrides())
     envs = [_resolve(TASKS[name].overrides(), False).env for name in ("walker-run", "cup-catch-pixels", "hopper")]
     found = [(env.steps, env.action_repeat, env.pixels) for env in envs]
@@ -70,7 +66,7 @@ def test_mistakes_are_refused_before_anything_is_written(tmp_path, monkeypatch, 
 
 
 def test_finished_runs_are_tabulated_even_if_another_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr("dreamloom.cli.benchmarks.suite.WORKER", [sys.executable, "-c", "exit('broken')"])
+    monkeypatch.setattr("dreamloom.cli.benchmarks.suite.TRAIN", [sys.executable, "-c", "exit('broken')"])
     with pytest.raises(UserError, match=r"1 of 1 runs failed; see .*seed-1\.log"):
         run(tmp_path, tasks="hopper")
     for seed, score in ((1, 0.002), (2, 0.004)):
@@ -106,23 +102,22 @@ def test_a_run_is_measured_and_its_baseline_gets_its_steps_or_its_time(tmp_path,
         ours["score"] == json.loads((entry.path / "eval/scores.json").read_text())["return_mean"]
         and ours["cpu_minutes"] > 0
     )
-    assert ours["peak_gigabytes"] > 0.1 or sys.platform == "win32"
+    assert ours["peak_gigabytes"] > 0.1
     for minutes, steps in ((ours["cpu_minutes"], 1), (0, 64)):
-        monkeypatch.setattr(worker, "cpu_minutes", lambda minutes=minutes: minutes)
+        monkeypatch.setattr(sb3, "cpu_minutes", lambda _, minutes=minutes: minutes)
         run_baseline("recall", 1, tmp_path)
         assert Entry("recall", 1, tmp_path, "baseline").read_result()["env_steps"] == steps
-    monkeypatch.setattr("subprocess.Popen", None)  # Nothing is left to train.
+    monkeypatch.setattr("psutil.Popen", None)  # Nothing is left to train.
     assert "| PPO " in run(tmp_path, SHORT, baseline=True)
     assert json.loads((tmp_path / "results.json").read_text())["tasks"]["recall"]["baseline"]["env_steps"] == 64
 
 
-def test_usage_adds_up_over_interrupted_processes(tmp_path, monkeypatch):
-    for minutes, size in ((2, 3e9), (0.5, 1e9)):
-        monkeypatch.setattr(worker, "cpu_minutes", lambda minutes=minutes: minutes)
-        monkeypatch.setattr(worker, "peak_memory", lambda size=size: size)
-        with pytest.raises(KeyboardInterrupt), worker.recording_usage(tmp_path / "usage.json"):
-            raise KeyboardInterrupt
-    assert worker.read_usage(tmp_path / "usage.json") == {"cpu_minutes": 2.5, "peak_gigabytes": 3}
+def test_usage_adds_up_over_processes_that_fail(tmp_path):
+    entry = Entry("recall", 1, tmp_path)
+    for size in (10**8, 1):
+        work = f"import time; held = b'a' * {size}\nwhile time.process_time() < 0.3: pass\ntime.sleep(0.3); exit(1)"
+        run_jobs({entry: [sys.executable, "-c", work]}, 1)
+    assert 0.55 < 60 * entry.read_usage()["cpu_minutes"] < 1.5 and 0.1 < entry.read_usage()["peak_gigabytes"] < 0.2
 
 
 class Counter(gym.Env):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import get_type_hints
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -138,9 +139,9 @@ def test_counts_of_samples_and_of_tokens_are_refused(capped):
 
 
 @linux
-@pytest.mark.parametrize("setting", ["stage_2.params.width=1000000", "stage_2.training.batch_size=1000000"])
+@pytest.mark.parametrize("setting", ["stage_2.params.width=16384", "stage_2.training.batch_size=1000000"])
 def test_a_huge_model_or_batch_fails_with_a_message(tmp_path, monkeypatch, setting):
-    used = memory.proc_bytes("self/status", "VmData")
+    used = psutil.Process().memory_info().data
     monkeypatch.setattr(memory, "_own_cap", lambda: used + 5 * 10**8)
     monkeypatch.setattr(memory, "GPU_FILES", ())
     with pytest.raises(UserError, match=r"Out of memory .* Lower training.batch_size, .* a model's width"):
@@ -151,7 +152,7 @@ def test_a_huge_model_or_batch_fails_with_a_message(tmp_path, monkeypatch, setti
 def test_what_ulimit_leaves_is_the_limit(monkeypatch):
     import resource
 
-    used = memory.proc_bytes("self/status", "VmSize")
+    used = psutil.Process().memory_info().vms
     limits = {resource.RLIMIT_AS: (used + 10**8,) * 2, resource.RLIMIT_DATA: (resource.RLIM_INFINITY,) * 2}
     monkeypatch.setattr(resource, "getrlimit", limits.get)
     assert str(memory.process_memory()) == "0.10 GB (left under ulimit -v)"

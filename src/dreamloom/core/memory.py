@@ -1,7 +1,6 @@
 """How much memory this process may use, and refusing work that needs more. Imports no torch, for the command."""
 
 import errno
-import math
 import os
 import re
 import sys
@@ -9,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from dreamloom.core.errors import UserError, one_line
 
@@ -32,7 +33,7 @@ class OutOfMemoryError(UserError, MemoryError):
 
 
 class Memory(NamedTuple):
-    size: float  # in bytes; infinite where the system does not say
+    size: float  # in bytes
     source: str
 
     def __str__(self) -> str:
@@ -41,8 +42,7 @@ class Memory(NamedTuple):
 
 def machine_memory() -> Memory:
     """Return the memory that all processes share: the machine's with its swap, or a lower cgroup limit."""
-    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
-    own = Memory(size + proc_bytes("meminfo", "SwapTotal"), "this machine's memory")
+    own = Memory(psutil.virtual_memory().total + psutil.swap_memory().total, "this machine's memory")
     return min([own, *(Memory(limit, "the cgroup's memory limit") for limit in _cgroup_limits())])
 
 
@@ -50,10 +50,11 @@ def process_memory() -> Memory:
     """Return the most that this process can allocate, which `ulimit -v` or `ulimit -d` may lower."""
     limits = [machine_memory()]
     if sys.platform == "linux":
-        for kind, used, flag in ((resource.RLIMIT_AS, "VmSize", "v"), (resource.RLIMIT_DATA, "VmData", "d")):
+        now = psutil.Process().memory_info()
+        for kind, used, flag in ((resource.RLIMIT_AS, now.vms, "v"), (resource.RLIMIT_DATA, now.data, "d")):
             limit = resource.getrlimit(kind)[0]
             if limit not in (resource.RLIM_INFINITY, _own_cap()):
-                limits.append(Memory(max(limit - proc_bytes("self/status", used), 0), f"left under ulimit -{flag}"))
+                limits.append(Memory(max(limit - used, 0), f"left under ulimit -{flag}"))
     return min(limits)
 
 
@@ -100,13 +101,6 @@ def gigabytes(size: float) -> str:
 
 def _own_cap() -> int:
     return int(machine_memory().size) + UNTOUCHED_BYTES_PER_CORE * (os.cpu_count() or 1)
-
-
-def proc_bytes(file: str, key: str) -> int:
-    with suppress(OSError):
-        if found := re.search(rf"^{key}:\s*(\d+) kB", (PROC / file).read_text(), re.MULTILINE):
-            return 1024 * int(found[1])
-    return 0
 
 
 def _cgroup_limits() -> Iterator[int]:

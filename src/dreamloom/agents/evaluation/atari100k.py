@@ -32,10 +32,9 @@ PUBLISHED = {
     "Seaquest": (68.4, 42054.7, 551.2),
     "UpNDown": (533.4, 11693.2, 3856.3),
 }
-REFERENCE = {game: scores[:2] for game, scores in PUBLISHED.items()}
 
 
 def human_score(env: EnvConfig) -> float | None:
     """Return the published human score, if `env` is one of the games under the benchmark's protocol."""
-    by_name = {game.lower(): human for game, (_, human) in REFERENCE.items()}
+    by_name = {game.lower(): human for game, (_, human, _) in PUBLISHED.items()}
     return by_name.get(game_name(env.id).lower()) if env.atari_protocol else None

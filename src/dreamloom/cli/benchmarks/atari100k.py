@@ -1,23 +1,23 @@
 """The Atari 100k benchmark: one config on several games, with aggregates of human-normalised scores."""
 
+import functools
 import logging
 import statistics
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
+from scipy.stats import trim_mean
 
-from dreamloom.agents.evaluation.atari100k import PUBLISHED, REFERENCE
+from dreamloom.agents.evaluation.atari100k import PUBLISHED
 from dreamloom.cli.benchmarks import suite
-from dreamloom.cli.benchmarks.suite import Benchmark, Entry, markdown_table
+from dreamloom.cli.benchmarks.suite import Entry, markdown_table
 from dreamloom.config.resolve import read_request, resolve
 from dreamloom.config.schema import Config, EvalConfig
 from dreamloom.core.errors import UserError
 from dreamloom.envs.atari import game_name
-from dreamloom.training.checkpoints import Checkpoints
 from dreamloom.training.migrations import upgrade_config
 
 logger = logging.getLogger(__name__)
@@ -27,33 +27,20 @@ STEPS, FRAME_SKIP, EPISODES = 100_000, 4, 100
 OFF_PROTOCOL = "Off the Atari 100k protocol: %s."
 
 
-class Estimate(NamedTuple):
-    value: float
-    interval: tuple[float, float] | None  # 95%
-
-
 def run_suite(
     recipe: str, overrides: Sequence[str], games: str | None, seeds: str, out: Path, jobs: int, smoke: bool
 ) -> str:
     """Run `dreamloom atari100k`, and return the table of scores."""
-    layer, numbers = suite.read_overrides(overrides, "--games", "Boxing,Pong"), suite.read_seeds(seeds)
-    names = list(REFERENCE if games is None else map(game_name, suite.read_list(games, "--games")))
-    names = suite.read_tasks(names, {game: [game] for game in REFERENCE}, "games")
+    layer, known = suite.read_overrides(overrides, "--games", "Boxing,Pong"), {game: [game] for game in PUBLISHED}
+    names = known if games is None else suite.read_tasks(games, known, "--games", game_name)
     config = resolve(upgrade_config(read_request(recipe)), layer, smoke)
     if not config.env.atari_protocol or config.dataset.is_set or config.eval.kind == "static":
         raise UserError("The benchmark needs a recipe that plays under env.atari_protocol, such as atari-full.")
     if off_protocol := departures(config):
         logger.warning(OFF_PROTOCOL, "; ".join(off_protocol))
-    waiting = sum(not Entry(game, seed, out).finished for game in names for seed in numbers)
-    threads = max(torch.get_num_threads() // max(min(jobs, waiting), 1), 1)
-    benchmark = Benchmark(
-        arguments={game: [recipe, *overrides, f"env.id={game}", *["--smoke"] * smoke] for game in names},
-        configs={"": config},
-        variables={"OMP_NUM_THREADS": str(threads)},
-        result=lambda entry, scores: _result(entry, scores) | {"threads": threads},
-        summarise=lambda entries: _report(entries, config),
-    )
-    return suite.run_benchmark(benchmark, numbers, out, jobs)
+    arguments = {game: [recipe, *overrides, f"env.id={game}", *["--smoke"] * smoke] for game in names}
+    summarise = functools.partial(report, config)
+    return suite.run_benchmark(arguments, {"": config}, summarise, seeds, out, jobs, torch.get_num_threads())
 
 
 def departures(config: Config) -> list[str]:
@@ -70,85 +57,66 @@ def departures(config: Config) -> list[str]:
 
 
 def normalised(game: str, score: float) -> float:
-    random, human = REFERENCE[game]
+    random, human, _ = PUBLISHED[game]
     return (score - random) / (human - random)
 
 
-def summarise(scores: Mapping[str, Sequence[float]]) -> dict[str, Estimate]:
+def aggregate(scores: Mapping[str, Sequence[float]]) -> dict[str, dict[str, Any]]:
     """Aggregate each game's scores by seed: the mean and median over games, and the interquartile mean over runs.
 
-    Intervals come from a stratified bootstrap over seeds (Agarwal et al., 2021), so every game needs two seeds.
+    Each has a `value` and a 95% `interval`, from a stratified bootstrap (Agarwal et al., 2021) that needs two seeds.
     """
-    games, resampled = [np.array([normalised(game, score) for score in scores[game]]) for game in sorted(scores)], None
-    estimates = _summaries([runs[None] for runs in games])
+
+    def compute(games: list[np.ndarray]) -> np.ndarray:  # each [..., seeds] -> [3, ...]
+        means = np.stack([runs.mean(-1) for runs in games])
+        return np.stack([means.mean(0), np.median(means, 0), trim_mean(np.concatenate(games, -1), 0.25, -1)])
+
+    games = [np.array([normalised(game, score) for score in scores[game]]) for game in sorted(scores)]
+    random, intervals = np.random.default_rng(0), [None] * 3
     if min(map(len, games)) > 1:
-        random = np.random.default_rng(0)
-        resampled = _summaries([random.choice(runs, (RESAMPLES, len(runs))) for runs in games])
-    return {
-        name: Estimate(value.item(), tuple(np.percentile(resampled[name], (2.5, 97.5)).tolist()) if resampled else None)
-        for name, value in estimates.items()
-    }
+        resampled = compute([random.choice(runs, (RESAMPLES, len(runs))) for runs in games])
+        intervals = np.percentile(resampled, (2.5, 97.5), 1).T.tolist()
+    rows = zip(("mean", "median", "interquartile_mean"), compute(games).tolist(), intervals, strict=True)
+    return {name: {"value": value, "interval": interval} for name, value, interval in rows}
 
 
-def table(scores: Mapping[str, Mapping[int, float]], minutes: Mapping[str, Sequence[float]]) -> str:
-    """Format the scores and their aggregates as Markdown tables."""
-    games = [
-        {
-            "Game": game,
-            "Score": _score(mean := statistics.fmean(by_seed.values())),
-            "By seed": ", ".join(f"{seed}: {_score(score)}" for seed, score in by_seed.items()),
-            "Random": str(REFERENCE[game][0]),
-            "Human": str(REFERENCE[game][1]),
-            "Normalised": f"{normalised(game, mean):.2f}",
-            "Minutes": f"{max(minutes[game]):.1f}",
-            "DIAMOND": str(PUBLISHED[game][2]),
-        }
-        for game, by_seed in scores.items()
-    ]
-    peer = summarise({game: PUBLISHED[game][2:] for game in scores})
+def report(config: Config, entries: Sequence[Entry]) -> tuple[dict[str, Any], str]:
+    """Return the results, and Markdown tables of the games and of the aggregates."""
+    runs, off_protocol = [entry.read_result("minutes") | {"game": entry.task} for entry in entries], departures(config)
+    if cut := {run["game"] for run in runs if run.get("episodes", config.eval.episodes) < config.eval.episodes}:
+        off_protocol.append(f"eval.max_seconds cut the evaluation short in {', '.join(sorted(cut))}")
+    games = {entry.task: [run for run in runs if run["game"] == entry.task] for entry in entries}
+    ours = aggregate({game: [run["score"] for run in own] for game, own in games.items()})
+    peer = aggregate({game: PUBLISHED[game][2:] for game in games})
     aggregates = [
         {
-            f"Normalised, {len(scores)} of {len(PUBLISHED)} games": name.replace("_", " ").capitalize(),
-            "Value": f"{value:.2f}",
-            "95% interval": "{:.2f} to {:.2f}".format(*interval) if interval else "needs two seeds of each game",
-            "DIAMOND": "" if name == "interquartile_mean" else f"{peer[name].value:.2f}",  # That needs its seeds.
+            f"Normalised, {len(games)} of {len(PUBLISHED)} games": name.replace("_", " ").capitalize(),
+            "Value": f"{each['value']:.2f}",
+            "95% interval": " to ".join(f"{end:.2f}" for end in each["interval"] or ())
+            or "needs two seeds of each game",
+            "DIAMOND": "" if name == "interquartile_mean" else f"{peer[name]['value']:.2f}",  # That needs its seeds.
         }
-        for name, (value, interval) in summarise({game: list(each.values()) for game, each in scores.items()}).items()
+        for name, each in ours.items()
     ]
-    return f"{markdown_table(games)}\n\n{markdown_table(aggregates)}"
+    parts = [markdown_table([_cells(game, own) for game, own in games.items()]), markdown_table(aggregates)]
+    parts += [OFF_PROTOCOL % "; ".join(off_protocol)] if off_protocol else []
+    return {"runs": runs, "off_protocol": off_protocol} | ours, "\n\n".join(parts)
 
 
-def _result(entry: Entry, scores: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a run's result. Its minutes count training over all resumes, and the evaluation after it."""
-    saved = max(path.stat().st_mtime for path in Checkpoints(entry.path / "checkpoints").paths())
-    minutes = (scores["train_seconds"] + time.time() - saved) / 60
-    return {"game": entry.task, "minutes": minutes, "episodes": scores["episodes"]}
-
-
-def _report(entries: Sequence[Entry], config: Config) -> tuple[dict[str, Any], str]:
-    scores: dict[str, dict[int, float]] = {}
-    minutes: dict[str, list[float]] = {}
-    runs, off_protocol, cut = [entry.read_result("minutes") for entry in entries], departures(config), set()
-    for entry, run in zip(entries, runs, strict=True):
-        scores.setdefault(entry.task, {})[entry.seed] = run["score"]
-        minutes.setdefault(entry.task, []).append(run["minutes"])
-        if run.get("episodes", config.eval.episodes) < config.eval.episodes:
-            cut.add(entry.task)
-    if cut:
-        off_protocol.append(f"eval.max_seconds cut the evaluation short in {', '.join(sorted(cut))}")
-    summary = summarise({game: list(by_seed.values()) for game, by_seed in scores.items()})
-    results = {"runs": runs, "off_protocol": off_protocol} | {name: each._asdict() for name, each in summary.items()}
-    return results, table(scores, minutes) + ("\n\n" + OFF_PROTOCOL % "; ".join(off_protocol) if off_protocol else "")
+def _cells(game: str, runs: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    mean, (random, human, diamond) = statistics.fmean(run["score"] for run in runs), PUBLISHED[game]
+    return {
+        "Game": game,
+        "Score": _score(mean),
+        "By seed": ", ".join(f"{run['seed']}: {_score(run['score'])}" for run in runs),
+        "Random": str(random),
+        "Human": str(human),
+        "Normalised": f"{normalised(game, mean):.2f}",
+        "Minutes": f"{max(run['minutes'] for run in runs):.1f}",
+        "DIAMOND": str(diamond),
+    }
 
 
 def _score(value: float) -> str:
     """Format with one decimal, as the published scores are, or with two significant digits below 1."""
     return f"{value:.2g}" if 0 < abs(value) < 1 else f"{value:.1f}"
-
-
-def _summaries(games: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-    """Compute the aggregates for each resample. Each game's array is [resamples, seeds]."""
-    means, runs = np.stack([each.mean(1) for each in games], 1), np.sort(np.concatenate(games, 1), 1)
-    cut = runs.shape[1] // 4
-    middle = runs[:, cut : runs.shape[1] - cut]
-    return {"mean": means.mean(1), "median": np.median(means, 1), "interquartile_mean": middle.mean(1)}

@@ -2,13 +2,12 @@
 
 import dataclasses
 import statistics
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dreamloom.cli.benchmarks import sb3, suite, worker
-from dreamloom.cli.benchmarks.suite import Benchmark, Entry, markdown_table
+from dreamloom.cli.benchmarks import sb3, suite
+from dreamloom.cli.benchmarks.suite import Entry, markdown_table
 from dreamloom.config.layers import parse_overrides
 from dreamloom.config.resolve import ConfigLayers, read_request, resolve
 from dreamloom.config.schema import Config
@@ -17,10 +16,6 @@ from dreamloom.envs.single import RECALL
 from dreamloom.report.formatting import number
 
 RECIPE, SIMULATOR_STEPS = "control", 100_000
-# LP_NUM_THREADS=0 makes Mesa's software renderer draw in the calling thread.
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "LP_NUM_THREADS": "0"}
-
-Results = Sequence[Mapping[str, Any]]  # one for each run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,23 +78,14 @@ def run_suite(
 ) -> str:
     """Run `dreamloom control100k`, and return the table of scores."""
     smoke = suite.read_overrides(overrides, "--tasks", "hopper,sparse").get("smoke") is True or smoke
-    settings = {name: [*TASKS[name].overrides(with_steps=not smoke), *overrides] for name in _tasks(tasks)}
-    benchmark = Benchmark(
-        arguments={name: [RECIPE, *each, *["--smoke"] * smoke] for name, each in settings.items()},
-        configs={name: _resolve(each, smoke) for name, each in settings.items()},
-        variables=ONE_THREAD,
-        result=lambda entry, scores: {"task": entry.task, "random_score": scores["random_return_mean"]},
-        summarise=_report,
-        baseline=[sys.executable, "-m", sb3.__name__] if baseline else (),
-    )
+    known = {name: [name] for name in TASKS} | {group: list(members) for group, members in GROUPS.items()}
+    names = TASKS if tasks is None else suite.read_tasks(tasks, known, "--tasks")
+    settings = {name: [*TASKS[name].overrides(with_steps=not smoke), *overrides] for name in names}
+    configs = {name: _resolve(each, smoke) for name, each in settings.items()}
     if baseline:
         sb3.import_sb3()
-    return suite.run_benchmark(benchmark, suite.read_seeds(seeds), out, jobs)
-
-
-def _tasks(text: str | None) -> list[str]:
-    known = {name: [name] for name in TASKS} | {group: list(tasks) for group, tasks in GROUPS.items()}
-    return list(TASKS) if text is None else suite.read_tasks(suite.read_list(text, "--tasks"), known, "tasks or groups")
+    arguments = {name: [RECIPE, *each, *["--smoke"] * smoke] for name, each in settings.items()}
+    return suite.run_benchmark(arguments, configs, _report, seeds, out, jobs, baseline=baseline)
 
 
 def _resolve(overrides: Sequence[str], smoke: bool) -> Config:
@@ -113,29 +99,21 @@ def _resolve(overrides: Sequence[str], smoke: bool) -> Config:
 
 
 def _report(entries: Sequence[Entry]) -> tuple[dict[str, Any], str]:
-    def read(entry: Entry, *numbers: str) -> dict[str, Any]:
-        return entry.read_result("env_steps", *numbers) | {"task": entry.task, "seed": entry.seed}
-
-    runs = [read(entry, "random_score", *worker.KEYS) for entry in entries]
-    baselines = [read(entry.baseline) for entry in entries if entry.baseline.finished]
-    tasks = _summarise(runs, baselines)
+    """Summarise each task. Scores and steps are means over seeds, and time and memory are maxima."""
+    runs = [entry.read_result("env_steps", "random_score", *suite.USAGE) for entry in entries]
+    baselines = [entry.baseline.read_result("env_steps") for entry in entries if entry.baseline.finished]
+    tasks = {}
+    for task in dict.fromkeys(entry.task for entry in entries):
+        own, theirs = ([each for each in results if each["task"] == task] for results in (runs, baselines))
+        row = _over_seeds(own) | {"random_score": statistics.fmean(run["random_score"] for run in own)}
+        row |= {key: max(run[key] for run in own) for key in suite.USAGE}
+        baseline = _over_seeds(theirs) | {"algorithm": theirs[0].get("algorithm", "")} if theirs else None
+        tasks[task] = row | {"baseline": baseline, "peers": dict(TASKS[task].peers)}
     table = markdown_table([{"Task": name} | _cells(task) for name, task in tasks.items()])
     return {"tasks": tasks, "runs": runs, "baselines": baselines}, table
 
 
-def _summarise(runs: Results, baselines: Results) -> dict[str, dict[str, Any]]:
-    """Return a row for each task. Scores and steps are means over seeds, and time and memory are maxima."""
-    rows = {}
-    for task in dict.fromkeys(run["task"] for run in runs):
-        own, theirs = ([each for each in results if each["task"] == task] for results in (runs, baselines))
-        row = _over_seeds(own) | {"random_score": statistics.fmean(run["random_score"] for run in own)}
-        row |= {key: max(run[key] for run in own) for key in worker.KEYS}
-        baseline = _over_seeds(theirs) | {"algorithm": theirs[0].get("algorithm", "")} if theirs else None
-        rows[task] = row | {"baseline": baseline, "peers": dict(TASKS[task].peers)}
-    return rows
-
-
-def _over_seeds(runs: Results) -> dict[str, Any]:
+def _over_seeds(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return {
         "score": statistics.fmean(run["score"] for run in runs),
         "by_seed": {run["seed"]: run["score"] for run in runs},
@@ -151,7 +129,7 @@ def _cells(task: Mapping[str, Any]) -> dict[str, str]:
         "Random": number(task["random_score"]),
         "Steps": number(task["env_steps"]),
         "CPU minutes": f"{task['cpu_minutes']:.1f}",
-        "Peak GB": f"{task['peak_gigabytes']:.2f}" if task["peak_gigabytes"] else "",
+        "Peak GB": f"{task['peak_gigabytes']:.2f}",
         "SB3": f"{baseline['algorithm']} {number(baseline['score'])}" if baseline else "",
         "SB3 by seed": _by_seed(baseline) if baseline else "",
         "SB3 steps": number(baseline["env_steps"]) if baseline else "",

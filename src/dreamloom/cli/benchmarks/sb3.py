@@ -11,6 +11,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -18,8 +19,7 @@ from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, Player, Polic
 from dreamloom.agents.evaluation.evaluator import Evaluator
 from dreamloom.agents.run import AgentRun
 from dreamloom.api import load
-from dreamloom.cli.benchmarks import worker
-from dreamloom.cli.benchmarks.suite import Entry
+from dreamloom.cli.benchmarks.suite import Entry, cpu_minutes
 from dreamloom.core.interfaces import Observation, rows_where
 from dreamloom.core.seeds import derive_seed
 from dreamloom.core.spec import Spec
@@ -39,9 +39,9 @@ def run_baseline(task: str, seed: int, out: Path) -> None:
     entry = Entry(task, seed, out)
     ours, run = entry.read_result("env_steps", "cpu_minutes"), load(entry.path)
     assert isinstance(run, AgentRun)
-    ctx, settings = run.ctx, run.config.eval
-    model = train_sb3(ctx.make_env, seed, ours["env_steps"], lambda: worker.cpu_minutes() < ours["cpu_minutes"])
-    minutes, player = worker.cpu_minutes(), sb3_player(model, settings.deterministic)
+    ctx, settings, process = run.ctx, run.config.eval, psutil.Process()
+    model = train_sb3(ctx.make_env, seed, ours["env_steps"], lambda: cpu_minutes(process) < ours["cpu_minutes"])
+    minutes, player = cpu_minutes(process), sb3_player(model, settings.deterministic)
     benchmark = EpisodeBenchmark(ctx.make_env, player, settings, Evaluator(ctx, run.agent).seed)
     returns = benchmark.play("baseline", player, settings.episodes)[0]
     result = {"task": task, "seed": seed, "algorithm": type(model).__name__, "score": returns.mean().item()}

@@ -10,17 +10,19 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from dreamloom.cli.benchmarks.worker import read_usage
+import psutil
+
 from dreamloom.config.checks import checked
 from dreamloom.config.layers import Layer, changed_keys, parse_overrides, to_yaml
 from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.files import set_aside_path, write_text
 from dreamloom.report.formatting import number
+from dreamloom.training.checkpoints import Checkpoints
 from dreamloom.training.folders import Output, has_signature, writing
 from dreamloom.training.loop import stop_signals
 from dreamloom.training.migrations import read_stored_config
@@ -28,7 +30,10 @@ from dreamloom.training.migrations import read_stored_config
 logger = logging.getLogger(__name__)
 
 SETTINGS = "settings.yaml"
-WORKER = [sys.executable, "-m", "dreamloom.cli.benchmarks.worker"]
+TRAIN = [sys.executable, "-m", "dreamloom", "train"]
+BASELINE = [sys.executable, "-m", "dreamloom.cli.benchmarks.sb3"]
+USAGE = ("cpu_minutes", "peak_gigabytes")
+USAGE_SECONDS = 10  # between the writes of a run's usage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,48 +76,78 @@ class Entry:
         write_text(self.result, json.dumps(result) + "\n")
 
     def read_result(self, *numbers: str) -> dict[str, Any]:
-        """Return the result, after checking that `score` and the keys in `numbers` hold numbers."""
-        try:
-            result = json.loads(self.result.read_bytes())
-            if all(isinstance(result[key], int | float) for key in ("score", *numbers)):
-                return result
-        except (ValueError, KeyError, TypeError):
-            pass
-        raise UserError(f"{self.result} is damaged. Move it away to score that run again.")
+        return _read_numbers(self.result, ("score", *numbers)) | {"task": self.task, "seed": self.seed}
+
+    def read_usage(self) -> dict[str, float]:
+        return _read_numbers(self.usage, USAGE) if self.usage.exists() else dict.fromkeys(USAGE, 0)
 
 
-@dataclasses.dataclass(frozen=True)
-class Benchmark:
-    """What a benchmark trains, and how it reports the results."""
+class Job:
+    """The process of one run. It adds its CPU time and peak memory to those of the processes that it resumes."""
 
-    arguments: Mapping[str, Sequence[str]]  # of `dreamloom train`, by task
-    configs: Mapping[str, Config]  # by task, or under "" one for all tasks
-    variables: Mapping[str, str]  # for the environment of each process
-    result: Callable[[Entry, Mapping[str, Any]], dict[str, Any]]  # a run's own keys of result.json, from its scores
-    summarise: Callable[[Sequence[Entry]], tuple[dict[str, Any], str]]  # results.json and table.md
-    baseline: Sequence[str] = ()  # the command that trains a baseline, given a run's task, seed and suite
+    def __init__(self, entry: Entry, command: Sequence[str], threads: int) -> None:
+        self.entry, self._usage, self._written = entry, entry.read_usage(), time.monotonic()
+        self._earlier_minutes = self._usage["cpu_minutes"]
+        # LP_NUM_THREADS=0 makes Mesa's software renderer draw in the calling thread.
+        variables = {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads), "LP_NUM_THREADS": "0"}
+        # In a process group of its own, it gets only the stop signal that is sent from here.
+        group = {"start_new_session": True, "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
+        entry.path.parent.mkdir(exist_ok=True)
+        with entry.log.open("ab") as log:
+            self.process = psutil.Popen(command, stdout=log, stderr=log, env=os.environ | variables, **group)
+
+    def has_ended(self) -> bool:
+        """Sample the usage, and return whether the process has ended."""
+        with suppress(psutil.Error):
+            # On Windows, a virtual environment's python.exe only launches the real one.
+            process = next(iter(self.process.children()), self.process) if sys.platform == "win32" else self.process
+            self._usage["cpu_minutes"] = max(self._usage["cpu_minutes"], self._earlier_minutes + cpu_minutes(process))
+            self._usage["peak_gigabytes"] = max(self._usage["peak_gigabytes"], process.memory_info().rss / 1e9)
+        ended = self.process.poll() is not None
+        if ended or time.monotonic() - self._written > USAGE_SECONDS:
+            write_text(self.entry.usage, json.dumps(self._usage) + "\n")
+            self._written = time.monotonic()
+        return ended
 
 
-def run_benchmark(benchmark: Benchmark, seeds: Sequence[int], out: Path, jobs: int) -> str:
-    """Train the runs that are not finished, and return the table. A failed run does not hide the others' scores."""
-    entries = [Entry(task, seed, out) for seed in seeds for task in benchmark.arguments]
-    baselines = [entry.baseline for entry in entries if benchmark.baseline]
-    settings = SETTINGS if "" in benchmark.configs else f"*/{SETTINGS}"
-    logs = (str(each.log.relative_to(out)) for each in (*entries, *baselines))
-    written = (settings, "results.json", "table.md", *logs)
+def cpu_minutes(process: psutil.Process) -> float:
+    """Return the user and system time of a process and of its children that have ended."""
+    return sum(process.cpu_times()[:4]) / 60
+
+
+def run_benchmark(
+    arguments: Mapping[str, Sequence[str]],
+    configs: Mapping[str, Config],
+    summarise: Callable[[Sequence[Entry]], tuple[dict[str, Any], str]],
+    seeds: str,
+    out: Path,
+    jobs: int,
+    cores: int = 1,
+    baseline: bool = False,
+) -> str:
+    """Train the runs that are not finished, and return the table. A failed run does not hide the others' scores.
+
+    `arguments` has those of `dreamloom train` by task. `configs` are by task, or under "" one for all tasks.
+    `summarise` gives results.json and table.md. The jobs share `cores` threads, and each has at least one.
+    """
+    if not re.fullmatch(r"[,;\s]*([0-9]{1,9}([,;\s]+|$))+", seeds):
+        raise UserError(f"--seeds must be whole numbers such as 1,2,3, but is '{seeds}'.")
+    numbers = dict.fromkeys(map(int, re.findall("[0-9]+", seeds)))
+    entries = [Entry(task, seed, out) for seed in numbers for task in arguments]
+    every = entries + [entry.baseline for entry in entries if baseline]
+    settings = SETTINGS if "" in configs else f"*/{SETTINGS}"
+    written = (settings, "results.json", "table.md", *(str(each.log.relative_to(out)) for each in every))
     with writing(out, Output("benchmark", written, lambda folder: any(map(has_signature, folder.glob(settings))))):
-        _store_configs({out / name: config for name, config in benchmark.configs.items()})
-        _train(benchmark, [entry for entry in entries if not entry.finished], jobs)
+        _store_configs({out / name: config for name, config in configs.items()})
+        _train([entry for entry in entries if not entry.finished], arguments, jobs, cores)
         if finished := [entry for entry in entries if entry.finished]:
-            waiting = [entry.baseline for entry in finished if benchmark.baseline and not entry.baseline.finished]
-            commands = {each: [*benchmark.baseline, each.task, str(each.seed), str(out)] for each in waiting}
-            run_processes(commands, jobs, benchmark.variables)
-            results, table = benchmark.summarise(finished)
+            waiting = [entry.baseline for entry in finished if baseline and not entry.baseline.finished]
+            run_jobs({each: [*BASELINE, each.task, str(each.seed), str(out)] for each in waiting}, jobs)
+            results, table = summarise(finished)
             write_text(out / "results.json", json.dumps(results, indent=2) + "\n")
             write_text(out / "table.md", table + "\n")
-    entries += baselines
-    if failed := [entry for entry in entries if not entry.finished]:
-        raise UserError(f"{len(failed)} of {len(entries)} runs failed; see {failed[0].log}. The same command resumes.")
+    if failed := [entry for entry in every if not entry.finished]:
+        raise UserError(f"{len(failed)} of {len(every)} runs failed; see {failed[0].log}. The same command resumes.")
     return table
 
 
@@ -136,61 +171,52 @@ def read_overrides(overrides: Sequence[str], option: str, example: str) -> Layer
     return layer
 
 
-def read_tasks(names: Sequence[str], known: Mapping[str, Sequence[str]], kind: str) -> list[str]:
-    """Return the tasks that the names stand for, in any letter case. `known` has the tasks of each name."""
+def read_tasks(
+    text: str, known: Mapping[str, Sequence[str]], option: str, spelling: Callable[[str], str] = str
+) -> list[str]:
+    """Return the tasks that a list of names stands for, in any letter case. `known` has the tasks of each name."""
     by_lower_case = {name.lower(): tasks for name, tasks in known.items()}
+    if not (names := [spelling(name) for name in re.findall(r"[^,;\s]+", text)]):
+        raise UserError(f"{option} is empty. Give a list with commas.")
     if unknown := [name for name in names if name.lower() not in by_lower_case]:
         advice = suggest(unknown[0], known) or f" They are: {', '.join(known)}."
-        raise UserError(f"'{unknown[0]}' is not one of the benchmark's {kind}.{advice}")
+        raise UserError(f"'{unknown[0]}' is not one of the benchmark's {option.lstrip('-')}.{advice}")
     return list(dict.fromkeys(task for name in names for task in by_lower_case[name.lower()]))
 
 
-def read_seeds(text: str) -> list[int]:
-    if not all(re.fullmatch("[0-9]{1,9}", seed) for seed in read_list(text, "--seeds")):
-        raise UserError(f"--seeds must be whole numbers such as 1,2,3, but is '{text}'.")
-    return list(dict.fromkeys(map(int, read_list(text, "--seeds"))))
-
-
-def read_list(text: str, option: str) -> list[str]:
-    if not (parts := re.findall(r"[^,;\s]+", text)):
-        raise UserError(f"{option} is empty. Give a list with commas.")
-    return parts
-
-
-def run_processes(
-    commands: Mapping[Entry, list[str]],
-    jobs: int,
-    variables: Mapping[str, str],
-    record: Callable[[Entry], None] = lambda entry: None,
+def run_jobs(
+    commands: Mapping[Entry, list[str]], jobs: int, threads: int = 1, record: Callable[[Entry], None] = lambda _: None
 ) -> None:
-    """Run `jobs` commands at a time, with further environment `variables`. Calls `record` for each that succeeds.
-
-    Each has its own process group, so it gets one stop signal, from here.
-    """
+    """Run `jobs` commands at a time, and call `record` for each that succeeds. A stop signal is passed on to them."""
     waiting = list(commands)
-    running: dict[Entry, subprocess.Popen] = {}
-    options: Any = {"start_new_session": True, "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
-    options["env"] = {**os.environ, **variables}
+    running: list[Job] = []
     with ExitStack() as stack:
         for each in stop_signals():
             stack.callback(signal.signal, each, signal.signal(each, signal.default_int_handler))
         stack.callback(_stop, running)
         while waiting or running:
-            if waiting and len(running) < jobs:
+            while waiting and len(running) < jobs:
                 entry = waiting.pop(0)
                 logger.info("%s: training. Its progress is in %s", entry, entry.log)
-                entry.path.parent.mkdir(exist_ok=True)
-                with entry.log.open("ab") as log:
-                    running[entry] = subprocess.Popen(commands[entry], stdout=log, stderr=log, **options)
-                continue
+                running.append(Job(entry, commands[entry], threads))
             time.sleep(0.2)
-            for entry in [entry for entry, process in running.items() if process.poll() is not None]:
-                if running.pop(entry).returncode:
-                    last = entry.log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
-                    logger.warning("%s failed: %s", entry, last)
+            for job in [job for job in running if job.has_ended()]:
+                running.remove(job)
+                if job.process.returncode:
+                    last = job.entry.log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
+                    logger.warning("%s failed: %s", job.entry, last)
                 else:
-                    record(entry)
-                    logger.info("%s: %s", entry, number(entry.read_result()["score"]))
+                    record(job.entry)
+                    logger.info("%s: %s", job.entry, number(job.entry.read_result()["score"]))
+
+
+def _read_numbers(path: Path, keys: Sequence[str]) -> dict[str, Any]:
+    """Read a JSON object, after checking that these keys hold numbers."""
+    with suppress(ValueError, KeyError, TypeError):
+        values = json.loads(path.read_bytes())
+        if all(isinstance(values[key], int | float) for key in keys):
+            return values
+    raise UserError(f"{path} is damaged. Move it away, and run the same command again.")
 
 
 def _store_configs(configs: Mapping[Path, Config]) -> None:
@@ -205,27 +231,31 @@ def _store_configs(configs: Mapping[Path, Config]) -> None:
         write_text(folder / SETTINGS, to_yaml(config))
 
 
-def _train(benchmark: Benchmark, entries: Sequence[Entry], jobs: int) -> None:
+def _train(entries: Sequence[Entry], arguments: Mapping[str, Sequence[str]], jobs: int, cores: int) -> None:
     def record(entry: Entry) -> None:
+        """Write the result. Its minutes count training over all resumes, and the evaluation after it."""
         scores = json.loads((entry.path / "eval" / "scores.json").read_bytes())
-        result = {"seed": entry.seed, "score": scores["return_mean"], "env_steps": scores["env_steps"]}
-        entry.write_result(benchmark.result(entry, scores) | result | read_usage(entry.usage))
+        saved = Checkpoints(entry.path / "checkpoints").paths()[-1].stat().st_mtime
+        result = {"task": entry.task, "seed": entry.seed, "score": scores["return_mean"], "threads": threads}
+        result |= {"random_score": scores["random_return_mean"], "env_steps": scores["env_steps"]}
+        result |= {"episodes": scores["episodes"], "minutes": (scores["train_seconds"] + time.time() - saved) / 60}
+        entry.write_result(result | entry.read_usage())
 
-    commands = {}
+    commands, threads = {}, max(cores // min(jobs, len(entries) or 1), 1)
     for entry in entries:
         if not entry.path.exists():  # Any usage and baseline are those of a run that is gone.
-            entry.usage.unlink(missing_ok=True)
-            if entry.baseline.finished:
-                entry.baseline.result.rename(set_aside_path(entry.baseline.path, entry.baseline.result.name))
-        own = [f"training.global_seed={entry.seed}", f"--out={entry.path}"]
-        commands[entry] = [*WORKER, str(entry.usage), "train", *benchmark.arguments[entry.task], *own]
-    run_processes(commands, jobs, benchmark.variables, record)
+            for path in filter(Path.exists, (entry.usage, entry.baseline.result)):
+                path.rename(set_aside_path(entry.path.parent, path.name))
+        commands[entry] = [*TRAIN, *arguments[entry.task], f"training.global_seed={entry.seed}", f"--out={entry.path}"]
+    run_jobs(commands, jobs, threads, record)
 
 
-def _stop(running: dict[Entry, subprocess.Popen]) -> None:
-    for process in running.values():
-        process.send_signal(getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM))
-    for process in running.values():
-        process.wait()
+def _stop(running: list[Job]) -> None:
+    for job in running:
+        with suppress(psutil.NoSuchProcess):
+            job.process.send_signal(getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM))
+    for job in running:
+        job.process.wait()
+        job.has_ended()
     if running:
         logger.info("Stopped, and saved. The same command resumes.")
