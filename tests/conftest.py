@@ -51,7 +51,7 @@ def _save_time(request):
         patch.setattr("dreamloom.agents.evaluation.speed.BLOCK_SECONDS", 0)
         patch.setattr("dreamloom.agents.evaluation.speed.MATMUL_SIDE", 64)
         if request.config.option.quick:
-            patch.setattr("dreamloom.api.Loop", skip)
+            patch.setattr("dreamloom.training.run_folder.Loop", skip)
         yield
 
 

@@ -3,25 +3,19 @@
 import functools
 import logging
 import re
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from dreamloom.agents.released import ReleasedRun, released_config
 from dreamloom.agents.run import AgentRun
 from dreamloom.agents.train import train_agent
 from dreamloom.config.catalog import product_of
 from dreamloom.config.checks import check_settable, checked
-from dreamloom.config.layers import (
-    Layer,
-    Overrides,
-    apply_layer,
-    as_layer,
-    merge,
-    parse_overrides,
-    section_of,
-)
+from dreamloom.config.layers import Layer, Overrides, apply_layer, as_layer, merge, parse_overrides, section_of
 from dreamloom.config.resolve import ConfigLayers, read_request
 from dreamloom.config.schema import Config
 from dreamloom.config.sharing import left_out, require_given
@@ -40,9 +34,9 @@ from dreamloom.nn.pretrained.hub import downloading, local_file
 from dreamloom.report.page import write_report
 from dreamloom.report.progress import showing
 from dreamloom.report.scores import describe_scores
-from dreamloom.report.summary import Summary
+from dreamloom.report.summary import MEDIA, Summary
 from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, Checkpoints, is_export
-from dreamloom.training.folders import RUN, explaining_failures, is_run, writing
+from dreamloom.training.folders import RUN, explaining_failures, is_run, replacing, writing
 from dreamloom.training.local_models import recall_folders
 from dreamloom.training.migrations import read_stored_config, upgrade_config
 from dreamloom.training.run import Run, StoredRun
@@ -77,9 +71,10 @@ def train(
         file, layer = upgrade_config(read_request(recipe)), parse_overrides(overrides)
         if env is not None:
             layer = merge(layer, {"env": {"id": FROM_PYTHON}})
-        path = Path(out).expanduser() if out else _new_folder(file["recipe"])
+        name = f"{Path(file['recipe']).name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        path = Path(out).expanduser() if out else Path("runs", name)
         with writing(path, RUN) if launched_rank() == 0 else explaining_failures(path):
-            stored = _stored_config(path, trust_code)
+            stored = read_config(path, trust_code) if is_run(path) else None
             origin = {} if stored else _models_of_runs(merge(file, layer), trust_code)
             layers = ConfigLayers(file, layer, smoke, stored, origin)
             if stored and stored.recipe != layers.recipe:
@@ -90,28 +85,40 @@ def train(
                     case "images":
                         run: StoredRun = train_images(layers, folder, display)
                     case "language":
-                        run = train_language(
-                            layers, folder, display, env, functools.partial(load, trust_code=trust_code)
-                        )
+                        opener = functools.partial(load, trust_code=trust_code)
+                        run = train_language(layers, folder, display, env, opener)
                     case _:
                         run = train_agent(layers, folder, display, env, trust_code)
                 display.close()
-                logger.info("Evaluating")
-                scores, files = run.conclude(folder.dist)
-                if folder.dist.is_main:
-                    files.append(write_report([Summary.read(path, scores)], path / "report.html"))
-                if folder.tracker:
-                    media = Summary.read(path, scores).media(run.config.wandb.with_data)
-                    folder.tracker.conclude(
-                        scores, [*media, *(file for file in files if file.stem == "learning_curve")]
-                    )
+                scores, files = _conclude(run, folder)
     if progress:
         print(describe_scores(scores, path), f"The run is in {path}:", *(f"  {file}" for file in files), sep="\n")
     return run
 
 
+def _conclude(run: StoredRun, folder: RunFolder) -> tuple[dict[str, Any], list[Path]]:
+    """Evaluate a run that has finished training, and write its pictures and its report."""
+    logger.info("Evaluating")
+    pictures = [run.path / "media" / name for name in (*MEDIA, "learning_curve.png")]
+    with replacing(pictures if folder.dist.is_main else [], run.path):
+        scores, files = run.conclude(folder.dist)
+    if folder.dist.is_main:
+        summary = Summary.read(run.path, scores)
+        files.append(write_report([summary], run.path / "report.html"))
+        if folder.tracker:
+            curves = [file for file in files if file.stem == "learning_curve"]
+            folder.tracker.conclude(scores, [*summary.media(run.config.wandb.with_data), *curves])
+    return scores, files
+
+
 def read_config(path: Path, trust_code: bool) -> Config:
     """Read a stored config. `${...}` is not expanded, since a run is untrusted input."""
+    if not (path / "config.yaml").is_file():
+        if is_run(path):
+            raise UserError(f"The run in {path} has lost its config.yaml. Restore it from a copy.")
+        reason = "it has no config.yaml" if path.is_dir() else "there is no such folder"
+        advice = "Give the folder that 'dreamloom train' wrote, or hf://owner/name for an export on Hugging Face"
+        raise UserError(f"{path} is not a run: {reason}. {advice}.")
     layer = recall_folders(path, read_stored_config(path / "config.yaml"))
     try:
         config = checked(layer)
@@ -161,24 +168,24 @@ def load(
         return _pretrained_run(file, parse_overrides(overrides), trust_code)
     released = file.suffix.lower() in (".pt", ".pth") and not file.is_dir()
     path = local_file(str(run)) if released else _find(str(run))
-    if not (released or (path / "config.yaml").is_file()):
-        reason = "it has no config.yaml" if path.is_dir() else "there is no such folder"
-        advice = "Give the folder that 'dreamloom train' wrote, or hf://owner/name for an export on Hugging Face"
-        raise UserError(f"{path} is not a run: {reason}. {advice}.")
     stored = released_config(path) if released else read_config(path, trust_code)
     # These belong to the machine that trained the run.
     stored.training.device, stored.eval.eval_dir = "cpu" if stored.training.device == "cpu" else "auto", None
     if env is not None:
         stored.env.id = FROM_PYTHON
     config = checked(apply_layer(as_layer(stored), parse_overrides(overrides)))
-    images, language = (product_of(stored.recipe) == name for name in ("images", "language"))
-    settable = (ImageRun if images else LanguageRun if language else AgentRun).SETTABLE
+    product = product_of(stored.recipe)
+    settable = {"agents": AgentRun, "images": ImageRun, "language": LanguageRun}[product].SETTABLE
     withheld = [pattern for key in left_out(stored) for pattern in (key, f"{key}.*")]
     check_settable(stored, config, (*settable, *withheld), "A trained run cannot change")
     require_given(config, "*", "!task.*", "!dataset.*", "!repa.*", "!agent.*")
-    if language:
-        return _language_run(path, config, env, trust_code)
-    return ImageRun(path, config) if images else (ReleasedRun if released else AgentRun)(path, config, env)
+    if product == "images":
+        return ImageRun(path, config)
+    if product == "agents":
+        return (ReleasedRun if released else AgentRun)(path, config, env)
+    task = functools.partial(open_task, config, env, functools.partial(load, trust_code=trust_code))
+    with seeded(0):  # Building draws initial weights, which must not advance the caller's generators.
+        return LanguageRun(path, config, LanguageAgent(config), task)
 
 
 def _pretrained_run(path: Path, overrides: Layer, trust_code: bool) -> PretrainedRun:
@@ -188,12 +195,6 @@ def _pretrained_run(path: Path, overrides: Layer, trust_code: bool) -> Pretraine
     config = ConfigLayers(file, overrides, origin=_models_of_runs(merge(file, overrides), trust_code)).resolve()
     require_trust(config, path, trust_code)
     return PretrainedRun(path, config)
-
-
-def _language_run(path: Path, config: Config, env: Factory | None, trust_code: bool) -> LanguageRun:
-    task = functools.partial(open_task, config, env, functools.partial(load, trust_code=trust_code))
-    with seeded(0):  # Building draws initial weights, which must not advance the caller's generators.
-        return LanguageRun(path, config, LanguageAgent(config), task)
 
 
 @contextmanager
@@ -207,17 +208,3 @@ def _explaining_stops(path: Path) -> Iterator[None]:
         if Checkpoints(path / "checkpoints").paths():
             logger.info("Stopped, and saved. To resume, train again with --out %s", path)
         raise
-
-
-def _new_folder(recipe: str) -> Path:
-    while (path := Path("runs") / f"{Path(recipe).name}-{time.strftime('%Y%m%d-%H%M%S')}").exists():
-        time.sleep(0.2)
-    return path
-
-
-def _stored_config(path: Path, trust_code: bool) -> Config | None:
-    if not is_run(path):
-        return None
-    if not (path / "config.yaml").is_file():
-        raise UserError(f"The run in {path} has lost its config.yaml. Restore it from a copy.")
-    return read_config(path, trust_code)

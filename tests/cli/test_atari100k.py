@@ -67,7 +67,7 @@ def test_it_trains_what_is_missing_and_never_mixes_configs(tmp_path):
     done = tmp_path / "Pong" / "seed-1"
     with pytest.raises(UserError, match=r"1 of 1 runs failed; see .*seed-1\.log"):
         run_suite("atari", [*SHORT, "policy.ckpt=missing"], "pong", "1", tmp_path, 1, True)
-    (tmp_path / "settings.yaml").write_text((tmp_path / "settings.yaml").read_text().replace("missing", "null"))
+    run_suite("atari", SHORT, "Pong", "2", tmp_path, 1, True)  # No run had begun, so the mistake can be corrected.
     done.mkdir()
     (done / "result.json").write_text(json.dumps({"score": 14.6, "minutes": 3}))
     text = run_suite("atari", SHORT, "ALE/Pong-v5", "1, 2", tmp_path, 2, True)
@@ -89,7 +89,7 @@ def test_it_trains_what_is_missing_and_never_mixes_configs(tmp_path):
         ("atari", [], "Pong", "1-3", "whole numbers"),
         ("atari", ["env.id=Pong"], None, "1", "--games sets"),
         ("atari", ["Pong"], "Boxing", "1", "with commas"),
-        ("atari", ["agent.gama=1"], None, "1", "gamma"),
+        ("atari", ["agent.gama=1"], "Pong", "1", "gamma"),
         ("control", [], None, "1", "atari_protocol"),
     ],
 )

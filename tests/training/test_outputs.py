@@ -7,8 +7,21 @@ import pytest
 
 import dreamloom
 from dreamloom import UserError
+from dreamloom.core.files import PARTIAL_PREFIX
 from dreamloom.data.cache import remove_caches
-from dreamloom.training.folders import FILE, IMPORT, NEW, RUN, SCORES, STAGING, STORE, check_output, writing
+from dreamloom.training.folders import (
+    FILE,
+    IMPORT,
+    NEW,
+    RUN,
+    SCORES,
+    STAGING,
+    STORE,
+    check_eval_dir,
+    check_output,
+    replacing,
+    writing,
+)
 
 STORED = next(folder for folder in Path(__file__).parents if folder.name == "tests") / "stored" / "v1"
 FOLDERS = pytest.mark.parametrize("output", [RUN, STORE, IMPORT, NEW], ids=lambda output: output.name)
@@ -90,9 +103,12 @@ def test_a_users_file_in_a_run_is_not_overwritten(run, name):
 
 def test_resuming_keeps_a_users_other_files(run):
     own = [put(run / name) for name in ("import/a.mp4", "import.json", "episodes/latents/mine.f32", "media/a.png")]
+    own += [put(run / "eval" / "notes.csv"), run / "set-aside" / "0-learning_curve.png"]
+    put(run / "media" / "learning_curve.png")
+    leftover = put(run / "checkpoints" / ".partial-000009.safetensors")
     dreamloom.train("control", {"env.steps": 140}, run, trust_code=True, progress=False)
     remove_caches(run / "episodes", None)
-    assert [path.read_text() for path in own] == ["mine"] * 4
+    assert [path.read_text() for path in own] == ["mine"] * 6 and not leftover.exists()
 
 
 def test_a_runs_own_folders_take_no_other_output(run, tmp_path):
@@ -129,3 +145,27 @@ def test_a_users_scores_are_refused_before_the_evaluation(run, tmp_path):
     with pytest.raises(UserError, match=r"change eval\.eval_dir"):
         dreamloom.train("control", setting, tmp_path / "new", smoke=True, progress=False)
     assert not (tmp_path / "new").exists()
+
+
+def test_a_users_tables_in_the_eval_dir_are_refused_only_under_the_runs_name(run, tmp_path):
+    put(tmp_path / "results" / "survey_raw.csv")
+    check_eval_dir(str(tmp_path / "results"), run)
+    put(tmp_path / "results" / "run_raw.csv")
+    with pytest.raises(UserError, match=r"run_raw\.csv, which it did not make"):
+        check_eval_dir(str(tmp_path / "results"), run)
+
+
+def test_a_picture_that_may_be_the_users_is_set_aside_and_ours_is_replaced(tmp_path):
+    picture = put(tmp_path / "media" / "prediction.png")
+    for text in ("first", "second"):
+        with replacing([picture, picture.with_suffix(".mp4")], tmp_path):
+            picture.write_text(text)
+    assert [path.read_text() for path in (tmp_path / "set-aside").iterdir()] == ["mine"]
+
+
+def test_a_killed_write_in_a_subfolder_does_not_block_the_next_command(tmp_path):
+    put(tmp_path / "hopper" / f"{PARTIAL_PREFIX}settings.yaml")
+    check_output(tmp_path, RUN)
+    put(tmp_path / "hopper" / "settings.yaml")
+    with pytest.raises(UserError, match="other files"):
+        check_output(tmp_path, RUN)

@@ -31,7 +31,7 @@ from dreamloom.envs.spaces import Spaces
 from dreamloom.nn.pretrained.features import Features
 from dreamloom.report.progress import Progress
 from dreamloom.training.run_folder import RunFolder
-from dreamloom.training.trust import require_trusted_env
+from dreamloom.training.trust import require_trust
 
 logger = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ def _open_data(
         if folder.stored is None and named in (None, recorded):
             origin = stated if recorded and (factory or recorded != FROM_PYTHON) else {"env": {"id": ""}}
             if named is None:
-                require_trusted_env(layers.for_data(traits, origin).peek("env").env, source.path, trust_code)
+                require_trust(layers.for_data(traits, origin).peek("env"), source.path, trust_code)
     elif not settings.env.id:
         example = "Name an environment, such as env.id=Pong, or recordings, such as dataset.data_dir=videos"
         raise UserError(f"env.id is empty and dataset.data_dir is not set. {example}.")

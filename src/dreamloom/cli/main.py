@@ -1,7 +1,8 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+"""The commands. Each imports torch and what needs it when it runs, so that `--help` is quick."""
 
 import contextlib
 import functools
+import importlib.metadata
 import json
 import os
 import sys
@@ -16,6 +17,8 @@ import dreamloom
 from dreamloom.config import catalog
 from dreamloom.core.errors import MAX_CHARACTERS, NO_ROOM, UserError, one_line
 from dreamloom.core.memory import MAX_COUNT, limiting_memory
+from dreamloom.report.progress import showing
+from dreamloom.training.folders import FILE, writing
 
 TRACEBACK_VARIABLE = "DREAMLOOM_TRACEBACK"
 
@@ -29,6 +32,11 @@ app = typer.Typer(
 data = typer.Typer(help="Work with recordings and episode stores.", no_args_is_help=True)
 app.add_typer(data, name="data")
 
+
+def _overrides(example: str) -> Any:
+    return typer.Argument(metavar="[KEY=VALUE]...", help=f"Such as {example}.")
+
+
 RunFolder = Annotated[
     str,
     typer.Argument(
@@ -37,7 +45,7 @@ RunFolder = Annotated[
         "or a released agent's file.",
     ),
 ]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as eval.episodes=8.")]
+Overrides = Annotated[list[str] | None, _overrides("eval.episodes=8")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Import the code that the stored run names.")]
 Seeds = Annotated[str, typer.Option(help="Such as 1,2,3.")]
@@ -51,19 +59,19 @@ def _out(meaning: str) -> Any:
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"dreamloom {version('dreamloom')}")
+        print(f"dreamloom {importlib.metadata.version('dreamloom')}")
         raise typer.Exit
 
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Options that come before a command."""
+    """Handle the options that come before a command, and show the command's messages."""
+    context.with_resource(showing())
 
 
 @app.command()
@@ -120,9 +128,7 @@ def score(
 @app.command()
 def sample(
     run: RunFolder,
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as guidance.cfg.scale=3.")
-    ] = None,
+    overrides: Annotated[list[str] | None, _overrides("guidance.cfg.scale=3")] = None,
     out: Annotated[Path | None, _out("A file such as a.png, a.mp4 or a.gif, or a folder. A reply needs none.")] = None,
     label: Annotated[str | None, typer.Option(help="A class's name or number.")] = None,
     text: Annotated[str | None, typer.Option(help="A caption, an instruction or a prompt.")] = None,
@@ -131,12 +137,9 @@ def sample(
     trust_code: TrustCode = False,
 ) -> None:
     """Make pictures with a generator or clips with a world model, or have a language agent answer a prompt."""
-    from dreamloom.api import load
-    from dreamloom.report.progress import showing
-    from dreamloom.training.folders import FILE, writing
 
-    with writing(out, FILE) if out else contextlib.nullcontext(), showing():
-        opened = load(run, overrides, trust_code=trust_code)
+    with writing(out, FILE) if out else contextlib.nullcontext():
+        opened = dreamloom.load(run, overrides, trust_code=trust_code)
         print(*opened.write_samples(out, count, label=label, text=text, seed=seed), sep="\n")
 
 
@@ -173,17 +176,14 @@ def report(
 ) -> None:
     """Write one HTML file that shows a run, or compares several."""
     from dreamloom.report.page import write_report
-    from dreamloom.report.progress import showing
     from dreamloom.report.summary import Summary
-    from dreamloom.training.folders import FILE, writing
 
-    with showing():
-        summaries = [Summary.read(path) for path in dict.fromkeys(run.expanduser().resolve() for run in runs)]
+    summaries = [Summary.read(path) for path in dict.fromkeys(run.expanduser().resolve() for run in runs)]
     out = out or (runs[0] if len(summaries) == 1 else Path())
     out = out / "report.html" if out.is_dir() else out
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out must be a folder or a file that ends in .html, but is {out}.")
-    with writing(out, FILE), showing():
+    with writing(out, FILE):
         print(write_report(summaries, out, with_data))
 
 
@@ -199,10 +199,8 @@ def export(
 ) -> None:
     """Write a small folder to share: weights, config, model card and ONNX files."""
     from dreamloom.cli.export import export
-    from dreamloom.report.progress import showing
 
-    with showing():
-        print(*export(run, out, onnx, trust_code, starting_frames), sep="\n")
+    print(*export(run, out, onnx, trust_code, starting_frames), sep="\n")
 
 
 @app.command()
@@ -225,11 +223,8 @@ def atari100k(
 ) -> None:
     """Train on Atari games and seeds, and write the table of human-normalised scores."""
     from dreamloom.cli.benchmarks.atari100k import run_suite
-    from dreamloom.report.progress import showing
 
-    with showing():
-        text = run_suite(recipe, overrides or [], games, seeds, out, jobs, smoke)
-    print(text)
+    print(run_suite(recipe, overrides or [], games, seeds, out, jobs, smoke))
 
 
 @app.command()
@@ -248,17 +243,12 @@ def control100k(
 ) -> None:
     """Train the recipe 'control' on its benchmark's tasks and seeds, and write the table of scores."""
     from dreamloom.cli.benchmarks.control100k import run_suite
-    from dreamloom.report.progress import showing
 
-    with showing():
-        text = run_suite(overrides or [], tasks, seeds, out, jobs, baseline, smoke)
-    print(text)
+    print(run_suite(overrides or [], tasks, seeds, out, jobs, baseline, smoke))
 
 
 Recordings = Annotated[Path, typer.Argument(metavar="PATH", help="Videos, or a data set in a format that is known.")]
-ReaderOverrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as dataset.params.fps=10.")
-]
+ReaderOverrides = Annotated[list[str] | None, _overrides("dataset.params.fps=10")]
 
 
 @data.command()
@@ -300,9 +290,7 @@ def label(
 def record(
     env: Annotated[str, typer.Argument(metavar="ENV", help="A Gymnasium id, module:Id or Atari game.")],
     out: Annotated[Path, _out("The episode store. One that exists is added to.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as env.steps=5000.")
-    ] = None,
+    overrides: Annotated[list[str] | None, _overrides("env.steps=5000")] = None,
     episodes: Annotated[
         int | None, typer.Option(min=1, max=10**9, help="Record this many episodes, in place of env.steps.")
     ] = None,
@@ -316,10 +304,8 @@ def record(
 
 
 def _print(measure: Callable[[], dict[str, Any]], describe: Callable[[dict[str, Any]], str], as_json: bool) -> None:
-    from dreamloom.report.progress import showing
 
-    # What a user's environment prints must not end up in the JSON.
-    with contextlib.redirect_stdout(sys.stderr), showing():
+    with contextlib.redirect_stdout(sys.stderr):  # What a user's environment prints must not end up in the JSON.
         result = measure()
     print(json.dumps(result) if as_json else describe(result))
 

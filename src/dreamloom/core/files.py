@@ -1,5 +1,7 @@
 """Writing files so that a crash leaves either the old one or the new one, and checksums that reveal damage."""
 
+import hashlib
+import io
 import logging
 import os
 import re
@@ -49,9 +51,11 @@ def set_aside_path(folder: Path, name: str) -> Path:
     return path
 
 
-def state_folder() -> Path:
-    """Return the folder for what dreamloom records about this user's work, outside any run."""
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "dreamloom"
+def record_path(kind: str, subject: Path | bytes) -> Path:
+    """Return the file in which dreamloom keeps what this user did with some content. It lies outside any run."""
+    with subject.open("rb") if isinstance(subject, Path) else io.BytesIO(subject) as content:
+        digest = hashlib.file_digest(content, "sha256").hexdigest()
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "dreamloom" / kind / digest
 
 
 class Checksum:

@@ -84,19 +84,22 @@ class _ConsoleHandler(logging.Handler):
 
 @contextmanager
 def showing(enabled: bool = True) -> Iterator[Progress]:
-    """Show progress and messages on standard error. Otherwise messages are left to the `logging` setup."""
+    """Show progress and messages on standard error, or else leave messages to the `logging` setup. Blocks may nest."""
     if not enabled:
         yield Progress()
         return
     console, logger = Console(stderr=True, force_jupyter=False), logging.getLogger("dreamloom")
-    handler, progress, before = _ConsoleHandler(console), Progress(console), (logger.level, logger.propagate)
-    logger.addHandler(handler)
+    handler, progress, before = (
+        _ConsoleHandler(console),
+        Progress(console),
+        (logger.level, logger.propagate, logger.handlers),
+    )
+    logger.handlers = [handler, *(each for each in logger.handlers if not isinstance(each, _ConsoleHandler))]
     logger.setLevel(logging.INFO)
     logger.propagate = False  # Some libraries add a root handler, which would print every message again.
     try:
         yield progress
     finally:
         progress.close()
-        logger.removeHandler(handler)
         logger.setLevel(before[0])
-        logger.propagate = before[1]
+        logger.propagate, logger.handlers = before[1:]

@@ -102,8 +102,12 @@ class Checkpoints:
         if keep_as:
             with atomic(self.folder / f"{keep_as}.safetensors") as partial:
                 shutil.copyfile(newest, partial)
-        for partial in self.folder.glob(f"{PARTIAL_PREFIX}*"):
-            partial.unlink()
+        for pattern in (
+            f"{PARTIAL_PREFIX}*",
+            f".partial-{'[0-9]' * 6}.safetensors",
+        ):  # Earlier releases left the latter.
+            for partial in self.folder.glob(pattern):
+                partial.unlink()
         whole = [path for path in paths if path not in self._damaged and is_checkpoint(path)]
         for path in self._damaged:
             path.rename(set_aside_path(self.folder.parent, path.name))

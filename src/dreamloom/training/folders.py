@@ -1,10 +1,10 @@
 """Deciding whether a folder or a file may be written. dreamloom overwrites and deletes only what it made."""
 
-import hashlib
+import logging
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +12,9 @@ from typing import NamedTuple
 import filelock
 
 from dreamloom.core.errors import NO_ROOM, UserError
-from dreamloom.core.files import PARTIAL_PREFIX, state_folder, write_text
+from dreamloom.core.files import PARTIAL_PREFIX, record_path, set_aside_path, write_text
+
+logger = logging.getLogger(__name__)
 
 LOCK_FILE, STAGING = ".lock", PARTIAL_PREFIX + "staging"
 FILE_BROWSER_FILES = (".DS_Store", "._.DS_Store", "Thumbs.db", "desktop.ini")
@@ -72,7 +74,7 @@ _RUN = (
 RUN = Output("run", _RUN, is_run)
 STORE = Output("episode store", _STORE, lambda folder: any((folder / name).exists() for name in _STORE_MARKS))
 IMPORT = Output("import", _STORE, lambda folder: has_signature(folder / "import.json"))
-SCORES = Output("scores", (*_SCORES, "*_ema.csv", "*_raw.csv"), shared=True)
+SCORES = Output("scores", _SCORES, shared=True)
 FILE = Output("file", shared=True)  # one file, or a folder that gets new numbered files
 NEW = Output("new folder")  # Its files appear only once all of them are written.
 
@@ -87,7 +89,7 @@ def check_output(path: Path, output: Output, option: str = "--out") -> None:
         if (output is IMPORT or any(resolved.is_relative_to(folder / name) for name in RUN_DATA)) and is_run(folder):
             raise UserError(f"{path} lies within the run {folder}. Give {option} a path outside it.")
     if output is FILE and path.is_file():
-        if path.is_symlink() or not (has_signature(path) or _is_recorded(path)):
+        if path.is_symlink() or not (has_signature(path) or record_path("written", path).exists()):
             raise UserError(f"{path} exists, and is not a file as dreamloom wrote it. Give {option} a new name.")
         nearest = path.parent
     if not nearest.is_dir():
@@ -100,6 +102,13 @@ def check_output(path: Path, output: Output, option: str = "--out") -> None:
         raise UserError(f"{path} holds {found}, such as {other}. Give {option} a new or an empty folder.")
     for entry, problem in _obstacles(path, output):
         raise UserError(f"dreamloom would write to {entry}, which {problem}. Move it away, or change {option}.")
+
+
+def check_eval_dir(folder: str | None, run: Path) -> None:
+    """Check `eval.eval_dir`, if it is set, before the evaluation. Its tables are named after the run."""
+    if folder:
+        tables = (f"{run.resolve().name}_{weights}.csv" for weights in ("ema", "raw"))
+        check_output(Path(folder).expanduser(), SCORES._replace(entries=(*_SCORES, *tables)), "eval.eval_dir")
 
 
 @contextmanager
@@ -120,9 +129,19 @@ def writing(path: Path, output: Output, option: str = "--out") -> Iterator[Path]
             for partial in filter(Path.is_file, path.glob(f"{PARTIAL_PREFIX}*")):
                 partial.unlink()
         yield stack.enter_context(_staged(path)) if output is NEW else path
-        if output is FILE and path.is_file() and not _signature(path):
-            with suppress(OSError):  # Without a record, the file is merely never overwritten.
-                write_text(_record_of(path), _digest(path))
+        if output is FILE and not _signature(path):
+            _record_as_ours(path)
+
+
+@contextmanager
+def replacing(files: Sequence[Path], run: Path) -> Iterator[None]:
+    """Let the block write these files of a run, which have no signature. One that may be the user's is set aside."""
+    for file in files:
+        if file.is_symlink() or (file.exists() and not (file.is_file() and record_path("written", file).exists())):
+            logger.info("The earlier %s is kept as %s", file, file.rename(set_aside_path(run, file.name)))
+    yield
+    for file in files:
+        _record_as_ours(file)
 
 
 @contextmanager
@@ -145,7 +164,7 @@ def _other_file(folder: Path) -> Path | None:
     """Return a file or link in the folder that is no leftover of a command or of a file browser."""
     for entry in folder.rglob("*"):
         name = entry.relative_to(folder)
-        if name.parts[0].startswith(PARTIAL_PREFIX) or entry.name in FILE_BROWSER_FILES:
+        if PARTIAL_PREFIX in str(name) or entry.name in FILE_BROWSER_FILES:
             continue
         if entry.is_symlink() or (entry.is_file() and (entry.stat().st_size or str(name) not in (LOCK_FILE, *_STORE))):
             return name
@@ -167,22 +186,13 @@ def _obstacles(folder: Path, output: Output) -> Iterator[tuple[Path, str]]:
                 yield entry, "it did not make, or which is damaged"
 
 
+def _record_as_ours(file: Path) -> None:
+    with suppress(OSError):  # Without a record, the file is merely never overwritten.
+        write_text(record_path("written", file), "")
+
+
 def _signature(file: Path) -> bytes | None:
     return next((signature for pattern, signature in SIGNATURES.items() if file.match(pattern)), None)
-
-
-def _record_of(file: Path) -> Path:
-    """Return the file that holds the digest of what was last written to `file`, for formats without a signature."""
-    return state_folder() / "written" / hashlib.sha256(os.fsencode(file.resolve())).hexdigest()
-
-
-def _is_recorded(file: Path) -> bool:
-    return _record_of(file).is_file() and _record_of(file).read_text() == _digest(file)
-
-
-def _digest(file: Path) -> str:
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
 @contextmanager

@@ -1,13 +1,11 @@
 """Where this machine keeps the pretrained models of its own exports, whose configs hold no paths."""
 
-import hashlib
 import json
-import os
 from pathlib import Path
 
 from dreamloom.config.layers import Layer, flatten, merge, parse_overrides
 from dreamloom.config.sharing import LEFT_OUT
-from dreamloom.core.files import write_text
+from dreamloom.core.files import record_path, write_text
 from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, is_export
 
 
@@ -26,6 +24,4 @@ def recall_folders(export: Path, layer: Layer) -> Layer:
 
 
 def _record(export: Path) -> Path:
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    with (export / EXPORTED_WEIGHTS).open("rb") as weights:
-        return state / "dreamloom" / "exports" / hashlib.file_digest(weights, "sha256").hexdigest()
+    return record_path("exports", export / EXPORTED_WEIGHTS)

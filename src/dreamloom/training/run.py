@@ -16,7 +16,7 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
 from dreamloom.core.weights import load_weights
 from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, is_export, newest_state
-from dreamloom.training.folders import SCORES, check_output, writing
+from dreamloom.training.folders import SCORES, check_eval_dir, writing
 
 
 class Run:
@@ -100,8 +100,7 @@ class StoredRun(Run):
     def __init__(self, path: Path, config: Config) -> None:
         self.path, self.is_export = path, is_export(path)
         self.config = structure(Config, dataclasses.asdict(config))  # an unfrozen copy, which users may edit
-        if config.eval.eval_dir:
-            check_output(Path(config.eval.eval_dir).expanduser(), SCORES, "eval.eval_dir")
+        check_eval_dir(config.eval.eval_dir, path)
 
     def conclude(self, dist: Distributed) -> tuple[dict[str, Any], list[Path]]:
         """Evaluate after training, and write the scores and the pictures. Every rank calls this."""

@@ -15,7 +15,7 @@ from dreamloom.config.schema import Config
 from dreamloom.core.devices import Distributed, choose_device, tf32
 from dreamloom.core.files import write_text
 from dreamloom.training.checkpoints import Checkpoints, load_initial_weights
-from dreamloom.training.folders import SCORES, check_output
+from dreamloom.training.folders import check_eval_dir
 from dreamloom.training.logs import MetricsLog
 from dreamloom.training.loop import Loop, init_distributed
 from dreamloom.training.migrations import with_newer_params
@@ -47,8 +47,7 @@ class RunFolder(ExitStack):
         """Refuse a config that cannot train here. `fixed` are the product's keys that resuming cannot change."""
         if self.stored:
             self._changes = check_resumable(with_newer_params(self.stored, config), config, self.path, fixed)
-        if config.eval.eval_dir:
-            check_output(Path(config.eval.eval_dir).expanduser(), SCORES, "eval.eval_dir")
+        check_eval_dir(config.eval.eval_dir, self.path)
         if config.wandb.enabled:
             import_wandb()
 

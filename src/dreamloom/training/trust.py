@@ -1,6 +1,5 @@
 """Importing code that a stored config names only if this user trained it here, or passes `--trust-code`."""
 
-import hashlib
 import itertools
 import json
 import logging
@@ -8,21 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from dreamloom.config.registry import builtin
-from dreamloom.config.schema import MODEL_SECTIONS, Config, EnvConfig
+from dreamloom.config.schema import MODEL_SECTIONS, Config
 from dreamloom.core.errors import UserError
-from dreamloom.core.files import state_folder
+from dreamloom.core.files import record_path
 
 logger = logging.getLogger(__name__)
 
 
-def _env_code(env: EnvConfig) -> dict[str, Any]:
-    # Gymnasium's adapters for the old gym take an id of their own, which may name a module, among their kwargs.
-    return {f"env.id={env.id}": env.kwargs} if ":" in env.id or env.id.startswith("GymV2") else {}
-
-
 def _named_code(config: Config) -> dict[str, Any]:
     """Return the code that the config would import, with the arguments that it would pass."""
-    named = _env_code(config.env)
+    env = config.env
+    # Gymnasium's adapters for the old gym take an id of their own, which may name a module, among their kwargs.
+    named: dict[str, Any] = {f"env.id={env.id}": env.kwargs} if ":" in env.id or env.id.startswith("GymV2") else {}
     for section in MODEL_SECTIONS:
         model = getattr(config, section)
         if model.target and model.target not in builtin(section):
@@ -48,15 +44,7 @@ def mark_trusted(config: Config) -> None:
 
 
 def require_trust(config: Config, source: Path, trust_code: bool) -> None:
-    _require(_named_code(config), source, trust_code)
-
-
-def require_trusted_env(env: EnvConfig, source: Path, trust_code: bool) -> None:
-    _require(_env_code(env), source, trust_code)
-
-
-def _require(named: dict[str, Any], source: Path, trust_code: bool) -> None:
-    foreign = [name for name, arguments in named.items() if not _marker(name, arguments).exists()]
+    foreign = [name for name, arguments in _named_code(config).items() if not _marker(name, arguments).exists()]
     if foreign and not trust_code:
         raise UserError(
             f"{source} names code to import ({', '.join(foreign)}), and you did not make it on this machine. "
@@ -66,5 +54,4 @@ def _require(named: dict[str, Any], source: Path, trust_code: bool) -> None:
 
 def _marker(name: str, arguments: Any) -> Path:
     """Return the file that marks this code as trusted. It is outside the run, so a download cannot include it."""
-    digest = hashlib.sha256(json.dumps([name, arguments], sort_keys=True, default=str).encode()).hexdigest()
-    return state_folder() / "trusted" / digest
+    return record_path("trusted", json.dumps([name, arguments], sort_keys=True, default=str).encode())

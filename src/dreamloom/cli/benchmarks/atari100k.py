@@ -14,7 +14,7 @@ from scipy.stats import trim_mean
 from dreamloom.agents.evaluation.atari100k import PUBLISHED
 from dreamloom.cli.benchmarks import suite
 from dreamloom.cli.benchmarks.suite import Entry, markdown_table
-from dreamloom.config.resolve import read_request, resolve
+from dreamloom.config.resolve import ConfigLayers, read_request
 from dreamloom.config.schema import Config, EvalConfig
 from dreamloom.core.errors import UserError
 from dreamloom.envs.atari import game_name
@@ -33,7 +33,7 @@ def run_suite(
     """Run `dreamloom atari100k`, and return the table of scores."""
     layer, known = suite.read_overrides(overrides, "--games", "Boxing,Pong"), {game: [game] for game in PUBLISHED}
     names = known if games is None else suite.read_tasks(games, known, "--games", game_name)
-    config = resolve(upgrade_config(read_request(recipe)), layer, smoke)
+    config = suite.resolve_run(ConfigLayers(upgrade_config(read_request(recipe)), layer, smoke))
     if not config.env.atari_protocol or config.dataset.is_set or config.eval.kind == "static":
         raise UserError("The benchmark needs a recipe that plays under env.atari_protocol, such as atari-full.")
     if off_protocol := departures(config):

@@ -95,7 +95,7 @@ def _resolve(overrides: Sequence[str], smoke: bool) -> Config:
     if config.recipe != RECIPE or config.dataset.is_set or config.eval.kind == "static":
         raise UserError("The benchmark trains and scores in the environment. Drop recipe, dataset.* and eval.kind.")
     traits = ["with_cameras" if config.env.pixels else "without_cameras", *["model_free"] * config.agent.model_free]
-    return ConfigLayers(request, layer, smoke, traits=[*traits, "with_rewards"]).resolve()
+    return suite.resolve_run(ConfigLayers(request, layer, smoke, traits=[*traits, "with_rewards"]))
 
 
 def _report(entries: Sequence[Entry]) -> tuple[dict[str, Any], str]:

@@ -18,6 +18,8 @@ import psutil
 
 from dreamloom.config.checks import checked
 from dreamloom.config.layers import Layer, changed_keys, parse_overrides, to_yaml
+from dreamloom.config.registry import ALGORITHMS
+from dreamloom.config.resolve import ConfigLayers
 from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.files import set_aside_path, write_text
@@ -171,6 +173,13 @@ def read_overrides(overrides: Sequence[str], option: str, example: str) -> Layer
     return layer
 
 
+def resolve_run(layers: ConfigLayers) -> Config:
+    """Return the config, and refuse a misspelt key of the algorithm here rather than in every run."""
+    config = layers.resolve()
+    layers.refuse_unused(config, [f"agent.{key}" for key in config.agent.params if not ALGORITHMS.takes(config, key)])
+    return config
+
+
 def read_tasks(
     text: str, known: Mapping[str, Sequence[str]], option: str, spelling: Callable[[str], str] = str
 ) -> list[str]:
@@ -220,15 +229,14 @@ def _read_numbers(path: Path, keys: Sequence[str]) -> dict[str, Any]:
 
 
 def _store_configs(configs: Mapping[Path, Config]) -> None:
-    """Store each folder's config, unless one differs from the stored one, so that a table never mixes two."""
-    new = {folder: config for folder, config in configs.items() if not (folder / SETTINGS).exists()}
-    for folder, config in configs.items():
-        if folder not in new and (changes := changed_keys(checked(read_stored_config(folder / SETTINGS)), config)):
+    """Store each folder's config. It cannot change once a run has begun there, so that a table never mixes two."""
+    begun = [folder for folder in configs if (folder / SETTINGS).exists() and any(folder.glob("**/seed-*/"))]
+    for folder in begun:
+        if changes := changed_keys(checked(read_stored_config(folder / SETTINGS)), configs[folder]):
             named = ", ".join(f"{key} (from {old} to {now})" for key, (old, now) in list(changes.items())[:5])
-            advice = "Repeat its settings, or give a new --out."
-            raise UserError(f"The benchmark in {folder} cannot change {named}. {advice}")
-    for folder, config in new.items():
-        write_text(folder / SETTINGS, to_yaml(config))
+            raise UserError(f"The benchmark in {folder} cannot change {named}. Drop that, or give a new --out.")
+    for folder in configs.keys() - begun:
+        write_text(folder / SETTINGS, to_yaml(configs[folder]))
 
 
 def _train(entries: Sequence[Entry], arguments: Mapping[str, Sequence[str]], jobs: int, cores: int) -> None:
