@@ -23,7 +23,8 @@ from dreamloom.data.store import EpisodeStore
 from dreamloom.models.objects.autoencoder import ObjectAutoencoder
 from dreamloom.models.objects.blobs import CODES, COLOURS, Segmenter
 from dreamloom.models.objects.latent import POSITION, POSITION_UNIT, object_features
-from dreamloom.models.objects.model import ObjectWorldModel, _sample_class
+from dreamloom.models.objects.model import ObjectWorldModel
+from dreamloom.nn.distributions import sample_class
 
 SPEC = Spec({"screen": Field("image", (48, 48, 3))}, Field("discrete", (1,), (3,)))
 CATCH = {
@@ -222,5 +223,5 @@ def test_a_rare_class_is_sampled_at_its_rate_under_bfloat16(dtype):
     noise = (torch.arange(100_000) + 0.5) / 100_000
     logits = torch.tensor([0.98, 0.01, 0.01]).log().to(dtype)[:, None].expand(-1, len(noise))
     with torch.autocast("cpu", torch.bfloat16):
-        shares = _sample_class(logits, noise).bincount() / len(noise)
+        shares = sample_class(logits, noise).bincount() / len(noise)
     assert shares.tolist() == pytest.approx([0.98, 0.01, 0.01], rel=0.02)

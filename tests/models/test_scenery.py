@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from dreamloom.models.screen import packing
 from dreamloom.models.screen.latent import ScreenLayout
 from dreamloom.models.screen.scenery import SceneryDynamics, TileCondition, summarise
 from dreamloom.models.screen.tiles import SHIFTS, scrolling
@@ -43,7 +42,7 @@ def test_scrolling_goes_on_and_is_no_cut():
 @pytest.mark.parametrize("fixed_shapes", [False, True])
 def test_a_digit_becomes_one_of_its_successors_and_not_a_mixture(monkeypatch, fixed_shapes):
     """Each tile's likeliest successor is another digit's: the left one of the first two, and the right of the last."""
-    monkeypatch.setattr(packing, "has_fixed_shapes", lambda tensor: fixed_shapes)
+    monkeypatch.setattr("dreamloom.models.screen.packing.has_fixed_shapes", lambda tensor: fixed_shapes)
     tiles, planes = noise(6, 8, 8), torch.zeros(8, 40, 48)
     planes[:, 8:16, 8:24] = noise(8, 16)
     later = planes.clone()

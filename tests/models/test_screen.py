@@ -16,14 +16,13 @@ from dreamloom import UserError
 from dreamloom.agents.evaluation.prediction import CHANGED
 from dreamloom.cli.export import export
 from dreamloom.core.spec import Field, Spec
-from dreamloom.models.screen import packing
 from dreamloom.models.screen.autoencoder import ScreenAutoencoder
-from dreamloom.models.screen.heads import sample_class
 from dreamloom.models.screen.latent import CHANNELS, POSITION, PROTOTYPE, SOURCE
 from dreamloom.models.screen.model import ScreenWorldModel
-from dreamloom.models.screen.regions import CODES, COLOUR, find_regions
 from dreamloom.models.screen.scenery import summarise
+from dreamloom.models.screen.segmenter import CODES, COLOUR, find_regions
 from dreamloom.models.screen.tracks import HIDDEN, LAST_MOVE, MAX_HIDDEN, TRACK, advance, match
+from dreamloom.nn.distributions import sample_class
 
 SPEC = Spec({"screen": Field("image", (44, 52, 3))}, Field("discrete", (1,), (3,)))
 
@@ -59,7 +58,7 @@ def places(model, latent):
 @given(arrays(np.uint8, (7, 9), elements=st.integers(0, 2)))
 def test_regions_are_those_of_scikit_image(colours):
     frame = np.ascontiguousarray(np.repeat(100 * colours[..., None], 3, 2))
-    found = find_regions(frame, np.full(CODES, -1, np.int32)).boxes[:, :COLOUR].tolist()
+    found = find_regions(frame, np.full(CODES, -1, np.int32))[1][:, :COLOUR].tolist()
     assert sorted(found) == sorted([*each.bbox, each.area] for each in regionprops(label(colours + 1, connectivity=2)))
 
 
@@ -188,5 +187,5 @@ def test_an_agent_learns_to_catch_and_its_export_agrees(tmp_path, caplog, monkey
     action, noise = torch.eye(3).repeat(2, 1), torch.randn(6, *model.info.noise_shape)
     with torch.no_grad():
         packed = model.imagine(state, action, noise=noise)[1]
-        monkeypatch.setattr(packing, "has_fixed_shapes", lambda tensor: True)
+        monkeypatch.setattr("dreamloom.models.screen.packing.has_fixed_shapes", lambda tensor: True)
         torch.testing.assert_close(model.imagine(state, action, noise=noise)[1], packed)

@@ -1,4 +1,4 @@
-"""Distributions over actions."""
+"""Distributions over actions, and sampling of classes from given random numbers."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributions import Distribution, constraints
+
+GROUP = 16  # classes in a group of `sample_class`
+
+
+def sample_class(logits: Tensor, uniform: Tensor) -> Tensor:
+    """Sample from logits [classes, ...] by the inverse CDF, in float32, since bfloat16 rounds rare classes away."""
+    logits = logits.detach().float()
+    weights = (logits - logits.amax(0)).clamp_(min=-40).exp_()  # Denormals are slow.
+    if len(weights) % GROUP:
+        cdf = _running_sums(weights)
+        return cdf.lt_(uniform * cdf[-1]).sum(0).long()  # Floats are summed faster than booleans.
+    groups = weights.unflatten(0, (-1, GROUP))  # Finding the group first spares most of the running sums.
+    cdf = _running_sums(groups.sum(1))
+    target = uniform * cdf[-1]
+    group = (cdf[:-1] < target).sum(0, keepdim=True)
+    within = _running_sums(groups.gather(0, group[None].expand(1, *groups.shape[1:]))[0])
+    below = target - cdf.gather(0, group)[0] + within[-1]
+    return GROUP * group[0] + (within[:-1] < below.minimum(within[-1])).sum(0)
+
+
+def _running_sums(x: Tensor) -> Tensor:
+    """Return `x.cumsum(0)`. On a CPU a triangular matmul is much faster, but on a GPU it may round to TF32."""
+    with torch.autocast(x.device.type, enabled=False):
+        return (torch.ones(len(x), len(x)).tril() @ x.flatten(1)).view_as(x) if x.is_cpu else x.cumsum(0)
 
 
 class MultiCategorical:

@@ -4,7 +4,6 @@ The latent has a row for each slot, and a last one for the scenery. A slot's row
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,20 +18,14 @@ _RADII = (10 / POSITION_UNIT, 30 / POSITION_UNIT)  # standard deviations of the 
 _FAR = 1000 / POSITION_UNIT  # the offset given to an absent neighbour, so that its weight vanishes
 
 
-class ObjectFeatures(NamedTuple):
-    """Object features with the batch dimension last, so that CPU kernels vectorise over it."""
-
-    features: Tensor  # [feature_size, B]
-    last_seen: Tensor  # [CHANNELS, slots, B], where PRESENT means present in any of the frames
-
-
 def feature_size(latent_shape: tuple[int, int], frames: int) -> int:
     return (latent_shape[0] - 1) * (CHANNELS - 1 + frames + 4 * (frames - 1) + 4 * len(_FREQUENCIES) + 3 * len(_RADII))
 
 
-def object_features(latents: Tensor) -> ObjectFeatures:
-    """Compute each object's last seen state, recent changes and neighbourhood from latents [B, T, N, C].
+def object_features(latents: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the features [feature_size, B] of latents [B, T, N, C], and the last seen states [CHANNELS, slots, B].
 
+    The batch is last, so that CPU kernels vectorise over it. A slot counts as present if it is in any of the frames.
     An object that flickers or is hidden keeps its last position. Collisions depend on a few pixels' difference between
     large coordinates, so the features include offsets to neighbours and, for walls, sinusoids of the position.
     """
@@ -45,7 +38,7 @@ def object_features(latents: Tensor) -> ObjectFeatures:
     angles = torch.cat([seen[POSITION] * frequency for frequency in _FREQUENCIES])
     sinusoids = [angles.sin() * seen[PRESENT], angles.cos() * seen[PRESENT]]
     parts = [seen[1:], frames[:, 0].contiguous(), *changes, *sinusoids, *_neighbours(seen[0], *seen[POSITION])]
-    return ObjectFeatures(torch.cat(parts).flatten(0, 1), seen)
+    return torch.cat(parts).flatten(0, 1), seen
 
 
 def batch_last(latents: Tensor) -> Tensor:
@@ -74,4 +67,4 @@ class ObjectStack(nn.Module):
 
     def forward(self, latent: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         recent = torch.cat([state, latent], 1)
-        return object_features(recent.unflatten(1, self.shape)).features.T, recent[:, latent.shape[1] :]
+        return object_features(recent.unflatten(1, self.shape))[0].T, recent[:, latent.shape[1] :]

@@ -9,17 +9,10 @@ from torch import Tensor, nn
 from dreamloom.config.typed import Length, Parts, Positive, Weight
 from dreamloom.core.interfaces import Batch, Metrics, Prediction
 from dreamloom.core.spec import Spec
-from dreamloom.models.objects.latent import (
-    CHANGE_UNITS,
-    CHANNELS,
-    POSITION,
-    POSITION_UNIT,
-    PRESENT,
-    batch_last,
-    feature_size,
-    object_features,
-)
+from dreamloom.models.objects import latent
+from dreamloom.models.objects.latent import CHANGE_UNITS, CHANNELS, POSITION, POSITION_UNIT, PRESENT
 from dreamloom.nn.blocks import mlp, normal_cdf
+from dreamloom.nn.distributions import sample_class
 from dreamloom.nn.outcomes import RewardTerminationHead, split_between
 
 _POSITIVE_MOVES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 18, 20, 22, 24)
@@ -55,7 +48,7 @@ class ObjectWorldModel(nn.Module):
         self.context, self.slots = context, latent_shape[0] - 1
         self.context_noise, self.temperature = context_noise, temperature
         self.noise_shape = (3, self.slots)
-        self.trunk = mlp(feature_size(latent_shape, context) + context * spec.action.width, width, depth)
+        self.trunk = mlp(latent.feature_size(latent_shape, context) + context * spec.action.width, width, depth)
         self.head = nn.Linear(width, sum(OUTPUTS) * self.slots)
         self.outcome = RewardTerminationHead(width + 6 * self.slots, max(width // 2, 1))
         self.moves = nn.Buffer(torch.tensor(MOVES) / POSITION_UNIT, persistent=False)
@@ -70,7 +63,7 @@ class ObjectWorldModel(nn.Module):
             level = 2 * self.context_noise * torch.rand_like(context[:, :1, :1, :1]) * F.pad(self.units.ravel(), (1, 0))
             context = torch.addcmul(context, torch.randn_like(context), level * context[..., PRESENT])
         features, seen, (type_logits, moves, reshaping, placement) = self._forward(context, batch.actions)
-        target = batch_last(batch.latents[:, -1:])[0]
+        target = latent.batch_last(batch.latents[:, -1:])[0]
         present, move = target[PRESENT] > 0, target[POSITION] - seen[POSITION]
         if self.training:
             self.low.copy_(self.low.minimum(target[1:].where(present, math.inf).amin(2, keepdim=True)))
@@ -94,11 +87,11 @@ class ObjectWorldModel(nn.Module):
         """Sample the next step from `context` latents [B, T, N, C] and the action taken at each [B, T, A]."""
         features, seen, (type_logits, moves, reshaping, placement) = self._forward(latents, actions)
         uniform = torch.rand_like(seen[:3]) if noise is None else normal_cdf(noise.permute(1, 2, 0))
-        transition_type = _sample_class(type_logits, uniform[0])
+        transition_type = sample_class(type_logits, uniform[0])
         # A slot that was never filled in training stays absent, and an object that is not in the context cannot move.
         present = ((transition_type != ABSENT) & (self.low[:1] <= self.high[:1])).float()
         moved = present * (transition_type == MOVED) * seen[PRESENT]
-        move = self._refine_move(_sample_class(moves / self.temperature, uniform[1:]), moves)
+        move = self._refine_move(sample_class(moves / self.temperature, uniform[1:]), moves)
         rows = placement.float().lerp(seen[1:] + torch.cat([move, reshaping * self.units[2:]]), moved)
         rows = torch.cat([present, rows.minimum(self.high).maximum(self.low).nan_to_num(0, 0, 0) * present])
         outcome = self.outcome.predict(_outcome_input(features, moved, present - moved, move, reshaping), sample_reward)
@@ -106,28 +99,17 @@ class ObjectWorldModel(nn.Module):
 
     def _forward(self, latents: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
         """Return the trunk's features [B, width], and the last seen states and the `OUTPUTS`, each [..., slots, B]."""
-        objects = object_features(latents)
-        features = self.trunk(torch.cat([objects.features, ACTION_GAIN * actions.flatten(1).T]).T)
+        inputs, seen = latent.object_features(latents)
+        features = self.trunk(torch.cat([inputs, ACTION_GAIN * actions.flatten(1).T]).T)
         outputs = torch.addmm(self.head.bias[:, None], self.head.weight, features.T)
         type_logits, moves, *rest = outputs.unflatten(0, (-1, self.slots)).split(OUTPUTS)
-        return features, objects.last_seen, [type_logits, moves.unflatten(0, (-1, 2)), *rest]
+        return features, seen, [type_logits, moves.unflatten(0, (-1, 2)), *rest]
 
     def _refine_move(self, choice: Tensor, logits: Tensor) -> Tensor:
         """Return the expected move over the sampled bin and its neighbours, rounded to a box centre's half pixel."""
         near = torch.stack([choice - 1, choice, choice + 1]).clamp(0, len(MOVES) - 1)
         move = (logits.gather(0, near).float().softmax(0) * self.moves[near]).sum(0)
         return (move * (2 * POSITION_UNIT)).round() / (2 * POSITION_UNIT)
-
-
-def _sample_class(logits: Tensor, uniform: Tensor) -> Tensor:
-    """Sample from logits [classes, ...] by the inverse CDF, in float32, since bfloat16 rounds rare classes away."""
-    with torch.autocast(logits.device.type, enabled=False):
-        probabilities = logits.detach().float().softmax(0).flatten(1)
-        if logits.device.type == "cpu":  # Here a triangular matmul is much faster than `cumsum`.
-            cdf = torch.ones(len(logits), len(logits)).tril() @ probabilities
-        else:  # A GPU's matmul may round to TF32.
-            cdf = probabilities.cumsum(0)
-    return cdf.lt_(uniform.flatten() * cdf[-1]).sum(0).long().view(uniform.shape)
 
 
 def _outcome_input(features: Tensor, moved: Tensor, placed: Tensor, move: Tensor, reshaped: Tensor) -> Tensor:

@@ -35,9 +35,8 @@ class SpriteAtlas(NamedTuple):
         looks = np.full((assigned.shape[1], PROTOTYPES, SIDE, SIDE), TRANSPARENT, np.uint8)
         shapes, all_shapes = np.zeros((assigned.shape[1], PROTOTYPES, 4), np.float32), blob_shapes(blobs)
         for slot, members in enumerate(each[each >= 0] for each in assigned.T):
-            for prototype, blob in enumerate(
-                members[_medoids(all_shapes[members], PROTOTYPES)] if len(members) else ()
-            ):
+            typical = members[_medoids(all_shapes[members], PROTOTYPES)] if len(members) else members
+            for prototype, blob in enumerate(typical):
                 shapes[slot, prototype] = all_shapes[blob]
                 corner = blobs.corner[blob] - (SIDE - blobs.size[blob]) // 2
                 _paint_runs(looks[slot, prototype], runs, runs.blob == blob, corner)

@@ -16,8 +16,7 @@ from dreamloom.core.spec import Spec
 from dreamloom.models.flat_screens import ADVICE, Arrays, frame_bytes, only_camera, require_flat
 from dreamloom.models.screen.latent import BASE, MAX_SPRITES, SHAPE_DIGITS, ScreenLatent, ScreenLayout
 from dreamloom.models.screen.prototypes import Codebook, draw_sprites
-from dreamloom.models.screen.regions import CODES, RegionCounts
-from dreamloom.models.screen.separation import Separation, separate
+from dreamloom.models.screen.segmenter import CODES, RegionCounts, Separation, separate
 
 logger = logging.getLogger(__name__)
 

@@ -4,15 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dreamloom.models.screen import embed, tiles
 from dreamloom.models.screen.latent import CELL, ScreenLayout
 from dreamloom.models.screen.packing import Packing
-from dreamloom.models.screen.tiles import SHIFTS, changed_tiles, read_tiles
-from dreamloom.models.screen.tracks import cell_features
 from dreamloom.nn.blocks import masked_mean, mlp
 
 SCENES = 16  # stored pictures of the scenery after a cut
-CUT_SHARE, UNEXPLAINED_SHARE = 0.2, 0.15  # of the cells, which change in a cut, and which no shift explains
-SHIFTED_ERROR = 0.7  # A shift of the whole frame that leaves less of the difference is scrolling.
+CUT_SHARE, UNEXPLAINED_SHARE = 0.2, 0.15  # In a cut, more cells than this change, and match no shift.
+SHIFTED_ERROR = 0.7  # It is scrolling if a shift of the whole frame leaves less than this share of the change.
 MISMATCH = 0.25  # the most cells that differ from a stored scene after a cut to it, relative to those that changed
 SAMPLE = 9  # Only every ninth cell is read or compared.
 KEPT_RATE = 0.15  # A cell that changes in fewer of the cuts to a scene, as a score does, is kept.
@@ -32,11 +31,9 @@ class Cuts(nn.Module):
         self.network = nn.Sequential(mlp(inputs, WIDTH, 2), nn.Linear(WIDTH, SCENES))
         self.planes = nn.Buffer(torch.zeros(SCENES, *layout.plane))
         self.cells = nn.Buffer(torch.full((SCENES, count), -1.0))
-        self.rates = nn.Buffer(
-            torch.zeros(SCENES, count)
-        )  # the share of the cuts to each scene in which each cell changed
+        self.rates = nn.Buffer(torch.zeros(SCENES, count))  # how often each cell changes in a cut to each scene
         self.uses = nn.Buffer(torch.zeros(SCENES))
-        self.shifts = nn.Buffer(torch.tensor(SHIFTS), persistent=False)
+        self.shifts = nn.Buffer(torch.tensor(tiles.SHIFTS), persistent=False)
 
     def forward(self, cells: Tensor, condition: Tensor, otherwise: Tensor) -> Tensor:
         """Return the planes after a step from `cells`: a scene where a cut is likely, and else `otherwise`."""
@@ -68,23 +65,23 @@ class Cuts(nn.Module):
         entries = later_planes[step], later[step].flatten(1), is_new.float()
         for table, entry in zip((self.planes, self.cells, self.uses), entries, strict=True):
             table[scene] = entry.where(is_new, table[scene])
-        changed = changed_tiles(planes[step], later_planes[step]).flatten(1)
+        changed = tiles.changed(planes[step], later_planes[step]).flatten(1)
         self.rates[scene] = self.rates[scene].lerp(changed, is_cut * (1 - RATE_DECAY * known))
 
     def detect(self, planes: Tensor, later: Tensor) -> Tensor:
         """Return whether each step [B] between two planes is a cut: a large change that no scrolling explains."""
-        changed = changed_tiles(planes, later).flatten(1)
+        changed = tiles.changed(planes, later).flatten(1)
         large = Packing((changed.mean(1, keepdim=True) > CUT_SHARE).expand_as(changed[:, ::SAMPLE]))
         frame, cell = large.frame, SAMPLE * large.slot
-        shifted = read_tiles(self.layout, planes, frame, cell, self.shifts[None])
-        wrong = shifted != read_tiles(self.layout, later, frame, cell, self.shifts[None, :1])
+        shifted = tiles.read(self.layout, planes, frame, cell, self.shifts[None])
+        wrong = shifted != tiles.read(self.layout, later, frame, cell, self.shifts[None, :1])
         errors = large.put(wrong.sum(2).float())
         unexplained, overall = (errors.amin(2) > CELL // 2).float().mean(1), errors.sum(1)
         return (unexplained > UNEXPLAINED_SHARE) & (overall.amin(1) > SHIFTED_ERROR * overall[:, 0])
 
     def _logits(self, cells: Tensor, condition: Tensor) -> Tensor:
         """Return the logits of a cut to each scene. That of no cut is 0."""
-        seen = cell_features(cells.flatten(1)[:, ::SAMPLE].T.contiguous()).T
+        seen = embed.cells(cells.flatten(1)[:, ::SAMPLE].T.contiguous()).T
         return (self.network(torch.cat([condition, seen], 1)).float() - 7).where(self.uses > 0, -1e4)
 
     def _targets(self, cells: Tensor, later: Tensor) -> Tensor:

@@ -4,35 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.models.screen.latent import BASE, POSITION, PROTOTYPE, PROTOTYPES, SHAPE, occupied, pack, unpack
-from dreamloom.models.screen.packing import Packing, used_slots
-from dreamloom.models.screen.tracks import HIDDEN, LAST_PROTOTYPE, SHAPE_FEATURES, shape_features
+from dreamloom.models.screen import embed
+from dreamloom.models.screen.latent import BASE, POSITION, PROTOTYPE, PROTOTYPES, SHAPE, pack, unpack
+from dreamloom.models.screen.packing import Packing, occupied, used_slots
+from dreamloom.models.screen.tracks import HIDDEN, LAST_PROTOTYPE
 from dreamloom.nn.blocks import mlp, zeroed
 
 REACH = 24  # the largest move, in pixels
 MOVES = 2 * REACH + 1
 KEY = 32
-GROUP = 16  # classes in a group of `sample_class`
 HINTS = 3  # moves that get a learned bonus: the last one, its opposite and the one before
 NEAR = 3  # cells along each side of the scenery that a sprite reads and changes
-
 PLAYER_WIDTH, PLAYER_GAIN = 24, 4.0
-
-
-def sample_class(logits: Tensor, uniform: Tensor) -> Tensor:
-    """Sample from logits [classes, ...] by the inverse CDF, in float32, since bfloat16 rounds rare classes away."""
-    logits = logits.float()
-    weights = (logits - logits.amax(0)).clamp_(min=-40).exp_()  # Denormals are slow.
-    if len(weights) % GROUP:
-        cdf = weights.cumsum(0)
-        return (cdf[:-1] < uniform * cdf[-1]).sum(0)
-    groups = weights.unflatten(0, (-1, GROUP))  # Finding the group first spares most of the running sums.
-    cdf = groups.sum(1).cumsum(0)
-    target = uniform * cdf[-1]
-    group = (cdf[:-1] < target).sum(0, keepdim=True)
-    within = groups.gather(0, group[None].expand(1, *groups.shape[1:]))[0].cumsum(0)
-    below = target - cdf.gather(0, group)[0] + within[-1]
-    return GROUP * group[0] + (within[:-1] < below.minimum(within[-1])).sum(0)
 
 
 def _scores(layer: nn.Linear, hidden: Tensor) -> Tensor:
@@ -108,7 +91,7 @@ class PlayerFinder(nn.Module):
         super().__init__()
         self.by_look = nn.Parameter(torch.zeros(PROTOTYPES))
         self.network = nn.Sequential(
-            mlp(SHAPE_FEATURES + 3, PLAYER_WIDTH, 1), zeroed(nn.Linear(PLAYER_WIDTH, 1, bias=False))
+            mlp(embed.SHAPE_SIZE + 3, PLAYER_WIDTH, 1), zeroed(nn.Linear(PLAYER_WIDTH, 1, bias=False))
         )
 
     @torch.no_grad()
@@ -124,6 +107,6 @@ class PlayerFinder(nn.Module):
     def _scores(self, padded: Tensor) -> Tensor:
         packing = Packing(occupied(padded))
         tracks = packing.take(padded).T.contiguous()
-        inputs = torch.cat([shape_features(tracks[SHAPE]), tracks[POSITION] / 32 - 3, tracks[HIDDEN, None]])
+        inputs = torch.cat([embed.shape(tracks[SHAPE]), tracks[POSITION] / 32 - 3, tracks[HIDDEN, None]])
         prototypes = self.by_look[tracks[PROTOTYPE].long()] + self.by_look[tracks[LAST_PROTOTYPE].long()]
         return packing.put(PLAYER_GAIN * (self.network(inputs.T).float() + prototypes[:, None]), -1e4)[..., 0]

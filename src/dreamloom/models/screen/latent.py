@@ -86,8 +86,3 @@ def unpack(words: Tensor, count: int = 4, dim: int = -1) -> Tensor:
 def pack(digits: Tensor) -> Tensor:
     """Return the words Σ digitᵢ · 64ⁱ, over the last dimension."""
     return (digits * constant([BASE**place for place in range(digits.shape[-1])], digits)).sum(-1)
-
-
-def occupied(rows: Tensor) -> Tensor:
-    """Return which rows [..., C] of sprites or tracks are in use."""
-    return rows[..., PROTOTYPE] > 0

@@ -1,7 +1,5 @@
 """The world model `screen`, which predicts the sprites and the scenery of a flat-colour screen."""
 
-import functools
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,22 +7,13 @@ from torch import Tensor, nn
 from dreamloom.config.typed import Length, Parts, Positive, Weight
 from dreamloom.core.interfaces import LATENT, Batch, Metrics, ModelInfo, Observation, Prediction, State, WorldModel
 from dreamloom.core.spec import Spec
+from dreamloom.models.screen import embed
 from dreamloom.models.screen.heads import PlayerFinder
-from dreamloom.models.screen.latent import BASE, CHANNELS, POSITION, SOURCE, ScreenLatent, ScreenLayout, occupied
+from dreamloom.models.screen.latent import BASE, CHANNELS, POSITION, SOURCE, ScreenLatent, ScreenLayout
+from dreamloom.models.screen.packing import occupied
 from dreamloom.models.screen.scenery import SceneryDynamics, TileCondition, summarise
 from dreamloom.models.screen.sprites import BIRTHS, DRAWS, EVENT, SpriteDynamics, SpriteEvents, TrackEncoding
-from dreamloom.models.screen.tracks import (
-    HIDDEN,
-    HISTORY,
-    OVERVIEW,
-    TRACK,
-    VIEW,
-    ScreenFeatures,
-    advance,
-    cell_features,
-    cells_around,
-    match,
-)
+from dreamloom.models.screen.tracks import HIDDEN, TRACK, ScreenFeatures, advance, match, recent_actions
 from dreamloom.nn.blocks import masked_mean, normal_cdf
 from dreamloom.nn.outcomes import RewardTerminationHead
 
@@ -57,7 +46,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
         super().__init__()
         size = spec.observations[spec.cameras[0]].shape[:2]
         self.layout, self.action_width = ScreenLayout.from_shape(size[0], size[1], latent_shape), spec.action.width
-        self.temperature, self.steps = temperature, steps
+        self.temperature, self.steps, self.max_sprites = temperature, steps, crowd
         self.noise_shape = (self.layout.slots + BIRTHS + 1, DRAWS)
         self.player = PlayerFinder()
         self.sprites = SpriteDynamics(size[0], size[1], self.action_width, width, depth, context_noise)
@@ -71,7 +60,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
             burn_in=context - 1,
             starts_at_zero=True,
             choose_full=self._choose_full,
-            batch_scale=functools.partial(_batch_scale, self.layout, crowd),
+            batch_scale=self._batch_scale,
         )
 
     def initial_state(self, batch: int, scene: State) -> State:
@@ -81,20 +70,20 @@ class ScreenWorldModel(nn.Module, WorldModel):
     def observe(self, state: State, observation: Observation, previous_action: Tensor) -> State:
         screen, latent = self._split(state), self.layout.split(observation[LATENT])
         tracks = advance(screen.tracks, *match(screen.tracks, latent.sprites))
-        observed = self._state(tracks, latent.cells, self._with_action(screen.actions, previous_action))
+        observed = self._state(tracks, latent.cells, screen.actions_after(previous_action))
         return observed | _planes(latent, state.get("scenery"))
 
     def start(self, context: Batch) -> State:
         latents = self.layout.split(context.latents)
         tracks = self._track(latents.sprites, context.mask)[0][-1]
-        state = self._state(tracks, latents.cells[:, -1], _recent_actions(context.actions)[:, -1])
+        state = self._state(tracks, latents.cells[:, -1], recent_actions(context.actions)[:, -1])
         last = self.layout.split(context.latents[:, -1])
         return state | _planes(last, None if latents.scenery is None else latents.scenery[:, -2:][:, 0])
 
     def unroll(self, batch: Batch, count: int) -> State:
         latents = self.layout.split(batch.latents)
         tracks = torch.stack(self._track(latents.sprites, batch.mask)[0][-count:], 1)
-        states = self._states(tracks, latents.cells[:, -count:], _recent_actions(batch.actions)[:, -count:])
+        states = self._states(tracks, latents.cells[:, -count:], recent_actions(batch.actions)[:, -count:])
         return {name: value.unflatten(0, (-1, count)) for name, value in states.items()}
 
     def imagine(
@@ -115,7 +104,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
             planes["reward"] = rewards[:, :1]
             cells, overview = summarise(scenery), None
         tracks = advance(screen.tracks, matched, fresh)
-        state = self._state(tracks, cells, self._with_action(screen.actions, action), overview) | planes
+        state = self._state(tracks, cells, screen.actions_after(action), overview) | planes
         return Prediction(state["features"], reward, termination), state
 
     def features(self, state: State) -> Tensor:
@@ -133,7 +122,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
         followed = self._track(latents.sprites, batch.mask)
         tracks, before = torch.stack(followed[0][-steps - 1 : -1], 1), slice(-steps - 1, -1)
         matched, fresh = (torch.stack(each[-steps:], 1).flatten(0, 1) for each in followed[1:])
-        state = self._states(tracks, latents.cells[:, before], _recent_actions(batch.actions)[:, before])
+        state = self._states(tracks, latents.cells[:, before], recent_actions(batch.actions)[:, before])
         later, action, reward, terminated, counted = (
             each[:, -steps:].flatten(0, 1)
             for each in (latents.cells, batch.actions, batch.rewards, batch.terminated, batch.counted)
@@ -202,35 +191,19 @@ class ScreenWorldModel(nn.Module, WorldModel):
         return ScreenFeatures.split(state["features"], self.action_width)
 
     def _state(self, tracks: Tensor, cells: Tensor, actions: Tensor, overview: Tensor | None = None) -> State:
-        overview = _overview(cells) if overview is None else overview
-        screen = ScreenFeatures(tracks, self.player(tracks), cells, overview, actions)
-        around = cells_around(screen.player_track.T, VIEW, *cells.shape[1:])
-        return {"features": screen._replace(view=cells.flatten(1).gather(1, around.T)).join(), "cells": cells}
+        overview = embed.overview(cells) if overview is None else overview
+        features = ScreenFeatures(tracks, self.player(tracks), cells, overview, actions).with_view_of(cells)
+        return {"features": features.join(), "cells": cells}
 
     def _states(self, tracks: Tensor, cells: Tensor, actions: Tensor) -> State:
         """Return [B × T] states. The overview stays that of the first frame, as it does in imagination."""
-        overview = _overview(cells[:, 0]).repeat_interleave(cells.shape[1], 0)
+        overview = embed.overview(cells[:, 0]).repeat_interleave(cells.shape[1], 0)
         return self._state(tracks.flatten(0, 1), cells.flatten(0, 1), actions.flatten(0, 1), overview)
 
-    def _with_action(self, actions: Tensor, action: Tensor) -> Tensor:
-        return torch.cat([action, actions], 1)[:, : actions.shape[1]]
-
-
-def _batch_scale(layout: ScreenLayout, max_sprites: int, latents: Tensor) -> float:
-    """Return min(1, (5 + `max_sprites`) / (5 + mean sprites in a frame)), which keeps the time of a batch bounded."""
-    sprites = occupied(layout.split(latents).sprites).sum().item() / len(latents)
-    return min((FRAME_COST + max_sprites) / (FRAME_COST + sprites), 1.0)
-
-
-def _overview(cells: Tensor) -> Tensor:
-    planes = cell_features(cells.flatten()[None]).view(4, -1, *cells.shape[1:])
-    return F.adaptive_avg_pool2d(planes, OVERVIEW).transpose(0, 1).flatten(1)
-
-
-def _recent_actions(actions: Tensor) -> Tensor:
-    """Return `ScreenFeatures.actions` at each of the T frames between which the actions [B, T − 1, A] were taken."""
-    padded, frames = F.pad(actions, (0, 0, HISTORY, 0)), actions.shape[1] + 1
-    return torch.cat([padded[:, start : start + frames] for start in reversed(range(HISTORY))], 2)
+    def _batch_scale(self, latents: Tensor) -> float:
+        """Return min(1, (5 + `max_sprites`) / (5 + mean sprites in a frame)), which bounds the time of a batch."""
+        sprites = occupied(self.layout.split(latents).sprites).sum().item() / len(latents)
+        return min((FRAME_COST + self.max_sprites) / (FRAME_COST + sprites), 1.0)
 
 
 def _planes(latent: ScreenLatent, earlier: Tensor | None) -> State:

@@ -1,7 +1,14 @@
-"""Computing on only the used entries of a padded batch."""
+"""Computing on only the used entries of a padded batch, since most sprite slots are empty."""
 
 import torch
 from torch import Tensor
+
+from dreamloom.models.screen.latent import PROTOTYPE
+
+
+def occupied(rows: Tensor) -> Tensor:
+    """Return which rows [..., C] of sprites or tracks are in use."""
+    return rows[..., PROTOTYPE] > 0
 
 
 def has_fixed_shapes(tensor: Tensor) -> bool:

@@ -8,19 +8,10 @@ from torch import Tensor, nn
 from dreamloom.config.typed import Length, Parts
 from dreamloom.core.interfaces import LATENT, Observation
 from dreamloom.core.spec import Spec
-from dreamloom.models.screen.latent import POSITION, SHAPE, occupied
-from dreamloom.models.screen.packing import Packing, used_slots
-from dreamloom.models.screen.tracks import (
-    EDGE_FEATURES,
-    HISTORY,
-    OFFSET_FEATURES,
-    SCENERY_FEATURES,
-    TRACK_FEATURES,
-    ScreenFeatures,
-    edge_features,
-    offset_features,
-    track_features,
-)
+from dreamloom.models.screen import embed
+from dreamloom.models.screen.latent import POSITION, SHAPE
+from dreamloom.models.screen.packing import Packing, occupied, used_slots
+from dreamloom.models.screen.tracks import HISTORY, ScreenFeatures
 from dreamloom.nn.blocks import mlp, normalised, snapshot, zeroed
 from dreamloom.nn.heads import ActionHead
 
@@ -33,10 +24,10 @@ class SpriteEncoder(nn.Module):
     def __init__(self, action_width: int, width: int) -> None:
         super().__init__()
         self.action_width = action_width
-        self.other = nn.Linear(TRACK_FEATURES + OFFSET_FEATURES + EDGE_FEATURES, width)
-        self.own, self.pair = nn.Linear(TRACK_FEATURES, width, bias=False), nn.Linear(width, width)
-        self.scenery = mlp(SCENERY_FEATURES, SCENERY_WIDTH, 1)
-        self.size = width + TRACK_FEATURES + SCENERY_WIDTH + HISTORY * action_width
+        self.other = nn.Linear(embed.TRACK_SIZE + embed.OFFSET_SIZE + embed.EDGE_SIZE, width)
+        self.own, self.pair = nn.Linear(embed.TRACK_SIZE, width, bias=False), nn.Linear(width, width)
+        self.scenery = mlp(embed.SCENERY_SIZE, SCENERY_WIDTH, 1)
+        self.size = width + embed.TRACK_SIZE + SCENERY_WIDTH + HISTORY * action_width
 
     def forward(self, features: Tensor) -> Tensor:
         screen = ScreenFeatures.split(features, self.action_width)
@@ -44,12 +35,12 @@ class SpriteEncoder(nn.Module):
         slots = torch.arange(padded.shape[1], device=padded.device)
         packing = Packing(occupied(padded) & (slots != screen.player))
         player, tracks = screen.player_track, packing.take(padded).T.contiguous()
-        origins, own = packing.spread(player[:, : SHAPE.stop]).T.contiguous(), track_features(player.T.contiguous()).T
-        offsets = offset_features(tracks[POSITION] - origins[POSITION])
-        inputs = torch.cat([track_features(tracks), offsets, edge_features(origins, tracks)])
+        origins, own = packing.spread(player[:, : SHAPE.stop]).T.contiguous(), embed.track(player.T.contiguous()).T
+        offsets = embed.offset(tracks[POSITION] - origins[POSITION])
+        inputs = torch.cat([embed.track(tracks), offsets, embed.edges(origins, tracks)])
         pairs = normalised(self.other(inputs.T) + packing.spread(self.own(own))).relu_()
         pooled = normalised(packing.sum(self.pair(pairs).relu_()))
-        return torch.cat([pooled, own, self.scenery(screen.scenery_features), screen.actions], 1)
+        return torch.cat([pooled, own, self.scenery(embed.scenery(screen.view, screen.overview)), screen.actions], 1)
 
 
 class SpriteActorCritic(nn.Module):

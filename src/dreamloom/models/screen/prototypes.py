@@ -5,8 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from dreamloom.models.screen.latent import BASE, CHANNELS, POSITION, PROTOTYPE, PROTOTYPES, SHAPE, SHAPE_DIGITS, SOURCE
-from dreamloom.models.screen.regions import CODES, MAX_SIDE, jit
-from dreamloom.models.screen.separation import Separation
+from dreamloom.models.screen.segmenter import CODES, MAX_SIDE, Separation, jit
 
 CANDIDATES = 1024
 MIN_GAIN = 2e-4  # the least fall of the mean distance for which a prototype is added

@@ -7,28 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.core.interfaces import Metrics
+from dreamloom.models.screen import embed, tiles
 from dreamloom.models.screen.cuts import Cuts
-from dreamloom.models.screen.latent import BASE, CELL, SPOT_REACH, ScreenLayout
+from dreamloom.models.screen.latent import BASE, CELL, SPOT_REACH, ScreenLayout, unpack
 from dreamloom.models.screen.packing import Packing
-from dreamloom.models.screen.tiles import (
-    EARLIER,
-    EVIDENCE,
-    SCROLL_STEPS,
-    SHIFTS,
-    SIDES,
-    TILE_CODES,
-    Successors,
-    SuccessorTable,
-    agreed_shifts,
-    brightness,
-    changed_tiles,
-    join_tiles,
-    neighbours,
-    read_tiles,
-    scrolling,
-    split_tiles,
-)
-from dreamloom.models.screen.tracks import OFFSET_FEATURES, digits, offset_features
+from dreamloom.models.screen.tiles import EARLIER, EVIDENCE, SCROLL_STEPS, SHIFTS, SIDES, TILE_CODES, Successors
 from dreamloom.nn.blocks import mlp, normalised, zeroed
 
 REPLACE = len(SHIFTS)  # A tile's logits are those of the shifts, and from this index on those of its successors.
@@ -62,7 +45,7 @@ def summarise(scenery: Tensor) -> Tensor:
     own = scenery[:, inner, inner]
     spots = (own != scenery[:, : -2 * reach, inner]) & (own != scenery[:, 2 * reach :, inner])
     spots = spots & (own != scenery[:, inner, : -2 * reach]) & (own != scenery[:, inner, 2 * reach :])
-    planes = torch.cat([digits(scenery)[:, :3], F.pad(spots.float(), (reach,) * 4)[:, None] * CELL**2], 1)
+    planes = torch.cat([unpack(scenery, 3, dim=1), F.pad(spots.float(), (reach,) * 4)[:, None] * CELL**2], 1)
     means = F.avg_pool2d(planes, CELL).floor().clamp(max=BASE - 1)
     return sum((means[:, place] * BASE**place for place in range(1, 4)), means[:, 0])
 
@@ -78,12 +61,12 @@ class SceneryDynamics(nn.Module):
         self.scroll = nn.Linear(len(SCROLL_STEPS), 2 * WIDTH, bias=False)
         self.frame = nn.Linear(summary + 4, WIDTH, bias=False)
         self.event = nn.Linear(event, EVENT_WIDTH)
-        self.cause = nn.Linear(EVENT_WIDTH + OFFSET_FEATURES, WIDTH, bias=False)  # reads the nearest sprite
+        self.cause = nn.Linear(EVENT_WIDTH + embed.OFFSET_SIZE, WIDTH, bias=False)  # reads the nearest sprite
         self.changed, self.trunk = nn.Linear(1 + len(SIDES), WIDTH, bias=False), mlp(WIDTH, WIDTH, 2)
         self.operation = nn.Linear(WIDTH, REPLACE + 1)
         self.operation.bias.data[0] = 8
         self.query, self.keys = nn.Linear(WIDTH, KEY + EVIDENCE), zeroed(nn.Embedding(TILE_CODES, KEY))
-        self.memory, self.cuts = SuccessorTable(), Cuts(layout, summary + 4)
+        self.memory, self.cuts = tiles.SuccessorTable(), Cuts(layout, summary + 4)
         self.shifts = nn.Buffer(torch.tensor(SHIFTS), persistent=False)
 
     def forward(self, earlier: Tensor, scenery: Tensor, condition: TileCondition) -> Tensor:
@@ -92,27 +75,28 @@ class SceneryDynamics(nn.Module):
         A replacement depends on those above it and to its left, or a digit would be a mixture of the likely ones.
         The tiles after a changed one are therefore predicted again, `PASSES` times.
         """
-        tiles = split_tiles(scenery)
-        everywhere = Packing(torch.ones_like(tiles[..., 0], dtype=torch.bool).flatten(1))
-        before, frame, cell = self.memory.fingerprint(tiles), everywhere.frame, everywhere.slot
+        current = tiles.split(scenery)
+        everywhere = Packing(torch.ones_like(current[..., 0], dtype=torch.bool).flatten(1))
+        before, frame, cell = self.memory.fingerprint(current), everywhere.frame, everywhere.slot
         hidden = self._encode(earlier, scenery, condition, frame, cell)
         successors = self.memory.lookup(before, before, frame, cell)
         logits = self._logits(hidden, successors)
-        shift = self.shifts[agreed_shifts(logits[:, :REPLACE].softmax(1).view(*before.shape, REPLACE))]
-        shifted = read_tiles(self.layout, scenery, frame, cell, shift[:, None])[:, 0]
-        later = first = self._replaced(shifted, logits, successors).view_as(tiles)
+        shift = self.shifts[tiles.agreed_shifts(logits[:, :REPLACE].softmax(1).view(*before.shape, REPLACE))]
+        shifted = tiles.read(self.layout, scenery, frame, cell, shift[:, None])[:, 0]
+        later = first = self._replaced(shifted, logits, successors).view_as(current)
         hidden, shifted = (each.view(*everywhere.mask.shape, each.shape[1]) for each in (hidden, shifted))
         for _ in range(PASSES):
             after = self.memory.fingerprint(later)
-            again = Packing((neighbours(after - before, EARLIER, frame, cell) != 0).any(1).view_as(everywhere.mask))
+            stale = (tiles.neighbours(after - before, EARLIER, frame, cell) != 0).any(1)
+            again = Packing(stale.view_as(everywhere.mask))
             successors = self.memory.lookup(before, after, again.frame, again.slot)
             chosen = self._replaced(again.take(shifted), self._logits(again.take(hidden), successors), successors)
-            later = again.put(chosen).where(again.mask[..., None], first.flatten(1, 2)).view_as(tiles)
-        return self.cuts(summarise(scenery), condition.overall, join_tiles(later))
+            later = again.put(chosen).where(again.mask[..., None], first.flatten(1, 2)).view_as(current)
+        return self.cuts(summarise(scenery), condition.overall, tiles.join(later))
 
     def loss(self, earlier: Tensor, scenery: Tensor, condition: TileCondition, later: Tensor, known: Tensor) -> Metrics:
         """Return the loss on a sample of tiles that favours changed ones. Only the `known` pixels of `later` count."""
-        changed = changed_tiles(scenery, later.where(known, scenery))
+        changed = tiles.changed(scenery, later.where(known, scenery))
         continues = ~self.cuts.detect(scenery, later)
         priority = changed + 0.1 * F.max_pool2d(changed, 5, 1, 2) + 0.005
         priority = priority.where(continues[:, None, None], 1e-6).flatten()
@@ -122,12 +106,12 @@ class SceneryDynamics(nn.Module):
         frame, cell = chosen // changed[0].numel(), chosen % changed[0].numel()
         weights = continues[frame] * spacing / priority[chosen]  # importance weights
 
-        target, counts = (read_tiles(self.layout, each, frame, cell, self.shifts[None, :1]) for each in (later, known))
-        before, after = (self.memory.fingerprint(split_tiles(each)) for each in (scenery, later))
+        target, counts = (tiles.read(self.layout, each, frame, cell, self.shifts[None, :1]) for each in (later, known))
+        before, after = (self.memory.fingerprint(tiles.split(each)) for each in (scenery, later))
         successors = self.memory.lookup(before, after, frame, cell)
-        shifted, codes = read_tiles(self.layout, scenery, frame, cell, self.shifts[None]), successors.codes
+        shifted, codes = tiles.read(self.layout, scenery, frame, cell, self.shifts[None]), successors.codes
         options = torch.cat([shifted, self.memory.tiles[codes]], 1)
-        (rows, columns), scrolls = self.layout[1:], scrolling(scenery, later)
+        (rows, columns), scrolls = self.layout[1:], tiles.scrolling(scenery, later)
         scrolls = torch.cat([scrolls[frame, cell // columns], scrolls[frame, rows + cell % columns]], 1)
         # Penalise a shift unless the tile's row or column scrolls. A successor must fit strictly better than a shift.
         penalties = torch.cat([CELL**2 * (scrolls < MIN_SCROLL), CELL**2 * (codes == 0) + 0.5], 1)
@@ -145,26 +129,26 @@ class SceneryDynamics(nn.Module):
         scores = (keys * self.query(hidden)[:, None]).sum(2) + successors.evidence.sum(2) / 2 - 8
         return torch.cat([logits[:, :REPLACE], (logits[:, REPLACE:] + scores).where(successors.codes > 0, -1e4)], 1)
 
-    def _replaced(self, tiles: Tensor, logits: Tensor, successors: Successors) -> Tensor:
+    def _replaced(self, pixels: Tensor, logits: Tensor, successors: Successors) -> Tensor:
         """Return tiles [N, CELL²], with the likeliest successor in place of each one that likely changes."""
         chance, way = logits.softmax(1)[:, REPLACE:].sum(1, keepdim=True), logits[:, REPLACE:].argmax(1, keepdim=True)
-        return self.memory.tiles[successors.codes.gather(1, way)[:, 0]].where(chance > MIN_CHANCE, tiles)
+        return self.memory.tiles[successors.codes.gather(1, way)[:, 0]].where(chance > MIN_CHANCE, pixels)
 
     def _encode(
         self, earlier: Tensor, scenery: Tensor, condition: TileCondition, frame: Tensor, cell: Tensor
     ) -> Tensor:
         rows, columns = self.layout[1:]
         row, column = cell // columns, cell % columns
-        padded = F.pad(brightness(scenery), (MARGIN[1], MARGIN[1], MARGIN[0], MARGIN[0]))
+        padded = F.pad(tiles.brightness(scenery), (MARGIN[1], MARGIN[1], MARGIN[0], MARGIN[0]))
         windows = padded.unfold(1, CELL + 2 * MARGIN[0], CELL).unfold(2, CELL + 2 * MARGIN[1], CELL)
         pixels = windows[frame, row, column].flatten(1)
         pixels = pixels - 0.8 * pixels.mean(1, keepdim=True)
         offsets = condition.positions[frame] - ((torch.stack([row, column], 1) + 0.5) * CELL)[:, None]
         distance, nearest = offsets.abs().sum(2).min(1)
         offset = offsets.gather(1, nearest[:, None, None].expand(-1, 1, 2))[:, 0].clamp(-40, 40)
-        sprite = torch.cat([self.event(condition.events)[frame, nearest], offset_features(offset.T).T], 1)
-        by_row, by_column = self.scroll(scrolling(earlier, scenery)).chunk(2, 2)
-        changed = neighbours(changed_tiles(earlier, scenery), ((0, 0), *SIDES), frame, cell)
+        sprite = torch.cat([self.event(condition.events)[frame, nearest], embed.offset(offset.T).T], 1)
+        by_row, by_column = self.scroll(tiles.scrolling(earlier, scenery)).chunk(2, 2)
+        changed = tiles.neighbours(tiles.changed(earlier, scenery), ((0, 0), *SIDES), frame, cell)
         hidden = self.pixels(pixels) + 4 * self.places(cell) + self.cause(sprite * (distance < 40)[:, None])
         hidden = hidden + self.frame(condition.overall)[frame] + self.changed(changed)
         return self.trunk(F.silu(hidden + by_row[frame, row] + by_column[frame, rows + column]))

@@ -9,32 +9,24 @@ from torch import Tensor, nn
 
 from dreamloom.core.devices import constant
 from dreamloom.core.interfaces import Metrics
-from dreamloom.models.screen.heads import KEY, NEAR, REACH, CellHead, MoveHead, PrototypeHead, move_class, sample_class
-from dreamloom.models.screen.latent import POSITION, PROTOTYPE, PROTOTYPES, SHAPE, SOURCE, occupied
-from dreamloom.models.screen.packing import Packing, used_slots
+from dreamloom.models.screen import embed
+from dreamloom.models.screen.heads import KEY, NEAR, REACH, CellHead, MoveHead, PrototypeHead, move_class
+from dreamloom.models.screen.latent import POSITION, PROTOTYPE, PROTOTYPES, SHAPE, SOURCE
+from dreamloom.models.screen.packing import Packing, occupied, used_slots
 from dreamloom.models.screen.tracks import (
     HIDDEN,
     HISTORY,
     LAST_MOVE,
     LAST_PROTOTYPE,
-    RELATION_FEATURES,
-    SCENERY_FEATURES,
-    SHAPE_FEATURES,
-    STEP,
-    TRACK_FEATURES,
     VIEW,
     ScreenFeatures,
-    cell_features,
     cells_around,
-    motion,
-    relation_features,
-    shape_features,
-    track_features,
 )
 from dreamloom.nn.blocks import mlp, normalised, zeroed
+from dreamloom.nn.distributions import sample_class
 
 NEIGHBOURS = 2
-NEIGHBOUR_FEATURES = SHAPE_FEATURES + 3  # with its last step
+NEIGHBOUR_FEATURES = embed.SHAPE_SIZE + 3  # with its last step
 BIRTHS = 4  # the most new sprites in a step
 PARENT_REACH = 16  # pixels. A new sprite with no track this near comes from a *zone* of the screen.
 EVENT = 64  # features of what happened to a sprite
@@ -71,15 +63,16 @@ class SpriteDynamics(nn.Module):
     def __init__(self, height: int, width: int, action_width: int, size: int, depth: int, input_noise: float) -> None:
         super().__init__()
         self.screen, self.input_noise = (height, width), input_noise
-        inputs = TRACK_FEATURES + 1 + RELATION_FEATURES + 4 * NEAR**2
-        self.inputs = nn.Linear(inputs + NEIGHBOURS * (NEIGHBOUR_FEATURES + RELATION_FEATURES), size)
+        inputs = embed.TRACK_SIZE + 1 + embed.RELATION_SIZE + 4 * NEAR**2
+        self.inputs = nn.Linear(inputs + NEIGHBOURS * (NEIGHBOUR_FEATURES + embed.RELATION_SIZE), size)
         self.looks = zeroed(nn.Embedding(2 * PROTOTYPES, size))  # the present prototype, and the previous one
         actions = (HISTORY + 1) * action_width
         self.actions = nn.Linear(actions, size, bias=False)
-        self.context = mlp(2 * size + actions + SCENERY_FEATURES, size, 1)
+        self.context = mlp(2 * size + actions + embed.SCENERY_SIZE, size, 1)
         self.broadcast = nn.Linear(size, size, bias=False)
         self.layers = nn.ModuleList(nn.Linear(size, size) for _ in range(max(depth - 1, 1)))
-        self.keys, self.shape_keys = zeroed(nn.Embedding(PROTOTYPES, KEY + 1)), nn.Linear(SHAPE_FEATURES, KEY + 1)
+        self.keys, self.shape_keys = zeroed(nn.Embedding(PROTOTYPES, KEY + 1)), nn.Linear(embed.SHAPE_SIZE, KEY + 1)
+        # `fate` gives the logits of staying visible and of being the parent of a new sprite.
         self.fate, self.look, self.move = nn.Linear(size, 2), PrototypeHead(size), MoveHead(size)
 
         grid = [math.ceil(side / (2 * REACH)) for side in self.screen]
@@ -99,11 +92,11 @@ class SpriteDynamics(nn.Module):
         padded = screen.tracks[:, : used_slots(occupied(screen.tracks), NEIGHBOURS)]
         packing = Packing(occupied(padded))
         tracks, player_track = packing.take(padded).T.contiguous(), screen.player_track.T
-        own, boxes = track_features(tracks), motion(tracks)
+        own, boxes = embed.track(tracks), embed.motion(tracks)
         is_player = packing.slot == packing.spread(screen.player[:, 0])
-        from_player = relation_features(boxes, motion(player_track).index_select(1, packing.frame)) * ~is_player
+        from_player = embed.relation(boxes, embed.motion(player_track).index_select(1, packing.frame)) * ~is_player
         near = cells_around(tracks, NEAR, *cells.shape[1:]) + packing.frame * (cells.shape[1] * cells.shape[2])
-        parts = [own, is_player[None].float(), from_player, cell_features(cells.flatten()[near])]
+        parts = [own, is_player[None].float(), from_player, embed.cells(cells.flatten()[near])]
         inputs = torch.cat([*parts, *self._neighbours(padded, packing, boxes, own)])
         if noisy and self.input_noise:
             inputs = inputs + (torch.rand_like(inputs) - 0.5) * (self.input_noise * math.sqrt(12))
@@ -112,7 +105,7 @@ class SpriteDynamics(nn.Module):
         hidden = F.silu(self.inputs(inputs.T) + prototypes + packing.spread(self.actions(actions)))
         pooled = normalised(packing.sum(hidden))
         player = packing.sum(hidden * is_player[:, None])
-        context = self.context(torch.cat([pooled, player, actions, screen.scenery_features], 1))
+        context = self.context(torch.cat([pooled, player, actions, embed.scenery(screen.view, screen.overview)], 1))
         shared = packing.spread(self.broadcast(context))
         for index, layer in enumerate(self.layers):
             hidden = hidden + F.silu(layer(hidden) if index else layer(hidden) + shared)
@@ -137,7 +130,7 @@ class SpriteDynamics(nn.Module):
         terms = {
             "fate": F.binary_cross_entropy_with_logits(fate[:, 0], visible.float(), reduction="none"),
             "prototype": _nll(self.look(hidden, *keys, tracks[PROTOTYPE].long()), prototype) * visible,
-            "move": _nll(self.move(hidden, prototype, _hints(tracks)), move_class(move)).sum(0) * visible,
+            "move": _nll(self.move(hidden, prototype, embed.likely_moves(tracks)), move_class(move)).sum(0) * visible,
             "cells": self.cells.errors(events.tracks, encoding.near, cells, later),
         }
         share = (MAX_WEIGHT / packing.mask.sum(1)).clamp(max=1)
@@ -165,7 +158,10 @@ class SpriteDynamics(nn.Module):
         slots, keys, own = packing.mask.shape[1], self._keys(), tracks[PROTOTYPE].long()
         draws, fate = packing.take(uniform[:, :slots]).T, self.fate(hidden).float()
         prototype = sample_class(self.look(hidden, *keys, own), draws[0]) * (draws[1] < fate[:, 0].sigmoid())
-        move = sample_class(self.move(hidden, prototype, _hints(tracks)) / temperature, draws[2:]).float() - REACH
+        move = (
+            sample_class(self.move(hidden, prototype, embed.likely_moves(tracks)) / temperature, draws[2:]).float()
+            - REACH
+        )
         same = prototype == own
         following = self._rows(prototype, tracks[POSITION] + move, tracks[SOURCE] * same)
         following = torch.cat([following[: SHAPE.start], tracks[SHAPE].where(same, following[SHAPE])])
@@ -188,10 +184,11 @@ class SpriteDynamics(nn.Module):
     @torch.no_grad()
     def sensitivity(self, screen: ScreenFeatures, cells: Tensor, action: Tensor) -> Tensor:
         """Return how much each track's predictions change under another frame's actions, as [B, K] in 0 to 3."""
-        both = ScreenFeatures._make([*(torch.cat([each, each]) for each in screen[:-1]), _with_rolled(screen.actions)])
-        packing, tracks, hidden = self.encode(both, torch.cat([cells, cells]), _with_rolled(action))[:3]
+        past, action = (torch.cat([each, each.roll(1, 0)]) for each in (screen.actions, action))
+        both = ScreenFeatures._make([*(torch.cat([each, each]) for each in screen[:-1]), past])
+        packing, tracks, hidden = self.encode(both, torch.cat([cells, cells]), action)[:3]
         own = tracks[PROTOTYPE].long()
-        prototypes, moves = self.look(hidden, *self._keys(), own), self.move(hidden, own, _hints(tracks))
+        prototypes, moves = self.look(hidden, *self._keys(), own), self.move(hidden, own, embed.likely_moves(tracks))
         roots = torch.cat([prototypes.softmax(0), moves.softmax(0).flatten(0, 1)]).sqrt()
         real, other = packing.put(roots.T).chunk(2)
         return (real - other).square().sum(2) / 2  # Squared Hellinger distances.
@@ -205,13 +202,13 @@ class SpriteDynamics(nn.Module):
             distances = distances.scatter(1, slot, 1e4)
             distance, slot = distances.min(1, keepdim=True)
             place = packing.place(packing.frame, slot[:, 0])
-            relation = relation_features(boxes, boxes.index_select(1, place))
+            relation = embed.relation(boxes, boxes.index_select(1, place))
             parts.append(torch.cat([own[:NEIGHBOUR_FEATURES].index_select(1, place), relation]) * (distance.T < 1e4))
         return parts
 
     def _keys(self) -> tuple[Tensor, Tensor]:
         """Return the key and the bias of each prototype. An unseen one gets a bias of −50, so it is never sampled."""
-        keys = self.keys.weight + self.shape_keys(shape_features(self.shapes.T).T)
+        keys = self.keys.weight + self.shape_keys(embed.shape(self.shapes.T).T)
         return keys[:, 1:], keys[:, 0].where(self.shapes[:, 0] > 0, -50.0)
 
     def _birth_logits(self, encoding: TrackEncoding, fate: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -248,16 +245,6 @@ class SpriteDynamics(nn.Module):
         each = F.silu(self.event(torch.cat([encoding.hidden, changes.T], 1)) + 4 * self.event_looks(prototype))
         total = encoding.packing.sum(each) + births.sum(4 * self.event_looks(child_prototype + PROTOTYPES))
         return SpriteEvents(each, torch.cat([encoding.context, total], 1))
-
-
-def _with_rolled(values: Tensor) -> Tensor:
-    return torch.cat([values, values.roll(1, 0)])
-
-
-def _hints(tracks: Tensor) -> Tensor:
-    """Return the moves [HINTS, 2, M] that `MoveHead` gives a bonus."""
-    last = tracks[LAST_MOVE]
-    return torch.stack([last, -last, tracks[LAST_MOVE.start + STEP : LAST_MOVE.stop + STEP]])
 
 
 def _nll(logits: Tensor, target: Tensor) -> Tensor:

@@ -20,14 +20,14 @@ LEADING_TILES = 2  # A frame scrolls if this many of its tiles are more likely t
 TILE_CODES = 2048  # stored tiles. Code 0 stands for none.
 MAX_VOTES = 8
 ROWS, WAYS = 8192, 10  # of the table of successors
-LISTS = 2  # rows for each tile: one for any place, and one for its cell
+LISTS = 2  # rows of that table for each tile: one for any place, and one for its own cell
 FINGERPRINTS = 1_000_003
-CONTEXTS = 10  # the tile alone; with its cell, each side or all; with the upper, the left or all earlier changes
+CONTEXTS = 10  # the tile alone (1), with its cell (1), its sides (4 + 1), or its earlier neighbours' changes (2 + 1)
 COUNTERS, COUNT_DECAY = 262_139, 0.9995
-EVIDENCE = 4 * CONTEXTS + len(EARLIER)
+EVIDENCE = 4 * CONTEXTS + len(EARLIER)  # features of a successor, which are mostly ratios of its counts
 
 
-def read_tiles(layout: ScreenLayout, planes: Tensor, frame: Tensor, cell: Tensor, shifts: Tensor) -> Tensor:
+def read(layout: ScreenLayout, planes: Tensor, frame: Tensor, cell: Tensor, shifts: Tensor) -> Tensor:
     """Return the pixels [N, S, CELL²] that `shifts` [N, S, 2] bring to N cells. The screen wraps around."""
     (height, width), steps = layout.plane, torch.arange(CELL, device=cell.device)
     y = ((cell // layout.columns * CELL)[:, None] - shifts[..., 0])[..., None] + steps
@@ -36,16 +36,16 @@ def read_tiles(layout: ScreenLayout, planes: Tensor, frame: Tensor, cell: Tensor
     return planes.flatten().index_select(0, index.flatten()).view(*index.shape[:2], CELL**2)
 
 
-def split_tiles(planes: Tensor) -> Tensor:
+def split(planes: Tensor) -> Tensor:
     """Rearrange planes [B, H, W] to tiles [B, R, C, CELL²]."""
     return planes.unflatten(2, (-1, CELL)).unflatten(1, (-1, CELL)).transpose(2, 3).flatten(3)
 
 
-def join_tiles(tiles: Tensor) -> Tensor:
+def join(tiles: Tensor) -> Tensor:
     return tiles.unflatten(3, (CELL, CELL)).transpose(2, 3).flatten(3).flatten(1, 2)
 
 
-def changed_tiles(before: Tensor, after: Tensor) -> Tensor:
+def changed(before: Tensor, after: Tensor) -> Tensor:
     """Return [B, R, C] for two planes, with a one where any pixel differs."""
     return F.max_pool2d((before != after).float(), CELL)
 
@@ -107,9 +107,7 @@ class SuccessorTable(nn.Module):
         super().__init__()
         self.tiles = nn.Buffer(torch.zeros(TILE_CODES, CELL**2))
         self.votes = nn.Buffer(torch.zeros(TILE_CODES))
-        self.successors = nn.Buffer(
-            torch.zeros(ROWS, WAYS, dtype=torch.int32)
-        )  # each a context × TILE_CODES + the later tile's code
+        self.successors = nn.Buffer(torch.zeros(ROWS, WAYS, dtype=torch.int32))  # context × TILE_CODES + next code
         self.counts = nn.Buffer(torch.zeros(COUNTERS))
         self.multipliers = nn.Buffer((torch.arange(CELL**2) + 17) ** 5 % FINGERPRINTS, persistent=False)
 
@@ -129,8 +127,8 @@ class SuccessorTable(nn.Module):
         entries = self.successors[_row(contexts[:, :LISTS])].long()
         codes = (entries % TILE_CODES * (entries // TILE_CODES == contexts[:, :LISTS, None])).flatten(1)
         counts = self.counts[_counter(contexts[:, None], codes[..., None])] * (codes[..., None] > 0)
-        changed, stayed = counts.sum(1, keepdim=True) + 1, self.counts[_counter(contexts, 0)][:, None]
-        evidence = [counts / (counts + 0.3), (counts + 1).log() / 3, counts / changed, counts / (changed + stayed)]
+        left, stayed = counts.sum(1, keepdim=True) + 1, self.counts[_counter(contexts, 0)][:, None]
+        evidence = [counts / (counts + 0.3), (counts + 1).log() / 3, counts / left, counts / (left + stayed)]
         evidence.append((changes != 0).float()[:, None].expand(-1, LISTS * WAYS, -1))
         return Successors(contexts, codes, torch.cat(evidence, 2))
 

@@ -1,7 +1,7 @@
-"""Tracking sprites from frame to frame, and the input features that networks compute from the tracks.
+"""Tracking sprites from frame to frame.
 
 A *track* is a sprite with its recent past. Observed and imagined steps update it in the same way. The *player* is the
-track that the actions seem to control. Features have the batch last, so that CPU kernels vectorise over it.
+track that the actions seem to control.
 """
 
 import math
@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dreamloom.core.devices import constant
-from dreamloom.models.screen.latent import BASE, CELL, CHANNELS, POSITION, PROTOTYPE, SHAPE, occupied, unpack
-from dreamloom.models.screen.packing import used_slots
+from dreamloom.models.screen.latent import CELL, CHANNELS, POSITION, PROTOTYPE, SHAPE, unpack
+from dreamloom.models.screen.packing import occupied, used_slots
 
 HISTORY = 3  # steps
 # A track's row continues its sprite's: the steps since it was visible, its previous prototype, and its last steps.
@@ -23,11 +22,6 @@ TRACK = STEPS + STEP * HISTORY
 LAST_MOVE = slice(STEPS + 1, STEPS + 3)
 VIEW = 7  # cells along each side of the scenery around the player
 OVERVIEW = (5, 4)  # the grid on which the whole scenery is averaged
-
-SHAPE_FEATURES, OFFSET_FEATURES, POSITION_FEATURES, EDGE_FEATURES = 22, 13, 14, 24
-RELATION_FEATURES, SCENERY_FEATURES = OFFSET_FEATURES + 6, 4 * (VIEW**2 + math.prod(OVERVIEW))
-TRACK_FEATURES = SHAPE_FEATURES + STEP * HISTORY + 1 + POSITION_FEATURES
-_PERIODS = (CELL, 26, 84)  # pixels
 
 MAX_HIDDEN = 3  # steps for which a track outlives its sprite, which may flicker or be covered
 MAX_COST = 7.0  # A match costs |Δposition / PIXELS|² + |Δlog₂ size|² + |Δcolour / COLOUR_DIGITS|².
@@ -40,7 +34,7 @@ class ScreenFeatures(NamedTuple):
     tracks: Tensor  # [slots, TRACK], zero where unused
     player: Tensor  # [1], its slot
     view: Tensor  # [VIEW²], cells as words
-    overview: Tensor  # [4 × OVERVIEW], as `cell_features`
+    overview: Tensor  # [4 × OVERVIEW], as `embed.cells`
     actions: Tensor  # [HISTORY × A], newest first
 
     @staticmethod
@@ -56,79 +50,27 @@ class ScreenFeatures(NamedTuple):
     def join(self) -> Tensor:
         return torch.cat([self.tracks.flatten(1), *self[1:]], 1)[:, None]
 
-    @property
-    def scenery_features(self) -> Tensor:
-        """The cells around the player and the overview, as [B, SCENERY_FEATURES]."""
-        return torch.cat([cell_features(self.view.T.contiguous()).T, self.overview], 1)
+    def with_view_of(self, cells: Tensor) -> "ScreenFeatures":
+        around = cells_around(self.player_track.T, VIEW, *cells.shape[1:])
+        return self._replace(view=cells.flatten(1).gather(1, around.T))
+
+    def actions_after(self, action: Tensor) -> Tensor:
+        return torch.cat([action, self.actions], 1)[:, : self.actions.shape[1]]
 
     @property
     def player_track(self) -> Tensor:
         return self.tracks.gather(1, self.player.long()[..., None].expand(-1, -1, TRACK))[:, 0]
 
 
-def digits(words: Tensor) -> Tensor:
-    """Unpack words [W, ...] to [W, 4, ...]."""
-    return unpack(words, dim=1)
-
-
-def cell_features(words: Tensor) -> Tensor:
-    """Return [4 × W, M] for cells [W, M]."""
-    values = digits(words)
-    return torch.cat([values[:, :3].flatten(0, 1) * (2 / BASE) - 0.6, (values[:, 3] / 4).clamp(max=2)])
-
-
-def shape_features(shapes: Tensor) -> Tensor:
-    """Return [SHAPE_FEATURES, M] for shape descriptors, as words [4, M]."""
-    values = digits(shapes).flatten(0, 1)
-    size, colour = values[:2], values[2:5]
-    hue = (colour - colour.roll(1, 0) * 0.5) * 0.2
-    return torch.cat([(size + 2).log2() - 3.3, size / 12 - 1, hue.sin(), values[2:] * (2 / BASE) - 1, size[:1].sign()])
-
-
-def position_features(position: Tensor) -> Tensor:
-    """Return [POSITION_FEATURES, M] for pixels [2, M]."""
-    angles = torch.cat([position * (2 * math.pi / period) for period in _PERIODS])
-    return torch.cat([position / 48 - 2, 0.5 * angles.sin(), 0.5 * angles.cos()])
-
-
-def offset_features(offset: Tensor) -> Tensor:
-    """Return [OFFSET_FEATURES, ...] for pixels [2, ...]. They resolve a pixel or two nearby, as collisions need."""
-    near = 1 / (1 + offset.square().sum(0, keepdim=True) / 32**2).square()
-    angles = torch.cat([offset / 4, offset / 11])
-    return torch.cat(
-        [offset / 40, (offset / 8).clamp(-1.5, 1.5), 2 * near * angles.sin(), 2 * near * angles.cos(), 2 * near]
-    )
+def recent_actions(actions: Tensor) -> Tensor:
+    """Return `ScreenFeatures.actions` at each of the T frames between which the actions [B, T − 1, A] were taken."""
+    padded, frames = F.pad(actions, (0, 0, HISTORY, 0)), actions.shape[1] + 1
+    return torch.cat([padded[:, start : start + frames] for start in reversed(range(HISTORY))], 2)
 
 
 def half_sizes(rows: Tensor) -> Tensor:
     """Return half the height and width, [2, M], of sprites or tracks [C, M]."""
-    return digits(rows[SHAPE.start, None])[0, :2] / 2
-
-
-def edge_features(first: Tensor, second: Tensor) -> Tensor:
-    """Return [EDGE_FEATURES, M] for two lists of sprites [C, M]: the offsets from each edge to each parallel one."""
-    offset, own, other = second[POSITION] - first[POSITION], half_sizes(first), half_sizes(second)
-    edges = torch.cat([offset + span * sign for span in (own + other, own - other) for sign in (-1, 1)]) / 4
-    return torch.cat([edges.clamp(-1, 1), (edges / 4).clamp(-1.5, 1.5), 2 / (1 + edges.square())])
-
-
-def motion(tracks: Tensor) -> Tensor:
-    """Return [6, M] for tracks [TRACK, M]: the position, the next one at the same speed, and half the size."""
-    return torch.cat([tracks[POSITION], tracks[POSITION] + tracks[LAST_MOVE], half_sizes(tracks)])
-
-
-def relation_features(first: Tensor, second: Tensor) -> Tensor:
-    """Return [RELATION_FEATURES, M] for two results of `motion`: the offset, and the gaps now and after a step."""
-    gaps = (second[:4] - first[:4]).abs().view(2, 2, -1) - (first[4:] + second[4:])
-    contact = (1 - torch.cat([gaps.flatten(0, 1), gaps.amax(1)]) / 4).clamp(0, 2)
-    return torch.cat([offset_features(second[:2] - first[:2]), contact])
-
-
-def track_features(tracks: Tensor) -> Tensor:
-    """Return [TRACK_FEATURES, M] for tracks [TRACK, M]: the shape, the last steps, and the position."""
-    steps = tracks[STEPS:] * constant([1, 1 / 3, 1 / 3, 1 / 3, 1 / 3] * HISTORY, tracks)[:, None]
-    shape, position = shape_features(tracks[SHAPE]), position_features(tracks[POSITION])
-    return torch.cat([shape, steps.clamp(-6, 6), tracks[HIDDEN, None], position])
+    return unpack(rows[SHAPE.start], 2, dim=0) / 2
 
 
 def cells_around(sprites: Tensor, side: int, rows: int, columns: int) -> Tensor:
@@ -191,7 +133,7 @@ def advance(tracks: Tensor, matched: Tensor, fresh: Tensor) -> Tensor:
 
 def _keys(rows: Tensor, position: Tensor) -> Tensor:
     """Return vectors whose squared distance is the cost of a match."""
-    values = digits(rows[..., SHAPE.start : SHAPE.start + 2].permute(2, 0, 1).contiguous()).flatten(0, 1)
+    values = unpack(rows[..., SHAPE.start : SHAPE.start + 2].permute(2, 0, 1).contiguous(), dim=1).flatten(0, 1)
     keys = [position.permute(2, 0, 1) / PIXELS - 8, (values[:2] + 3).log2(), values[2:5] / COLOUR_DIGITS]
     return torch.cat(keys).permute(1, 2, 0).contiguous()
 

@@ -1,6 +1,6 @@
-"""Segmenting a frame into *regions*, which are connected pixels of one colour, and counting how regions move.
+"""Segmenting frames into sprites and scenery, by counting how their *regions*, connected pixels of one colour, move.
 
-*Backdrop* regions are pieces of ground or wall. They only seem to move, as sprites cut them off.
+All compiled functions that call one another are in this file, since Numba's cache notices no change in another.
 """
 
 from typing import NamedTuple, Self
@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numba import njit
 
-from dreamloom.models.screen.latent import BASE
+from dreamloom.models.screen.latent import BASE, CELL, SHAPE_DIGITS, SPOT_REACH
 
 CODES = BASE**3
 ROW, START, STOP, CODE, REGION = range(5)  # the columns of a run, which is a stretch of one colour in one row
@@ -24,7 +24,7 @@ MAX_SIDE = 56  # A larger region is scenery.
 MAX_MOVE = 24  # pixels in one step
 MAX_ALIKE = 8  # More regions of one colour or size than this, with the same shift, are likely scenery that scrolls.
 PRIOR_RATE, PRIOR_STEPS = 0.25, 6.0
-RESHAPING = 0.25  # the evidence of a region that changes in place
+RESHAPING = 0.25  # the fraction of a move that a change in place counts as
 MAX_COMPARED = 1024  # changed regions in a pair of frames
 
 COVER_LEVELS = 2  # by colour, and by colour and rough size
@@ -35,6 +35,8 @@ PRIOR_REGIONS = 3.0
 MIN_RATE = 0.03  # the share of steps in which a sprite's region moves
 GAP = 2  # pixels between regions that are near each other
 MAX_MOVING = 512  # moving regions in a frame
+TOGETHER = 0.7  # the share of a colour's regions that must be near another colour to be joined to it
+SLOWER = 2.5  # the ratio of rates from which two regions do not move together
 
 
 class RegionCounts(NamedTuple):
@@ -56,28 +58,18 @@ class RegionCounts(NamedTuple):
         for clip in videos:
             count_moves(clip, self.palette, self.moves)
             for frame in clip[::4]:
-                count_covers(find_regions(frame, self.palette), self.covers)
+                count_covers(*find_regions(frame, self.palette), self.covers)
         for frame in videos.reshape(-1, *videos.shape[2:]):
             count_contacts(frame, self)
-
-
-class Regions(NamedTuple):
-    runs: np.ndarray  # [runs, 5], in reading order
-    boxes: np.ndarray  # [regions, 6]
-
-
-def colour_codes(pixels: np.ndarray) -> np.ndarray:
-    """Quantise RGB bytes [..., 3] to words of three digits."""
-    red, green, blue = ((pixels[..., channel] >> 2).astype(np.int32) for channel in range(3))
-    return red | green << 6 | blue << 12
 
 
 def extend_palette(palette: np.ndarray, frames: np.ndarray) -> None:
     """Map the free codes next to each new colour to it, most frequent first, so that rounding splits no region.
 
-    `palette` [CODES] holds the code that stands for each code, or −1.
+    A colour's code has 6 bits for each channel. `palette` [CODES] holds the code that replaces each code, or −1.
     """
-    counts = np.bincount(colour_codes(frames).ravel(), minlength=CODES)
+    red, green, blue = ((frames[..., channel] >> 2).astype(np.int32) for channel in range(3))
+    counts = np.bincount((red | green << 6 | blue << 12).ravel(), minlength=CODES)
     cube = palette.reshape(BASE, BASE, BASE)
     for code in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]:
         if palette[code] < 0:
@@ -121,8 +113,8 @@ def _runs(frame: np.ndarray, palette: np.ndarray) -> np.ndarray:
 
 
 @jit
-def find_regions(frame: np.ndarray, palette: np.ndarray) -> Regions:
-    """Find the 8-connected regions of a frame [H, W, 3]."""
+def find_regions(frame: np.ndarray, palette: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the runs [runs, 5] of a frame [H, W, 3] in reading order, and its 8-connected regions [regions, 6]."""
     runs = _runs(frame, palette)
     parents, above, row_start = np.arange(len(runs)).astype(np.int32), 0, 0
     for run in range(len(runs)):
@@ -147,7 +139,7 @@ def find_regions(frame: np.ndarray, palette: np.ndarray) -> Regions:
         runs[run, REGION], boxes[region, BOTTOM] = region, y + 1
         boxes[region, LEFT], boxes[region, RIGHT] = min(boxes[region, LEFT], start), max(boxes[region, RIGHT], stop)
         boxes[region, AREA] += stop - start
-    return Regions(runs, boxes[:count])
+    return runs, boxes[:count]
 
 
 @jit
@@ -215,7 +207,7 @@ def _changed(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 @jit
 def _moves(before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """Return each region's evidence of having moved, from 0 to 1.
+    """Return a score of each region's motion between two frames, from 0 to 1.
 
     Opposite edges must move the same way, so that a changing digit or a half-covered wall counts little.
     """
@@ -246,9 +238,9 @@ def _moves(before: np.ndarray, after: np.ndarray) -> np.ndarray:
 @jit
 def count_moves(clip: np.ndarray, palette: np.ndarray, counts: np.ndarray) -> None:
     """Add the steps of one clip [T, H, W, 3] to `counts`."""
-    after = find_regions(clip[0], palette).boxes
+    after = find_regions(clip[0], palette)[1]
     for t in range(1, len(clip)):
-        before, after = after, find_regions(clip[t], palette).boxes
+        before, after = after, find_regions(clip[t], palette)[1]
         moves = _moves(before, after)
         for region in range(len(before)):
             for level in range(TABLES * is_small(before, region)):
@@ -258,19 +250,17 @@ def count_moves(clip: np.ndarray, palette: np.ndarray, counts: np.ndarray) -> No
 
 
 @jit
-def count_covers(regions: Regions, covers: np.ndarray) -> None:
+def count_covers(runs: np.ndarray, boxes: np.ndarray, covers: np.ndarray) -> None:
     """Add each small region's *cover*, the share of the nearby rows that has its colour, to `covers`.
 
     `covers` [COVER_LEVELS, BUCKETS, 2] holds the sum of the covers and their number.
     """
-    runs, boxes = regions
     starts = np.searchsorted(runs[:, ROW].copy(), np.arange(runs[-1, ROW] + COVER_ROWS + 2))
     for region in range(len(boxes)):
         if is_small(boxes, region):
             own = total = 0
-            for run in range(
-                starts[max(boxes[region, TOP] - COVER_ROWS, 0)], starts[boxes[region, BOTTOM] + COVER_ROWS]
-            ):
+            top, bottom = max(boxes[region, TOP] - COVER_ROWS, 0), boxes[region, BOTTOM] + COVER_ROWS
+            for run in range(starts[top], starts[bottom]):
                 total += runs[run, STOP] - runs[run, START]
                 own += (runs[run, STOP] - runs[run, START]) * (runs[run, CODE] == boxes[region, COLOUR])
             for level in range(COVER_LEVELS):
@@ -279,20 +269,15 @@ def count_covers(regions: Regions, covers: np.ndarray) -> None:
 
 
 @jit
-def is_backdrop(boxes: np.ndarray, region: int, rate: float, covers: np.ndarray) -> bool:
-    cover = 0.0
-    for level in range(COVER_LEVELS):
-        index = bucket_at(boxes, region, level)
-        cover = (covers[level, index, 0] + PRIOR_REGIONS * cover) / (covers[level, index, 1] + PRIOR_REGIONS)
-    return cover > RESTING_COVER + rate * (MOVING_COVER - RESTING_COVER)
-
-
-@jit
 def moving_regions(boxes: np.ndarray, rates: np.ndarray, covers: np.ndarray) -> np.ndarray:
-    """Return the indices of the regions that move and are not backdrop."""
+    """Return the indices of the regions that move and have a low cover. Ground seems to move as sprites cut it off."""
     moves = rates >= MIN_RATE
-    for region in range(len(boxes)):
-        moves[region] = moves[region] and not is_backdrop(boxes, region, rates[region], covers)
+    for region in np.flatnonzero(moves):
+        cover = 0.0
+        for level in range(COVER_LEVELS):
+            index = bucket_at(boxes, region, level)
+            cover = (covers[level, index, 0] + PRIOR_REGIONS * cover) / (covers[level, index, 1] + PRIOR_REGIONS)
+        moves[region] = cover <= RESTING_COVER + rates[region] * (MOVING_COVER - RESTING_COVER)
     return np.flatnonzero(moves)[:MAX_MOVING]
 
 
@@ -304,7 +289,8 @@ def are_near(boxes: np.ndarray, first: int, second: int) -> bool:
 
 @jit
 def count_contacts(frame: np.ndarray, statistics: RegionCounts) -> None:
-    boxes = find_regions(frame, statistics.palette).boxes
+    """Count each moving region by its colour, and once more for each colour of the moving regions near it."""
+    boxes = find_regions(frame, statistics.palette)[1]
     parts = moving_regions(boxes, move_rates(boxes, statistics.moves), statistics.covers)
     for part in parts:
         statistics.contacts[0, bucket(boxes[part, COLOUR], 0)] += 1
@@ -313,3 +299,177 @@ def count_contacts(frame: np.ndarray, statistics: RegionCounts) -> None:
             if are_near(boxes, part, other) and boxes[other, COLOUR] not in colours:
                 colours.append(boxes[other, COLOUR])
                 statistics.contacts[1, bucket(boxes[part, COLOUR], colours[-1])] += 1
+
+
+@jit
+def _belongs_with(colour: int, other: int, contacts: np.ndarray) -> bool:
+    """Return whether most regions of one colour are near one of the other. An unseen colour counts as near."""
+    return contacts[1, bucket(colour, other)] + 1 >= TOGETHER * contacts[0, bucket(colour, 0)]
+
+
+@jit
+def _lies_behind(boxes: np.ndarray, rates: np.ndarray, part: int, other: int) -> bool:
+    """Return whether a region is larger than the other and moves far less often, as a tunnel around a mole does."""
+    return boxes[part, AREA] > boxes[other, AREA] and SLOWER * rates[part] < rates[other]
+
+
+@jit
+def group_sprites(boxes: np.ndarray, statistics: RegionCounts, slots: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each region's sprite number, which is 0 for scenery, and the boxes [sprites, 4] of sprites 1, 2 and on.
+
+    Where there are more sprites than `slots`, those with the fewest moving pixels are left in the scenery.
+    """
+    rates = move_rates(boxes, statistics.moves)
+    parts = moving_regions(boxes, rates, statistics.covers)
+    parents, merged = np.arange(len(parts)).astype(np.int32), boxes[parts]
+    for index, part in enumerate(parts):
+        for later in range(index + 1, len(parts)):
+            other = parts[later]
+            if boxes[other, TOP] > boxes[part, BOTTOM] + GAP:
+                break
+            own, theirs, contacts = boxes[part, COLOUR], boxes[other, COLOUR], statistics.contacts
+            if (
+                are_near(boxes, part, other)
+                and (_belongs_with(own, theirs, contacts) or _belongs_with(theirs, own, contacts))
+                and not (_lies_behind(boxes, rates, part, other) or _lies_behind(boxes, rates, other, part))
+            ):
+                first, second = root(parents, index), root(parents, later)
+                top, left = min(merged[first, TOP], merged[second, TOP]), min(merged[first, LEFT], merged[second, LEFT])
+                bottom = max(merged[first, BOTTOM], merged[second, BOTTOM])
+                right = max(merged[first, RIGHT], merged[second, RIGHT])
+                if max(bottom - top, right - left) <= MAX_SIDE:
+                    unite(parents, first, second)
+                    merged[min(first, second), :AREA] = (top, left, bottom, right)
+    weights = np.zeros(len(parts), np.float32)
+    for index, part in enumerate(parts):
+        weights[root(parents, index)] += rates[part] * np.sqrt(boxes[part, AREA])
+    kept = np.argsort(-weights, kind="mergesort")[: min(slots, np.count_nonzero(weights))]
+    numbers, owners = np.zeros(len(parts), np.int32), np.zeros(len(boxes), np.int32)
+    for number, index in enumerate(kept):
+        numbers[index] = number + 1
+    for index, part in enumerate(parts):
+        owners[part] = numbers[root(parents, index)]
+    return owners, merged[kept]
+
+
+class Separation(NamedTuple):
+    """The sprites and the scenery of B frames, as in `ScreenLatent`. For a compact latent, the planes are empty."""
+
+    positions: np.ndarray  # [B, slots, 2]
+    shapes: np.ndarray  # [B, slots, SHAPE_DIGITS], zero for an empty slot
+    cells: np.ndarray
+    scenery: np.ndarray
+    sheet: np.ndarray
+
+
+@jit
+def _fill_scenery(runs: np.ndarray, owners: np.ndarray, height: int, width: int, scenery: np.ndarray) -> None:
+    """Draw the scenery, and continue it to the plane's edges.
+
+    Behind a sprite it takes the colour that lies on both sides, or else continues the row above.
+    """
+    run = 0
+    while run < len(runs):
+        y, start, code, last = runs[run, ROW], runs[run, START], runs[run, CODE], run
+        if owners[runs[run, REGION]]:
+            while runs[last, STOP] < width and owners[runs[last + 1, REGION]]:
+                last += 1
+            left = runs[run - 1, CODE] if start else -1
+            right = runs[last + 1, CODE] if runs[last, STOP] < width else -1
+            code = max(left, right, 0) if left == right or y == 0 else -1
+        for x in range(start, runs[last, STOP]):
+            scenery[y, x] = code if code >= 0 else scenery[y - 1, x]
+        if runs[last, STOP] == width:
+            scenery[y, width:] = scenery[y, width - 1]
+        run = last + 1
+    for y in range(height, len(scenery)):
+        scenery[y] = scenery[height - 1]
+
+
+@jit
+def _summarise(scenery: np.ndarray, cells: np.ndarray) -> None:
+    """Write each cell's mean colour and number of spots. `scenery.summarise` does the same in torch."""
+    height, width = scenery.shape
+    reach, columns = SPOT_REACH, np.empty((4, width), np.int32)
+    red, green, blue, spots = columns[0], columns[1], columns[2], columns[3]
+    for row in range(len(cells)):
+        columns[:] = 0
+        for y in range(row * CELL, (row + 1) * CELL):
+            line = scenery[y]
+            for x in range(width):
+                red[x] += line[x] & 63
+                green[x] += line[x] >> 6 & 63
+                blue[x] += line[x] >> 12
+            if reach <= y < height - reach:
+                own, left, right, found = line[reach:], line, line[2 * reach :], spots[reach:]
+                above, below = scenery[y - reach, reach:], scenery[y + reach, reach:]
+                for x in range(width - 2 * reach):
+                    found[x] += (own[x] != left[x]) & (own[x] != right[x]) & (own[x] != above[x]) & (own[x] != below[x])
+        for column in range(cells.shape[1]):
+            word = 0
+            for digit in range(4):
+                total = 0
+                for x in range(column * CELL, (column + 1) * CELL):
+                    total += columns[digit, x]
+                word |= (total // CELL**2 if digit < 3 else min(total, BASE - 1)) << 6 * digit
+            cells[row, column] = word
+
+
+@jit
+def _describe(runs: np.ndarray, owners: np.ndarray, boxes: np.ndarray, shapes: np.ndarray) -> None:
+    """Write each sprite's shape descriptor."""
+    # The area; the sums of red, green and blue; the areas of the 3×3 parts; two moments of the brightness.
+    sums = np.zeros((len(boxes), 15), np.float32)
+    for run in range(len(runs)):
+        sprite = owners[runs[run, REGION]] - 1
+        if sprite < 0:
+            continue
+        height, width = boxes[sprite, BOTTOM] - boxes[sprite, TOP], boxes[sprite, RIGHT] - boxes[sprite, LEFT]
+        y, start = runs[run, ROW] - boxes[sprite, TOP], runs[run, START] - boxes[sprite, LEFT]
+        length, brightness = runs[run, STOP] - runs[run, START], 0.0
+        sums[sprite, 0] += length
+        for channel in range(3):
+            digit = runs[run, CODE] >> 6 * channel & 63
+            sums[sprite, 1 + channel] += length * digit
+            brightness += digit / 3
+        for row in range(3):
+            tall = max(min(y + 1, (row + 1) * height / 3) - max(y, row * height / 3), 0)
+            for column in range(3):
+                wide = max(min(start + length, (column + 1) * width / 3) - max(start, column * width / 3), 0)
+                sums[sprite, 4 + 3 * row + column] += tall * wide
+        sums[sprite, 13] += length * brightness**2
+        sums[sprite, 14] += length * brightness * ((y + 0.5) / height - 0.5)
+    for sprite in range(len(boxes)):
+        height, width = boxes[sprite, BOTTOM] - boxes[sprite, TOP], boxes[sprite, RIGHT] - boxes[sprite, LEFT]
+        area, shape = sums[sprite, 0], np.empty(SHAPE_DIGITS, np.float32)
+        shape[0], shape[1] = height, width
+        for index in range(1, 13):
+            shape[1 + index] = sums[sprite, index] * (1 / area if index < 4 else 9 * (BASE - 1) / (height * width))
+        shape[14] = 2 * np.sqrt(max(sums[sprite, 13] / area - ((shape[2] + shape[3] + shape[4]) / 3) ** 2, 0))
+        shape[15] = BASE / 2 + 2 * sums[sprite, 14] / area
+        for index in range(SHAPE_DIGITS):
+            shapes[sprite, index] = min(max(round(shape[index]), 0), BASE - 1)
+
+
+@jit
+def separate(frames: np.ndarray, statistics: RegionCounts, separated: Separation) -> None:
+    """Fill zeroed `separated` from frames [B, H, W, 3]."""
+    scenery = np.empty(separated.scenery.shape[1:], np.int32)
+    for index in range(len(frames)):
+        runs, regions = find_regions(frames[index], statistics.palette)
+        owners, boxes = group_sprites(regions, statistics, separated.shapes.shape[1])
+        for sprite in range(len(boxes)):
+            separated.positions[index, sprite, 0] = (boxes[sprite, TOP] + boxes[sprite, BOTTOM]) // 2
+            separated.positions[index, sprite, 1] = (boxes[sprite, LEFT] + boxes[sprite, RIGHT]) // 2
+        _describe(runs, owners, boxes, separated.shapes[index])
+        _fill_scenery(runs, owners, frames.shape[1], frames.shape[2], scenery)
+        _summarise(scenery, separated.cells[index])
+        if len(separated.scenery):
+            for y in range(len(scenery)):
+                for x in range(len(scenery[y])):
+                    separated.scenery[index, y, x] = scenery[y, x]
+            for run in range(len(runs)):
+                owner = owners[runs[run, REGION]]
+                if owner:
+                    word = runs[run, CODE] + CODES * owner
+                    separated.sheet[index, runs[run, ROW], runs[run, START] : runs[run, STOP]] = word
