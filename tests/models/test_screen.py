@@ -141,6 +141,7 @@ def test_batches_shrink_only_on_a_crowded_screen(fitted):
         ({"stage_1.params.slots": 64}, "the limit is 63"),
         ({"stage_2.target": "mlp"}, "screen"),
         ({"policy.target": "actor_critic"}, "such as sprites"),
+        ({"training.cuda_graphs": True}, "depend on the data.*atari-objects-gpu"),
     ],
 )
 def test_what_does_not_fit_the_screen_models_is_refused(tmp_path, overrides, message):

@@ -75,6 +75,11 @@ class Algorithm:
         """Raise `UserError` if the algorithm cannot train this agent, before the run's folder is written."""
         if cls.needs_world_model and agent.world_model is None:
             raise UserError(f"agent.algorithm={config.agent.target} needs a world model. Drop agent.model_free.")
+        if config.training.cuda_graphs and agent.world_model is not None and agent.world_model.info.batch_scale:
+            raise UserError(
+                f"training.cuda_graphs needs batches of a fixed size, and those of stage_2.target="
+                f"{config.stage_2.target} depend on the data. Drop it, or use the recipe 'atari-objects-gpu'."
+            )
 
     def target_of(self, objective: Objective) -> nn.Module:
         """Return the module that holds an objective's EMA."""

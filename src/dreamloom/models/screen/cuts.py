@@ -73,8 +73,8 @@ class Cuts(nn.Module):
         changed = tiles.changed(planes, later).flatten(1)
         large = Packing((changed.mean(1, keepdim=True) > CUT_SHARE).expand_as(changed[:, ::SAMPLE]))
         frame, cell = large.frame, SAMPLE * large.slot
-        shifted = tiles.read(self.layout, planes, frame, cell, self.shifts[None])
-        wrong = shifted != tiles.read(self.layout, later, frame, cell, self.shifts[None, :1])
+        shifted = tiles.read(planes, frame, cell, self.shifts[None])
+        wrong = shifted != tiles.read(later, frame, cell, self.shifts[None, :1])
         errors = large.put(wrong.sum(2).float())
         unexplained, overall = (errors.amin(2) > CELL // 2).float().mean(1), errors.sum(1)
         return (unexplained > UNEXPLAINED_SHARE) & (overall.amin(1) > SHIFTED_ERROR * overall[:, 0])

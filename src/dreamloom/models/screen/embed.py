@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dreamloom.core.devices import constant
 from dreamloom.models.screen.latent import BASE, CELL, POSITION, SHAPE, unpack
-from dreamloom.models.screen.tracks import HIDDEN, HISTORY, LAST_MOVE, OVERVIEW, STEP, STEPS, VIEW, half_sizes
+from dreamloom.models.screen.tracks import HIDDEN, HISTORY, LAST_MOVE, OVERVIEW, STEP, STEPS, VIEW
 
 PERIODS = (CELL, 26, 84)  # of the position encoding, in pixels
 SHAPE_SIZE, OFFSET_SIZE, EDGE_SIZE = 22, 13, 24
@@ -36,6 +36,11 @@ def offset(pixels: Tensor) -> Tensor:
     angles = torch.cat([pixels / 4, pixels / 11])
     waves = [2 * near * angles.sin(), 2 * near * angles.cos(), 2 * near]
     return torch.cat([pixels / 40, (pixels / 8).clamp(-1.5, 1.5), *waves])
+
+
+def half_sizes(rows: Tensor) -> Tensor:
+    """Return half the height and width, [2, M], of sprites or tracks [C, M]."""
+    return unpack(rows[SHAPE.start], 2, dim=0) / 2
 
 
 def edges(first: Tensor, second: Tensor) -> Tensor:
@@ -69,6 +74,17 @@ def likely_moves(tracks: Tensor) -> Tensor:
     """Return the moves [HINTS, 2, M] that `MoveHead` gives a bonus."""
     last = tracks[LAST_MOVE]
     return torch.stack([last, -last, tracks[LAST_MOVE.start + STEP : LAST_MOVE.stop + STEP]])
+
+
+def cells_around(sprites: Tensor, side: int, rows: int, columns: int) -> Tensor:
+    """Return the flat indices [side², M] of each sprite's centre cell and of the rings around its box, for [C, M].
+
+    Cells at the screen's edge repeat.
+    """
+    rings = torch.arange(side, device=sprites.device)[:, None] - side // 2
+    offsets = CELL * rings + (half_sizes(sprites)[:, None] - CELL * 0.75).relu() * rings.sign()
+    y, x = ((sprites[POSITION, None] + offsets) / CELL).floor().long()
+    return (y.clamp(0, rows - 1)[:, None] * columns + x.clamp(0, columns - 1)).flatten(0, 1)
 
 
 def overview(grid: Tensor) -> Tensor:

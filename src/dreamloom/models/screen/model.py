@@ -13,7 +13,7 @@ from dreamloom.models.screen.latent import BASE, CHANNELS, POSITION, SOURCE, Scr
 from dreamloom.models.screen.packing import occupied
 from dreamloom.models.screen.scenery import SceneryDynamics, TileCondition, summarise
 from dreamloom.models.screen.sprites import BIRTHS, DRAWS, EVENT, SpriteDynamics, SpriteEvents, TrackEncoding
-from dreamloom.models.screen.tracks import HIDDEN, TRACK, ScreenFeatures, advance, match, recent_actions
+from dreamloom.models.screen.tracks import HIDDEN, TRACK, VIEW, ScreenFeatures, advance, match, recent_actions
 from dreamloom.nn.blocks import masked_mean, normal_cdf
 from dreamloom.nn.outcomes import RewardTerminationHead
 
@@ -192,8 +192,9 @@ class ScreenWorldModel(nn.Module, WorldModel):
 
     def _state(self, tracks: Tensor, cells: Tensor, actions: Tensor, overview: Tensor | None = None) -> State:
         overview = embed.overview(cells) if overview is None else overview
-        features = ScreenFeatures(tracks, self.player(tracks), cells, overview, actions).with_view_of(cells)
-        return {"features": features.join(), "cells": cells}
+        screen = ScreenFeatures(tracks, self.player(tracks), cells, overview, actions)
+        around = embed.cells_around(screen.player_track.T, VIEW, *cells.shape[1:])
+        return {"features": screen._replace(view=cells.flatten(1).gather(1, around.T)).join(), "cells": cells}
 
     def _states(self, tracks: Tensor, cells: Tensor, actions: Tensor) -> State:
         """Return [B × T] states. The overview stays that of the first frame, as it does in imagination."""

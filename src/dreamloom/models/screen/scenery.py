@@ -82,7 +82,7 @@ class SceneryDynamics(nn.Module):
         successors = self.memory.lookup(before, before, frame, cell)
         logits = self._logits(hidden, successors)
         shift = self.shifts[tiles.agreed_shifts(logits[:, :REPLACE].softmax(1).view(*before.shape, REPLACE))]
-        shifted = tiles.read(self.layout, scenery, frame, cell, shift[:, None])[:, 0]
+        shifted = tiles.read(scenery, frame, cell, shift[:, None])[:, 0]
         later = first = self._replaced(shifted, logits, successors).view_as(current)
         hidden, shifted = (each.view(*everywhere.mask.shape, each.shape[1]) for each in (hidden, shifted))
         for _ in range(PASSES):
@@ -106,10 +106,10 @@ class SceneryDynamics(nn.Module):
         frame, cell = chosen // changed[0].numel(), chosen % changed[0].numel()
         weights = continues[frame] * spacing / priority[chosen]  # importance weights
 
-        target, counts = (tiles.read(self.layout, each, frame, cell, self.shifts[None, :1]) for each in (later, known))
+        target, counts = (tiles.read(each, frame, cell, self.shifts[None, :1]) for each in (later, known))
         before, after = (self.memory.fingerprint(tiles.split(each)) for each in (scenery, later))
         successors = self.memory.lookup(before, after, frame, cell)
-        shifted, codes = tiles.read(self.layout, scenery, frame, cell, self.shifts[None]), successors.codes
+        shifted, codes = tiles.read(scenery, frame, cell, self.shifts[None]), successors.codes
         options = torch.cat([shifted, self.memory.tiles[codes]], 1)
         (rows, columns), scrolls = self.layout[1:], tiles.scrolling(scenery, later)
         scrolls = torch.cat([scrolls[frame, cell // columns], scrolls[frame, rows + cell % columns]], 1)

@@ -13,15 +13,7 @@ from dreamloom.models.screen import embed
 from dreamloom.models.screen.heads import KEY, NEAR, REACH, CellHead, MoveHead, PrototypeHead, move_class
 from dreamloom.models.screen.latent import POSITION, PROTOTYPE, PROTOTYPES, SHAPE, SOURCE
 from dreamloom.models.screen.packing import Packing, occupied, used_slots
-from dreamloom.models.screen.tracks import (
-    HIDDEN,
-    HISTORY,
-    LAST_MOVE,
-    LAST_PROTOTYPE,
-    VIEW,
-    ScreenFeatures,
-    cells_around,
-)
+from dreamloom.models.screen.tracks import HIDDEN, HISTORY, LAST_MOVE, LAST_PROTOTYPE, VIEW, ScreenFeatures
 from dreamloom.nn.blocks import mlp, normalised, zeroed
 from dreamloom.nn.distributions import sample_class
 
@@ -95,7 +87,7 @@ class SpriteDynamics(nn.Module):
         own, boxes = embed.track(tracks), embed.motion(tracks)
         is_player = packing.slot == packing.spread(screen.player[:, 0])
         from_player = embed.relation(boxes, embed.motion(player_track).index_select(1, packing.frame)) * ~is_player
-        near = cells_around(tracks, NEAR, *cells.shape[1:]) + packing.frame * (cells.shape[1] * cells.shape[2])
+        near = embed.cells_around(tracks, NEAR, *cells.shape[1:]) + packing.frame * (cells.shape[1] * cells.shape[2])
         parts = [own, is_player[None].float(), from_player, embed.cells(cells.flatten()[near])]
         inputs = torch.cat([*parts, *self._neighbours(padded, packing, boxes, own)])
         if noisy and self.input_noise:
@@ -110,7 +102,7 @@ class SpriteDynamics(nn.Module):
         for index, layer in enumerate(self.layers):
             hidden = hidden + F.silu(layer(hidden) if index else layer(hidden) + shared)
         frames = torch.arange(cells.shape[0], device=cells.device)
-        view = cells_around(player_track, VIEW, *cells.shape[1:]) + frames * (cells.shape[1] * cells.shape[2])
+        view = embed.cells_around(player_track, VIEW, *cells.shape[1:]) + frames * (cells.shape[1] * cells.shape[2])
         return TrackEncoding(packing, tracks, hidden, context, is_player, near.T, view.T)
 
     def loss(
@@ -158,10 +150,8 @@ class SpriteDynamics(nn.Module):
         slots, keys, own = packing.mask.shape[1], self._keys(), tracks[PROTOTYPE].long()
         draws, fate = packing.take(uniform[:, :slots]).T, self.fate(hidden).float()
         prototype = sample_class(self.look(hidden, *keys, own), draws[0]) * (draws[1] < fate[:, 0].sigmoid())
-        move = (
-            sample_class(self.move(hidden, prototype, embed.likely_moves(tracks)) / temperature, draws[2:]).float()
-            - REACH
-        )
+        move_logits = self.move(hidden, prototype, embed.likely_moves(tracks))
+        move = sample_class(move_logits / temperature, draws[2:]).float() - REACH
         same = prototype == own
         following = self._rows(prototype, tracks[POSITION] + move, tracks[SOURCE] * same)
         following = torch.cat([following[: SHAPE.start], tracks[SHAPE].where(same, following[SHAPE])])

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom.core.devices import constant
-from dreamloom.models.screen.latent import BASE, CELL, ScreenLayout
+from dreamloom.models.screen.latent import BASE, CELL
 
 SIDES = (-1, 0), (0, -1), (0, 1), (1, 0)
 EARLIER = (-1, 0), (0, -1), (-1, -1), (-1, 1)  # the neighbours that come first in reading order
@@ -27,11 +27,11 @@ COUNTERS, COUNT_DECAY = 262_139, 0.9995
 EVIDENCE = 4 * CONTEXTS + len(EARLIER)  # features of a successor, which are mostly ratios of its counts
 
 
-def read(layout: ScreenLayout, planes: Tensor, frame: Tensor, cell: Tensor, shifts: Tensor) -> Tensor:
+def read(planes: Tensor, frame: Tensor, cell: Tensor, shifts: Tensor) -> Tensor:
     """Return the pixels [N, S, CELL²] that `shifts` [N, S, 2] bring to N cells. The screen wraps around."""
-    (height, width), steps = layout.plane, torch.arange(CELL, device=cell.device)
-    y = ((cell // layout.columns * CELL)[:, None] - shifts[..., 0])[..., None] + steps
-    x = ((cell % layout.columns * CELL)[:, None] - shifts[..., 1])[..., None] + steps
+    (height, width), steps = planes.shape[1:], torch.arange(CELL, device=cell.device)
+    y = ((cell // (width // CELL) * CELL)[:, None] - shifts[..., 0])[..., None] + steps
+    x = ((cell % (width // CELL) * CELL)[:, None] - shifts[..., 1])[..., None] + steps
     index = ((frame[:, None, None] * height + y % height) * width)[..., None] + (x % width)[..., None, :]
     return planes.flatten().index_select(0, index.flatten()).view(*index.shape[:2], CELL**2)
 

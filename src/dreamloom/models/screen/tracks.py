@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dreamloom.models.screen.latent import CELL, CHANNELS, POSITION, PROTOTYPE, SHAPE, unpack
+from dreamloom.models.screen.latent import CHANNELS, POSITION, PROTOTYPE, SHAPE, unpack
 from dreamloom.models.screen.packing import occupied, used_slots
 
 HISTORY = 3  # steps
@@ -50,10 +50,6 @@ class ScreenFeatures(NamedTuple):
     def join(self) -> Tensor:
         return torch.cat([self.tracks.flatten(1), *self[1:]], 1)[:, None]
 
-    def with_view_of(self, cells: Tensor) -> "ScreenFeatures":
-        around = cells_around(self.player_track.T, VIEW, *cells.shape[1:])
-        return self._replace(view=cells.flatten(1).gather(1, around.T))
-
     def actions_after(self, action: Tensor) -> Tensor:
         return torch.cat([action, self.actions], 1)[:, : self.actions.shape[1]]
 
@@ -66,22 +62,6 @@ def recent_actions(actions: Tensor) -> Tensor:
     """Return `ScreenFeatures.actions` at each of the T frames between which the actions [B, T − 1, A] were taken."""
     padded, frames = F.pad(actions, (0, 0, HISTORY, 0)), actions.shape[1] + 1
     return torch.cat([padded[:, start : start + frames] for start in reversed(range(HISTORY))], 2)
-
-
-def half_sizes(rows: Tensor) -> Tensor:
-    """Return half the height and width, [2, M], of sprites or tracks [C, M]."""
-    return unpack(rows[SHAPE.start], 2, dim=0) / 2
-
-
-def cells_around(sprites: Tensor, side: int, rows: int, columns: int) -> Tensor:
-    """Return the flat indices [side², M] of each sprite's centre cell and of the rings around its box, for [C, M].
-
-    Cells at the screen's edge repeat.
-    """
-    rings = torch.arange(side, device=sprites.device)[:, None] - side // 2
-    offsets = CELL * rings + (half_sizes(sprites)[:, None] - CELL * 0.75).relu() * rings.sign()
-    y, x = ((sprites[POSITION, None] + offsets) / CELL).floor().long()
-    return (y.clamp(0, rows - 1)[:, None] * columns + x.clamp(0, columns - 1)).flatten(0, 1)
 
 
 def match(tracks: Tensor, sprites: Tensor) -> tuple[Tensor, Tensor]:
