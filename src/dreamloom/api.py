@@ -18,7 +18,7 @@ from dreamloom.config.checks import check_settable, checked
 from dreamloom.config.layers import Layer, Overrides, apply_layer, as_layer, merge, parse_overrides, section_of
 from dreamloom.config.resolve import ConfigLayers, read_request
 from dreamloom.config.schema import Config
-from dreamloom.config.sharing import left_out, require_given
+from dreamloom.config.sharing import left_out, recall_folders, require_given
 from dreamloom.core.devices import launched_processes, launched_rank
 from dreamloom.core.errors import NonFiniteError, UserError
 from dreamloom.core.memory import limiting_memory
@@ -37,7 +37,6 @@ from dreamloom.report.scores import describe_scores
 from dreamloom.report.summary import MEDIA, Summary
 from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, Checkpoints, is_export
 from dreamloom.training.folders import RUN, explaining_failures, is_run, replacing, writing
-from dreamloom.training.local_models import recall_folders
 from dreamloom.training.migrations import read_stored_config, upgrade_config
 from dreamloom.training.run import Run, StoredRun
 from dreamloom.training.run_folder import RunFolder
@@ -119,7 +118,7 @@ def read_config(path: Path, trust_code: bool) -> Config:
         reason = "it has no config.yaml" if path.is_dir() else "there is no such folder"
         advice = "Give the folder that 'dreamloom train' wrote, or hf://owner/name for an export on Hugging Face"
         raise UserError(f"{path} is not a run: {reason}. {advice}.")
-    layer = recall_folders(path, read_stored_config(path / "config.yaml"))
+    layer = recall_folders(path / EXPORTED_WEIGHTS, read_stored_config(path / "config.yaml"))
     try:
         config = checked(layer)
     except UserError as error:

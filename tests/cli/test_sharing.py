@@ -7,8 +7,10 @@ import sys
 import numpy as np
 import pytest
 import safetensors.numpy
-from clips import bar, write_video
+from clips import bar, train_recordings, train_warp, write_json, write_video
 from helpers import text_of, train_control
+from PIL import Image
+from serving import client, serving
 from typer.testing import CliRunner
 
 import dreamloom
@@ -66,6 +68,7 @@ def test_only_listed_text_is_shared():
     [
         ("Pendulum-v1", {"g": 5.0}, True),
         ("Boxing", {}, True),
+        ("CartPole", {}, True),
         ("Ant-v5", {"xml_file": "mine.xml"}, False),
         ("toys:Slider-v0", {}, False),
         ("Robot-v0", {}, False),
@@ -95,8 +98,8 @@ def test_an_export_of_recordings_starts_from_a_given_observation(recorded, tmp_p
     for env in (recorded.make_env(), exported.make_env()):
         np.testing.assert_equal(env.reset(seed=1, options={"observation": frame})[0], frame)
         env.action_space.seed(0)
-        steps.append(env.step(env.action_space.sample()))
-    np.testing.assert_equal(*steps)
+        steps.append(env.step(env.action_space.sample())[0]["video"])
+    np.testing.assert_allclose(*steps, atol=40)
     copies = exported.make_vector_env(2, max_episode_steps=1)
     copies.observation_space.seed(0)
     given = copies.observation_space.sample()
@@ -109,6 +112,51 @@ def test_an_export_of_recordings_starts_from_a_given_observation(recorded, tmp_p
     assert "have no rewards" in str(refused.exception) + refused.output
     export(recorded.path, tmp_path / "frames", onnx=False, starting_frames=True)
     np.testing.assert_equal(dreamloom.load(tmp_path / "frames").make_env().reset(seed=0)[0], frame)
+
+
+def write_room(folder):
+    """Write episodes of a bar that moves in a still room, with the secret in their names and captions."""
+    random = np.random.default_rng(0)
+    room = random.integers(0, 128, (8, 8, 3), np.uint8).repeat(2, 0).repeat(4, 1)
+    for number in range(4):
+        episode, places = folder / f"{SECRET}{number}", random.random(9)
+        write_video(episode / "front.mp4", [room + bar(place, (16, 32)) // 2 for place in places])
+        write_json(episode / "actions.json", {"action": np.diff(places).tolist(), "reward": places[1:].tolist()})
+        (episode / "caption.txt").write_text(f"{SECRET} {number}")
+    return room
+
+
+@pytest.mark.slow
+def test_a_fixed_cameras_room_is_not_exported_and_comes_from_the_users_picture(tiny, tmp_path):
+    room = write_room(tmp_path / SECRET)
+    Image.fromarray(room).resize((64, 32), Image.Resampling.NEAREST).save(tmp_path / "room.png")
+    run = train_warp(tmp_path / "run", tmp_path / SECRET, tiny["stage_1.params.encoder_name"])
+    files = export(run.path, tmp_path / "out", onnx=False)
+    assert not holds([*files, run.path / "report.html"], SECRET, tmp_path)
+    exported = dreamloom.load(tmp_path / "out", {"eval.start": tmp_path / "room.png"})
+    exact, coarse = (each.autoencoder.sketchers[0].mean[0].flatten() for each in (run, exported))
+    assert np.corrcoef(exact, room[..., 0].flatten())[0, 1] > 0.8 and len(coarse.unique()) <= 16
+    frames = run.simulator.replay.observations(np.arange(8))
+    np.testing.assert_allclose(exported.autoencoder.encode(frames), run.autoencoder.encode(frames), atol=0.1)
+    assert np.abs(exported.make_env().reset()[0]["front"].astype(int) - room).mean() < 12
+    with serving(exported) as address, client(address) as player:
+        assert player.ask("act", driver="agent")["step"] == 1
+    np.savez(tmp_path / "room.npz", front=room / 255)
+    command = ["score", str(tmp_path / "out"), "random", "--episodes", "2", "--start", str(tmp_path / "room.npz")]
+    assert "1. random" in CliRunner().invoke(app, command).output
+    np.savez(tmp_path / "room.npz", side=room)
+    for name, cause in (("room.npz", "lacks front, and holds side"), ("none.png", "No such file")):
+        with pytest.raises(UserError, match=cause):
+            dreamloom.load(tmp_path / "out", {"eval.start": tmp_path / name}).make_env().reset()
+
+
+@pytest.mark.slow
+def test_a_model_that_needs_the_mean_of_a_still_room_needs_the_flag(tiny, tmp_path):
+    write_room(tmp_path / SECRET)
+    short = {"agent": {"autoencoder_updates": 1, "world_model_updates": 1, "policy_updates": 1}}
+    run = train_recordings(tmp_path / "run", str(tmp_path / SECRET), tiny["stage_1.params.encoder_name"], short)
+    with pytest.raises(UserError, match=r"scene of a fixed camera.*--starting-frames"):
+        export(run.path, tmp_path / "out", onnx=False)
 
 
 @pytest.mark.slow
@@ -163,9 +211,10 @@ def test_env_kwargs_stay_at_home_and_are_asked_for_again(tmp_path, monkeypatch):
     files = [*export(run.path, tmp_path / "out", onnx=False), run.path / "report.html", *sent.glob("*.wandb")]
     assert not holds(files, SECRET, tmp_path, sys.prefix)
     shutil.rmtree(run.path)
-    for use in (lambda run: run.evaluate(), lambda run: run.make_env().reset()):
-        with pytest.raises(UserError, match=r"Give them again: env\.kwargs\.token="):
-            use(dreamloom.load(tmp_path / "out"))
-    env = dreamloom.load(tmp_path / "out", {"env.kwargs.token": "mine"}).make_env()
+    with pytest.raises(UserError, match=r"Give them again: env\.kwargs\.token="):
+        dreamloom.load(tmp_path / "out").evaluate()
+    with pytest.raises(UserError, match=r"eval\.start=real, which resets the real"):
+        dreamloom.load(tmp_path / "out", {"env.kwargs.token": "mine"}).make_env().reset()
+    env = dreamloom.load(tmp_path / "out", {"env.kwargs.token": "mine", "eval.start": "real"}).make_env()
     first, other, again = (env.reset(seed=seed)[0] for seed in (0, 1, 0))
     assert first == again != other

@@ -10,6 +10,7 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
+from dreamloom.agents.controller import as_batch
 from dreamloom.agents.imagined_env import ImaginedEnv
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Observation, State
@@ -94,12 +95,12 @@ class LearnedVectorEnv(VectorEnv):
 
     def _fields(self, observations: Any) -> Observation:
         try:
-            fields = self._spaces.encode(observations)
+            each = [as_batch(one, self._spaces, self._device) for one in iterate(self.observation_space, observations)]
         except (TypeError, ValueError, LookupError, UserError) as error:
             raise UserError(f"options['observation'] does not fit {self.single_observation_space}: {error}") from None
-        if any(len(value) != self.num_envs for value in fields.values()):
+        if len(each) != self.num_envs:
             raise UserError(f"options['observation'] must hold an observation for each of {self.num_envs} copies.")
-        return {key: torch.tensor(value, device=self._device) for key, value in fields.items()}
+        return {key: torch.cat([one[key] for one in each]) for key in each[0]}
 
     def _observe(self) -> tuple[Any, dict[str, Any]]:
         """Return the observations, and an info with the predicted action mask if the run has one."""
@@ -141,8 +142,7 @@ class LearnedEnv(gym.Env):
         super().reset(seed=seed)
         self._copies.np_random = self.np_random
         if options and "observation" in options:
-            given = options["observation"]
-            options = {"observation": layout.stack(self.observation_space, [given])}
+            options = {"observation": layout.stack(self.observation_space, [options["observation"]])}
         return self._single(*self._copies.reset(options=options))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:

@@ -1,19 +1,31 @@
-"""The initial-state distribution of the learned simulator. An export stores it in place of the episodes."""
+"""Where the learned simulator's episodes begin: at stored first frames, or at observations that the user gives."""
 
 import math
 import statistics
+import zipfile
+from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from dreamloom.agents.agent import Agent
+from dreamloom.agents.context import RunContext
+from dreamloom.agents.controller import as_batch
+from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Batch, Observation, State
+from dreamloom.core.seeds import seeded
 from dreamloom.data.navigation import NavigationReplayBuffer
 from dreamloom.data.replay import ReplayBuffer
+from dreamloom.datasets.images.decode import CorruptError, decode_picture
+from dreamloom.envs import layout
+from dreamloom.report.summary import is_known_simulator
 
-MAX_STATES, MAX_VALUES = 1000, 2**19
+MAX_STATES, MAX_VALUES, REAL_RESETS = 1000, 2**19, 16
 # The parts of a scene that say which cameras, actions and rewards there are, and how the cameras are calibrated.
 SETUP = ("real", "rays", "acted", "rewarded")
 
@@ -49,14 +61,7 @@ class InitialStates:
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any], device: torch.device) -> "InitialStates":
-        def moved(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {name: moved(each) for name, each in value.items()}
-            if isinstance(value, list):
-                return tuple(map(moved, value))
-            return value.to(device) if isinstance(value, Tensor) else value
-
-        return cls(**moved(state))
+        return cls(**tree_map_only(Tensor, lambda value: value.to(device), state))
 
     def without_frames(self) -> "InitialStates":
         """Return a copy with no frames, states or texts. It keeps one scene's setup, for a start that a user gives."""
@@ -79,3 +84,39 @@ class InitialStates:
         scene = {name: value[chosen] for name, value in self.scene.items()}
         observations = self.observations and {key: repeated(value) for key, value in self.observations.items()}
         return Batch.context(repeated(self.latents), actions, mask, scene)._replace(observations=observations)
+
+
+def given_starts(ctx: RunContext) -> Observation:
+    """Return the observations that `eval.start` names. A real environment may be a robot, so none is reset unasked."""
+    start, env = ctx.config.eval.start, ctx.config.env
+    if start and start != "real":
+        try:
+            return _read_start(Path(start).expanduser(), ctx)
+        except (OSError, EOFError, ValueError, zipfile.BadZipFile, CorruptError, UserError) as error:
+            raise UserError(f"eval.start={start} cannot be used: {error}") from None
+    if not (env.id and (start or is_known_simulator(env))):
+        real = f"eval.start=real, which resets the real environment {REAL_RESETS} times; " * bool(env.id)
+        raise UserError(
+            f"{ctx.path} has no starting frames. Give its simulator one of these: eval.start=FILE, a picture or an "
+            f".npz with the fields {', '.join(ctx.spec.observations)} (for 'score', --start FILE); {real}"
+            "env.reset(options={'observation': ...}). Or export the run again with --starting-frames."
+        )
+    with seeded(0), closing(ctx.make_env()) as real_env:
+        starts = [real_env.reset(seed) for seed in range(REAL_RESETS)]
+    return {key: torch.cat([each[key][:1] for each in starts]).to(ctx.device) for key in starts[0]}
+
+
+def _read_start(file: Path, ctx: RunContext) -> Observation:
+    """Read an .npz with an array for each field, or a picture, which is resized and cropped to the camera's size."""
+    (key, field), *others = ctx.spec.observations.items()
+    if file.suffix.lower() == ".npz":
+        arrays = dict(np.load(file))
+        given = layout.assemble(ctx.spaces.observation_space, lambda path, _: arrays.get(layout.key_of(path)))
+        paths = [ctx.spaces.parts[name].path for name in ctx.spec.observations if name != ctx.spaces.info_mask]
+        if missing := sorted(set(map(layout.key_of, paths)) - arrays.keys()):
+            raise UserError(f"it lacks {', '.join(missing)}, and holds {', '.join(arrays)}.")
+        return as_batch(given, ctx.spaces, ctx.device)
+    if others or field.kind != "image" or field.shape[2] not in (1, 3):
+        raise UserError(f"the model needs an .npz with the fields {ctx.spec.describe()}.")
+    picture = torch.tensor(decode_picture(file.read_bytes(), field.shape[:2]), device=ctx.device)[None]
+    return {key: (picture if field.shape[2] == 3 else picture.float().mean(3, keepdim=True)).to(field.dtype)}

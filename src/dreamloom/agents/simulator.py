@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import logging
 import math
-from contextlib import closing
 
 import torch
 
@@ -12,7 +10,7 @@ from dreamloom.agents.agent import Agent
 from dreamloom.agents.context import RunContext
 from dreamloom.agents.gym_env import LearnedVectorEnv
 from dreamloom.agents.imagined_env import ImaginedEnv, penalised
-from dreamloom.agents.initial_states import InitialStates
+from dreamloom.agents.initial_states import InitialStates, given_starts
 from dreamloom.agents.planner import Planner
 from dreamloom.config.schema import Config, navigates
 from dreamloom.config.typed import check_counts
@@ -20,13 +18,8 @@ from dreamloom.core.devices import choose_precision, device_memory
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import LATENT, Imagine, Observation, State, WorldModel
 from dreamloom.core.memory import require_memory
-from dreamloom.core.seeds import seeded
 from dreamloom.core.spec import Spec
 from dreamloom.data.replay import ReplayBuffer
-
-logger = logging.getLogger(__name__)
-
-REAL_RESETS = 16
 
 
 def latent_bytes(agent: Agent) -> int:
@@ -81,28 +74,16 @@ class Simulator:
         return InitialStates.of(self.ctx.stored_replay(self.agent), self.agent)
 
     def sample_initial(self, count: int) -> State:
-        """Sample model states at the beginnings of episodes: stored ones, or else those of the real environment."""
-        if stored := len(self.initial_states.latents):
+        """Sample model states at the beginnings of episodes: stored ones, or else those of `eval.start`."""
+        if (stored := len(self.initial_states.latents)) and not self.ctx.config.eval.start:
             chosen, width = torch.randint(stored, (count,)), self.ctx.spec.action.width
             return self.model.start(self.initial_states.batch(chosen, self.model.info.context, width))
-        chosen = torch.randint(REAL_RESETS, (count,))
-        return self.agent.model_state_at({key: value[chosen] for key, value in self._real_starts.items()})
+        chosen = torch.randint(len(next(iter(self._given_starts.values()))), (count,))
+        return self.agent.model_state_at({key: value[chosen] for key, value in self._given_starts.items()})
 
     @functools.cached_property
-    def _real_starts(self) -> Observation:
-        refusal = (
-            f"{self.ctx.path} was exported without starting frames. Give the simulator an observation with "
-            "env.reset(options={'observation': ...}), or export the run again with --starting-frames."
-        )
-        if not self.ctx.config.env.id:
-            raise UserError(refusal)
-        logger.info("The model comes without starting frames, so the real environment is reset %d times.", REAL_RESETS)
-        try:
-            with seeded(0), closing(self.ctx.make_env()) as env:
-                starts = [env.reset(seed) for seed in range(REAL_RESETS)]
-        except UserError as error:
-            raise UserError(f"{refusal} The real environment cannot give any: {error}") from None
-        return {key: torch.cat([start[key][:1] for start in starts]).to(self.ctx.device) for key in starts[0]}
+    def _given_starts(self) -> Observation:
+        return given_starts(self.ctx)
 
     def example_states(self, count: int) -> State:
         """Return states to trace or time the model on: initial ones, or without those the states at random inputs."""

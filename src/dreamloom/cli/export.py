@@ -1,38 +1,39 @@
 """Writing an export: weights, config, scores, model card and ONNX files. docs/formats.md describes it."""
 
-import dataclasses
 import json
 import logging
 import re
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from dreamloom import api
 from dreamloom.agents.offline import write_trained
 from dreamloom.agents.onnx import Exportable, Graph, ModelStep, PolicyStep, write_graph
 from dreamloom.agents.run import AgentRun
-from dreamloom.config.checks import matches
-from dreamloom.config.layers import flatten, to_yaml
+from dreamloom.config.layers import to_yaml
 from dreamloom.config.registry import class_of
 from dreamloom.config.schema import BUILT_SECTIONS, SECTIONS, Config
-from dreamloom.config.sharing import LEFT_OUT, PRETRAINED, left_out, shareable
+from dreamloom.config.sharing import LEFT_OUT, left_out, remember_folders, shareable
 from dreamloom.core.errors import UserError, import_extra
 from dreamloom.core.files import write_text
+from dreamloom.core.interfaces import without_padding
 from dreamloom.core.seeds import seeded
+from dreamloom.data.replay import spread
+from dreamloom.nn.pixels import scaled, shrunk
 from dreamloom.report.page import render
 from dreamloom.report.summary import Summary, is_public, read_scores, shareable_scores
 from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, write_checkpoint
 from dreamloom.training.folders import NEW, writing
-from dreamloom.training.local_models import remember_folders
 from dreamloom.training.run import StoredRun
 from dreamloom.training.trust import mark_trusted
 
 logger = logging.getLogger(__name__)
 
-TOLERANCE = 1e-4
-KEPT = ("spec", "env_steps", "seconds", "dataset_info", "step", "dataset_digests", "problem_sampler")
+TOLERANCE, SAMPLED_FRAMES = 1e-4, 512
+KEPT = ("spec", "env_steps", "seconds", "dataset_info", "step", "dataset_digests", "image_ids", "problem_sampler")
 
 
 def export(
@@ -56,18 +57,13 @@ def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> s
     """Write the files, and return the list of what they hold."""
     models = [each for each in (run.autoencoder, run.world_model, run.policy) if isinstance(each, nn.Module)]
     modules = list(nn.ModuleList(models).modules())
-    stored, means = (
-        {getattr(part, name, "") for part in modules} - {""} for name in ("stored_pictures", "mean_picture")
-    )
-    if stored and run.config.dataset.is_set and not starting_frames:
-        raise UserError(
-            f"This run's models store pictures from its recordings ({'; '.join(sorted(stored))}), and do not work "
-            "without them. If frames of the recordings may be shared, pass --starting-frames."
-        )
+    coarse = [] if starting_frames or not run.config.dataset.is_set else _remove_pictures(run, modules)
     kept, config = _checkpoint(run), _config(run)
     steps: list[Exportable] = []
     starts = None
     if isinstance(run, AgentRun):
+        for name, module in run.agent.modules.items() if coarse else ():
+            kept[name]["ema"] = module.state_dict()
         if run.world_model is not None:
             starts = run.simulator.initial_states
             starts = starts if starting_frames or is_public(run.config) else starts.without_frames()
@@ -81,9 +77,7 @@ def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> s
     if scores := _scores(run.path, kept["seconds"]):
         scores |= {"model_labelled": inferred} if inferred else {}
         write_text(folder / "eval" / "scores.json", json.dumps(scores, indent=2) + "\n")
-    settings = dict(flatten(dataclasses.asdict(run.config)))
-    if folders := {key: settings[key] for key in left_out(config) if matches(key, PRETRAINED)}:
-        remember_folders(folder, folders)
+    remember_folders(folder / EXPORTED_WEIGHTS, run.config, config)
     has_text = "text" in (config.conditioning.type, kept.get("dataset_info", {}).get("condition"))
     names = [config.stage_1.params.get("encoder_name", ""), config.conditioning.text_encoder.model_name * has_text]
     names += [config.reasoner.model_name, config.weaver.params.get("model_name"), config.stage_1.params.get("vae_type")]
@@ -92,7 +86,8 @@ def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> s
         "text": _as_text,
         "weights": sum(value.numel() for name in SECTIONS if name in kept for value in kept[name]["ema"].values()),
         "starts": starts,
-        "pictures": sorted(stored | means),
+        "pictures": _described(modules, "stored_pictures") + _described(modules, "mean_picture"),
+        "coarse": coarse,
         "inferred": inferred,
         "needed": [*(f"env.kwargs.{name}" for name in config.env.required_kwargs), *left_out(config)],
         "fetched": [name for name in names if name and name != LEFT_OUT],
@@ -100,6 +95,39 @@ def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> s
     }
     write_text(folder / "README.md", render("card.md", **card))
     return render("contents.md", **card | {"text": str})
+
+
+def _described(modules: list[nn.Module], attribute: str) -> list[str]:
+    return sorted({getattr(module, attribute) for module in modules if hasattr(module, attribute)})
+
+
+def _remove_pictures(run: StoredRun, modules: list[nn.Module]) -> list[str]:
+    """Coarsen each mean picture that shows a scene, and return those cameras. Refuse models that need such pictures."""
+    needed, means, scenes = _described(modules, "stored_pictures"), _described(modules, "mean_picture"), {}
+    if means and isinstance(run, AgentRun) and not run.is_export:
+        replay = run.ctx.stored_replay(run.agent)
+        sample = replay.observations(spread(replay.transition_rows, SAMPLED_FRAMES))
+        frames = {camera: without_padding(sample, camera) for camera in run.ctx.spec.cameras}
+        frames = {camera: each[each.flatten(1).amax(1) > 0] for camera, each in frames.items()}  # Skip absent cameras.
+        scenes = {camera: each for camera, each in frames.items() if len(each) and _mean_shows_scene(each)}
+    if scenes and not hasattr(run.autoencoder, "coarsen_mean_picture"):
+        needed += [f"{each}, which shows the scene of a fixed camera" for each in means]
+    if needed:
+        raise UserError(
+            f"This run's models store pictures from its recordings ({'; '.join(needed)}), and do not work "
+            "without them. If frames of the recordings may be shared, pass --starting-frames."
+        )
+    for camera, each in scenes.items():
+        run.autoencoder.coarsen_mean_picture(camera, each)
+    return list(scenes)
+
+
+def _mean_shows_scene(frames: Tensor) -> bool:
+    """Return whether the mean frame has visible detail, beyond a 4×4 grid, that correlates by 0.5 with some frame's."""
+    small = shrunk(frames, (64, 64))
+    details = (small - scaled(scaled(small, (4, 4)), (64, 64))).flatten(1)
+    mean = details.mean(0, keepdim=True)
+    return bool(mean.std() > 0.005 and F.cosine_similarity(details, mean).max() > 0.5)
 
 
 def _checkpoint(run: StoredRun) -> dict[str, Any]:

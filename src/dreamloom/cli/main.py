@@ -115,6 +115,7 @@ def score(
     ],
     episodes: Annotated[int, typer.Option(min=2, max=MAX_COUNT)] = 32,
     seed: Annotated[int, typer.Option(min=0)] = 0,
+    start: Annotated[str | None, typer.Option(help="A picture or an .npz file to begin at, or real.")] = None,
     as_json: AsJson = False,
     trust_code: TrustCode = False,
 ) -> None:
@@ -122,7 +123,7 @@ def score(
     from dreamloom.cli.score import score_policies
     from dreamloom.report.scores import describe_ranking
 
-    _print(lambda: score_policies(run, policies, episodes, seed, trust_code), describe_ranking, as_json)
+    _print(lambda: score_policies(run, policies, episodes, seed, trust_code, start), describe_ranking, as_json)
 
 
 @app.command()

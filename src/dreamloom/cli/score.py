@@ -15,9 +15,11 @@ from dreamloom.report.scores import ranked
 RANDOM = "random"
 
 
-def score_policies(path: str, names: Sequence[str], episodes: int, seed: int, trust_code: bool) -> dict[str, Any]:
+def score_policies(
+    path: str, names: Sequence[str], episodes: int, seed: int, trust_code: bool, start: str | None = None
+) -> dict[str, Any]:
     """Play each policy from the same starts, with the same noise."""
-    run = api.load(path, trust_code=trust_code)
+    run = api.load(path, {"eval.start": start}, trust_code=trust_code)
     if not isinstance(run, AgentRun):
         raise UserError(f"{path} is a run of the recipe '{run.config.recipe}', which has no simulator to score in.")
     if not run.simulator.rewarded:

@@ -350,6 +350,7 @@ class EvalConfig(Section):
     eval_interval: LargeNatural | None = 5000
     eval_model: bool = False
     eval_dir: str | None = None
+    start: str | None = None
     num_samples: Samples = 1000
     batch_size: Count = 64
     datasets: dict[str, EvalDatasetConfig] = field(default_factory=dict)

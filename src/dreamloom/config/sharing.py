@@ -6,6 +6,7 @@ value of a key that is listed here, so a key that is added later is private unti
 
 import dataclasses
 import inspect
+import json
 import re
 import typing
 from collections.abc import Iterator, Mapping
@@ -14,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from dreamloom.config.checks import matches
-from dreamloom.config.layers import flatten
+from dreamloom.config.layers import Layer, flatten, merge, parse_overrides
 from dreamloom.config.schema import MODEL_SECTIONS, Config, Section, WandbConfig
 from dreamloom.core.errors import UserError
+from dreamloom.core.files import record_path, write_text
 
 LEFT_OUT = "(left out)"
 
@@ -28,7 +30,7 @@ NAMES = (  # of recipes, classes, environments, fields and columns
 )
 PRETRAINED = ("*.encoder_name", "*.model_name", "*.vae_type", "repa.target_encoder")  # a Hub name, or a folder
 UNNEEDED = (  # inputs and outputs of training that trained weights do without
-    *("*.ckpt", "features.*_weights", "eval.eval_dir", "dataset.shared_tmpdir"),
+    *("*.ckpt", "features.*_weights", "eval.eval_dir", "eval.start", "dataset.shared_tmpdir"),
     *("stage_1.params.pretrained_decoder_path", "stage_1.params.normalization_stat_path"),
     *("stage_1.params.encoder_dir", "conditioning.class_names", "conditioning.prompt_template"),
 )
@@ -87,6 +89,22 @@ def require_given(config: Config, *patterns: str) -> None:
     if keys := [key for key in left_out(config) if matches(key, patterns)]:
         overrides = " ".join(f"{key}=..." for key in keys)
         raise UserError(f"This export leaves out values that may be private. Give them as overrides: {overrides}")
+
+
+def remember_folders(weights: Path, config: Config, shared: Config) -> None:
+    """Record on this machine, for the export with these weights, the folders of its pretrained models."""
+    values = dict(flatten(dataclasses.asdict(config)))
+    if folders := {key: values[key] for key in left_out(shared) if matches(key, PRETRAINED)}:
+        write_text(record_path("exports", weights), json.dumps(folders))
+
+
+def recall_folders(weights: Path, layer: Layer) -> Layer:
+    """Return a stored config with the folders that `remember_folders` recorded, if there are any."""
+    missing = [key for key, value in flatten(layer) if value == LEFT_OUT and matches(key, PRETRAINED)]
+    if not (missing and weights.is_file() and (record := record_path("exports", weights)).exists()):
+        return layer
+    folders = json.loads(record.read_text())
+    return merge(layer, parse_overrides({key: folders[key] for key in missing if key in folders}))
 
 
 def _parameters(cls: type) -> Mapping[str, inspect.Parameter]:

@@ -17,7 +17,7 @@ import gymnasium as gym
 from dreamloom.config.catalog import product_of
 from dreamloom.config.checks import checked
 from dreamloom.config.layers import flatten
-from dreamloom.config.schema import Config
+from dreamloom.config.schema import Config, EnvConfig
 from dreamloom.config.sharing import left_out, shareable, texts_in
 from dreamloom.core.errors import UserError
 from dreamloom.data.store import EpisodeStore
@@ -32,7 +32,10 @@ logger = logging.getLogger(__name__)
 
 TRANSCRIPTS = "transcripts.jsonl"
 SHOWN = 8
-PUBLIC_SIMULATORS = ("gymnasium", "gymnasium_robotics", "ale_py", "minigrid", "dreamloom")  # packages
+SIMULATORS = (  # packages
+    *("dreamloom", "gymnasium", "gymnasium_robotics", "ale_py", "minigrid", "miniworld", "highway_env", "panda_gym"),
+    *("gym_pusht", "gym_aloha", "gym_xarm", "metaworld", "popgym", "shimmy", "vizdoom"),
+)
 MEDIA = {
     "prediction.mp4": "Held-out episodes beside the model's prediction from the same actions",
     "prediction.png": "Real frames above predicted ones, at a few steps",
@@ -133,13 +136,16 @@ def is_public(config: Config) -> bool:
         return False
     if not all(isinstance(value, int | float) for value in env.kwargs.values()):
         return False
-    if not env.id:
-        return bool(config.task.target)
+    return is_known_simulator(env) if env.id else bool(config.task.target)
+
+
+def is_known_simulator(env: EnvConfig) -> bool:
     module, _, name = env.id.rpartition(":")
-    if not module and (name.startswith("dm_control/") or (env.atari_protocol and atari.find_rom(name))):
+    if not module and (name.startswith(("dm_control/", "ALE/")) or (env.atari_protocol and atari.find_rom(name))):
         return True
-    entry = gym.registry[name].entry_point if name in gym.registry and not module else module
-    return re.split(r"[.:]", entry.__module__ if callable(entry) else str(entry))[0] in PUBLIC_SIMULATORS
+    entries = [spec.entry_point for spec in gym.registry.values() if name in (spec.id, spec.name)]
+    sources = [module] if module else [each.__module__ if callable(each) else str(each) for each in entries]
+    return bool(sources) and all(re.split(r"[.:]", source)[0] in SIMULATORS for source in sources)
 
 
 def shareable_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
