@@ -25,7 +25,7 @@ from PIL import Image
 import dreamloom
 from dreamloom.agents.evaluation.evaluator import Evaluator
 from dreamloom.cli.record import record
-from dreamloom.report.video import write_film
+from dreamloom.report.pictures import write_film
 
 GAMES = {"doom": ("diamond:Maze-v0", []), "boxing": ("Boxing", ["agent.longest_hold=null"])}
 RECORDING = ["env.steps=22000", "agent.warmup_hold=4", "training.image_size=64"]

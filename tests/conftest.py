@@ -45,9 +45,9 @@ def _save_time(request):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **options: Image.new("L", (1, 1)).save(path))
-        patch.setitem(importlib.import_module("dreamloom.report.page")._TEMPLATES.filters, "svg", lambda chart: b"")
+        patch.setitem(importlib.import_module("dreamloom.report.page").TEMPLATES.filters, "svg", lambda chart: b"")
         patch.setattr("os.fsync", lambda descriptor: None)
-        patch.setattr("dreamloom.report.video.PANEL_HEIGHT", 32)
+        patch.setattr("dreamloom.report.pictures.PANEL_HEIGHT", 32)
         patch.setattr("dreamloom.agents.evaluation.speed.BLOCK_SECONDS", 0)
         patch.setattr("dreamloom.agents.evaluation.speed.MATMUL_SIDE", 64)
         if request.config.option.quick:

@@ -17,7 +17,8 @@ from dreamloom.agents.policies.flow import FlowPolicy
 from dreamloom.cli.export import export
 from dreamloom.core.interfaces import LATENT
 from dreamloom.core.spec import Field, Spec
-from dreamloom.report.scores import describe_ranking, ranked
+from dreamloom.report.formatting import render
+from dreamloom.report.scores import ranked
 
 SETTINGS = {
     "agent": {"world_model_updates": 60, "policy_updates": 30, "improvement_start": 1, "improved_share": 1.0},
@@ -92,7 +93,11 @@ def test_a_policy_is_clearly_above_another_only_by_the_paired_interval():
         ("noisy", []),
         ("low", []),
     ]
-    assert describe_ranking({"episodes": 3, "policies": ranking}).splitlines()[1].split()[:3] == ["1.", "high", "13.0"]
+    assert render("ranking.txt", {"episodes": 3, "policies": ranking}).splitlines()[1].split()[:3] == [
+        "1.",
+        "high",
+        "13.0",
+    ]
 
 
 @pytest.mark.slow

@@ -20,7 +20,6 @@ from dreamloom.cli.export import export
 from dreamloom.cli.main import app
 from dreamloom.report.charts import read_metrics, stage_seconds
 from dreamloom.report.results import results_of
-from dreamloom.report.verdict import verdict
 from dreamloom.training.tracking import COLLECT_NOTHING
 
 pytestmark = pytest.mark.slow
@@ -162,7 +161,7 @@ def test_a_generator_exports(tiny, tmp_path):
 
 def test_a_run_ends_with_its_report(slider):
     text, scores = text_of(slider.path / "report.html"), json.loads((slider.path / "eval/scores.json").read_text())
-    assert all(str(finding) in text for finding in verdict(results_of(scores))) and "random play (" in text
+    assert all(result.sentence in text for result in results_of(scores)) and "random play (" in text
     assert len(scores["random_returns"]) == 2 and np.mean(scores["blocks"]["mse"]) == pytest.approx(scores["mse"], 0.2)
     assert all(part in text for part in ("Return in 6 steps", "imagined", "steps ahead", "policy.params.core lstm"))
     stages = stage_seconds(read_metrics(slider.path))

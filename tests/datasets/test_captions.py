@@ -23,7 +23,7 @@ import dreamloom
 from dreamloom import UserError
 from dreamloom.cli.datasets import inspect
 from dreamloom.datasets.images.decode import CorruptError, decode_picture
-from dreamloom.report.dataset import describe_dataset
+from dreamloom.report.formatting import render
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
 STEMS = ["0", "10", "a", "a b", "é", "my.photo.1", "my.photo.2", "sub/0", "sub/deep/x", "IMG_1", "null", "1e3"]
@@ -361,7 +361,7 @@ def test_inspect_shows_the_account_of_a_set_of_pictures(tmp_path):
     write(tmp_path / "f" / "train" / "metadata.csv", b"file_name,text,author\na.png,a cat,me\nz.png,gone,me\n")
     summary = inspect(tmp_path / "f", None)
     assert [summary[key] for key in ("format", "pictures", "heldout", "unreadable")] == ["folder", 3, 1, 1]
-    shown = describe_dataset(json.loads(json.dumps(summary)))
+    shown = render("dataset.txt", json.loads(json.dumps(summary)))
     for part in ("1 file(s): .heic", "1 row(s): naming no picture", "(author)", "'a cat'", "b.png: it is not a pic"):
         assert part in shown
     assert inspect(tmp_path / "f", ["dataset.params.text_column=author"])["captions"] == ["me"]

@@ -36,7 +36,7 @@ from dreamloom.cli.datasets import import_dataset, inspect
 from dreamloom.data.store import EpisodeStore
 from dreamloom.datasets.recordings import video
 from dreamloom.envs.spaces import Spaces
-from dreamloom.report.dataset import describe_dataset
+from dreamloom.report.formatting import render
 
 
 def shown(store, number, camera="video"):
@@ -67,7 +67,7 @@ class TestVideos:
             write(tmp_path / "data" / name, b"text")
         store = imported(tmp_path / "data")
         assert names(store) == list(codecs) and all(shown(store, n) == list(range(9)) for n in range(5))
-        text = describe_dataset(inspect(tmp_path / "data", []))
+        text = render("dataset.txt", inspect(tmp_path / "data", []))
         assert "Warning: 2 .h264 file(s) are passed over" in text and "1 file(s): .jpg, not part of an episode" in text
 
     @pytest.mark.parametrize(

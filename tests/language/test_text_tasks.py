@@ -21,7 +21,7 @@ from dreamloom.language.tasks import scorers
 from dreamloom.language.tasks.base import Questions
 from dreamloom.language.tasks.dynamic import GymDialogue, Search, TextArena
 from dreamloom.language.tasks.static import Gsm8k, ReasoningGym, Table
-from dreamloom.report.dataset import describe_dataset
+from dreamloom.report.formatting import render
 
 ROWS = [{"question": f"Où est, n° {number}?", "answer": str(number)} for number in range(40)]
 
@@ -136,8 +136,8 @@ def test_titles_above_the_header_and_other_files_are_accounted_for(tmp_path):
         "columns": {"not chosen in task.params": 1},
     }
     swapped = ["task.params.prompt_column=answer", "task.params.answer_column=#"]
-    assert "not chosen in task.params (Question)" in describe_dataset(
-        inspect(tmp_path / "set/train.csv", dict(each.split("=") for each in swapped))
+    assert "not chosen in task.params (Question)" in render(
+        "dataset.txt", inspect(tmp_path / "set/train.csv", dict(each.split("=") for each in swapped))
     )
 
 

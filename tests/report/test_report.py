@@ -27,13 +27,12 @@ from dreamloom.report.page import write_report
 from dreamloom.report.results import results_of
 from dreamloom.report.scores import describe_scores
 from dreamloom.report.summary import Summary
-from dreamloom.report.verdict import verdict
 
 STORED = Path(__file__).parents[1] / "stored" / "v1"
 
 
 def said(scores):
-    return " ".join(map(str, verdict(results_of(scores))))
+    return " ".join(f"{each.sentence} {each.caveat}" for each in results_of(scores) if each.sentence).strip()
 
 
 def played(returns, **baselines):
@@ -183,11 +182,18 @@ def test_tasks_with_one_name_are_neither_ranked_together_nor_named_by_private_va
     assert "Between the groups" not in text and "secret" not in text and "of one" in text and "(as in two)" in text
 
 
+def test_runs_on_other_data_at_one_relative_path_are_not_seeds_of_a_group(tmp_path):
+    runs = [copy_run(tmp_path / name, seed, 1, **{"dataset.data_dir": "data"}) for seed, name in enumerate("abc")]
+    for run, digest in zip(runs, "xxy", strict=True):
+        (run / "import.json").write_text(json.dumps({"listing": digest}))
+    assert [len(group.runs) for group in group_runs(list(map(Summary.read, runs)))] == [2, 1]
+
+
 def test_a_copy_is_no_second_seed_and_an_unfinished_seed_cuts_no_curve(tmp_path):
     runs = [("early", 0, 4, 1), ("first", 0, 4, None), ("copy", 0, 4, None), ("live", 1, 8, 2)]
     (group,) = group_runs([Summary.read(copy_run(tmp_path / name, *rest)) for name, *rest in runs])
-    assert [run.name for run in group.runs] == ["first", "live"] and group.results["return_mean"].seeds == 1
-    (line,) = merged_charts([group], lambda run: agent_charts(run.rows, {}, 5), named=False)[0].series
+    assert [run.name for run in group.runs] == ["first", "live"] and group.results[0].seeds == 1
+    (line,) = merged_charts([group], lambda run: agent_charts(run.rows, {}, 5))[0].series
     assert (line.x, line.y, line.spread) == ([100, 200, 300, 400], [6, 6, 4, 4], [2, 2, 0, 0])
 
 

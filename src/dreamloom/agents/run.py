@@ -26,9 +26,8 @@ from dreamloom.core.seeds import seeded
 from dreamloom.core.spec import Spec
 from dreamloom.envs.single import Factory
 from dreamloom.report.charts import agent_charts, loss_charts, read_metrics
-from dreamloom.report.pictures import check_destination
+from dreamloom.report.pictures import CLIP_SUFFIXES, Views, check_destination, side_by_side, write_clips
 from dreamloom.report.plots import draw_charts
-from dreamloom.report.video import CLIP_SUFFIXES, Views, side_by_side, write_clips
 from dreamloom.training.run import StoredRun
 
 

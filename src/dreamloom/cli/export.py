@@ -23,8 +23,8 @@ from dreamloom.core.interfaces import without_padding
 from dreamloom.core.seeds import seeded
 from dreamloom.data.replay import spread
 from dreamloom.nn.pixels import scaled, shrunk
-from dreamloom.report.page import render
-from dreamloom.report.summary import Summary, is_public, read_scores, shareable_scores
+from dreamloom.report.formatting import render
+from dreamloom.report.summary import Summary, inferred_labels, is_public, read_scores, shareable_scores
 from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, write_checkpoint
 from dreamloom.training.folders import NEW, writing
 from dreamloom.training.run import StoredRun
@@ -49,7 +49,7 @@ def export(
         files = [out / file.relative_to(folder) for file in folder.rglob("*") if file.is_file()]
     if not trust_code:  # The export names the code that the run named, without its private arguments.
         mark_trusted(api.read_config(out, trust_code=True))
-    logger.info("%s", contents.strip())
+    logger.info("%s", contents)
     return sorted(files)
 
 
@@ -73,7 +73,7 @@ def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> s
         steps += [PolicyStep(run.agent, run.ctx.spaces)] if run.policy is not None else []
     write_checkpoint(folder / EXPORTED_WEIGHTS, kept)
     write_text(folder / "config.yaml", to_yaml(config))
-    inferred = Summary(run.path, run.config, read_scores(run.path)[0], {}, []).inferred if run.path.is_dir() else []
+    inferred = inferred_labels(run.path)
     if scores := _scores(run.path, kept["seconds"]):
         scores |= {"model_labelled": inferred} if inferred else {}
         write_text(folder / "eval" / "scores.json", json.dumps(scores, indent=2) + "\n")
@@ -88,13 +88,46 @@ def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> s
         "starts": starts,
         "pictures": _described(modules, "stored_pictures") + _described(modules, "mean_picture"),
         "coarse": coarse,
-        "inferred": inferred,
+        "inferred": inferred or scores.get("model_labelled"),
         "needed": [*(f"env.kwargs.{name}" for name in config.env.required_kwargs), *left_out(config)],
         "fetched": [name for name in names if name and name != LEFT_OUT],
         "graphs": [graph for step in steps if onnx and (graph := _graph(step, folder))],
     }
-    write_text(folder / "README.md", render("card.md", **card))
-    return render("contents.md", **card | {"text": str})
+    write_text(folder / "README.md", render("card.md", card) + "\n")
+    return render("contents.md", card | {"text": str})
+
+
+def _described(modules: list[nn.Module], attribute: str) -> list[str]:
+    return sorted({getattr(module, attribute) for module in modules if hasattr(module, attribute)})
+
+
+def _remove_pictures(run: StoredRun, modules: list[nn.Module]) -> list[str]:
+    """Coarsen each mean picture that shows a scene, and return those cameras. Refuse models that need such pictures."""
+    needed, means, scenes = _described(modules, "stored_pictures"), _described(modules, "mean_picture"), {}
+    if means and isinstance(run, AgentRun) and not run.is_export:
+        replay = run.ctx.stored_replay(run.agent)
+        sample = replay.observations(spread(replay.transition_rows, SAMPLED_FRAMES))
+        frames = {camera: without_padding(sample, camera) for camera in run.ctx.spec.cameras}
+        frames = {camera: each[each.flatten(1).amax(1) > 0] for camera, each in frames.items()}  # Skip absent cameras.
+        scenes = {camera: each for camera, each in frames.items() if len(each) and _mean_shows_scene(each)}
+    if scenes and not hasattr(run.autoencoder, "coarsen_mean_picture"):
+        needed += [f"{each}, which shows the scene of a fixed camera" for each in means]
+    if needed:
+        raise UserError(
+            f"This run's models store pictures from its recordings ({'; '.join(needed)}), and do not work "
+            "without them. If frames of the recordings may be shared, pass --starting-frames."
+        )
+    for camera, each in scenes.items():
+        run.autoencoder.coarsen_mean_picture(camera, each)
+    return list(scenes)
+
+
+def _mean_shows_scene(frames: Tensor) -> bool:
+    """Return whether the mean frame has visible detail, beyond a 4×4 grid, that correlates by 0.5 with some frame's."""
+    small = shrunk(frames, (64, 64))
+    details = (small - scaled(scaled(small, (4, 4)), (64, 64))).flatten(1)
+    mean = details.mean(0, keepdim=True)
+    return bool(mean.std() > 0.005 and F.cosine_similarity(details, mean).max() > 0.5)
 
 
 def _described(modules: list[nn.Module], attribute: str) -> list[str]:

@@ -121,9 +121,8 @@ def score(
 ) -> None:
     """Rank policies by their returns in a run's simulator."""
     from dreamloom.cli.score import score_policies
-    from dreamloom.report.scores import describe_ranking
 
-    _print(lambda: score_policies(run, policies, episodes, seed, trust_code, start), describe_ranking, as_json)
+    _print(lambda: score_policies(run, policies, episodes, seed, trust_code, start), "ranking.txt", as_json)
 
 
 @app.command()
@@ -207,9 +206,7 @@ def export(
 @app.command()
 def bench(run: RunFolder, overrides: Overrides = None, as_json: AsJson = False, trust_code: TrustCode = False) -> None:
     """Measure the speed of imagination against this machine's matmul rate."""
-    from dreamloom.report.scores import describe_speed
-
-    _print(lambda: dreamloom.load(run, overrides, trust_code=trust_code).bench(), describe_speed, as_json)
+    _print(lambda: dreamloom.load(run, overrides, trust_code=trust_code).bench(), "speed.txt", as_json)
 
 
 @app.command()
@@ -256,9 +253,8 @@ ReaderOverrides = Annotated[list[str] | None, _overrides("dataset.params.fps=10"
 def inspect(path: Recordings, overrides: ReaderOverrides = None, as_json: AsJson = False) -> None:
     """Summarise recordings, pictures, an episode store or a table of problems: what is used, skipped or wrong."""
     from dreamloom.cli.datasets import inspect
-    from dreamloom.report.dataset import describe_dataset
 
-    _print(lambda: inspect(path, overrides), describe_dataset, as_json)
+    _print(lambda: inspect(path, overrides), "dataset.txt", as_json)
 
 
 @data.command("import")
@@ -304,11 +300,13 @@ def record(
     print(record(env, out, overrides, episodes, policy, trust_code))
 
 
-def _print(measure: Callable[[], dict[str, Any]], describe: Callable[[dict[str, Any]], str], as_json: bool) -> None:
+def _print(measure: Callable[[], dict[str, Any]], describe: str | Callable[[Any], str], as_json: bool) -> None:
+    """Print a result as JSON or as text. `describe` is a function, or the name of a template."""
+    from dreamloom.report.formatting import render
 
     with contextlib.redirect_stdout(sys.stderr):  # What a user's environment prints must not end up in the JSON.
         result = measure()
-    print(json.dumps(result) if as_json else describe(result))
+    print(json.dumps(result) if as_json else describe(result) if callable(describe) else render(describe, result))
 
 
 def _explain(error: Exception) -> tuple[str, int]:

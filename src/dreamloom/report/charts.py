@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from dreamloom.report.results import HUMAN, predicted_metrics, results_of
+from dreamloom.report.results import HUMAN, results_of
 from dreamloom.training.logs import METRICS, parse_row
 
 REAL, IMAGINED, THIRD, BASELINE = "#1f6fb2", "#d9822b", "#2e9e6b", "#777777"
@@ -24,6 +24,12 @@ TITLES = {
     "moving_error": "Error of moving pixels",
     "mse": "Squared error / variance",
 }
+LANGUAGE_CHARTS = (
+    ("Supervised loss, nats a token", "weaver", "loss"),
+    ("Reward in the weaver's GRPO", "grpo", "reward"),
+    ("Reward in the trigger's GRPO", "trigger", "reward"),
+    ("The trigger's insertions a reply", "trigger", "insertions"),
+)
 DAMAGED = ""  # the task of damaged lines, each with its line number as the step
 
 Rows = Mapping[str, list[dict[str, Any]]]
@@ -79,7 +85,7 @@ def agent_charts(rows: Rows, scores: Mapping[str, Any], horizon: int, clipped: b
     ]
     final = next((result for result in results_of(scores) if result.key == "return_mean"), None)
     if final and rows.get("round"):
-        label = f"final: {final.show(final.estimate.value)} {final.interval()}"
+        label = f"final: {final.show()} {final.interval()}"
         margin = [final.estimate.above] if final.interval() else None
         returns.append(Series(label, [rows["round"][-1]["step"]], [final.estimate.value], THIRD, "mark", margin))
         for name, baseline in final.baselines.items():
@@ -89,18 +95,11 @@ def agent_charts(rows: Rows, scores: Mapping[str, Any], horizon: int, clipped: b
         Series("real", *logged(rows, "round", "real_return")),
         Series("imagined", *logged(rows, "round", "imagined_return"), IMAGINED),
     ]
-    note = _horizon_note(horizon, *(bool(series.y) for series in short)) + " Rewards are clipped." * clipped
+    note = f"The sum of rewards over {horizon} steps, or until a termination. It is not an episode's score."
+    note += " Imagined well above real means that the agent exploits its model." * all(each.y for each in short)
+    note += " Rewards are clipped." * clipped
     charts = [Chart("Episode score", x_label, returns), Chart(f"Return in {horizon} steps", x_label, short, note=note)]
     return _drop_empty(charts)
-
-
-def _horizon_note(horizon: int, real: bool, imagined: bool) -> str:
-    if not (real and imagined):
-        return f"The sum of rewards over {horizon} steps, or until a termination. It is not an episode's score."
-    return (
-        f"Real and imagined rewards are both summed over {horizon} steps, or until a termination, so neither is an "
-        "episode's score. Imagined well above real means that the agent exploits its model."
-    )
 
 
 def loss_charts(rows: Rows) -> list[Chart]:
@@ -116,20 +115,14 @@ def loss_charts(rows: Rows) -> list[Chart]:
 
 
 def language_charts(rows: Rows) -> list[Chart]:
-    panels = (
-        ("Supervised loss, nats a token", "weaver", "loss"),
-        ("Reward in the weaver's GRPO", "grpo", "reward"),
-        ("Reward in the trigger's GRPO", "trigger", "reward"),
-        ("The trigger's insertions a reply", "trigger", "insertions"),
-    )
-    return _drop_empty(
-        [Chart(title, "updates", [Series(key, *logged(rows, task, key))]) for title, task, key in panels]
-    )
+    charts = [Chart(title, "updates", [Series(key, *logged(rows, task, key))]) for title, task, key in LANGUAGE_CHARTS]
+    return _drop_empty(charts)
 
 
 def horizon_charts(scores: Mapping[str, Any]) -> list[Chart]:
     """Return a chart of each prediction metric against the horizon, and of each camera's PSNR if there are several."""
-    panels = [(TITLES.get(metric, metric), scores, metric) for metric in predicted_metrics(scores)]
+    metrics = [key.removesuffix("_repeat_last") for key in scores if key.endswith("_repeat_last")]
+    panels = [(TITLES.get(metric, metric), scores, metric) for metric in metrics]
     if len(scores.get("cameras", ())) > 1:
         panels += [(f"PSNR of camera {name[-32:]}", source, "psnr") for name, source in scores["cameras"].items()]
     styles: dict[str, Any] = {

@@ -4,9 +4,9 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
@@ -14,9 +14,9 @@ from matplotlib.ticker import MaxNLocator
 from dreamloom.config.checks import matches
 from dreamloom.report.charts import PALETTE, Chart, Series
 from dreamloom.report.estimates import Estimate
-from dreamloom.report.results import Metric, Result, plural
+from dreamloom.report.formatting import plural
+from dreamloom.report.results import Result, results_of
 from dreamloom.report.summary import Summary
-from dreamloom.report.verdict import Finding, judge
 
 IGNORED_KEYS = (
     *("training.global_seed", "training.device", "eval.eval_dir", "dataset.shared_tmpdir", "wandb.*"),
@@ -28,6 +28,7 @@ TASK_KEYS = (
 )
 NAMING_KEYS = ("recipe", "*.target", "agent.algorithm")  # They change many other keys, so they name a group best.
 BINS = 25
+T = TypeVar("T")
 
 
 @dataclass
@@ -40,57 +41,45 @@ class Group:
     differences: dict[str, str]  # the values, as they may be shown, of the keys in which the groups differ
 
     @functools.cached_property
-    def results(self) -> dict[str, Result]:
-        """The finished runs' scores by key, with intervals across the seeds if there are several."""
-        by_key = defaultdict(list)
-        for run in self.runs:
-            for result in run.results():
-                by_key[result.key].append(result)
-        return {key: _across_seeds(results) for key, results in by_key.items()}
+    def results(self) -> list[Result]:
+        """The finished runs' scores, with intervals across the seeds if there are several."""
+        results = [result for run in self.runs for result in results_of(run.scores)]
+        return [_across_seeds(each) for each in _grouped(results, lambda result: (result.key, result.metric))]
 
 
 @dataclass
 class Comparison:
     """One score of all groups that share a task."""
 
-    task: str
-    metric: Metric
-    scope: str
     rows: list[tuple[Group, Result]]
 
     @functools.cached_property
     def ticks(self) -> list[float]:
-        """Round values that span every seed and interval."""
-        estimates = [result.across_seeds for _, result in self.rows]
-        values = [value for each in estimates for value in (each.value, *(each.interval or ()), *each.samples)]
+        """Round values that span every score, and the seeds and the interval of a group that has several."""
+        values = [result.estimate.value for _, result in self.rows]
+        for estimate in (result.estimate for _, result in self.rows if result.seeds > 1):
+            values += [*(estimate.interval or ()), *estimate.samples]
         margin = 0 if max(values) > min(values) else max(abs(values[0]), 1) / 2
         return list(MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(min(values) - margin, max(values) + margin))
 
-    def position(self, value: float) -> float:
-        """Return the value's place on the scale, in percent of its width."""
-        return round(5 + 90 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]), 1)
-
-    def tick_label(self, value: float) -> str:
-        return (f"{100 * value:g}%" if self.metric.unit == "%" else f"{value:g}").replace("-", "−")
-
     @functools.cached_property
-    def finding(self) -> Finding | None:
-        """How the best group compares with the others, unless this score has no place in the verdict."""
-        if len(self.rows) < 2 or not self.metric.subject:
-            return None
-        pick = max if self.metric.higher_is_better else min
-        best, result = pick(self.rows, key=lambda row: row[1].estimate.value)
-        others = {group.label: _unpaired(each) for group, each in self.rows if group is not best}
-        metric = self.metric._replace(subject=f"{self.metric.title}: {best.label}")
-        finding = judge(dataclasses.replace(result, metric=metric, estimate=_unpaired(result), baselines=others))
-        if any(each.seeds == 1 for _, each in self.rows):
-            finding.caveat = "A group with one seed cannot show a difference: train at least two."
-        return finding
+    def best(self) -> Result:
+        """The best group's score, with the others as its baselines. One seed says nothing of the spread of seeds."""
+        metric, unknown = self.rows[0][1].metric, (-math.inf, math.inf)
+        group, result = (max if metric.higher_is_better else min)(self.rows, key=lambda row: row[1].estimate.value)
+        others = {
+            other.label: Estimate(each.estimate.value, each.estimate.interval if each.seeds > 1 else unknown)
+            for other, each in self.rows
+        }
+        metric = metric._replace(subject=metric.subject and f"{metric.title}: {group.label}")
+        return dataclasses.replace(result, metric=metric, estimate=others.pop(group.label), baselines=others)
 
 
-def _unpaired(result: Result) -> Estimate:
-    """Return the estimate for comparing configs. With one seed, its interval is infinite."""
-    return Estimate(result.estimate.value, result.across_seeds.interval or (-math.inf, math.inf))
+def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
 
 
 def group_runs(runs: Sequence[Summary]) -> list[Group]:
@@ -117,10 +106,7 @@ def group_runs(runs: Sequence[Summary]) -> list[Group]:
 
 
 def _partition(runs: Sequence[Summary], keys: Sequence[str], by_data: bool = False) -> list[list[Summary]]:
-    parts = defaultdict(list)
-    for run in runs:
-        parts[repr([run.settings.get(key) for key in keys]), by_data and run.data_digest].append(run)
-    return list(parts.values())
+    return _grouped(runs, lambda run: (repr([run.settings.get(key) for key in keys]), by_data and run.data_digest))
 
 
 def _shown(run: Summary, key: str, runs: Sequence[Summary]) -> str:
@@ -139,12 +125,8 @@ def _name(run: Summary, runs: Sequence[Summary]) -> str:
 
 def compare_groups(groups: Sequence[Group]) -> list[Comparison]:
     """Return a comparison for each score and task. Scores of different tasks or horizons are never compared."""
-    comparisons: dict[tuple[str, ...], Comparison] = {}
-    for group in groups:
-        for key, result in group.results.items():
-            empty = Comparison(group.task, result.metric, result.scope, [])
-            comparisons.setdefault((group.task, key, result.scope), empty).rows.append((group, result))
-    return list(comparisons.values())
+    rows = [(group, result) for group in groups for result in group.results]
+    return list(map(Comparison, _grouped(rows, lambda row: (row[0].task, row[1].key, row[1].metric, row[1].scope))))
 
 
 def _across_seeds(results: Sequence[Result]) -> Result:
@@ -158,27 +140,26 @@ def _across_seeds(results: Sequence[Result]) -> Result:
     return Result(first.key, first.metric, estimate, baselines, plural(len(results), "seed"), first.scope, len(results))
 
 
-def merged_charts(groups: Sequence[Group], charts_of: Callable[[Summary], list[Chart]], named: bool) -> list[Chart]:
-    """Return one task's charts, with each group's mean of the first series and of the imagined return.
-
-    With `named`, their titles begin with the task.
-    """
+def merged_charts(groups: Sequence[Group], charts_of: Callable[[Summary], list[Chart]]) -> list[Chart]:
+    """Return each task's charts, with each group's mean of the first series and of the imagined return."""
     merged: dict[tuple[str, str], Chart] = {}
+    named = len({group.task for group in groups}) > 1
     for group in groups:
-        by_line: dict[tuple[str, str, bool], list[Series]] = {}
-        for chart in (chart for run in group.runs for chart in charts_of(run)):
-            title = f"{group.task} · " * named + chart.title
-            merged.setdefault((title, chart.x_label), dataclasses.replace(chart, title=title, series=[]))
-            for index, series in enumerate(chart.series):
-                if len(series.x) and (index == 0 or series.label == "imagined"):
-                    by_line.setdefault((title, chart.x_label, series.label == "imagined"), []).append(series)
-        for (title, x_label, imagined), seeds in by_line.items():
-            x, values = _resample(seeds)
+        lines = [
+            (chart, series.label == "imagined", series)
+            for run in group.runs
+            for chart in charts_of(run)
+            for series in chart.series
+            if len(series.x) and (series is chart.series[0] or series.label == "imagined")
+        ]
+        for seeds in _grouped(lines, lambda line: (line[0].title, line[0].x_label, line[1])):
+            (chart, imagined, _), (x, values) = seeds[0], _resample([series for *_, series in seeds])
             mean, spread = np.nanmean(values, 0).tolist(), np.nanstd(values, 0).tolist() if len(values) > 1 else None
             style: Any = "dashed" if imagined else "line"
+            empty = dataclasses.replace(chart, title=f"{group.task} · " * named + chart.title, series=[])
             line = Series(group.label + ", imagined" * imagined, x, mean, group.colour, style, spread)
-            merged[title, x_label].series.append(line)
-    return [chart for chart in merged.values() if chart.series]
+            merged.setdefault((empty.title, chart.x_label), empty).series.append(line)
+    return list(merged.values())
 
 
 def _resample(seeds: list[Series]) -> tuple[list[float], np.ndarray]:

@@ -2,15 +2,13 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from dreamloom.report.charts import Rows, is_online, logged
 from dreamloom.report.estimates import FEW_SAMPLES, Estimate, sign_of_difference
-from dreamloom.report.formatting import number
-from dreamloom.report.results import BASELINES, Result, plural, results_of
-from dreamloom.report.verdict import relation
+from dreamloom.report.formatting import number, plural
+from dreamloom.report.results import BASELINES, Result, results_of
 
 TRIVIAL_POLICIES = (BASELINES["random_{}"], BASELINES["noop_{}"])
 REPEAT_LAST, SHUFFLED_ACTIONS = BASELINES["{}_repeat_last"], BASELINES["{}_shuffled_actions"]
@@ -21,13 +19,9 @@ SPARSE_ADVICE = "Raise env.steps, or reward progress toward the goal."
 NO_CAUSE = "None stands out in what the run measured. Train for longer, and check that actions can change the reward."
 
 
-@dataclass
-class Diagnosis:
+class Diagnosis(NamedTuple):
     headline: str
     causes: list[str]
-
-    def __str__(self) -> str:
-        return "\n".join([self.headline, *(f"- {cause}" for cause in self.causes)])
 
 
 def diagnose(scores: Mapping[str, Any], rows: Rows) -> Diagnosis | None:
@@ -43,7 +37,11 @@ def diagnose(scores: Mapping[str, Any], rows: Rows) -> Diagnosis | None:
     if not unbeaten:
         return None
     causes = list(_training_causes(rows, score.estimate)) if is_online(rows) else []
-    causes += _model_causes([results[key] for key in ("psnr", "mse") if key in results])
+    predictions = [results[key] for key in ("psnr", "mse") if key in results]
+    if any(_fails_to_beat(each, REPEAT_LAST) for each in predictions):
+        causes.append(f"The world model predicts no better than {REPEAT_LAST}. It may need more steps or more updates.")
+    elif predictions and all(_fails_to_beat(each, SHUFFLED_ACTIONS) for each in predictions):
+        causes.append("The world model predicts as well from shuffled actions, so it has not learned what actions do.")
     names = " or ".join(unbeaten)
     headline = f"As far as the evaluation shows, the agent is no better than {names}. Likely causes:"
     if all(score.estimate.value > each.value for each in unbeaten.values()):
@@ -54,7 +52,7 @@ def diagnose(scores: Mapping[str, Any], rows: Rows) -> Diagnosis | None:
 
 
 def _fails_to_beat(result: Result, baseline: str) -> bool:
-    return baseline in result.baselines and relation(result, result.baselines[baseline]) < 1
+    return baseline in result.baselines and result.relation(baseline) < 1
 
 
 def _training_causes(rows: Rows, final: Estimate) -> Iterator[str]:
@@ -71,12 +69,12 @@ def _training_causes(rows: Rows, final: Estimate) -> Iterator[str]:
     if len(returns) < FEW_EPISODES:
         ended = f"Only {plural(len(returns), 'episode')}" if returns else "No episode"
         yield f"{ended} ended in training. Raise env.steps, or give the environment a shorter time limit."
-    if (third := len(returns) // 3) >= TREND_EPISODES:
-        yield from _trend_causes(_mean(returns[-2 * third : -third]), _mean(returns[-third:]), final)
-
-
-def _trend_causes(middle: Estimate, last: Estimate, final: Estimate) -> Iterator[str]:
-    """Compare the last third of the training episodes with the middle third, and with the evaluation."""
+    if (third := len(returns) // 3) < TREND_EPISODES:
+        return
+    middle, last = (  # without samples, since training episodes are not paired
+        Estimate.of_mean(statistics.fmean(each), statistics.pstdev(each), third)
+        for each in (returns[-2 * third : -third], returns[-third:])
+    )
     change = f"from {number(middle.value)} in the middle third of the training episodes to {number(last.value)}"
     if (trend := sign_of_difference(last, middle)) > 0:
         yield f"The score was still rising, {change} in the last. Resume with more env.steps."
@@ -87,15 +85,3 @@ def _trend_causes(middle: Estimate, last: Estimate, final: Estimate) -> Iterator
             f"The last third of the training episodes scored {number(last.value)}, above the evaluation. A policy "
             "that does not sample its actions can get stuck: compare with eval.deterministic=false."
         )
-
-
-def _model_causes(predictions: Sequence[Result]) -> Iterator[str]:
-    if any(_fails_to_beat(each, REPEAT_LAST) for each in predictions):
-        yield f"The world model predicts no better than {REPEAT_LAST}. It may need more steps or more updates."
-    elif predictions and all(_fails_to_beat(each, SHUFFLED_ACTIONS) for each in predictions):
-        yield "The world model predicts as well from shuffled actions, so it has not learned what actions do."
-
-
-def _mean(returns: Sequence[float]) -> Estimate:
-    """Return an estimate without samples, since training episodes are not paired."""
-    return Estimate.of_mean(statistics.fmean(returns), statistics.pstdev(returns), len(returns))

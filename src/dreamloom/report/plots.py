@@ -91,7 +91,10 @@ def draw_traces(
 ) -> None:
     """Plot the fields [clips, T, D] in `names`, with a row for each dimension and a column for each clip."""
     dimensions = [(key, index) for key in names for index in range(len(names[key]))]
-    shown, charts = _shown(dimensions, real), []
+    still = {key: (real[key][:MAX_CLIPS] == real[key][:MAX_CLIPS, :1]).all((0, 1)) for key in names}
+    # If not all fit, those that change come before those that do not, and then each field's first ones.
+    chosen = sorted(dimensions, key=lambda each: (still[each[0]][each[1]], each[1]))[:MAX_DIMENSIONS]
+    shown, charts = sorted(chosen, key=dimensions.index), []
     clips, steps, _ = real[shown[0][0]][:MAX_CLIPS].shape
     some = f" ({len(shown)} of {len(dimensions)} values)" if len(shown) < len(dimensions) else ""
     for (key, index), clip in itertools.product(shown, range(clips)):
@@ -102,13 +105,3 @@ def draw_traces(
         x_label = f"steps ahead in sequence {clip + 1}{some}" if (key, index) == shown[-1] else ""
         charts.append(Chart(names[key][index], x_label, series))
     draw_charts(path, charts, clips, height=1.8)
-
-
-def _shown(dimensions: list[tuple[str, int]], real: Mapping[str, np.ndarray]) -> list[tuple[str, int]]:
-    """Choose the dimensions that fit: those that change before those that do not, and each field's first ones."""
-
-    def rank(dimension: tuple[str, int]) -> tuple[bool, int]:
-        values = real[dimension[0]][:MAX_CLIPS, :, dimension[1]]
-        return bool((values == values[:, :1]).all()), dimension[1]
-
-    return sorted(sorted(dimensions, key=rank)[:MAX_DIMENSIONS], key=dimensions.index)

@@ -1,12 +1,12 @@
-"""The headline scores of an evaluation, each with its interval and its baselines."""
+"""The headline scores of an evaluation, each with its interval, its baselines and its sentence in the verdict."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dreamloom.report.estimates import Estimate
-from dreamloom.report.formatting import number, percent
+from dreamloom.report.estimates import FEW_SAMPLES, TOLERANCE, Estimate, sign_of_difference
+from dreamloom.report.formatting import number, percent, plural
 
 
 class Metric(NamedTuple):
@@ -61,6 +61,7 @@ BASELINES = {
 }
 VARIANTS = (*(key.format("") for key in BASELINES if key.startswith("{}")), "_by_horizon", "_one_jump")
 MAX_DIGITS = 6
+RELATIONS = {1: "better than", 0: "not distinguishable from", -1: "worse than"}
 
 
 @dataclass
@@ -74,17 +75,15 @@ class Result:
     seeds: int = 1
 
     @property
-    def across_seeds(self) -> Estimate:
-        """The estimate for judging a config. One run's episodes say nothing about the spread across seeds."""
-        return self.estimate if self.seeds > 1 else Estimate(self.estimate.value)
+    def unit(self) -> str:
+        return self.metric.unit.replace("%", "")  # `show` adds that one.
 
-    def show(self, value: float) -> str:
-        """Format a value with the digits that it takes to tell the score from its baselines."""
-        form = percent if self.metric.unit == "%" else number
-        own = self.estimate.value
+    def show(self, value: float | None = None) -> str:
+        """Format the score or another value, with the digits that it takes to tell the score from its baselines."""
+        form, own = percent if self.metric.unit == "%" else number, self.estimate.value
         others = [each.value for each in self.baselines.values() if each.value != own]
         enough = (n for n in range(3, MAX_DIGITS) if all(form(own, n) != form(other, n) for other in others))
-        return form(value, next(enough, MAX_DIGITS))
+        return form(own if value is None else value, next(enough, MAX_DIGITS))
 
     def interval(self, estimate: Estimate | None = None) -> str:
         """Format the interval of the score or of a baseline, or return "" if it has none."""
@@ -96,34 +95,70 @@ class Result:
         low, high = estimate.interval
         return f"({percent(max(low, 0), 2)} to {percent(min(high, 1), 2)})"
 
+    def relation(self, baseline: str) -> int:
+        """Return the key in `RELATIONS` for the score against a baseline."""
+        return sign_of_difference(self.estimate, self.baselines[baseline]) * (1 if self.metric.higher_is_better else -1)
+
+    @property
+    def sentence(self) -> str:
+        """How the score compares with each baseline, or "" if it has no place in the verdict."""
+        clauses = []
+        for sign, words in RELATIONS.items():
+            names = [name for name in self.baselines if self.relation(name) == sign]
+            if names := [f"{name} ({self.show(self.baselines[name].value)})" for name in names]:
+                clauses.append(f"{words} {_listed(names)}")
+        sample = f"over {self.sample}" if self.sample and "block" not in self.sample else ""
+        figure = " ".join(filter(None, [self.show(), self.interval(), self.unit, sample]))
+        subject = self.metric.subject
+        return f"{subject}, {figure}, is {_listed(clauses, ', and ')}." if subject and clauses else ""
+
+    @property
+    def caveat(self) -> str:
+        """What limits the claim of `sentence`."""
+        own, notes = self.estimate, []
+        if own.interval is None:
+            notes.append(f"This score has no interval, so any difference above {TOLERANCE:.0%} counts.")
+        elif math.isinf(own.above):
+            notes.append("One sample cannot show a difference.")
+        else:
+            if 0 < len(own.samples) < FEW_SAMPLES and not all(map(self.relation, self.baselines)):
+                notes.append(f"With {self.sample}, only a large difference would show.")
+            if exact := [name for name, each in self.baselines.items() if each.interval is None and name != HUMAN]:
+                notes.append(f"The spread of {_listed(exact)} is not known, and counts as 0.")
+        if REAL_PICTURES in self.baselines:
+            notes.append("Real pictures mark about the best that a generator can reach.")
+        return " ".join(notes)
+
+
+def _listed(names: Sequence[str], last: str = " and ") -> str:
+    return last.join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
 
 def results_of(scores: Mapping[str, Any]) -> list[Result]:
     """Return the headline scores. An image run has them for each of its data sets."""
-    sets = scores.get("datasets")
-    if sets is None:
-        return _results(scores, METRICS | {"reconstruction_psnr": SKETCHES} if scores.get("sketches") else METRICS)
-    results = []
-    for name, own in sets.items():
-        for result in _results(own, IMAGE_METRICS):
-            if len(sets) > 1:
-                title, subject = (text and f"{text} on {name}" for text in (result.metric.title, result.metric.subject))
-                result.key, result.metric = f"{name}/{result.key}", result.metric._replace(title=title, subject=subject)
-            results.append(result)
-    return results
+    sets = scores.get("datasets", {"": scores})
+    metrics = METRICS | {"reconstruction_psnr": SKETCHES} if scores.get("sketches") else METRICS
+    return [
+        _result(own, key, metric, name if len(sets) > 1 else "")
+        for name, own in sets.items()
+        for prefix, metric in (IMAGE_METRICS if "datasets" in scores else metrics).items()
+        for key in own
+        if f"{key}_".startswith(f"{prefix}_") and not key.endswith(VARIANTS)
+    ]
 
 
-def _results(scores: Mapping[str, Any], metrics: Mapping[str, Metric]) -> list[Result]:
-    results = []
-    for prefix, metric in metrics.items():
-        for key in scores:
-            if f"{key}_".startswith(f"{prefix}_") and not key.endswith(VARIANTS):
-                stem = key.removeprefix("r") if prefix in ("rfd", "rfid") else key  # They share a baseline with fd.
-                names = {label: name for form, label in BASELINES.items() if (name := form.format(stem)) in scores}
-                known = {label: name for label, name in names.items() if scores[name] is not None}
-                baselines = {label: _baseline(scores, name, metric) for label, name in known.items()}
-                estimate = _estimate(scores, key, metric)
-                results.append(Result(key, metric, estimate, baselines, _sample(scores, key), _scope(scores, key)))
-    return results
+def _result(scores: Mapping[str, Any], key: str, metric: Metric, dataset: str) -> Result:
+    stem = key.removeprefix("r") if key.startswith(("rfd", "rfid")) else key  # They share a baseline with fd and fid.
+    baselines = {}
+    for form, label in BASELINES.items():
+        if scores.get(name := form.format(stem)) is not None:
+            estimate = _estimate(scores, name, metric)
+            # A baseline of one sample counts as exact. Doing nothing is often played once, since it seldom varies.
+            baselines[label] = Estimate(estimate.value) if math.isinf(estimate.above) else estimate
+    if dataset:
+        title, subject = (text and f"{text} on {dataset}" for text in (metric.title, metric.subject))
+        metric = metric._replace(title=title, subject=subject)
+    return Result(key, metric, _estimate(scores, key, metric), baselines, _sample(scores, key), _scope(scores, key))
 
 
 def _estimate(scores: Mapping[str, Any], key: str, metric: Metric) -> Estimate:
@@ -138,37 +173,16 @@ def _estimate(scores: Mapping[str, Any], key: str, metric: Metric) -> Estimate:
     return Estimate.of_share(value, count) if metric.unit == "%" and 0 <= value <= 1 else Estimate(value)
 
 
-def _baseline(scores: Mapping[str, Any], key: str, metric: Metric) -> Estimate:
-    """A baseline with one sample has no interval. Doing nothing is often played once, since it seldom varies."""
-    estimate = _estimate(scores, key, metric)
-    return Estimate(estimate.value) if math.isinf(estimate.above) else estimate
-
-
 def _sample(scores: Mapping[str, Any], key: str) -> str:
     if blocks := scores.get("blocks", {}).get(key):
         return plural(len(blocks), "block") + " of sequences"
-    if key in ("return_mean", "success"):
-        return plural(scores["episodes"], "episode")
-    if key == "accuracy":
-        return plural(scores["problems"], "problem")
-    return plural(scores["samples"], "picture") if "samples" in scores else ""
+    noun = {"return_mean": "episode", "success": "episode", "accuracy": "problem"}.get(key, "sample")
+    return plural(scores[f"{noun}s"], noun.replace("sample", "picture")) if f"{noun}s" in scores else ""
 
 
 def _scope(scores: Mapping[str, Any], key: str) -> str:
     cameras = ", ".join(scores.get("cameras", ()))
-    if key not in predicted_metrics(scores) or "horizons" not in scores:
+    if not (f"{key}_repeat_last" in scores and "horizons" in scores):
         return cameras if key == "reconstruction_psnr" else ""
-    return f"1 to {_scored_steps(scores)} steps ahead, " + ("vector fields" if key == "mse" else cameras)
-
-
-def _scored_steps(scores: Mapping[str, Any]) -> int:
-    """Return the horizon that the headline scores average over. Later `horizons` are only for the curves."""
-    return sum(step == index for index, step in enumerate(scores.get("horizons", ()), 1))
-
-
-def predicted_metrics(scores: Mapping[str, Any]) -> list[str]:
-    return [key.removesuffix("_repeat_last") for key in scores if key.endswith("_repeat_last")]
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    steps = sum(step == index for index, step in enumerate(scores["horizons"], 1))  # Later ones are only for curves.
+    return f"1 to {steps} steps ahead, " + ("vector fields" if key == "mse" else cameras)

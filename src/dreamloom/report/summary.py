@@ -43,7 +43,6 @@ MEDIA = {
     "reconstructions.png": "Pictures through the autoencoder",
     "traces.png": "Real and predicted values",
 }
-EPISODE_KEYS, TURN_KEYS = {"success", "return"}, {"user", "cut_off", "invalid"}
 
 
 @dataclass
@@ -52,7 +51,8 @@ class Summary:
     config: Config
     scores: dict[str, Any]  # empty until the run has finished
     rows: Rows
-    problems: list[str]  # damage to the run's files
+    transcripts: list[dict[str, Any]]
+    problems: list[str]  # damage to the run's files, which are named without the run's path
 
     @classmethod
     def read(cls, path: Path, scores: dict[str, Any] | None = None) -> "Summary":
@@ -61,11 +61,11 @@ class Summary:
             raise UserError(f"{path} is not a run: it has no config.yaml. Give a folder that 'dreamloom train' wrote.")
         config = checked(read_stored_config(path / "config.yaml"))
         scores, problem = read_scores(path) if scores is None else (scores, "")
-        rows = read_metrics(path)
-        problems = [each for each in (problem, _log_problem(path, rows, scores)) if each]
+        rows, (transcripts, broken) = read_metrics(path), _read_transcripts(path)
+        problems = list(filter(None, (problem, _log_problem(rows, scores), broken)))
         for each in problems:
-            logger.warning("%s", each)
-        return cls(path, config, scores, rows, problems)
+            logger.warning("%s: %s", path, each)
+        return cls(path, config, scores, rows, transcripts, problems)
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
@@ -85,10 +85,6 @@ class Summary:
         return product_of(self.config.recipe) == "language"
 
     @property
-    def is_offline(self) -> bool:
-        return "env_steps" not in self.scores or self.config.dataset.is_set
-
-    @property
     def title(self) -> str:
         """The task's name. A data set has none, since the name of its folder may be private."""
         if self.config.dataset.is_set:
@@ -96,19 +92,19 @@ class Summary:
         names = (self.shared_settings.get(key) for key in ("task.params.name", "env.id", "task.target", "recipe"))
         return str(next(filter(None, names), ""))
 
+    @property
+    def results(self) -> list[Result]:
+        return results_of(self.scores)
+
     @functools.cached_property
     def inferred(self) -> list[str]:
-        """Which of "action" and "reward" `data label` inferred in some training episode."""
-        with contextlib.suppress(UserError):  # Without a readable store, as in an export, the scores say.
-            episodes = EpisodeStore(self.path / "episodes").all_metadata() if self.config.dataset.is_set else []
-            return sorted({name for metadata in episodes for name in metadata.get("model_labelled", ())})
-        return list(self.scores.get("model_labelled", ()))
+        return inferred_labels(self.path) or list(self.scores.get("model_labelled", ()))
 
     @functools.cached_property
     def data_digest(self) -> str:
         """The digest of the imported files, if there is one. A relative path alone does not identify a data set."""
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            return str(json.loads((self.path / "episodes" / "import.json").read_bytes())["listing"])
+            return str(json.loads((self.path / "import.json").read_bytes())["listing"])
         return ""
 
     def media(self, with_data: bool) -> list[Path]:
@@ -116,14 +112,20 @@ class Summary:
         shows_data = with_data or is_public(self.config)
         only_samples = self.scores.get("condition") in ("none", "label")  # Other samples come with captions or frames.
         files = [self.path / "media" / name for name in MEDIA if shows_data or (name == "samples.png" and only_samples)]
-        return list(filter(self.holds, files))
+        return [file for file in files if _holds(self.path, file)]
 
-    def holds(self, file: Path) -> bool:
-        """Return whether `file` resolves to a file inside the run. A symlink could share the user's other files."""
-        return file.is_file() and file.resolve().is_relative_to(self.path.resolve())
 
-    def results(self) -> list[Result]:
-        return results_of(self.scores)
+def _holds(run: Path, file: Path) -> bool:
+    """Return whether `file` resolves to a file inside the run. A symlink could share the user's other files."""
+    return file.is_file() and file.resolve().is_relative_to(run.resolve())
+
+
+def inferred_labels(run: Path) -> list[str]:
+    """Return which of "action" and "reward" `data label` inferred in some training episode."""
+    with contextlib.suppress(UserError):  # An export has no store.
+        episodes = EpisodeStore(run / "episodes").all_metadata()
+        return sorted({name for metadata in episodes for name in metadata.get("model_labelled", ())})
+    return []
 
 
 def is_public(config: Config) -> bool:
@@ -163,40 +165,33 @@ def read_scores(run: Path) -> tuple[dict[str, Any], str]:
         horizon_charts(scores)
         float(scores["train_seconds"] if scores else 0)
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
-        return {}, f"{file} is damaged. To score the run again, repeat its train command."
+        return {}, "eval/scores.json is damaged. To score the run again, repeat its train command."
     return scores, ""
 
 
-def _log_problem(run: Path, rows: Rows, scores: dict[str, Any]) -> str:
+def _log_problem(rows: Rows, scores: dict[str, Any]) -> str:
     """Return a message if metrics.jsonl is damaged, or out of step with the scores."""
     if damaged := rows.get(DAMAGED):
-        return f"{run / METRICS} has {len(damaged):,} damaged line(s), from line {damaged[0]['step']} on."
+        return f"{METRICS} has {len(damaged):,} damaged line(s), from line {damaged[0]['step']} on."
     newest = max((seconds for task in rows for seconds in logged(rows, task, "seconds")[1]), default=0)
     if scores and newest > scores["train_seconds"] + 1e-6:
-        return f"The run in {run} has trained on since it was scored, so its scores are those of earlier weights."
+        return "The run has trained on since it was scored, so its scores are those of earlier weights."
     return ""
 
 
-def read_examples(file: Path) -> tuple[list[dict[str, Any]], str]:
-    """Return the first `SHOWN` problems, each with and without memory, and a message if the file is damaged.
-
-    They are not sorted, so that they are a fair sample.
-    """
+def _read_transcripts(run: Path) -> tuple[list[dict[str, Any]], str]:
+    """Return the first `SHOWN` problems' episodes, with and without memory, and a message if the file is damaged."""
+    file, problem = run / "eval" / TRANSCRIPTS, ""
     by_seed: dict[int, dict[str, Any]] = defaultdict(dict)
-    problem = ""
-    with file.open("rb") as lines:
-        for line in lines:
-            try:
-                episode = json.loads(line)
-                if episode["seed"] in by_seed or len(by_seed) < SHOWN:
-                    turns = [turn | {"pieces": _pieces(turn)} for turn in episode["turns"]]
-                    if not (episode.keys() >= EPISODE_KEYS and all(turn.keys() >= TURN_KEYS for turn in turns)):
-                        raise KeyError
-                    by_seed[episode["seed"]][episode["agent"]] = episode | {"turns": turns}
-            except (ValueError, KeyError, TypeError, RecursionError):
-                problem = f"{file} has damaged lines."
-    pairs = [each for each in by_seed.values() if each.keys() >= {"memory", "no_memory"}]
-    return [{"With memory": each["memory"], "Without": each["no_memory"]} for each in pairs], problem
+    for line in file.read_bytes().splitlines() if _holds(run, file) else ():
+        try:
+            episode = json.loads(line)
+            turns = [(turn["user"], _pieces(turn), turn["cut_off"], turn["invalid"]) for turn in episode["turns"]]
+            read = {"success": episode["success"], "return": float(episode["return"]), "turns": turns}
+            by_seed[episode["seed"]][episode["agent"]] = episode | read
+        except (ValueError, KeyError, TypeError, RecursionError):
+            problem = f"eval/{TRANSCRIPTS} has damaged lines."
+    return [each for each in by_seed.values() if each.keys() >= {"memory", "no_memory"}][:SHOWN], problem
 
 
 def _pieces(turn: dict[str, Any]) -> list[tuple[str, str]]:

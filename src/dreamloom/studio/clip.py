@@ -8,8 +8,7 @@ from matplotlib.font_manager import findfont
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from dreamloom.core.interfaces import Observation
-from dreamloom.report.pictures import draw
-from dreamloom.report.video import PANEL_HEIGHT, write_film
+from dreamloom.report.pictures import PANEL_HEIGHT, draw, write_film
 from dreamloom.studio.game import Game
 from dreamloom.studio.messages import image_at
 from dreamloom.studio.steps import GameStep

@@ -30,9 +30,8 @@ from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.layout import entry_names
 from dreamloom.nn.image_metrics import ssim
 from dreamloom.nn.pretrained.features import Features
-from dreamloom.report.pictures import as_rgb, write_grid
+from dreamloom.report.pictures import as_rgb, write_grid, write_still, write_video
 from dreamloom.report.plots import draw_traces
-from dreamloom.report.video import write_still, write_video
 from dreamloom.training.evaluation import Benchmark, Scores, evaluate
 
 logger = logging.getLogger(__name__)
