@@ -225,6 +225,17 @@ def test_a_deleted_newest_checkpoint_is_noticed_and_a_users_files_stay(tmp_path,
     assert checkpoints.newest()["number"] == 2 and "is lost, so the older 000002" in caplog.text
 
 
+def test_the_scores_of_an_earlier_attempt_tell_of_a_lost_checkpoint_only_in_a_released_run(tmp_path, caplog):
+    checkpoints = Checkpoints(tmp_path / "checkpoints")
+    checkpoints.save({"seconds": 1})
+    (tmp_path / "eval").mkdir()
+    (tmp_path / "eval" / "scores.json").write_text('{"train_seconds": 2}')
+    (checkpoints.folder / "000007.safetensors").mkdir()
+    assert checkpoints.newest() and not caplog.text
+    (checkpoints.folder / ".newest").unlink()
+    assert checkpoints.newest() and "is lost" in caplog.text
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """A released run that has trained on."""

@@ -1,7 +1,9 @@
 """Commands overwrite and delete only what dreamloom made."""
 
+import errno
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -9,6 +11,7 @@ import dreamloom
 from dreamloom import UserError
 from dreamloom.core.files import PARTIAL_PREFIX
 from dreamloom.data.cache import remove_caches
+from dreamloom.data.store import EpisodeStore
 from dreamloom.training.folders import (
     FILE,
     IMPORT,
@@ -93,7 +96,7 @@ def test_a_link_in_a_run_is_not_written_through(run, tmp_path, name):
         dreamloom.train("control", None, run, trust_code=True, progress=False)
 
 
-@pytest.mark.parametrize("name", ["report.html", "eval/scores.json", "media"])
+@pytest.mark.parametrize("name", ["report.html", "eval/scores.json", "metrics.jsonl", "media"])
 def test_a_users_file_in_a_run_is_not_overwritten(run, name):
     shutil.rmtree(run / "media", ignore_errors=True)
     put(run / name, '{"mine": 1}')
@@ -169,3 +172,12 @@ def test_a_killed_write_in_a_subfolder_does_not_block_the_next_command(tmp_path)
     put(tmp_path / "hopper" / "settings.yaml")
     with pytest.raises(UserError, match="other files"):
         check_output(tmp_path, RUN)
+
+
+def test_a_store_whose_creation_met_a_full_disk_is_created_again(tmp_path, monkeypatch):
+    spec = EpisodeStore(STORED / "control" / "episodes").spec
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="Free some space"), writing(tmp_path, STORE):
+        patch.setattr("dreamloom.data.store.write_text", Mock(side_effect=OSError(errno.ENOSPC, "No space left")))
+        EpisodeStore.create(tmp_path, spec)
+    with writing(tmp_path, STORE):
+        assert not EpisodeStore.create(tmp_path, spec).warnings

@@ -77,11 +77,11 @@ class EpisodeStore:
             path.mkdir(parents=True, exist_ok=True)
             for name in FILES:
                 (path / name).touch()
-            Checksum(path / "index.jsonl").record(0)
             Checksum(path / "store.json").path.unlink(missing_ok=True)
             text = json.dumps({"format_version": FORMAT_VERSION, "spec": spec.to_json(), "origin": origin or {}})
             write_text(path / "store.json", text)
             Checksum(path / "store.json").record(len(text))
+            Checksum(path / "index.jsonl").record(0)
         store = cls(path, verify_from)
         store.require_appendable(spec, origin or {})
         return store

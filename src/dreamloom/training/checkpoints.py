@@ -91,7 +91,7 @@ class Checkpoints:
     def paths(self) -> list[Path]:
         """Return the checkpoint files, oldest first."""
         numbered = (path for path in self.folder.glob("*.safetensors") if re.fullmatch(NUMBERED, path.stem))
-        return sorted(numbered, key=lambda path: int(path.stem))
+        return sorted(filter(Path.is_file, numbered), key=lambda path: int(path.stem))
 
     def save(self, state: Mapping[str, Any], keep_as: str | None = None, keep: int = 2) -> None:
         """Write the next checkpoint. With `keep_as`, it also gets that name, under which it is never deleted."""
@@ -135,10 +135,9 @@ class Checkpoints:
         return None
 
     def _has_lost_newer(self, state: Mapping[str, Any]) -> bool:
-        """Return whether the last checkpoint saved is missing, or the run's scores are of later weights."""
+        """Return whether the last checkpoint saved is missing. In runs of earlier releases, only the scores tell."""
         with suppress(OSError, ValueError):
-            if not (self.folder / (self.folder / NEWEST).read_text()).exists():
-                return True
+            return not (self.folder / (self.folder / NEWEST).read_text()).exists()
         with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
             scores = json.loads((self.folder.parent / "eval" / "scores.json").read_bytes())
             return bool(scores["train_seconds"] > state["seconds"] + 1e-6)

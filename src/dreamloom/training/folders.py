@@ -21,12 +21,14 @@ FILE_BROWSER_FILES = (".DS_Store", "._.DS_Store", "Thumbs.db", "desktop.ini")
 RUN_DATA = ("checkpoints", "episodes", "heldout", "tensorboard")
 SIGNATURE_BYTES = 2**22
 # What our files of these names contain, in every release. Users have files with the same names.
+# The forms that end in \Z are files that were cut short.
 SIGNATURES = {
     "*.yaml": rb"(?m)^format_version: \d+\s.*^recipe: ",
     "*.[hH][tT][mM]*": " · dreamloom</title>".encode(),
     "*.csv": rb"\A.{0,4}step.{1,3}dataset",
     "import.json": rb'\A(?=.*"format": )(?=.*"finished": )(?=.*"skipped": )',
-    "scores.json": rb'"train_seconds"|\A\{.*[^}\s]\s*\Z',  # The second form is a file that was cut short.
+    "scores.json": rb'"train_seconds"|\A\{.*[^}\s]\s*\Z',
+    "metrics.jsonl": rb'\{"task": |\A\{.{0,8}\Z',
     "skipped.json": rb'\A\{\s+"[^\n]*": "',
     "transcripts.jsonl": rb'"agent": "(no_)?memory"',
     "results.json": rb'\A(?=.*"runs": )(?=.*"(off_protocol|baselines)": )',

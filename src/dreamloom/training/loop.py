@@ -48,9 +48,8 @@ class Loop:
 
     def __init__(self, config: TrainingConfig, log: MetricsLog, checkpoints: Checkpoints) -> None:
         self.config = config
-        self.accelerator = _make_accelerator(config)
+        self.dist, self.accelerator = init_distributed(config), _make_accelerator(config)
         self.device = self.accelerator.device
-        self.dist = _distributed_of(self.accelerator)
         keep_freed_memory()
         self._reseed_ranks()
         self.log = log
@@ -161,10 +160,6 @@ def init_distributed(config: TrainingConfig) -> Distributed:
         raise UserError("Launch without accelerate's own FSDP or DeepSpeed. training.fsdp=true shards the models.")
     if accelerator.num_processes > 1 and not joined:
         atexit.register(PartialState().destroy_process_group)
-    return _distributed_of(accelerator)
-
-
-def _distributed_of(accelerator: Accelerator) -> Distributed:
     return Distributed(accelerator.process_index, accelerator.num_processes, str(accelerator.device))
 
 
