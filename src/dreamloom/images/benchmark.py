@@ -20,7 +20,7 @@ from dreamloom.images.models import ImageModels
 from dreamloom.nn.image_metrics import Moments, frechet_distance, psnr, ssim
 from dreamloom.nn.pretrained.features import Features
 from dreamloom.nn.pretrained.vision import as_floats
-from dreamloom.training.evaluation import Scores
+from dreamloom.training.run import Scores
 
 PAIRED = ("psnr", "ssim", "perceptual")
 

@@ -18,8 +18,8 @@ from dreamloom.images.models import ImageModels
 from dreamloom.nn.pretrained.features import Features
 from dreamloom.report.pictures import write_grid
 from dreamloom.report.scores import add_rows
-from dreamloom.training.evaluation import Scores, evaluate
 from dreamloom.training.folders import SCORES, writing
+from dreamloom.training.run import Scores, evaluate
 
 logger = logging.getLogger(__name__)
 

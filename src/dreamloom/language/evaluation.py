@@ -16,7 +16,7 @@ from dreamloom.core.seeds import derive_seed
 from dreamloom.language.agent import BatchGenerator, GenerationConfig
 from dreamloom.language.dialogue import DialogueRunner, Episode, Turn
 from dreamloom.language.tasks.base import Questions
-from dreamloom.training.evaluation import QUIET_SECONDS, Scores
+from dreamloom.training.run import QUIET_SECONDS, Scores
 
 logger = logging.getLogger(__name__)
 

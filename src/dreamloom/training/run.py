@@ -1,12 +1,13 @@
-"""A trained run. Each kind of recipe implements the methods that apply to it."""
+"""A trained run, and the benchmarks that score it. Each kind of recipe implements the methods that apply to it."""
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn, Protocol
 
 import gymnasium as gym
+import torch
 from torch import nn
 
 from dreamloom.config.schema import Config
@@ -14,9 +15,13 @@ from dreamloom.config.typed import structure
 from dreamloom.core.devices import Distributed
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
+from dreamloom.core.seeds import derive_seed, seeded
 from dreamloom.core.weights import load_weights
 from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, is_export, newest_state
 from dreamloom.training.folders import SCORES, check_eval_dir, writing
+
+Scores = dict[str, Any]
+QUIET_SECONDS = 10  # between a benchmark's progress messages
 
 
 class Run:
@@ -135,3 +140,24 @@ class StoredRun(Run):
         with writing(path.parent, SCORES, "eval.eval_dir"):
             write_text(path, json.dumps(scores, indent=2) + "\n")
         return path
+
+
+class Benchmark(Protocol):
+    """A static benchmark scores outputs on a fixed set; a dynamic one plays episodes.
+
+    Each reports its trivial baselines beside its scores.
+    """
+
+    kind: ClassVar[Literal["static", "dynamic"]]
+
+    def run(self) -> Scores: ...
+
+
+def evaluate(benchmarks: Iterable[Benchmark], kind: str, seed: int) -> Scores:
+    """Run the benchmarks of one kind, or `all`. Each has its own random stream, so training's is unchanged."""
+    scores: Scores = {}
+    for benchmark in benchmarks:
+        if kind in ("all", benchmark.kind):
+            with seeded(derive_seed(seed, "evaluation", benchmark.kind)), torch.no_grad():
+                scores |= benchmark.run()
+    return scores

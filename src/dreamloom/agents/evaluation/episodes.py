@@ -16,7 +16,7 @@ from dreamloom.config.schema import EvalConfig
 from dreamloom.core.devices import to_device
 from dreamloom.core.interfaces import Observation
 from dreamloom.envs.real import RealEnv
-from dreamloom.training.evaluation import QUIET_SECONDS, Scores
+from dreamloom.training.run import QUIET_SECONDS, Scores
 
 logger = logging.getLogger(__name__)
 

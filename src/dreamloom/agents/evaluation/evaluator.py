@@ -32,7 +32,7 @@ from dreamloom.nn.image_metrics import ssim
 from dreamloom.nn.pretrained.features import Features
 from dreamloom.report.pictures import as_rgb, write_grid, write_still, write_video
 from dreamloom.report.plots import draw_traces
-from dreamloom.training.evaluation import Benchmark, Scores, evaluate
+from dreamloom.training.run import Benchmark, Scores, evaluate
 
 logger = logging.getLogger(__name__)
 

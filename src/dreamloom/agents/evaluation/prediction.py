@@ -17,7 +17,7 @@ from dreamloom.data.navigation import NavigationReplayBuffer, displacement, move
 from dreamloom.data.replay import ReplayBuffer, spread
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.nn.image_metrics import psnr
-from dreamloom.training.evaluation import Scores
+from dreamloom.training.run import Scores
 
 BATCH = 16
 BLOCKS = 8

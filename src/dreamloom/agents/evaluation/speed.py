@@ -13,7 +13,7 @@ from dreamloom.agents.simulator import Simulator
 from dreamloom.config.updates import micro_batch_size, update_config
 from dreamloom.core.devices import choose_precision, keep_freed_memory, synchronize
 from dreamloom.core.seeds import seeded
-from dreamloom.training.evaluation import Scores
+from dreamloom.training.run import Scores
 
 MATMUL_SIDE = 2048
 BLOCKS = 5
