@@ -106,7 +106,7 @@ def episodes_of(folder, *tables, options=()):
     return imported(folder / "data", *options)
 
 
-@pytest.mark.parametrize(("column", "cells"), [("done", "0010001"), ("episode", "7778888")])
+@pytest.mark.parametrize(("column", "cells"), [("done", "0010001"), ("episode", "7778888"), ("is_first", "1001000")])
 def test_a_table_may_hold_several_episodes(tmp_path, column, cells):
     store = episodes_of(tmp_path, f"action,reward,{column}" + "".join(f"\n{n},1,{c}" for n, c in enumerate(cells)))
     assert [numbers_of(store.episode(n)["observation/video"]) for n in (0, 1)] == [[0, 1, 2], [3, 4, 5, 6]]
@@ -134,8 +134,25 @@ def test_only_columns_named_as_actions_are_actions(tmp_path):
     with pytest.raises(UserError, match=r"steer, temperature\. Choose with dataset\.params\.action_keys"):
         episodes_of(tmp_path, "time,steer,temperature\n0,1,20\n0.1,0,21")
     assert imported(tmp_path / "data", "dataset.params.action_keys=[]").spec.action.width == 0
-    for header in ("action_steer,temperature", "key_w,note"):
+    for header in ("action_steer,temperature", "key_w,note", "action_a,action_log_prob", "key_w,key_frame"):
         assert raw_actions(episodes_of(tmp_path, f"{header}\n1,20\n0,21"), 0).tolist() == [1]
+
+
+def test_words_and_numbers_do_not_share_an_action(tmp_path):
+    with pytest.raises(UserError, match="words in some episodes and numbers in others"):
+        episodes_of(tmp_path, "action\n1\n0", "action\nleft\nup")
+
+
+def test_actions_joined_within_a_step_are_not_the_components_of_a_wider_one(tmp_path):
+    write_json(write_video(tmp_path / "data/a.mp4", range(3)).with_suffix(".json"), [0.5, 1, 2, 3])
+    write_json(write_video(tmp_path / "data/b.mp4", range(3)).with_suffix(".json"), [[0.5, 1], [2, 3]])
+    assert [each["actions"] for each in imported(tmp_path / "data").all_metadata()] == [[[0, 2]], [[2, 4]]]
+
+
+def test_metadata_beside_a_video_is_no_action_table(tmp_path):
+    write_json(tmp_path / "data/0.json", {"resolution": [48, 32], "tags": ["a", "b"], "caption": "go"})
+    store = episodes_of(tmp_path, "action\n1\n0")
+    assert (store.metadata(0)["text"], raw_actions(store, 0).tolist()) == ("go", [1])
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -290,6 +307,7 @@ def test_rows_at_any_rate_reach_their_steps(tmp_path, table, options, actions, r
         ({"action": [0.5] * 10}, r"its 10 rows do not match the 20 frames of a\.mp4"),
         ({"action": [0.5] * 27}, "its 27 rows do not match"),
         ({"action": [0.5] * 5, "time": [0, 0.1, 0.2, 0.3, 0.4]}, "run from 0.00 to 0.40 s, which does not match"),
+        ({"state": [1] * 12, "frame": [*range(6), *range(14, 20)]}, "rows are missing after data row 6"),
         ({"action": [0.5] * 3, "time": [0, 1.9, 1]}, "runs backward in data row 3"),
     ],
 )

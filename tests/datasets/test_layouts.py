@@ -12,10 +12,12 @@ import numpy as np
 import pytest
 import zarr
 from clips import LFS_POINTER, imported, jpeg, numbered, numbers_of, raw_actions, write_json, write_video
+from helpers import cli
 from PIL import Image
 
 from dreamloom import UserError
 from dreamloom.cli.datasets import inspect
+from dreamloom.data.store import EpisodeStore
 from dreamloom.datasets.recordings import array_files
 from dreamloom.datasets.recordings.importer import read_report
 
@@ -168,6 +170,29 @@ class TestRobomimic:
         assert (rewards_of(store), store.end(0)) == ([0, 0, 0, 1], "terminated")
         assert store.metadata(0)["text"] == "lift the bowl"
 
+    @pytest.mark.parametrize(
+        ("zeros", "skipped"), [(["obs/wrist"], True), (["obs/x", "actions"], True), (["obs/x"], False)]
+    )
+    def test_an_array_without_chunks_may_be_partly_written(self, tmp_path, zeros, skipped):
+        demo = {"obs/wrist": frames(8), "obs/x": ramp(8), "actions": ramp(8)}
+        write_hdf5(path := tmp_path / "a.hdf5", demo, "data/demo_0/")
+        for name in zeros:
+            demo[name][5:] = 0
+        assert inspect(write_hdf5(path, demo, "data/demo_1/"), [])["episodes"] == 2 - skipped
+        assert inspect(path, ["dataset.params.fill_missing_chunks=true"])["episodes"] == 2
+
+    def test_a_demo_that_lacks_its_actions_is_named(self, tmp_path):
+        with h5py.File(write_robomimic(tmp_path / "a.hdf5"), "a") as file:
+            del file["data/demo_2/actions"], file["data/demo_2/actions_abs"]
+        assert "no actions, such as a.hdf5, demo_2" in inspect(tmp_path, [])["warnings"][-1]
+
+    def test_blosc_compression_is_read(self, tmp_path):
+        blosc = pytest.importorskip("hdf5plugin").Blosc()
+        with h5py.File(write_hdf5(tmp_path / "a.hdf5", {"actions": ramp(5)}, "data/demo_0/"), "a") as file:
+            file.create_dataset("data/demo_0/obs/wrist", data=frames(5), **blosc)
+        cli("data", "import", tmp_path / "a.hdf5", "--out", tmp_path / "store", check=True)
+        assert shown(EpisodeStore(tmp_path / "store"), 0, "wrist") == list(range(5))
+
     def test_a_file_without_observations_gives_its_states(self, tmp_path):
         with h5py.File(write_robomimic(tmp_path / "data" / "demo.hdf5", next_obs=False), "a") as file:
             for demo in file["data"].values():
@@ -286,6 +311,9 @@ class TestDiffusionPolicy:
         assert not (path / "data/reward/0").exists()
         store = imported(path, "dataset.strict=true")
         assert [rewards_of(store, number) for number in range(2)] == [[0, 0, 0], [0, 0, 1]]
+        metadata = path / "data/reward/.zarray"  # as zarr 2 writes it, which omits no chunk
+        metadata.write_text(json.dumps(json.loads(metadata.read_text()), indent=4, sort_keys=True))
+        assert "'data/reward' are missing" in inspect(path, [])["warnings"][0]
 
     def test_a_frame_with_nan_skips_its_episode(self, tmp_path):
         pictures = frames(10) / 255

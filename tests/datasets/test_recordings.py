@@ -190,6 +190,29 @@ class TestVideos:
                 inspect(tmp_path, [])
             assert inspect(tmp_path, ["dataset.params.episodes=folders"])["episodes"] == 2
 
+    @pytest.mark.parametrize(
+        ("files", "refused"),
+        [
+            ("front wrist", True),
+            ("ep0_cam0 ep0_cam1 ep1_cam0 ep1_cam1", True),
+            ("top/ep0 top/ep1 left_wrist/ep0 left_wrist/ep1", True),
+            ("clip_0 clip_1 actions", True),
+            ("walk_left walk_right", False),
+            ("cam0_take1 cam0_take2 cam_001 cam_002", False),
+        ],
+    )
+    def test_files_that_may_be_views_of_one_episode_are_refused(self, tmp_path, files, refused):
+        for name in files.split():
+            if name == "actions":
+                write_json(tmp_path / "actions.json", [0, 1])
+            else:
+                write_video(tmp_path / f"{name}.mp4", range(3))
+        if refused:
+            with pytest.raises(UserError, match=r"dataset\.params\.episodes=files"):
+                inspect(tmp_path, [])
+        summary = inspect(tmp_path, ["dataset.params.episodes=files"] * refused)
+        assert summary["episodes"] == len(list(tmp_path.rglob("*.mp4")))
+
     def test_a_variable_rate_is_resampled_with_its_actions(self, tmp_path):
         times = [0, 0.1, 0.2, 0.3, 0.6, 0.7, 0.73, 0.76, 0.8, 0.9, 1.0]
         write_video(tmp_path / "data/a.mp4", range(11), times=times)
@@ -238,7 +261,7 @@ class TestLeRobot:
         store = imported(data)
         frames = [frame for number in range(50) for frame in shown(store, number, self.CAMERA)]
         assert frames.pop(101) in (100, 102) and frames == [n for n in range(200) if n != 101]
-        assert len(opened) == 2  # once for its timestamps, and once to decode
+        assert len(opened) == 3  # for its timestamps, for its first frame, and to decode
         np.testing.assert_allclose(raw_actions(store, 49), [[196, -196], [197, -197], [198, -198]], atol=1e-3)
         assert "lacks some frames" in inspect(data, [])["warnings"][0]
 
@@ -287,6 +310,12 @@ class TestLeRobot:
             packet = bytes(list(file.demux())[15])
         write(path, path.read_bytes().replace(packet, bytes(len(packet))))
         assert names(imported(data)) == ["episode 0", "episode 2"]
+
+    def test_a_set_with_damaged_metadata_is_skipped_beside_others(self, tmp_path):
+        write_lerobot(tmp_path / "a", 2)
+        write(write_lerobot(tmp_path / "b") / "meta/info.json", b"{")
+        summary = inspect(tmp_path, [])
+        assert summary["episodes"] == 2 and "b/meta/info.json" in summary["warnings"][0]
 
     def test_pictures_within_the_table(self, tmp_path):
         data = write_lerobot(tmp_path / "data", 1, shared=False, features={"eye": {"dtype": "image"}})

@@ -113,6 +113,8 @@ def from_columns(
     table.ends = {role: columns.scalars(name) != 0 for role in END_ROLES for name in take(role, "ends")}
     for flags in (flags for role, flags in table.ends.items() if role != "success"):
         table.starts.update(np.flatnonzero(flags[:-1] & ~flags[1:]) + 1)
+    for name in take("first", "ends"):
+        table.starts.update(np.flatnonzero(columns.scalars(name)[1:]) + 1)
     for name in take("episode", "ends"):
         labels = np.array(list(map(str, columns.cells(name))))
         table.starts.update(np.flatnonzero((labels[1:] != labels[:-1]) & (labels[1:] != "")) + 1)

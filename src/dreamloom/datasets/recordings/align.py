@@ -154,7 +154,11 @@ def _row_times(table: ActionTable, rows: int, video: Timeline, context: ReaderCo
         return np.interp(np.arange(rows) / count, np.arange(frames + 1), ticks)
     if (backward := np.diff(times) < 0).any():
         raise Unreadable(table.path, f"its time runs backward in data row {backward.argmax() + 2}")
-    slack = max(MISMATCH * duration, 1.5 * _period(times, 0.0), 1.5 / video.fps)
+    gaps, period = np.diff(times), _period(times, 0.0)
+    is_even = np.isclose(gaps, period, rtol=0.25).sum() >= 0.75 * len(gaps)
+    if table.state and is_even and (lost := gaps > 3.5 * max(period, 1 / video.fps)).any():  # A state cannot be held.
+        raise Unreadable(table.path, f"rows are missing after data row {lost.argmax() + 1}, where its time jumps")
+    slack = max(MISMATCH * duration, 1.5 * period, 1.5 / video.fps)
     if times[0] > slack or abs(times[-1] - duration) > slack:
         reason = f"its rows run from {times[0]:.2f} to {times[-1]:.2f} s, which does not match {video.path.name}"
         raise Unreadable(table.path, f"{reason}, whose frames run from 0 to {duration:.2f} s")

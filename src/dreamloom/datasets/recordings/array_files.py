@@ -5,7 +5,6 @@ import itertools
 import json
 import math
 import os
-import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,9 +21,8 @@ from dreamloom.datasets.recordings.columns import role_of
 BLOCK_BYTES = 2**23
 HDF5_SUFFIXES = (".hdf5", ".h5")
 EPISODE_ENDS = "meta/episode_ends"
-_FILL_ADVICE = "If they are all zeros, set dataset.params.fill_missing_chunks=true"
-_UNWRITTEN = "were never written, as after an interrupted recording"
-_NEVER_ZERO = re.compile(r"(?<!gripper_)qpos$|(ee|eef|tcp|joint)_pos|(/|^)(states?|observations)$|image|rgb|pixels")
+FILL_ADVICE = "If they are all zeros, set dataset.params.fill_missing_chunks=true"
+UNWRITTEN = "were never written, as after an interrupted recording"
 
 
 @dataclass(frozen=True)
@@ -64,6 +62,11 @@ class Array:
         with as_unreadable(f"{self.path}, {self.name}", Exception):  # Each codec has its own errors.
             return self.load(slice(self.first, self.first + len(self)))
 
+    def ends_in_zeros(self) -> bool:
+        """Return whether the last two rows are all zeros, and some others are not."""
+        others = (self[row : row + 1].read().any() for row in range(0, len(self), len(self) // 8 + 1))
+        return self.dtype.kind in "iuf" and not self[-2:].read().any() and any(others)
+
     def blocks(self) -> Iterator[np.ndarray]:
         row_bytes = 2**17 if self.dtype.hasobject else math.prod(self.shape[1:]) * self.dtype.itemsize
         rows = max(BLOCK_BYTES // max(row_bytes, 1), 1)
@@ -95,28 +98,17 @@ def _open_hdf5(path: Path, fill_missing: bool) -> ArrayFile:
         with h5py.File(path, "r", locking=False) as file:
             return file[name][rows]
 
-    def unwritten_end(name: str, length: int, rows: range) -> str:
-        """HDF5 does not record which rows of a chunk were written, but a position or a frame does not turn to zeros."""
-        if rows.stop < length or load(name, slice(-2, None)).any():
-            return ""
-        others = (load(name, slice(row, row + 1)).any() for row in range(0, length, length // 8 + 1))
-        return f"the last rows of '{name}' {_UNWRITTEN}. {_FILL_ADVICE}" if any(others) else ""
-
     def problem(name: str, array: Any) -> Callable[[range], str]:
         if array.external or array.is_virtual:
             return lambda rows: f"'{name}' keeps its data in other files. Copy it into this one"
         if not array.id.get_create_plist().all_filters_avail():  # Importing it registers Blosc and others.
             import_extra("hdf5plugin", "video", f"The compression of '{name}'")
-        if fill_missing or not (array.shape and array.size):
+        if fill_missing or not array.size or array.id.get_space_status() == h5py.h5d.SPACE_STATUS_ALLOCATED:
             return lambda rows: ""
-        if array.id.get_space_status() == h5py.h5d.SPACE_STATUS_ALLOCATED:
-            is_dense = array.size > len(array) and (array.dtype.kind == "f" or array.ndim > 2)
-            is_checked = is_dense and _NEVER_ZERO.search(name.lower())
-            return functools.partial(unwritten_end, name, len(array)) if is_checked else lambda rows: ""
         chunks, written = array.chunks or array.shape, set[tuple[int, ...]]()
         if array.chunks:
             array.id.chunk_iter(lambda chunk: written.add(tuple(np.floor_divide(chunk.chunk_offset, chunks))))
-        return functools.partial(_absent_rows, name, array.shape, chunks, written.__contains__, _UNWRITTEN)
+        return functools.partial(_absent_rows, name, array.shape, chunks, written.__contains__, UNWRITTEN)
 
     def add(name: str, node: Any) -> None:
         if isinstance(node, h5py.Dataset):
@@ -199,7 +191,7 @@ def _absent_rows(
     for row in range(rows.start // chunks[0], math.ceil(rows.stop / chunks[0])) if rows else ():
         if not all(map(has, itertools.product([row], *columns))):
             span = f"{row * chunks[0] + 1} to {min((row + 1) * chunks[0], shape[0])}"
-            return f"rows {span} of '{name}' {reason}. {_FILL_ADVICE}"
+            return f"rows {span} of '{name}' {reason}. {FILL_ADVICE}"
     return ""
 
 

@@ -12,7 +12,7 @@ from dreamloom.datasets.files import Unreadable, as_rows
 from dreamloom.datasets.recordings import cameras
 from dreamloom.datasets.recordings.action_tables import ACTION, ActionTable, from_columns
 from dreamloom.datasets.recordings.align import from_rows
-from dreamloom.datasets.recordings.array_files import Array
+from dreamloom.datasets.recordings.array_files import FILL_ADVICE, HDF5_SUFFIXES, UNWRITTEN, Array
 from dreamloom.datasets.recordings.columns import STEP_ROLES, Columns, role_of
 from dreamloom.datasets.recordings.recording import Entry, ReaderContext, Recording
 from dreamloom.datasets.tables import Table
@@ -61,13 +61,15 @@ def _read(
 ) -> Recording:
     context.files.update(array.path for array in (episode.observations | episode.columns).values())
     columns = Columns(Table(path), {name: each for name, each in episode.columns.items() if each.shape}, Array.read)
-    table = from_columns(columns, context, STEP_ROLES, episode.action_keys)
+    table = from_columns(columns, context, {*STEP_ROLES} - {"success"}, episode.action_keys)
     are_classes = episode.discrete and _as_classes(table, episode.columns)
     table.actions = {episode.action_name if name == ACTION else name: each for name, each in table.actions.items()}
     pictures, state = _sort_observations(episode, context)
     file_cameras = {name: camera for name, camera in episode.file_cameras.items() if context.wants(name)}
     if not (pictures or state or file_cameras):
         raise Unreadable(path, f"it has no usable camera or state among: {', '.join(episode.observations) or 'none'}")
+    if path.suffix.lower() in HDF5_SUFFIXES and not context.params.fill_missing_chunks:
+        _check_written(episode, pictures, state, table)
     parts, following = {name: [episode.observations[name]] for name in pictures + state}, episode.next_observations
     if all(name in following and following[name].shape == each[0].shape for name, each in parts.items()):
         parts = {name: [*each, following[name][-1:]] for name, each in parts.items()}
@@ -85,6 +87,18 @@ def _read(
     if recording.terminated is None and not context.params.done and _marks_success(table):
         recording.terminated = True
     return recording
+
+
+def _check_written(episode: Episode, pictures: list[str], state: list[str], table: ActionTable) -> None:
+    """Refuse an episode that turns to zeros, since HDF5 does not record which rows of a chunk were written.
+
+    Only a camera, the joint positions, or the whole state together with the actions are evidence of that.
+    """
+    zeros = [name for name in pictures + state if episode.observations[name].ends_in_zeros()]
+    is_whole = set(state) <= set(zeros) and not any(values[-2:].any() for values in table.actions.values())
+    for name in zeros:
+        if is_whole or name in (*pictures, "qpos"):
+            raise Unreadable(table.path, f"the last rows of '{name}' {UNWRITTEN}. {FILL_ADVICE}")
 
 
 def _as_classes(table: ActionTable, columns: Arrays) -> bool:
@@ -114,7 +128,7 @@ def _sort_observations(episode: Episode, context: ReaderContext) -> tuple[list[s
             reason = "cameras" if context.wants(name) else "not in dataset.params.cameras"
         elif not len(array) or not width or array.dtype.kind not in "biuf":
             reason = "empty or not numbers"
-        elif role_of(name) in ("time", "frame", "counter", "next_state"):
+        elif role_of(name) in ("time", "frame", "counter", "first", "next_state"):
             reason = "counters and other bookkeeping"
         else:
             reason = "state" if width <= WIDEST_STATE else f"more than {WIDEST_STATE} numbers in a row"

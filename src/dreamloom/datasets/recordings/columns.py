@@ -33,15 +33,18 @@ _ROLES = {
     "truncated": r"(\w+_)?(trunc|truncated|truncations?|timeouts?)",
     "done": r"(next_|is_)?dones?",
     "success": r"(next_|is_)?success",
+    "first": r"is_first",
     "episode": r"episode(_(id|idx|index))?",
     "counter": r"|index|idx|id|row|no|nr|(time_?)?steps?(_(id|idx|index))?|unnamed_0"
-    r"|index_level_0|is_first|is_last|discount|date|dt|duration(_\w+)?|(\w+_)?time(_\w+)?",
+    r"|index_level_0|is_last|discount|date|dt|duration(_\w+)?|(\w+_)?time(_\w+)?|(is_)?key_?frame"
+    r"|actions?_((log_?)?probs?|logits?|masks?|is_pad)",
     "state": r"(observation_)?(environment_)?states?(_.*|\d+)?|obs(ervations?)?(_?\d+)?",
     "next_state": r"next_(states?|obs(ervations?)?)(_.*|\d+)?",  # As an action, it would leak the future.
     "action": r"act(ion)?s?(_.*|\d+)?",
     "rate": r"fps|hz|rate|freq(uency)?",
     "text": r"texts?|instructions?|tasks?|captions?|prompts?|descriptions?|language_instruction|task_description",
-    "note": r"(\w+_)?(notes?|comments?|remarks?|names?|labels?|files?|filename|paths?|images?|videos?|url)",
+    "note": r"(\w+_)?(notes?|comments?|remarks?|names?|labels?|files?|filename|paths?|images?|videos?|url)"
+    r"|tags|keywords|categories|resolution|size|shape|dimensions|b?box",
 }
 _KEYS = r"(\w+_)?(keys?|buttons?|commands?|cmd|moves?|directions?|controls?|inputs?|pressed)(_\w+)?"
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, "on": 1.0, "off": 0.0}

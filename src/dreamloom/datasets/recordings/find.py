@@ -68,7 +68,10 @@ def _in_folder(path: Path, context: ReaderContext, problems: list[Unreadable]) -
             # A Hugging Face cache keeps every revision that was downloaded, and they share most episodes.
             folders[:] = [name for name in folders if name == read_text(revision).strip()] or folders
         elif read := next((read for recognises, read in _FOLDER_FORMATS if recognises(folder)), None):
-            sources.append(read(folder, context))
+            try:
+                sources.append(read(folder, context))
+            except Unreadable as error:
+                problems.append(error)
             folders.clear()
         elif unknown and {"meta_data", "dataset_info.json", "metadata.yaml"} & {*names, *folders}:
             folders.clear()  # Its videos would be read without their actions.

@@ -218,13 +218,14 @@ def _under(arrays: Arrays, prefix: str) -> Arrays:
 
 
 def _groups(arrays: Arrays) -> list[tuple[str, Arrays]]:
-    """Return the top groups that have `actions`, in natural order, each with its arrays."""
+    """Return the episodes' groups in natural order, each with its arrays, if any of the top groups has `actions`."""
     groups: dict[str, Arrays] = {}
     for name, array in arrays.items():
         group, _, rest = name.partition("/")
         groups.setdefault(group, {})[rest] = array
     names = [name for name, group in groups.items() if "actions" in group or _under(group, "actions/")]
-    return [(name, groups[name]) for name in sorted(names, key=natural_order)]
+    numbered = [name for name in groups if names and re.fullmatch(r"(demo|traj)_\d+", name)]
+    return [(name, groups[name]) for name in sorted({*names, *numbered}, key=natural_order)]
 
 
 def _sliced(arrays: Arrays, start: int, stop: int | None = None) -> Arrays:

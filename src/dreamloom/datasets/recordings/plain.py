@@ -5,6 +5,7 @@ import functools
 import itertools
 import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from dreamloom.core.errors import UserError
@@ -20,8 +21,9 @@ from dreamloom.datasets.tables import Table
 
 CAMERA = "video"
 MAX_CAMERAS = 16
-_CLIP_NAME = re.compile(r"(?<![a-z])(clip|ep|episode|take|demo|run|trial|rec|recording|seg|segment|part)[\W_]?\d")
+_CLIP = re.compile(r"(?<![a-z])(clip|ep|episode|take|demo|run|trial|rec|recording|seg|segment|part)[\W_]?\d+")
 _VIEWS = "cam|camera|view|wrist|front|top|side|left|right|head|hand|ego|base|overhead|rear|back|rgb|exterior|gripper"
+_VIEW = re.compile(rf"(?<![a-z])(({_VIEWS})([\W_]?\d(?!\d))?(?![a-z])[_-]?)+")
 _CAMERA_NAME = re.compile(rf"(.*[\W_])?(({_VIEWS})([\W_]\D*)?|\D*(cam|camera|view|image|img)[\W_]?\d*([\W_]\D*)?)")
 _DEPTH_NAME = re.compile(r"(?i)(^|[\W_])(depths?|segmentation)([\W_]?(maps?|\d+))?$")
 
@@ -84,33 +86,36 @@ def _folders_are_episodes(root: Path, clips: Folders, sidecars: Sidecars, contex
     """Return whether a folder's videos are the cameras of one episode. Refuses files that could be either."""
     names = Counter(path.stem.lower() for path in sidecars.of_video)
     has_actions = any(role_of(path.stem) == "action" for folder in clips for path in sidecars.in_folder[folder])
-    own_tables = [table for path, beside in sidecars.of_video.items() for table in tables_of(path, beside)]
-    if max(map(len, clips.values())) > MAX_CAMERAS or any(
-        not (has_actions and table.suffix.lower() == ".json")
-        for table in own_tables  # That is a camera's metadata.
-    ):
+    tables = {each.suffix.lower() for path, beside in sidecars.of_video.items() for each in tables_of(path, beside)}
+    if tables - ({".json"} if has_actions else set()):  # Beside `actions`, a JSON file is a camera's metadata.
         return False
-    shared = [paths for paths in clips.values() if paths[1:]]
-    as_cameras, as_clips = all(map(_CAMERA_NAME.fullmatch, names)), any(map(_CLIP_NAME.search, names))
+    groups = [paths for paths in clips.values() if paths[1:]]
     recur = max(names.values()) > 1 and not any(each == root or each.name.lower() in SPLITS for each in clips)
-    if has_actions and not (as_clips and any(_numbered_alike(paths) for paths in shared)):
-        return True
-    if not has_actions:
-        if len(names) > MAX_CAMERAS or as_clips or not (recur or as_cameras):
-            return False
-        if not shared or (recur and as_cameras):
-            return recur
+    if has_actions and max(map(len, clips.values())) <= MAX_CAMERAS:
+        if not (groups := _alike(itertools.chain(*groups), _CLIP, root)):
+            return True
+    elif recur and len(names) <= MAX_CAMERAS and not any(map(_CLIP.search, names)):
+        if not groups or all(map(_CAMERA_NAME.fullmatch, names)):
+            return True
+    else:  # Views of one episode may be named as `ep0_wrist.mp4` or `wrist/ep0.mp4`, beside their like.
+        named = {path for path in sidecars.of_video if re.search("(?i)cam|wrist", str(path.relative_to(root)))}
+        groups = [paths for paths in _alike(sidecars.of_video, _VIEW, root) if named.intersection(paths)]
     with contextlib.suppress(Unreadable):
-        if not any(lengths_match(list(map(context.videos.timeline, paths))) for paths in shared):
-            return False
-    problem = f"The videos in {shared[0][0].parent}, such as {shared[0][0].name} and {shared[0][1].name}, may be"
-    advice = "Set dataset.params.episodes=folders for the first, or dataset.params.episodes=files for the second"
-    raise UserError(f"{problem} the cameras of one episode, or separate episodes. {advice}.")
+        groups = [paths for paths in groups if lengths_match(list(map(context.videos.timeline, paths)))]
+    if not groups:
+        return False
+    problem = f"{groups[0][0]} and {groups[0][1]} may be cameras of one episode, or separate episodes"
+    advice = "For the first, give each episode a folder of its cameras and set dataset.params.episodes=folders"
+    raise UserError(f"{problem}. {advice}. For the second, set dataset.params.episodes=files.")
 
 
-def _numbered_alike(paths: list[Path]) -> bool:
-    """Return whether names differ only in the number of a clip, as `clip_0` and `clip_1` do."""
-    return len({re.sub(rf"{_CLIP_NAME.pattern}+", "", path.stem.lower()) for path in paths}) == 1
+def _alike(paths: Iterable[Path], part: re.Pattern[str], root: Path) -> list[list[Path]]:
+    """Return the groups of files whose paths differ only in such a part."""
+    groups: dict[tuple[Path, str], list[Path]] = {}
+    for path in paths:
+        name = path.relative_to(root).as_posix().lower().split("/")[-2:]
+        groups.setdefault((path.parent.parent, part.sub("", "/".join(name))), []).append(path)
+    return [group for group in groups.values() if group[1:]]
 
 
 def is_droid(folder: Path) -> bool:

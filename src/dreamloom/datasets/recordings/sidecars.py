@@ -171,7 +171,7 @@ def _calibration(path: Path, camera: str, stated: dict[str, Any], original: Size
         raise Unreadable(path, f"the intrinsics of '{camera}' must be [[fx, 0, cx], [0, fy, cy], [0, 0, 1]]")
     if not np.allclose(pose[:3, :3].T @ pose[:3, :3], np.eye(3), atol=0.02) or pose[3:, :3].any():
         raise Unreadable(path, f"the camera_to_world of '{camera}' must be a rotation and a position")
-    height, width = stated.get("size", original)
+    height, width = as_rows(stated.get("size", original), path, "size").ravel().tolist()
     return {"intrinsics": resized_intrinsics(intrinsics, (height, width), stored), "camera_to_world": pose[:3].tolist()}
 
 

@@ -4,7 +4,6 @@ import contextlib
 import re
 import zlib
 from collections.abc import Iterator
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +38,7 @@ class Timeline(NamedTuple):
     stamps: np.ndarray  # each frame's time in `unit` seconds, ascending
     unit: float
     stamped: bool  # false where frames have no times of their own and are counted instead
+    regular: bool  # whether it starts with a keyframe, and each packet is a frame
     checksums: np.ndarray  # of each frame's packet
     is_depth: bool  # one channel of more than 8 bits
 
@@ -75,12 +75,8 @@ class Videos:
 
     def timeline(self, path: Path) -> Timeline:
         if path not in self._timelines:
-            with as_unreadable(path, av.FFmpegError), _open(path) as container, _logged_errors() as errors:
-                timeline = _probe(path, container)
-            # Matroska's reader skips damaged clusters, which would pass for dropped frames, and only logs that.
-            if damage := [message.strip() for _, source, message in errors if source == "matroska,webm"]:
-                raise Unreadable(path, f"it is cut or damaged ({damage[0]})")
-            self._timelines[path] = timeline
+            with as_unreadable(path, av.FFmpegError):
+                self._timelines[path] = _probe(path)
         return self._timelines[path]
 
     def camera(self, name: str, timeline: Timeline, numbers: np.ndarray, span: slice = slice(None)) -> Camera:
@@ -105,22 +101,22 @@ class _Decoder:
 
     def __init__(self, timeline: Timeline) -> None:
         self.timeline, self.number, self._is_corrupt = timeline, -1, False
-        self._container, self._scaler = _open(timeline.path), VideoReformatter()
-        self._stream = _video_stream(timeline.path, self._container)
+        self._stream, self._scaler = _open(timeline.path), VideoReformatter()
         self._stream.thread_type = "AUTO"
-        self._stream.codec_context.options = {"err_detect": "crccheck+bitstream+buffer+explode"}
-        self._frames = self._decode()
+        if timeline.regular:  # A trimmed video refers to frames before its start, which would count as damage.
+            self._stream.codec_context.options = {"err_detect": "crccheck+bitstream+buffer+explode"}
+        self._frames = _decode(self._stream, timeline.stamped)
 
     def __del__(self) -> None:
-        if hasattr(self, "_container"):  # PyAV's reference cycles would keep it open until garbage collection.
-            self._container.close()
+        if hasattr(self, "_stream"):  # PyAV's reference cycles would keep it open until garbage collection.
+            self._stream.container.close()
 
     def picture(self, number: int, size: Size) -> np.ndarray:
         """Return an upright frame. A corrupt or lost frame also spoils the frames after it, up to the next keyframe."""
         timeline, stamps = self.timeline, self.timeline.stamps
-        if timeline.stamped and number - self.number > SEEK_FRAMES and "mov" in self._container.format.name:
-            self._container.seek(int(stamps[number - SEEK_FRAMES // 10]), stream=self._stream)
-            self._frames = self._decode()
+        if timeline.stamped and number - self.number > SEEK_FRAMES and "mov" in self._stream.container.format.name:
+            self._stream.container.seek(int(stamps[number - SEEK_FRAMES // 10]), stream=self._stream)
+            self._frames = _decode(self._stream, True)
         while self.number < number and (frame := next(self._frames, None)):
             check_size(timeline.path, frame.height, frame.width)
             self._frame, expected, known = frame, self.number + 1, timeline.stamped and frame.pts is not None
@@ -135,14 +131,19 @@ class _Decoder:
         picture = self._scaler.reformat(self._frame, width, height, "rgb24", interpolation="AREA").to_ndarray()
         return (picture.swapaxes(0, 1) if transposed else picture)[::rows, ::columns]
 
-    def _decode(self) -> Iterator[av.VideoFrame]:
-        """Yield the frames that can be decoded. Only timestamps can show which are missing."""
-        for packet in self._container.demux(self._stream):
-            try:
-                yield from packet.decode()
-            except av.InvalidDataError:
-                if not self.timeline.stamped:
-                    raise
+
+def _decode(stream: Any, skip_errors: bool) -> Iterator[av.VideoFrame]:
+    """Yield the frames. Errors before the first are always skipped, since a trimmed video starts with such packets."""
+    started = False
+    for packet in stream.container.demux(stream):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            if started and not skip_errors:
+                raise
+        else:
+            started |= bool(frames)
+            yield from frames
 
 
 def is_video(path: Path) -> bool:
@@ -154,10 +155,14 @@ def is_video(path: Path) -> bool:
 
 
 def _open(path: Path) -> Any:
+    """Return the file's video stream."""
     if not path.is_file():
         raise Unreadable(path, "there is no such file")
     check_fetched(path)
-    return av.open(str(path.absolute()), options=_OPTIONS, metadata_errors="replace")
+    stream: Any = av.open(str(path.absolute()), options=_OPTIONS, metadata_errors="replace").streams.best("video")
+    if stream is None or stream.codec_context is None:
+        raise Unreadable(path, "it holds no video that can be decoded")
+    return stream
 
 
 @contextlib.contextmanager
@@ -173,41 +178,54 @@ def _logged_errors() -> Iterator[list[tuple[int, str, str]]]:
         av.logging.set_skip_repeated(skips)
 
 
-def _video_stream(path: Path, container: Any) -> Any:
-    stream = container.streams.best("video")
-    if stream is None or stream.codec_context is None:
-        raise Unreadable(path, "it holds no video that can be decoded")
-    return stream
-
-
-def _probe(path: Path, container: Any) -> Timeline:
-    stream, first, stamps, checksums, packets = _video_stream(path, container), None, [], [], 0
-    if not stream.width:
-        raise Unreadable(path, f"its frames are damaged, or have a side above the limit of {LONGEST_SIDE}")
-    check_size(path, stream.height, stream.width)
-    stream.codec_context.thread_count = 1
-    for packet in container.demux(stream):
-        if packet.is_corrupt:
-            raise Unreadable(path, f"it is cut or damaged at frame {packets + 1}")
-        if first is None:  # The display matrix is available only on a decoded frame.
-            first = next(iter(packet.decode()), None)
-        packets += bool(packet.size)
-        if packet.size and not packet.is_discard:
-            stamps.append(packet.pts)
-            checksums.append(zlib.crc32(packet))
-    if first is None or len(stamps) < 2:
-        raise Unreadable(path, "it has fewer than two frames")
-    # An AVI has decoding times, not presentation times.
-    stamped = None not in stamps and len(set(stamps)) == len(stamps) and container.format.name != "avi"
-    unit = float(stream.time_base if stamped else 1 / (stream.average_rate or stream.guessed_rate or Fraction(25)))
-    orientation, width = _orientation(first), round(first.width * (stream.sample_aspect_ratio or 1))
-    check_size(path, first.height, width)
-    shape = (width, first.height, 3) if orientation[0] else (first.height, width, 3)
-    ordered, codec = np.sort(stamps) if stamped else np.arange(len(stamps)), stream.codec_context.codec.canonical_name
-    is_depth = [each.bits > 8 for each in first.format.components] == [True]
-    timeline = Timeline(path, shape, orientation, codec, ordered, unit, stamped, np.array(checksums, "<u4"), is_depth)
-    _check_complete(timeline, container, stream, packets)
+def _probe(path: Path) -> Timeline:
+    """Read the packets and the first frame. A video whose packets may not be its frames is decoded whole."""
+    with _logged_errors() as errors, (stream := _open(path)).container as container:
+        if not stream.width:
+            raise Unreadable(path, f"its frames are damaged, or have a side above the limit of {LONGEST_SIDE}")
+        is_avi, packets = container.format.name == "avi", []  # An AVI has decoding times, not presentation times.
+        for each in (each for each in container.demux(stream) if each.size):
+            if each.is_corrupt:
+                raise Unreadable(path, f"it is cut or damaged at frame {len(packets) + 1}")
+            packets.append((each.dts if is_avi else each.pts, each.is_keyframe, each.is_discard, zlib.crc32(each)))
+    # Matroska's reader skips damaged clusters, which would pass for dropped frames, and only logs that.
+    if damage := [message.strip() for _, source, message in errors if source == "matroska,webm"]:
+        raise Unreadable(path, f"it is cut or damaged ({damage[0]})")
+    every = [stamp for stamp, *_ in packets]
+    stamps, checksums = ([packet[index] for packet in packets if not packet[2]] for index in (0, 3))
+    with (stream := _open(path)).container:
+        frames, codec = _decode(stream, False), stream.codec_context.codec.canonical_name
+        if (first := next(frames, None)) is None:
+            raise Unreadable(path, "it has no frame that can be decoded")
+        # VP8 has packets of hidden frames, and an interlaced video may have one for each field.
+        regular = _are_times(every) and packets[0][1] and every[0] == min(every)
+        if not (regular := regular and codec != "vp8" and not first.interlaced_frame):
+            shown = [first.pts, *(frame.pts for frame in frames)]
+            stamps = stamps[-len(shown) :] if is_avi else shown
+        if len(stamps) < 2:
+            raise Unreadable(path, "it has fewer than two frames")
+        timed, rate = _are_times(stamps), stream.average_rate or stream.guessed_rate or 25
+        times, unit = (np.sort(stamps), stream.time_base) if timed else (np.arange(len(stamps)), 1 / rate)
+        orientation, width = _orientation(first), round(first.width * (stream.sample_aspect_ratio or 1))
+        check_size(path, first.height, width)
+        timeline = Timeline(
+            path=path,
+            shape=(width, first.height, 3) if orientation[0] else (first.height, width, 3),
+            orientation=orientation,
+            codec=codec,
+            stamps=times,
+            unit=float(unit),
+            stamped=timed and not is_avi,
+            regular=regular,
+            checksums=np.array(checksums, "<u4"),
+            is_depth=[each.bits > 8 for each in first.format.components] == [True],
+        )
+        _check_complete(timeline, stream, len(packets))
     return timeline
+
+
+def _are_times(stamps: list[int | None]) -> bool:
+    return None not in stamps and len(set(stamps)) == len(stamps)
 
 
 def _orientation(frame: av.VideoFrame) -> tuple[bool, int, int]:
@@ -218,7 +236,7 @@ def _orientation(frame: av.VideoFrame) -> tuple[bool, int, int]:
     return abs(b) > abs(a), -1 if down < 0 else 1, -1 if across < 0 else 1
 
 
-def _check_complete(timeline: Timeline, container: Any, stream: Any, packets: int) -> None:
+def _check_complete(timeline: Timeline, stream: Any, packets: int) -> None:
     """Refuse a video that is shorter than its header states. A truncated file often decodes without an error."""
     path, seconds = timeline.path, timeline.times[-1]
     if seconds * timeline.fps > MAX_REPEATS * packets:
@@ -229,7 +247,10 @@ def _check_complete(timeline: Timeline, container: Any, stream: Any, packets: in
         stated = sum(float(part) * scale for part, scale in zip(clock.groups(), (3600, 60, 1), strict=True))
         stated -= timeline.stamps[0] * timeline.unit
     slack = 1.5 * np.diff(timeline.times).max()
-    if packets < stream.frames and (container.format.name == "avi" or (stated or np.inf) > seconds + slack):
+    is_short = (stated or np.inf) > seconds + slack
+    if stream.container.format.name == "avi":  # Its count includes the empty chunks that stand for repeated frames.
+        is_short = timeline.stamps[-1] + np.diff(timeline.stamps).max() < stream.frames
+    if packets < stream.frames and is_short:
         raise Unreadable(path, f"it is cut: it has {packets} of its {stream.frames} frames")
     if clock and stated and stated > seconds + 2 * slack:
         raise Unreadable(path, f"it is cut: it has {seconds:.1f} of its {stated:.1f} seconds")
