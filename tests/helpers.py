@@ -92,8 +92,18 @@ class Crash(BaseException):
     """Stands for the death of the process."""
 
 
+def without_models(settings):
+    """Drop the keys of the world model, and those of the autoencoder if the policy reads pixels."""
+    unused = ("stage_2.params", "stage_2.training", "transport", "sampler", "misc", "planner")
+    if settings.get("policy.params.input") == "pixels":
+        unused += ("stage_1.params", "stage_1.training", "agent.autoencoder", "agent.refit")
+    return {key: value for key, value in settings.items() if not key.startswith(unused)}
+
+
 def train_tiny(out, overrides=None, recipe="atari-objects", **options):
     settings = TINY | (overrides or {})
+    if settings.get("agent.model_free"):
+        settings = without_models(settings)
     return dreamloom.train(recipe, settings, out, **{"progress": False} | options)
 
 

@@ -15,7 +15,6 @@ AGENT = {
     "env.action_repeat": 1,
     "agent.warmup_steps": 40,
     "agent.round_steps": 8,
-    "agent.autoencoder_updates": 1,
     "agent.refit_rounds": [],
     "agent.world_model_updates": 2,
     "agent.policy_updates": 2,
@@ -29,7 +28,7 @@ AGENT = {
     "eval.heldout_steps": 16,
     "eval.horizon": 2,
 }
-SCREEN = {key: value for key, value in AGENT.items() if key != "agent.autoencoder_updates"} | {
+SCREEN = AGENT | {
     "env.id": "toys:Catch-v0",
     "stage_1.params.slots": 4,
     "agent.pool_size": 16,
@@ -55,7 +54,11 @@ def tiny_run(name, folder, tiny, language_model):
         case "objects":
             return "atari-objects", AGENT | {"env.id": "toys:Catch-v0"}
         case "pixels":
-            return "atari-objects", TINY | AGENT | {"policy.params.input": "pixels", "training.image_size": 16}
+            return "atari-objects", TINY | AGENT | {
+                "agent.autoencoder_updates": 1,
+                "policy.params.input": "pixels",
+                "training.image_size": 16,
+            }
         case "control":
             extras = {"policy.params.core": "lstm", "stage_2.params.ensemble": 2, "agent.uncertainty_penalty": 0.3}
             return "control-imagination", AGENT | PLANNER | extras | {

@@ -12,10 +12,19 @@ from typing import Any
 
 from dreamloom.agents.released import ReleasedRun, released_config
 from dreamloom.agents.run import AgentRun
-from dreamloom.agents.train import train_agent
+from dreamloom.agents.train import train_agent, unused_keys
 from dreamloom.config.catalog import product_of
-from dreamloom.config.checks import check_settable, checked
-from dreamloom.config.layers import Layer, Overrides, apply_layer, as_layer, merge, parse_overrides, section_of
+from dreamloom.config.checks import check_settable, checked, matches
+from dreamloom.config.layers import (
+    Layer,
+    Overrides,
+    apply_layer,
+    as_layer,
+    changed_keys,
+    merge,
+    parse_overrides,
+    section_of,
+)
 from dreamloom.config.resolve import ConfigLayers, read_request
 from dreamloom.config.schema import Config
 from dreamloom.config.sharing import left_out, recall_folders, require_given
@@ -181,7 +190,11 @@ def load(
     if product == "images":
         return ImageRun(path, config)
     if product == "agents":
-        return (ReleasedRun if released else AgentRun)(path, config, env)
+        opened = (ReleasedRun if released else AgentRun)(path, config, env)
+        unused = (*unused_keys(config, opened.agent), *(f"!{pattern}" for pattern in withheld))
+        if ignored := [key for key in changed_keys(stored, config) if matches(key, unused)]:
+            raise UserError(f"The run in {path} does not use {', '.join(ignored)}. Drop that.")
+        return opened
     task = functools.partial(open_task, config, env, functools.partial(load, trust_code=trust_code))
     with seeded(0):  # Building draws initial weights, which must not advance the caller's generators.
         return LanguageRun(path, config, LanguageAgent(config), task)

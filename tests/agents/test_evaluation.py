@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.vector import SyncVectorEnv
-from helpers import CPU, assert_same_run, metrics, prediction_scores, real_env, train_brief
+from helpers import CPU, assert_same_run, metrics, prediction_scores, real_env, train_joint
 from toys import Counting
 
 import dreamloom
@@ -53,7 +53,9 @@ def test_finished_games_are_neither_stepped_nor_encoded_and_the_others_play_as_a
 
 
 def test_doing_nothing_and_random_play_stand_beside_the_agent(tmp_path):
-    scores = train_brief(tmp_path, {"env.id": "toys:StandStill-v0", "eval.episodes": 40}).evaluate()
+    scores = train_joint(
+        tmp_path, {"env.id": "toys:StandStill-v0", "eval.episodes": 40, "eval.noop_episodes": 2}
+    ).evaluate()
     assert scores["noop_return_mean"] == 10 and scores["random_return_mean"] == pytest.approx(2.5, abs=0.7)
     assert scores["episodes"] == len(scores["returns"]) == 40
     assert (scores["return_mean"], scores["return_std"]) == pytest.approx(
@@ -111,17 +113,17 @@ def test_errors_are_shares_of_the_whole_variance_where_all_episodes_end_alike(tm
 
 
 def test_evaluating_on_the_way_does_not_change_training(tmp_path):
-    train_brief(tmp_path / "watched", {"env.steps": 80, "eval.eval_interval": 20})
+    train_joint(tmp_path / "watched", {"env.steps": 80, "eval.eval_interval": 20})
     assert [row["step"] for row in metrics(tmp_path / "watched", "eval")] == [40, 60]
-    assert_same_run(tmp_path / "watched", train_brief(tmp_path / "plain", {"env.steps": 80}).path)
+    assert_same_run(tmp_path / "watched", train_joint(tmp_path / "plain", {"env.steps": 80}).path)
 
 
 def test_a_loaded_run_scores_the_same_and_leaves_the_callers_random_state(tmp_path):
-    scores = train_brief(tmp_path).evaluate()
+    scores = train_joint(tmp_path).evaluate()
     state = torch.get_rng_state()
     both = dreamloom.load(tmp_path, ["eval.eval_model=true"]).evaluate()
     assert torch.equal(state, torch.get_rng_state())
-    assert both.pop("without_ema")["psnr"] != scores["psnr"] and both == scores
+    assert both.pop("without_ema")["mse"] != scores["mse"] and both == scores
     assert "return_mean" not in dreamloom.load(tmp_path, ["eval.kind=static"]).evaluate()
     with pytest.raises(dreamloom.UserError, match=r"cannot change agent\.gamma"):
         dreamloom.load(tmp_path, ["agent.gamma=0.1"])

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import SMALL_CONTROL, Crash, assert_same_run, last_state, metrics
+from helpers import SMALL_CONTROL, Crash, assert_same_run, last_state, metrics, without_models
 from serving import client, serving
 
 import dreamloom
@@ -133,7 +133,7 @@ def test_an_algorithm_by_class_path_needs_trust_elsewhere(run, tmp_path, monkeyp
         ({"agent.algorithm": "imagnation"}, "Did you mean 'imagination'"),
         ({"agent.algorithm": "plugins.Recurrent"}, "no Algorithm subclass 'Recurrent'"),
         ({"agent.algorithm": "plugins.Forgetful"}, "no objective named policy"),
-        ({"agent.algorithm": "imagination", "agent.model_free": True}, "needs a world model"),
+        ({"agent.algorithm": "imagination", "agent.model_free": True}, "needs a world model|not use stage_2"),
         ({"agent.uncertainty_penalty": 1}, "needs an ensemble"),
         ({"policy.params.input": "pixels"}, "gives the policy its features"),
     ],
@@ -155,7 +155,8 @@ def test_a_resolved_config_is_read_only_and_a_runs_copy_is_not(tmp_path, monkeyp
         return agent
 
     monkeypatch.setattr(training, "build_agent", building)
-    run = train(tmp_path, BRIEF | {"stage_2.target": "mlp", "agent.algorithm": "model_free"})
+    settings = without_models(TOYS | BRIEF | {"stage_2.target": "mlp", "agent.algorithm": "model_free"})
+    run = dreamloom.train("control-imagination", settings, tmp_path, progress=False)
     run.config.eval.episodes = 3
     assert run.world_model is None and run.evaluate()["episodes"] == 3
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import zarr
 from clips import raw_actions, write_video
-from helpers import cli, train_joint
+from helpers import cli, metrics, stored_episodes, train_joint
 
 import dreamloom
 from dreamloom import UserError
@@ -35,31 +35,56 @@ def pushing(bound, taken):
 
 
 @pytest.mark.parametrize("bound", [0.25, 5.0])
-@pytest.mark.parametrize("resumed", [False, True])
-def test_stored_actions_keep_their_scale_when_the_bounds_change(tmp_path, bound, resumed):
-    train_joint(tmp_path / "first", env=pushing(1.0, []))
-    more = {"env.steps": 80} if resumed else {f"{name}.ckpt": str(tmp_path / "first") for name in ("stage_2", "policy")}
-    run = train_joint(tmp_path / ("first" if resumed else "tuned"), more, env=pushing(bound, []))
+def test_stored_actions_keep_their_scale_when_the_bounds_change(tmp_path, bound):
+    first = train_joint(tmp_path / "first", env=pushing(1.0, []))
+    with pytest.raises(UserError, match=r"bounds .* have changed.* stage_2\.ckpt="):
+        train_joint(first.path, {"env.steps": 80}, env=pushing(bound, []))
+    more = {f"{name}.ckpt": str(first.path) for name in ("stage_2", "policy")}
+    train_joint(tmp_path / "tuned", more, env=pushing(bound, []))
+    run = train_joint(tmp_path / "tuned", more | {"env.steps": 80}, env=pushing(bound, []))
     store = EpisodeStore(run.path / "episodes")
     for episode in map(store.episode, range(len(store))):  # The reward is the action in the environment's units.
         np.testing.assert_allclose(episode["action"][:, 0], episode["reward"], atol=1e-6)
     assert run.make_env().action_space == gym.spaces.Box(-bound, bound, (1,))
 
 
-def test_an_offline_run_is_scored_and_tuned_in_an_environment_with_other_bounds(tmp_path):
+def test_a_loaded_policy_acts_as_it_did_and_then_grows_into_wider_bounds(tmp_path):
+    def action(run):
+        return run.make_policy(deterministic=True)(np.zeros(1, np.float32)).item()
+
+    fast = {"policy.training.optimizer.lr": 2e-2, "policy.params.actor_decay": 0.5, "agent.expansion_steps": 0}
+    first = train_joint(tmp_path / "first", fast | {"agent.policy_updates": 20}, env=pushing(1.0, []))
+    fast |= {f"{name}.ckpt": str(first.path) for name in ("stage_2", "policy")}
+    frozen = {"agent.policy_updates": 0, "agent.world_model_updates": 0}
+    assert action(train_joint(tmp_path / "same", fast | frozen, env=pushing(5.0, []))) == pytest.approx(action(first))
+    longer = {"agent.policy_updates": 30, "env.steps": 140}
+    assert action(train_joint(tmp_path / "tuned", fast | longer, env=pushing(5.0, []))) > 2
+
+
+def test_the_policy_of_an_offline_run_plays_from_the_first_online_step(tmp_path):
+    train_joint(tmp_path / "source", env=pushing(1.0, []))
+    brief = {"agent.world_model_updates": 1, "agent.policy_updates": 1, "eval.episodes": 1}
+    options = {"smoke": True, "progress": False, "env": pushing(1.0, [])}
+    offline = {"dataset.data_dir": str(tmp_path / "source"), "policy.params.head": "delta"}
+    loaded = dreamloom.train("control", brief | offline, tmp_path / "offline", **options)
+    brief |= {"env.steps": 40, **{f"{name}.ckpt": str(loaded.path) for name in ("stage_1", "stage_2", "policy")}}
+    played = stored_episodes(dreamloom.train("control", brief, tmp_path / "online", **options).path)
+    expected = loaded.make_policy()(np.zeros(1, np.float32)).item()  # A delta head adds no noise.
+    np.testing.assert_allclose(np.concatenate([each["reward"][1:] for each, _ in played]), expected, atol=1e-6)
+
+
+def test_a_loaded_policy_waits_for_a_new_encoder(tmp_path):
+    tuned = train_joint(tmp_path / "tuned", {"policy.ckpt": str(train_joint(tmp_path / "first").path)})
+    assert metrics(tuned.path, "stage/explore")
+
+
+def test_an_offline_run_is_scored_in_an_environment_with_other_bounds(tmp_path):
     train_joint(tmp_path / "source", env=pushing(1.0, []))
     brief = {"agent.world_model_updates": 1, "agent.policy_updates": 1, "eval.episodes": 1}
     options = {"smoke": True, "progress": False, "env": pushing(5.0, taken := [])}
-    offline = dreamloom.train(
-        "control", brief | {"dataset.data_dir": str(tmp_path / "source")}, tmp_path / "a", **options
-    )
+    dreamloom.train("control", brief | {"dataset.data_dir": str(tmp_path / "source")}, tmp_path / "a", **options)
     agent, random = np.abs(taken[:10]), np.abs(taken[10:20])
     assert agent.max() <= 1 < random.max() <= 5
-    brief |= {"env.steps": 120, **{f"{name}.ckpt": str(offline.path) for name in ("stage_1", "stage_2", "policy")}}
-    episode = EpisodeStore(
-        dreamloom.train("control-imagination", brief, tmp_path / "b", **options).path / "episodes"
-    ).episode(0)
-    np.testing.assert_allclose(episode["action"][:, 0], episode["reward"], atol=1e-6)
 
 
 def test_navigation_keeps_the_spacing_of_its_weights(tmp_path):
@@ -109,6 +134,7 @@ def test_columns_are_matched_by_name_in_fine_tuning_and_in_scoring(tmp_path):
     assert train("xy", "action_x,action_y", "1,20").returncode == 0
     assert train("yx", "action_y,action_x", "30,2", f"stage_2.ckpt={run('xy')}").returncode == 0
     np.testing.assert_allclose(raw_actions(EpisodeStore(run("yx") / "episodes"), 0)[1], [2, 30], rtol=1e-5)
+    assert dreamloom.load(run("yx")).make_env().action_space.high == pytest.approx([30, 2])
     scores = json.loads(cli("score", run("xy"), run("yx"), "--episodes", 2, "--json", check=True).stdout)
     assert len(scores["policies"]) == 1
     refused = train("xz", "action_x,action_z", "1,20", f"stage_2.ckpt={run('xy')}")

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 
 from dreamloom import UserError
-from dreamloom.agents.evaluation.atari100k import PUBLISHED
 from dreamloom.cli.benchmarks.atari100k import aggregate, departures, report, run_suite
 from dreamloom.cli.benchmarks.suite import Entry, run_jobs
 from dreamloom.config.resolve import read_request, resolve
-from dreamloom.envs.atari import find_rom
+from dreamloom.envs.atari import PUBLISHED, find_rom
 
 SHORT = ["env.steps=40", "eval.max_episode_steps=5", "eval.heldout_steps=5", "training.batch_size=8"]
 SHORT += ["env.num_envs=2", "eval.episodes=1", "agent.warmup_steps=40", "eval.windows=2", "stage_2.params.width=32"]

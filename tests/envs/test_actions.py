@@ -9,7 +9,7 @@ import torch
 import toys
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
-from helpers import BRIEF, configured_env, train_tiny
+from helpers import configured_env, train_joint
 
 from dreamloom.agents.onnx import PolicyStep, write_graph
 from dreamloom.config.schema import Config
@@ -52,7 +52,7 @@ def test_the_largest_score_wins_and_a_slider_can_select_each_class():
 
 @pytest.mark.slow
 def test_a_run_simulates_acts_and_exports_with_mixed_actions(tmp_path):
-    run = train_tiny(tmp_path, BRIEF, "control-imagination", env=lambda: toys.Sampled(spaces.Box(0, 1, (2,)), MIXED))
+    run = train_joint(tmp_path, env=lambda: toys.Sampled(spaces.Box(0, 1, (2,)), MIXED))
     env, copies = run.make_env(), run.make_vector_env(3)
     check_env(env)
     copies.reset(seed=0)

@@ -14,7 +14,7 @@ import toys
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from helpers import BRIEF, TINY, assert_same_run, cli, stored_episodes, train_joint, train_tiny
+from helpers import TINY_JOINT, assert_same_run, cli, stored_episodes, train_joint
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -172,27 +172,18 @@ def test_what_cannot_work_names_the_key_and_the_fix(tmp_path, make, message):
 )
 def test_settings_that_the_environment_lacks_are_named(tmp_path, overrides, message):
     with pytest.raises(UserError, match=re.escape(message)):
-        train_tiny(tmp_path, {"env.id": "toys:Counting-v0"} | overrides, "control-imagination")
+        train_joint(tmp_path, {"env.id": "toys:Counting-v0"} | overrides)
 
 
 def test_kwargs_and_action_repeat_reach_the_environment(tmp_path):
-    train_tiny(
-        tmp_path,
-        BRIEF | {"env.id": "toys:Counting-v0", "env.kwargs.length": 5, "env.action_repeat": 2},
-        "control-imagination",
-    )
+    train_joint(tmp_path, {"env.id": "toys:Counting-v0", "env.kwargs.length": 5, "env.action_repeat": 2})
     episode, end = stored_episodes(tmp_path)[0]
     assert (episode["reward"].tolist(), end) == ([0, 1 + 2, 3 + 4, 5], "terminated")
 
 
 def test_worker_processes_give_the_same_run(tmp_path):
-    settings = BRIEF | {"env.id": "toys:Slider-v0", "eval.kind": "static"}
-    assert_same_run(
-        *(
-            train_tiny(tmp_path / str(on), settings | {"env.parallel": on}, "control-imagination").path
-            for on in (False, True)
-        )
-    )
+    settings = {"env.num_envs": 2, "eval.kind": "static"}
+    assert_same_run(*(train_joint(tmp_path / str(on), settings | {"env.parallel": on}).path for on in (False, True)))
 
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))
@@ -208,21 +199,18 @@ def test_a_factory_may_give_a_vector_environment(tmp_path, mode):
 
 
 def test_pixels_come_from_render_and_bring_the_defaults_for_cameras(tmp_path):
-    run = train_tiny(
-        tmp_path, BRIEF | {"env.id": "CartPole-v1", "env.pixels": True, "eval.kind": "static"}, "control-imagination"
-    )
+    run = train_joint(tmp_path, {"env.id": "CartPole-v1", "env.pixels": True, "eval.kind": "static"})
     frames = stored_episodes(tmp_path)[0][0]["observation/observation"]
     assert frames.shape[1:] == (43, 64, 3) == run.make_env().observation_space.shape and (frames[0] != frames[-1]).any()
-    vectors = train_tiny(tmp_path / ".." / "vectors", BRIEF | {"env.id": "CartPole-v1"}, "control-imagination")
-    assert run.config.stage_2.params["context"] > vectors.config.stage_2.params["context"]
+    assert run.config.agent.pessimism == 0.5
 
 
 @pytest.mark.slow
 def test_deepmind_control_renders_without_a_screen(tmp_path):
-    settings = TINY | BRIEF | {"env.id": "dm_control/cartpole-balance-v0", "env.pixels": True, "eval.kind": "static"}
+    settings = TINY_JOINT | {"env.id": "dm_control/cartpole-balance-v0", "env.pixels": True, "eval.kind": "static"}
     result = cli(
         "train",
-        "control-imagination",
+        "control",
         *(f"{key}={json.dumps(value)}" for key, value in settings.items()),
         "--out",
         tmp_path,

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import BRIEF, stored_episodes, train_tiny
+from helpers import BRIEF, stored_episodes, train_joint, train_tiny
 
 import dreamloom
 from dreamloom import UserError
@@ -213,10 +213,10 @@ def test_a_run_resumes_after_its_worker_is_killed(tmp_path, monkeypatch):
         return step(env, actions)
 
     monkeypatch.setattr(WorkerEnv, "step", killing)
-    settings = BRIEF | {"env.id": "CartPole-v1", "eval.kind": "static"}
+    settings = {"env.id": "CartPole-v1", "env.num_envs": 2, "eval.kind": "static"}
     with pytest.raises(UserError, match=r"worker 1 \(process \d+\) was killed by SIGKILL"):
-        train_tiny(tmp_path, settings | {"env.parallel": True}, "control-imagination")
-    train_tiny(tmp_path, settings | {"env.parallel": False}, "control-imagination")
+        train_joint(tmp_path, settings | {"env.parallel": True})
+    train_joint(tmp_path, settings | {"env.parallel": False})
     assert EpisodeStore(tmp_path / "episodes").transitions == 60
 
 

@@ -93,6 +93,12 @@ def test_without_final_observations_a_termination_is_kept_and_a_cut_step_is_not(
     assert episodes(tmp_path, lambda: IsaacLab(True)) == [([0, 1, 2, 2], 6, "terminated"), ([0, 1, 2, 3, 4], 10, None)]
 
 
+def test_a_batched_space_may_leave_out_a_part_of_the_observation():
+    env = IsaacLab(True, "final_obs")
+    env.observation_space = env.observation_space["agent"]["t"]
+    assert configured_env(lambda: env, 1).reset()["grasped"].shape == (2, 1)
+
+
 def test_an_unstated_mode_is_refused_even_if_another_environment_wrote_to_the_shared_metadata(monkeypatch):
     monkeypatch.setitem(VectorEnv.metadata, "autoreset_mode", AutoresetMode.NEXT_STEP)
     for make in (lambda: Vector(Counters(True)), lambda: Counters(True)):

@@ -13,11 +13,11 @@ from PIL import Image
 from serving import HOSTILE, chromium
 from typer.testing import CliRunner
 
-from dreamloom.agents.evaluation.atari100k import human_score
 from dreamloom.cli.main import app
 from dreamloom.config.layers import merge, parse_overrides
 from dreamloom.config.schema import EnvConfig
 from dreamloom.core.spec import Field, Spec
+from dreamloom.envs.atari import human_score
 from dreamloom.envs.layout import entry_names
 from dreamloom.report.charts import agent_charts
 from dreamloom.report.compare import group_runs, merged_charts

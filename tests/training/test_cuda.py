@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import Crash, assert_same_run, learned
+from helpers import Crash, assert_same_run, learned, without_models
 from tiny_runs import NAMES, tiny_run, too_many_waits, watch_steps
 
 import dreamloom
@@ -22,6 +22,7 @@ def train(tmp_path, tiny, language_model):
     def train(name, overrides=None, out="run"):
         recipe, settings = tiny_run(name, tmp_path / "data", tiny, language_model)
         settings |= {"training.device": "cuda", "training.precision": "fp32"} | (overrides or {})
+        settings = without_models(settings) if settings.get("agent.model_free") else settings
         return dreamloom.train(recipe, settings, tmp_path / out, progress=False).path
 
     yield train

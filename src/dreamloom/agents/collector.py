@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.rollout import Carry, Trajectory, rollout
-from dreamloom.config.schema import AgentConfig, Config
+from dreamloom.config.schema import AgentConfig
 from dreamloom.core.devices import to_device
 from dreamloom.core.interfaces import EnvStep, Observation, rows_where
 from dreamloom.core.seeds import derive_seed
@@ -21,11 +21,6 @@ from dreamloom.envs.replayable import ReplayableEnv
 logger = logging.getLogger(__name__)
 
 RECENT_EPISODES = 10
-
-
-def replaced_keys(config: Config) -> tuple[str, ...]:
-    """Return the config keys that `Collector.explore` ignores under this config."""
-    return () if config.agent.longest_hold is None else ("agent.warmup_hold",)
 
 
 class Collector:

@@ -1,7 +1,6 @@
 """The spec of a run that starts from trained weights, under which every number means what it meant to them."""
 
 import dataclasses
-import logging
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from dreamloom.envs.conversion import aligned
 from dreamloom.envs.spaces import Spaces
 from dreamloom.training.checkpoints import is_checkpoint, newest_state
 
-logger = logging.getLogger(__name__)
+STORED = "The stored run"
 
 
 def spec_to_train(config: Config, run: Path, found: Spaces | Spec) -> Spec:
@@ -25,7 +24,7 @@ def spec_to_train(config: Config, run: Path, found: Spaces | Spec) -> Spec:
     own, resumed = found if isinstance(found, Spec) else found.spec, (run / "episodes" / "store.json").exists()
     if resumed and isinstance(found, Spec):  # These are the run's own episodes, which were converted when copied.
         return found
-    whose, trained = ("The stored run", EpisodeStore(run / "episodes").spec) if resumed else _loaded_spec(config, run)
+    whose, trained = (STORED, EpisodeStore(run / "episodes").spec) if resumed else _loaded_spec(config, run)
     if trained is None:
         return own
     if navigates(config) and whose != "stage_1.ckpt":
@@ -42,15 +41,18 @@ def spec_to_train(config: Config, run: Path, found: Spaces | Spec) -> Spec:
         raise UserError(f"The recordings do not fit {whose}: {error}. Make them match, or drop the key.") from None
     if spec.action.width < own.action.width:
         raise UserError(f"The action is {own.action.describe()}, and {whose} knows only {spec.action.describe()}.")
-    if np.abs(spec.action.limits).max(initial=0) > 1.1:
-        logger.warning("The actions reach further than those of %s, whose range a policy with a critic keeps.", whose)
+    if whose == STORED and spec.action.limits != trained.action.limits:
+        raise UserError(
+            "The bounds of the environment's actions have changed since the run began. Restore them, or train into "
+            f"a new --out with the run's weights, such as stage_2.ckpt={run} policy.ckpt={run}."
+        )
     return spec
 
 
 def _loaded_spec(config: Config, run: Path) -> tuple[str, Spec | None]:
     """Return the name and the spec of the weights to start from. A plain state dict and an image run have none."""
     if "spec" in (state := newest_state(run) or {}):
-        return "The stored run", Spec.from_json(state["spec"])
+        return STORED, Spec.from_json(state["spec"])
     specs: dict[str, Spec] = {}
     for section in ("stage_2", "policy", "stage_1"):
         path = Path(ckpt).expanduser() if (ckpt := getattr(config, section).ckpt) else None

@@ -55,7 +55,7 @@ class ReleasedRun(AgentRun):
     @functools.cached_property
     def _state(self) -> dict[str, Any]:
         config, cpu = self.config, torch.device("cpu")
-        with seeded(0), closing(make_real_env(config, 1, 0, cpu, self._factory)) as env:
+        with seeded(0), closing(make_real_env(config, 1, self._factory)) as env:
             spec = env.spaces.spec
             modules: dict[str, Any] = build_agent(config, spec, cpu).modules
         weights = read_weights(self.path, str(self.path))

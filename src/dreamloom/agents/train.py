@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from dreamloom.agents.agent import Agent
-from dreamloom.agents.collector import replaced_keys
 from dreamloom.agents.context import RunContext
+from dreamloom.agents.evaluation.evaluator import check_evaluation
 from dreamloom.agents.fine_tuning import spec_to_train
 from dreamloom.agents.models import build_agent, navigation_spec, resolve_models
 from dreamloom.agents.offline import READER_KEYS, Dataset, open_dataset, prepare_episodes, stored_image_size
@@ -18,12 +18,12 @@ from dreamloom.agents.trainer import AgentTrainer
 from dreamloom.config.layers import merge, section_of
 from dreamloom.config.registry import ALGORITHMS, WORLD_MODELS
 from dreamloom.config.resolve import ConfigLayers, only_origin, origin_of
-from dreamloom.config.schema import LANGUAGE_SECTIONS, MODEL_SECTIONS, Config, freeze, navigates
+from dreamloom.config.schema import LANGUAGE_SECTIONS, Config, freeze, navigates
 from dreamloom.core.devices import choose_device, launched_rank
 from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import set_seed
 from dreamloom.core.spec import Spec
-from dreamloom.data.store import EpisodeStore
+from dreamloom.data.store import EpisodeStore, is_store
 from dreamloom.envs.atari import find_rom
 from dreamloom.envs.make import check_copies, make_real_env
 from dreamloom.envs.single import FROM_PYTHON, Factory
@@ -35,6 +35,12 @@ from dreamloom.training.trust import require_trust
 
 logger = logging.getLogger(__name__)
 
+OTHER_PRODUCTS = (  # keys that only images or language read
+    *(f"{name}.*" for name in ("dataset", "conditioning", "guidance", "repa", "gan", "distill", *LANGUAGE_SECTIONS)),
+    *("eval.datasets.*", "eval.num_samples", "eval.batch_size", "misc.num_classes", "*.training.epochs"),
+    *("training.num_workers", "training.sample_every", "training.*interval*", "!training.log_interval"),
+)
+SIZES = ("target", "params.*width", "params.*depth", "training.*batch_size")
 FIXED = (  # on resuming
     *("env.*", "!env.steps", "!env.parallel", "!env.autoreset", "conditioning.type", "conditioning.text_encoder.*"),
     *(f"dataset.{key}" for key in ("data_dir", "mix", "params.*", "heldout", "condition_type")),
@@ -56,7 +62,6 @@ def train_agent(
     _resolve_conditioning(config, metadata, resumed=folder.stored is not None)
     resolve_models(config)
     freeze(config)
-    layers.refuse_unused(config, [*_unused_keys(config, source, folder), *(f"agent.{name}" for name in foreign)])
     folder.check(config, FIXED)
     spec = navigation_spec(stored_spec, config) if navigates(config) else stored_spec
     ctx = RunContext(folder.path, config, spec, choose_device(config.training.device), factory)
@@ -64,6 +69,8 @@ def train_agent(
         ctx.make_env().close()
     set_seed(config.training.global_seed)  # The initial weights must not depend on what an environment drew.
     agent, state = build_agent(config, spec, ctx.device), folder.state
+    unused = unused_keys(config, agent, imports=not (folder.stored is None and isinstance(source, EpisodeStore)))
+    layers.refuse_unused(config, [*unused, *(f"agent.{name}" for name in foreign)])
     _check(ctx, agent, metadata, state)
     subject = f"the episodes of {config.dataset.data_dir or 'dataset.mix'}" if source else config.env.id
     with folder.training(config, agent.modules, subject) as loop, ExitStack() as stack:
@@ -90,7 +97,7 @@ def _open_data(
     first = layers.peek("agent", "dataset", "env")
     traits = ["model_free"] * (first.agent.target == "model_free" or first.agent.model_free)
     traits += ["offline"] if first.dataset.is_set else ["with_atari"] * bool(find_rom(first.env.id))
-    settings, stored = layers.for_data(traits).peek("env", "dataset", "training"), folder.path / "episodes"
+    settings = layers.for_data(traits).peek("env", "dataset", "training")
     source, origin, rewarded = None, None, True
     found: Spec | Spaces
     if settings.dataset.is_set:
@@ -113,8 +120,8 @@ def _open_data(
     else:
         settings.env.parallel = False
         with closing(make_real_env(settings, 1, factory)) as env:
-            if folder.stored is not None and (stored / "store.json").exists():
-                env.spaces.read_as(EpisodeStore(stored).spec)
+            if folder.stored is not None and is_store(folder.path / "episodes"):
+                env.spaces.read_as(EpisodeStore(folder.path / "episodes").spec)
             found, spec = env.spaces, env.spaces.spec
             layers = dataclasses.replace(layers, overrides=merge(layers.overrides, env.overrides))
     traits = ["with_cameras"] * bool(spec.cameras) + traits + ["without_cameras"] * (not spec.cameras)
@@ -139,31 +146,40 @@ def _resolve_conditioning(config: Config, metadata: list[dict[str, Any]], resume
         raise UserError("Recordings have no labels. Set conditioning.type to text or none.")
 
 
-def _unused_keys(config: Config, source: Dataset | None, folder: RunFolder) -> list[str]:
-    """Return glob patterns for the keys that this agent does not read. "!" marks an exception."""
-    keys = [
-        f"{name}.*" for name in ("dataset", "conditioning", "guidance", "repa", "gan", "distill", *LANGUAGE_SECTIONS)
+def unused_keys(config: Config, agent: Agent, imports: bool = False) -> list[str]:
+    """Return glob patterns for the keys that this agent does not read. A later one wins, and "!" marks an exception.
+
+    Sizes that a model or a stage would have are accepted without it, since scripts pass them to every recipe alike.
+    """
+    offline, encoder, model = config.dataset.is_set, agent.autoencoder, agent.world_model
+    trains_encoder, fits_encoder = hasattr(encoder, "loss"), hasattr(encoder, "fit")
+    offered = ("flow", "denoising_steps", "text_width")
+    reads_flow, reads_steps, reads_text = (model is not None and WORLD_MODELS.takes(config, each) for each in offered)
+    unused_if = [
+        (config.agent.longest_hold is not None, ["agent.warmup_hold"]),
+        (not offline, ["training.epochs"]),
+        (offline, ["env.steps", "agent.warmup_*", "agent.round_steps", "agent.*_hold"]),
+        (offline, [f"!dataset.{key}" for key in ("data_dir", "mix", "heldout", "strict")]),
+        (offline and imports, [f"!{key}" for key in READER_KEYS]),
+        (not config.env.id, ["env.*", "!env.id", "!env.num_envs", "!env.parallel"]),
+        (encoder is None, ["stage_1.*", "misc.latent_size"]),
+        (not trains_encoder, ["stage_1.training.*", "agent.autoencoder_updates", "agent.refit_updates"]),
+        (not (trains_encoder or fits_encoder), ["agent.refit_rounds"]),
+        (model is None, ["stage_2.*", "planner.*", "agent.life_ends", "agent.uncertainty_penalty"]),
+        (model is None and not trains_encoder, ["agent.recency", "agent.early_share"]),
+        (not reads_flow, ["transport.*", "sampler.*", "misc.time_dist_*"]),
+        (reads_steps, ["!sampler.num_steps"]),
+        (agent.policy is None, ["policy.*", *(f"agent.{name}" for name in config.agent.params)]),
+        (bool(config.stage_1.target), ["!stage_1.target", "!stage_1.training.*batch_size"]),
+        (True, [f"!{name}.{size}" for name in ("stage_2", "policy") for size in SIZES]),
+        # The `ckpt` of a whole run loads the world model's own encoder.
+        (model is not None and config.stage_1.ckpt == config.stage_2.ckpt, ["!stage_1.ckpt"]),
+        (reads_text, ["!conditioning.*", "conditioning.arch.*", "!dataset.condition_type"]),
+        (navigates(config), ["!conditioning.type", "!dataset.condition_type", "!dataset.params.context_size"]),
+        (navigates(config), ["!dataset.params.len_traj_pred", "!dataset.params.waypoint_spacing"]),
+        (not config.eval.perceptual, ["features.*"]),
     ]
-    keys += ["eval.datasets.*", "eval.num_samples", "eval.batch_size", "misc.num_classes", *replaced_keys(config)]
-    keys += ["training.num_workers", "training.sample_every", "training.*interval*", "!training.log_interval"]
-    keys += [f"{name}.training.epochs" for name in MODEL_SECTIONS]
-    if source:
-        keys += ["env.steps", "agent.warmup_*", "agent.round_steps", "agent.*_hold"]
-        keys += [f"!dataset.{key}" for key in ("data_dir", "mix", "heldout", "strict", "condition_type")]
-        keys += [f"!{key}" for key in READER_KEYS if folder.stored or not isinstance(source, EpisodeStore)]
-    else:
-        keys += ["training.epochs"]
-    if not config.stage_1.target:  # A `ckpt` of the whole run loads the world model's own encoder.
-        keys += ["stage_1.*", "agent.autoencoder_updates", "agent.refit_*"]
-        keys += ["!stage_1.ckpt"] * (config.stage_1.ckpt == config.stage_2.ckpt)
-    if not WORLD_MODELS.takes(config, "flow"):
-        keys += ["transport.*", "sampler.*", "misc.time_dist_shift_*"]
-        keys += ["!sampler.num_steps"] * WORLD_MODELS.takes(config, "denoising_steps")
-    if WORLD_MODELS.takes(config, "text_width"):
-        keys += ["!conditioning.*", "conditioning.arch.*"]
-    if navigates(config):
-        keys += ["!conditioning.type", *(f"!dataset.params.{key}" for key in ("context_*", "len_*", "waypoint_*"))]
-    return keys + ["features.*"] * (not config.eval.perceptual)
+    return [*OTHER_PRODUCTS, *(pattern for applies, patterns in unused_if if applies for pattern in patterns)]
 
 
 def _check(ctx: RunContext, agent: Agent, metadata: list[dict[str, Any]], state: dict[str, Any] | None) -> None:
@@ -178,6 +194,7 @@ def _check(ctx: RunContext, agent: Agent, metadata: list[dict[str, Any]], state:
             f"{' and rewards' * algorithm.needs_rewards} for the policy to learn from. The recipe 'video' trains a "
             "world model without them, 'clone' needs no rewards, and 'dreamloom data label' infers both."
         )
+    check_evaluation(config, agent)
     if config.eval.actor == "planner" or navigates(config):
         check_planner(config, agent)
     if config.eval.perceptual and ctx.spec.cameras:  # Download the network now.

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from dreamloom import api
 from dreamloom.agents.agent import Agent
-from dreamloom.agents.collector import Collector, replaced_keys
+from dreamloom.agents.collector import Collector
 from dreamloom.agents.run import AgentRun
 from dreamloom.config.checks import check_settable, checked
-from dreamloom.config.layers import Layer, Overrides, apply_layer, changed_keys, interpolate, parse_overrides
+from dreamloom.config.layers import Layer, Overrides, apply_layer, interpolate, parse_overrides
 from dreamloom.config.resolve import origin_of, resolve
 from dreamloom.config.schema import Config
 from dreamloom.core.devices import choose_device
@@ -40,8 +40,8 @@ def record(
     layer: Layer = apply_layer({"env": {"id": env_id, "num_envs": 1}}, interpolate(parse_overrides(overrides)))
     config: Config = checked(apply_layer(dataclasses.asdict(base), layer))
     check_settable(base, config, SETTABLE + ("agent.*_hold",) * (run is None), "Recording does not use")
-    if replaced := set(replaced_keys(config)) & set(changed_keys(base, config)):
-        raise UserError(f"agent.longest_hold takes the place of {replaced.pop()}. Add agent.longest_hold=null.")
+    if config.agent.longest_hold is not None and config.agent.warmup_hold != base.agent.warmup_hold:
+        raise UserError("agent.longest_hold takes the place of agent.warmup_hold. Add agent.longest_hold=null.")
     with (
         showing() as progress,
         writing(out, STORE),

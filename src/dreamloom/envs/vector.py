@@ -21,7 +21,8 @@ def is_batched(env: Any) -> bool:
     if isinstance(env, VectorEnv) or not count or single is None:
         return isinstance(env, VectorEnv)
     shapes = [(count, *(leaf.shape or ())) for _, leaf in layout.leaves(single)]
-    return shapes == [leaf.shape for _, leaf in layout.leaves(env.observation_space)]
+    # Isaac Lab's batched space may leave out the part for a critic.
+    return all(leaf.shape in shapes for _, leaf in layout.leaves(env.observation_space))
 
 
 def is_from(env: Any, modules: tuple[str, ...]) -> bool:

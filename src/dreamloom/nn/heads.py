@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributions import Independent, Normal
+from torch.distributions import AffineTransform, Independent, Normal, TransformedDistribution
 
 from dreamloom.core.errors import UserError
 from dreamloom.core.spec import Field
@@ -93,8 +93,27 @@ class AddStateIndependentNormalScale(nn.Module):
         return loc, self._map(self.state_independent_scale).clamp(min=self.scale_lb).expand_as(loc), *others
 
 
+class _Scaled(TransformedDistribution):
+    """`gain` × a distribution's samples. The entropy is the unscaled one, so that a bonus cannot inflate the gain."""
+
+    def __init__(self, base: Any, gain: Tensor) -> None:
+        super().__init__(base, AffineTransform(0.0, gain, event_dim=1), validate_args=False)
+        self.gain = gain
+
+    @property
+    def mode(self) -> Tensor:
+        return self.gain * self.base_dist.mode
+
+    def entropy(self) -> Tensor:
+        return self.base_dist.entropy()
+
+
 class ActionHead(nn.Module):
-    """Discrete actions are categorical. The other settings are for continuous ones."""
+    """Discrete actions are categorical. The other settings are for continuous ones.
+
+    An action with its own `limits` is multiplied by a learned gain. That starts at 1, so a loaded policy acts as it
+    did, and can then grow into wider bounds than those it was trained with.
+    """
 
     def __init__(self, action: Field, kind: str, scale: str, scale_mapping: str | None) -> None:
         super().__init__()
@@ -108,13 +127,22 @@ class ActionHead(nn.Module):
         if self.kind in ("tanh_normal", "normal"):
             self.loc_and_scale = extractor if scale == "state" else shared
             self.size *= 2 if scale == "state" else 1
+        self.log_gain = nn.Parameter(torch.zeros(action.width)) if action.limits else None
 
     def forward(self, output: Tensor) -> Any:
         if self.kind == "categorical":
             return MultiCategorical(output, self.classes)
+        gain = None if self.log_gain is None else self.log_gain.exp()
         if self.kind == "delta":
-            return Delta(output.float().tanh())
+            return Delta(output.float().tanh() * (1 if gain is None else gain))
         loc, scale = self.loc_and_scale(output.float())
         if self.kind == "tanh_normal":
-            return TanhNormal(loc, scale)
-        return Independent(Normal(loc.tanh(), scale, validate_args=False), 1, validate_args=False)
+            distribution: Any = TanhNormal(loc, scale)
+        else:
+            distribution = Independent(Normal(loc.tanh(), scale, validate_args=False), 1, validate_args=False)
+        return distribution if gain is None else _Scaled(distribution, gain)
+
+    def _load_from_state_dict(self, weights: dict[str, Any], prefix: str, *others: Any) -> None:
+        if self.log_gain is not None:
+            weights.setdefault(f"{prefix}log_gain", torch.zeros_like(self.log_gain))
+        super()._load_from_state_dict(weights, prefix, *others)

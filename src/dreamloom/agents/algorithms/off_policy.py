@@ -143,6 +143,7 @@ class OffPolicy(Pooled):
             distribution = policy.distribution(hidden)
             action = distribution.rsample()
             entropies.append(-distribution.log_prob(action) * weight)
+            action = policy.action.clip(action) if policy.action.limits else action
             if step < self.expansion_steps:
                 prediction, state = penalised(model.imagine, self.config.agent.uncertainty_penalty)(state, action)
                 value = value + weight * prediction.reward / policy.reward_scale

@@ -14,12 +14,11 @@ import torch
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.collector import Collector
 from dreamloom.agents.context import RunContext
-from dreamloom.agents.evaluation.atari100k import human_score
 from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, agent_player
 from dreamloom.agents.evaluation.prediction import GoalBenchmark, Measure, PredictionBenchmark
 from dreamloom.agents.imagined_env import open_loop
 from dreamloom.agents.simulator import Simulator
-from dreamloom.config.schema import navigates
+from dreamloom.config.schema import Config, navigates
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import without_padding
 from dreamloom.core.memory import require_memory
@@ -27,6 +26,7 @@ from dreamloom.core.seeds import derive_seed, seeded
 from dreamloom.data.recorder import Recorder
 from dreamloom.data.replay import ReplayBuffer, spread
 from dreamloom.data.store import EpisodeStore
+from dreamloom.envs.atari import human_score
 from dreamloom.envs.layout import entry_names
 from dreamloom.nn.image_metrics import ssim
 from dreamloom.nn.pretrained.features import Features
@@ -46,6 +46,19 @@ class Clips(NamedTuple):
     predicted: dict[str, np.ndarray]
 
 
+def check_evaluation(config: Config, agent: Agent) -> None:
+    """Refuse an `eval.kind` or an `eval.actor` that this agent cannot be evaluated with."""
+    kind, plans = config.eval.kind, config.eval.actor == "planner"
+    if plans and agent.world_model is None:
+        raise UserError("eval.actor=planner needs a world model, and this run is model-free.")
+    if kind == "static" and agent.autoencoder is None and agent.world_model is None:
+        raise UserError("This run has no autoencoder to score. Use eval.kind=dynamic.")
+    if kind == "dynamic" and agent.policy is None and not plans:
+        raise UserError("This run has no policy to play with, since its recordings have no rewards.")
+    if kind == "dynamic" and not config.env.id:
+        raise UserError("This run is trained offline and knows no environment to play in. Set env.id.")
+
+
 class Evaluator:
     """Uses seeds that training never does, and its steps never enter the replay buffer."""
 
@@ -61,14 +74,11 @@ class Evaluator:
 
     def evaluate(self) -> Scores:
         ctx, settings, agent = self.ctx, self.settings, self.agent
+        check_evaluation(ctx.config, agent)
         benchmarks: list[Benchmark] = []
         if self._can_play and settings.kind != "static":
             player = agent_player(self._acting_agent(), settings.deterministic)
             benchmarks.append(EpisodeBenchmark(ctx.make_env, player, settings, self.seed, human_score(ctx.config.env)))
-        elif settings.kind == "dynamic" and agent.policy is None:
-            raise UserError("This run has no policy to play with, since its recordings have no rewards.")
-        elif settings.kind == "dynamic":
-            raise UserError("This run was trained offline and knows no environment to play in. Set env.id.")
         decodes = agent.autoencoder is not None or agent.world_model is not None
         if decodes:
             horizons = (settings.horizon, settings.windows, settings.long_horizon)
@@ -76,8 +86,6 @@ class Evaluator:
             benchmarks.append(PredictionBenchmark(lambda: self.episodes, agent, *horizons, self._measures(), changes))
             if navigates(ctx.config):
                 benchmarks.append(GoalBenchmark(lambda: self.episodes, Simulator(ctx, agent), settings.goals))
-        elif settings.kind == "static":
-            raise UserError("This run has no autoencoder to score. Use eval.kind=dynamic.")
         scores = evaluate(benchmarks, settings.kind, self.seed)
         return scores | ({"split": self.split} if decodes and settings.kind != "dynamic" else {})
 
@@ -129,7 +137,9 @@ class Evaluator:
         with seeded(seed), closing(self.ctx.make_env()) as env:
             collector = Collector(env, seed, Recorder(store, env.num_envs), self.agent)
             collector.prepare()
-            while collector.steps < self.settings.heldout_steps:
+            # Each of a vector environment's copies takes enough steps for the horizon, however many there are.
+            least = env.num_envs * self.settings.horizon if env.num_envs > 1 else 0
+            while collector.steps < max(self.settings.heldout_steps, least):
                 collector.act()
             collector.recorder.flush()
         return self.ctx.make_replay(store, self.agent)

@@ -11,13 +11,12 @@ import numpy as np
 import torch
 from scipy.stats import trim_mean
 
-from dreamloom.agents.evaluation.atari100k import PUBLISHED
 from dreamloom.cli.benchmarks import suite
 from dreamloom.cli.benchmarks.suite import Entry, markdown_table
 from dreamloom.config.resolve import ConfigLayers, read_request
 from dreamloom.config.schema import Config, EvalConfig
 from dreamloom.core.errors import UserError
-from dreamloom.envs.atari import game_name
+from dreamloom.envs.atari import PUBLISHED, game_name
 from dreamloom.training.migrations import upgrade_config
 
 logger = logging.getLogger(__name__)
