@@ -133,7 +133,6 @@ def test_an_algorithm_by_class_path_needs_trust_elsewhere(run, tmp_path, monkeyp
         ({"agent.algorithm": "imagnation"}, "Did you mean 'imagination'"),
         ({"agent.algorithm": "plugins.Recurrent"}, "no Algorithm subclass 'Recurrent'"),
         ({"agent.algorithm": "plugins.Forgetful"}, "no objective named policy"),
-        ({"agent.algorithm": "imagination", "agent.model_free": True}, "needs a world model|not use stage_2"),
         ({"agent.uncertainty_penalty": 1}, "needs an ensemble"),
         ({"policy.params.input": "pixels"}, "gives the policy its features"),
     ],

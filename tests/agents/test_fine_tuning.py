@@ -4,6 +4,7 @@ import json
 
 import gymnasium as gym
 import numpy as np
+import onnxruntime
 import pytest
 import zarr
 from clips import raw_actions, write_video
@@ -13,6 +14,7 @@ import dreamloom
 from dreamloom import UserError
 from dreamloom.agents.fine_tuning import spec_to_train
 from dreamloom.agents.models import navigation_spec
+from dreamloom.agents.onnx import PolicyStep, write_graph
 from dreamloom.config.schema import Config
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.spaces import Spaces
@@ -139,3 +141,32 @@ def test_columns_are_matched_by_name_in_fine_tuning_and_in_scoring(tmp_path):
     assert len(scores["policies"]) == 1
     refused = train("xz", "action_x,action_z", "1,20", f"stage_2.ckpt={run('xy')}")
     assert refused.returncode == 2 and "named ['action_x', 'action_z']" in refused.stderr
+
+
+@pytest.mark.slow
+def test_a_reordered_and_wider_run_acts_in_its_own_order_in_python_in_its_simulator_and_as_onnx(tmp_path):
+    def train(name, columns, reach, **overrides):
+        spec = Spaces(gym.spaces.Dict(state=gym.spaces.Box(-9, 9, (2,))), gym.spaces.Box(-reach, reach)).spec
+        spec.spaces.update(action_names=columns, observation_names={"state": columns})
+        rows = np.random.default_rng(0).uniform(-1, 1, (20, 2)).astype(np.float32)
+        store = EpisodeStore.create(tmp_path / "data" / name, spec)
+        store.append({"observation/state": rows, "action": rows, "reward": rows.sum(1)}, end="truncated")
+        overrides |= {"dataset.data_dir": str(store.path), "dataset.heldout": 0, "training.epochs": 1}
+        return dreamloom.train("control", overrides, tmp_path / name, smoke=True, progress=False)
+
+    first = train("xy", ["x", "y"], np.float32([1, 10]), **{"agent.world_model_updates": 2, "agent.policy_updates": 3})
+    frozen = {f"{name}.ckpt": str(first.path) for name in ("stage_1", "stage_2", "policy")}
+    frozen |= {"agent.world_model_updates": 0, "agent.policy_updates": 0}
+    tuned, state = train("yx", ["y", "x"], np.float32([30, 1]), **frozen), np.float32([0.5, -0.25])
+    action = first.make_policy()({"state": state})
+    assert action.all() and tuned.make_policy()({"state": state[::-1]}) == pytest.approx(action[::-1])
+    reached = []
+    for run, order in ((first, [0, 1]), (tuned, [1, 0])):
+        env = run.make_env()
+        env.reset(seed=0, options={"observation": {"state": state[order]}})
+        reached.append(env.step(np.float32([0.5, 8])[order])[0]["state"][order])
+    np.testing.assert_allclose(*reached, atol=1e-5)
+    write_graph(step := PolicyStep(tuned.agent, tuned.ctx.spaces), tmp_path)
+    inputs = {"observation/state": state[None, ::-1].copy(), "state": 0 * step.example["state"][:1].numpy()}
+    exported = onnxruntime.InferenceSession(str(tmp_path / "policy.onnx")).run(["action"], inputs)[0]
+    np.testing.assert_allclose(exported[0], action[::-1], atol=1e-4)

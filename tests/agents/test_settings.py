@@ -35,6 +35,7 @@ def train(tmp_path, monkeypatch):
         ("control", FREE, "agent.uncertainty_penalty", 1.0),
         ("control", FREE, "agent.life_ends", True),
         ("control", FREE, "eval.actor", "planner"),
+        ("control", FREE, "agent.algorithm", "imagination"),
         ("control", PIXELS, "stage_1.ckpt", "weights.safetensors"),
         ("control", PIXELS, "agent.recency", 2.0),
         ("control", PIXELS, "eval.kind", "static"),
