@@ -33,7 +33,7 @@ from dreamloom.core.errors import NonFiniteError, UserError
 from dreamloom.core.memory import limiting_memory
 from dreamloom.core.seeds import seeded
 from dreamloom.envs.single import FROM_PYTHON, Factory
-from dreamloom.images.run import ImageRun, PretrainedRun
+from dreamloom.images.run import ImageRun
 from dreamloom.images.train import train_images
 from dreamloom.language.agent import LanguageAgent
 from dreamloom.language.dialogue import open_task
@@ -200,13 +200,13 @@ def load(
         return LanguageRun(path, config, LanguageAgent(config), task)
 
 
-def _pretrained_run(path: Path, overrides: Layer, trust_code: bool) -> PretrainedRun:
+def _pretrained_run(path: Path, overrides: Layer, trust_code: bool) -> ImageRun:
     file = read_request(path, trains=False)
     if product_of(file["recipe"]) != "images" or "format_version" in file:
         raise UserError(f"{path} is not a run, but a config. Give the folder that 'dreamloom train' wrote.")
     config = ConfigLayers(file, overrides, origin=_models_of_runs(merge(file, overrides), trust_code)).resolve()
     require_trust(config, path, trust_code)
-    return PretrainedRun(path, config)
+    return ImageRun(path, config)
 
 
 @contextmanager

@@ -18,8 +18,7 @@ from dreamloom import UserError
 from dreamloom.cli.main import main
 from dreamloom.config.resolve import read_request
 from dreamloom.config.schema import DatasetConfig
-from dreamloom.datasets.images.sets import ImageSet
-from dreamloom.datasets.images.source import SkippedFiles
+from dreamloom.datasets.images.sets import ImageSet, SkippedFiles
 from dreamloom.language.tasks.dynamic import _passages, _read_documents
 from dreamloom.language.tasks.static import Table
 

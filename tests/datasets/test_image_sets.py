@@ -12,14 +12,13 @@ import webdataset
 from hypothesis import given
 from hypothesis import strategies as st
 from pictures import numbered, write
-from PIL import Image
+from PIL import Image, ImageOps
 
 from dreamloom import UserError
 from dreamloom.config.schema import DatasetConfig, EvalDatasetConfig
 from dreamloom.config.typed import structure
 from dreamloom.datasets.images.decode import CorruptError, decode_picture
-from dreamloom.datasets.images.sets import ImageSet, Shuffle
-from dreamloom.datasets.images.source import SkippedFiles
+from dreamloom.datasets.images.sets import ImageSet, Shuffle, SkippedFiles
 from dreamloom.datasets.images.splits import ImageSplits
 
 
@@ -105,6 +104,13 @@ class TestDecoding:
             with pytest.raises(CorruptError):
                 decode_picture(start + rest, (8, 8))
 
+    def test_flat_padded_and_unusual_files_are_not_corrupt(self):
+        noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (300, 300, 3), np.uint8))
+        padded = ImageOps.expand(noise, 800)
+        files = [saved(padded, "webp"), saved(noise, "webp") + bytes(4096), saved(padded, "jpeg", progressive=True)]
+        files.append(saved(noise.convert("L"), "jpeg").replace(b"\xff\xc0", b"\xff\xc9", 1))  # arithmetic coding
+        assert [decode_picture(content, (8, 8)).shape for content in files] == [(8, 8, 3)] * 4
+
     def test_another_shape_is_cropped_at_the_centre_and_not_squeezed(self):
         stripes = np.repeat(np.array([[0, 200, 0]], np.uint8), 8, 1).repeat(8, 0)
         assert (decode_picture(saved(Image.fromarray(stripes), "png"), (8, 8)) == 200).all()
@@ -169,6 +175,13 @@ class TestFolders:
         for name, text in tables.items():
             write(tmp_path / name, text.encode())
         assert list(map(numbers, divided(tmp_path))) == [[0, 3], [1]]
+
+    def test_a_folder_that_may_be_a_class_or_a_split_is_refused(self, tmp_path):
+        for value, name in enumerate(("valid", "invalid")):
+            write(tmp_path / name / "0.png", numbered(value))
+        with pytest.raises(UserError, match=r"valid may be a class or a split.*dataset\.split=all"):
+            open_set(tmp_path)
+        assert open_set(tmp_path, split="all").parts[0].source.labels == ("invalid", "valid")
 
     def test_an_unpacked_archive_with_its_own_folder(self, tmp_path):
         for value in range(30):

@@ -20,8 +20,8 @@ def sides(splits):
     return set(numbers(training, drawn)), set(numbers(next(iter(splits.eval_sets.values()))[0]))
 
 
-def state_of(splits, ids=True):
-    return {"dataset_digests": splits.training.listing, "image_ids": splits.ids if ids else None}
+def state_of(splits):
+    return {"dataset_digests": splits.training.listing, "image_ids": splits.ids}
 
 
 def test_the_choice_depends_on_neither_names_nor_the_format_nor_copies(tmp_path):
@@ -64,15 +64,16 @@ def test_a_run_keeps_its_split_in_a_set_that_grew_and_its_descendants_hold_out_n
     assert list(open_splits(tmp_path, parents=[state_of(everything)]).eval_sets) == ["training"]
 
 
-def test_a_state_without_identities_gives_its_split_again_or_claims_none(tmp_path):
-    first = open_splits(write_numbers(tmp_path, range(30)))
-    exported = state_of(first, ids=False)
-    assert sides(open_splits(tmp_path, exported)) == sides(open_splits(tmp_path, parents=[exported])) == sides(first)
-    assert list(open_splits(tmp_path, parents=[exported], seed=1).eval_sets) == ["training"]
-    assert list(open_splits(write_numbers(tmp_path, [30]), exported).eval_sets) == ["dataset"]
+def test_a_set_too_large_to_hash_holds_out_nothing_that_a_parent_saw_after_it_grew(tmp_path, monkeypatch):
+    monkeypatch.setattr("dreamloom.datasets.images.source.MAX_COMPARED", 40)
+    first = open_splits(write_numbers(tmp_path / "a", range(60)), heldout=0.2)
+    write_numbers(tmp_path / "a", range(60, 70), "0 {}.png")
+    assert set() < sides(open_splits(tmp_path / "a", parents=[state_of(first)], seed=1))[1] <= sides(first)[1]
+    other = open_splits(write_numbers(tmp_path / "b", range(100, 130)), parents=[state_of(first)])
+    assert len(sides(other)[1]) == 3
 
 
-@pytest.mark.parametrize("folders", [["", ""], ["images/train", "images/val"]])
+@pytest.mark.parametrize("folders", [["", ""], ["images/train", "images/val"], ["invalid", "valid"]])
 def test_a_run_that_chose_by_position_keeps_that_split(tmp_path, folders):
     for folder, values in zip(folders, (range(20), range(20, 30)), strict=True):
         write_numbers(tmp_path / folder, values)
@@ -81,6 +82,8 @@ def test_a_run_that_chose_by_position_keeps_that_split(tmp_path, folders):
     resumed = open_splits(tmp_path, {"dataset_digests": listing})
     assert sides(resumed) == (set(range(30)) - held, held) and resumed.training.listing == listing
     assert sides(open_splits(tmp_path, parents=[state_of(resumed)], split="all"))[1] == held
+    grown = open_splits(write_numbers(tmp_path, [30]), {"dataset_digests": listing}, split="all")
+    assert list(grown.eval_sets) == ["dataset"]
 
 
 def test_navigation_holds_out_whole_trajectories(tmp_path):

@@ -13,7 +13,7 @@ from dreamloom import UserError
 from dreamloom.cli.export import export
 from dreamloom.config.layers import flatten
 from dreamloom.config.schema import GuidanceConfig, GuidanceRange, InternalGuidanceRange, RepaConfig
-from dreamloom.images.objectives import StudentObjective
+from dreamloom.images.objectives import StudentStage
 from dreamloom.models.rae.ddt import DecoupledTransformer
 from dreamloom.models.rae.generator import Condition, ConditionSpec
 from dreamloom.models.rae.student import Student
@@ -60,9 +60,8 @@ def test_the_targets_lead_from_each_of_the_teachers_states_to_the_next(model, pr
         return batch.latents if prediction == "x" else batch.noise - batch.latents
 
     torch.testing.assert_close(student.network.flow.sample(target, noise), states[:, -1])
-    student.requires_grad_().loss(student.flow_batch(*states.unbind(1)[:2], torch.zeros(2).long(), condition))[
-        0
-    ].backward()
+    batch = student.flow_batch(*states.unbind(1)[:2], torch.zeros(2).long(), condition)
+    student.requires_grad_().network.loss(batch)[0].backward()
     assert all(each.grad is not None for each in student.parameters())  # DDP refuses unused weights.
 
 
@@ -83,15 +82,15 @@ def test_the_student_samples_in_its_steps_unless_other_settings_are_asked_for(ru
 
 
 def test_it_resumes_exactly_and_starts_over_when_its_settings_change(runs, tiny, tmp_path, monkeypatch):
-    path, after_update = shutil.copytree(runs[0].path, tmp_path / "run"), StudentObjective.after_update
+    path, after_update = shutil.copytree(runs[0].path, tmp_path / "run"), StudentStage.after_update
 
-    def dying(self, last):
+    def dying(self):
         if self.learner.updates == 6:  # The last checkpoint is inside the second block.
             raise Crash
-        after_update(self, last)
+        after_update(self)
 
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(StudentObjective, "after_update", dying)
+        patch.setattr(StudentStage, "after_update", dying)
         train_images(path, tiny, DISTILL)
     run = train_images(path, tiny, DISTILL)
     torch.testing.assert_close(entry(run, "student"), entry(runs[1], "student"), rtol=0, atol=0)

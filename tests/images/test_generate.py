@@ -27,6 +27,7 @@ from typer.testing import CliRunner
 
 import dreamloom
 from dreamloom import UserError
+from dreamloom.cli.export import export
 from dreamloom.cli.main import app
 from dreamloom.config.schema import (
     ConditioningConfig,
@@ -39,7 +40,7 @@ from dreamloom.config.schema import (
 from dreamloom.datasets.images.sets import ImageSample
 from dreamloom.images.dataset_info import info_without_data
 from dreamloom.models.rae.autoencoder import Tokenizer
-from dreamloom.models.rae.generator import Condition, ConditionSpec, NoisyBatch, guided
+from dreamloom.models.rae.generator import Condition, ConditionSpec, FlowGenerator, NoisyBatch
 from dreamloom.models.rae.transformer import FlowTransformer
 from dreamloom.nn.flow import Flow
 from dreamloom.nn.transformer import Rope
@@ -68,13 +69,17 @@ def table(path):
 
 class TestPieces:
     def test_guidance_by_hand(self):
-        def network(x_t, t, use_condition):
-            return (torch.tensor(5.0), torch.tensor(4.0)) if use_condition else (torch.tensor(2.0), torch.tensor(0.0))
+        class Network(FlowGenerator):
+            def forward(self, x_t, t, condition):
+                return torch.tensor([5.0, 4.0] if condition.given else [2.0, 0.0]).unbind()
+
+        def guided(kind, t):
+            network = Network(Flow(), ConditionSpec(kind), RepaConfig(), (4, 4), (1, 1), 1, 1)
+            return network.guided(Condition(torch.tensor([True])), config)(None, torch.tensor([t])).item()
 
         config = GuidanceConfig(cfg=GuidanceRange(3, 0.2, 0.6), ig=InternalGuidanceRange(2, 0.5, 0.9))
-        values = [guided(network, config, True)(None, torch.tensor([t])).item() for t in (0.1, 0.3, 0.55, 0.7)]
-        assert values == [5, 2 + 3 * (5 - 2), 4 + 3 * (6 - 4), 6]
-        assert guided(network, config, False)(None, torch.tensor([0.3])) == 5
+        assert [guided("label", t) for t in (0.1, 0.3, 0.55, 0.7)] == [5, 2 + 3 * (5 - 2), 4 + 3 * (6 - 4), 6]
+        assert guided("none", 0.3) == 5
 
     def test_rotary_scores_depend_on_the_offset_alone(self):
         cos, sin = (each[:, 0] for each in Rope((3, 4), 8)(13))
@@ -274,7 +279,8 @@ class TestData:
         for number in range(8):
             write(data / "yellow" / f"{number}.png", numbered(number))
         settings = {"dataset.data_dir": data, "dataset.seed": 1, "dataset.heldout": 0.9, "training.epochs": 1}
-        tuned = train_images(tmp_path / "run", tiny, settings | {"stage_1.ckpt": run.path, "stage_2.ckpt": run.path})
+        export(run.path, ckpt := tmp_path / "export")
+        tuned = train_images(tmp_path / "run", tiny, settings | {"stage_1.ckpt": ckpt, "stage_2.ckpt": ckpt})
         before, after = last_state(run.path), last_state(tuned.path)
         assert after["dataset_info"]["classes"] == ["yellow", "green", "red"]
         assert len(after["image_ids"]["held"]) >= 8

@@ -49,13 +49,14 @@ def test_references_that_do_not_fit(tmp_path):
     np.savez(tmp_path / "floats.npz", np.zeros((2, 4, 4, 3)))
     np.savez(tmp_path / "objects.npz", mu=np.array([{}]), sigma=np.eye(1))
     for name, message in (
-        ("inception", "inception_weights"),
         ("floats", "uint8"),
         ("objects", "pickle"),
-        ("no", "No such"),
+        ("no", "no such"),
     ):
         with pytest.raises(UserError, match=message):
             Reference(str(tmp_path / f"{name}.npz"), "reference_npz", 4)
+    other = Reference(str(tmp_path / "inception.npz"), "reference_npz", 4)
+    assert other.gaussian is None and not other.has_images
 
 
 def test_other_weights_than_the_standard_ones_are_not_called_lpips(tmp_path):

@@ -15,8 +15,7 @@ import dreamloom
 from dreamloom import UserError
 from dreamloom.config.resolve import read_request, resolve
 from dreamloom.config.updates import update_config
-from dreamloom.datasets.images.sets import ImageSet
-from dreamloom.datasets.images.source import SkippedFiles
+from dreamloom.datasets.images.sets import ImageSet, SkippedFiles
 from dreamloom.images.dataset_info import DatasetInfo, find_dataset_info
 from dreamloom.images.models import build_models
 
@@ -123,8 +122,8 @@ def test_the_encoder_and_imagenet_s_names_come_from_raev2_s_folder(tmp_path, mon
     def examples():
         config = config_of(tmp_path, changes)
         images = ImageSet.open(config.dataset, "dataset", SkippedFiles())
-        info = find_dataset_info(config, images, None)
-        info.check_labels(images.parts[0])
+        info = find_dataset_info(config, images)
+        info.check_conditions(images.parts[0])
         return info.examples
 
     with pytest.raises(UserError, match=r"Set conditioning\.class_names"):

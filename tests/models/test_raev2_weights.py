@@ -34,11 +34,10 @@ from dreamloom.config.schema import (
     RepaConfig,
     UpdateConfig,
 )
-from dreamloom.datasets.images.sets import ImageSet
-from dreamloom.datasets.images.source import SkippedFiles
+from dreamloom.datasets.images.sets import ImageSet, SkippedFiles
 from dreamloom.models.rae.ddt import DecoupledTransformer
-from dreamloom.models.rae.ddt_weights import from_raev2
 from dreamloom.models.rae.generator import Condition, ConditionSpec, NoisyBatch
+from dreamloom.models.rae.raev2_weights import convert_ddt
 from dreamloom.nn.flow import Flow
 from dreamloom.nn.pretrained.vision import IMAGENET, VisionEncoder, normalise
 from dreamloom.training.migrations import upgrade_checkpoint
@@ -65,7 +64,7 @@ def test_the_transformer_computes_what_raev2_does(kind, patch, prediction, loss,
     model = DecoupledTransformer(
         (4, 4), (16, 3), flow, spec, RepaConfig(), patch_size=patch, base_model_coeff=0.3, **SIZES
     ).requires_grad_(False)
-    model.load_state_dict(from_raev2(transformer_weights(kind, patch, 3), model, "The file"))
+    model.load_state_dict(convert_ddt(transformer_weights(kind, patch, 3), model, "The file"))
     given, noise = torch.tensor([True, True]), 4 * values("noise", 2, 16, 3)
     condition = {
         "label": Condition(given, torch.tensor([7, 0])),

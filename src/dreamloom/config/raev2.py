@@ -8,10 +8,11 @@ import dataclasses
 import json
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
-from dreamloom.config.layers import DEFAULTS, Layer, flatten, merge, section_of
+from dreamloom.config.layers import DEFAULTS, Layer, flatten, section_of
 from dreamloom.config.schema import Config, EvalDatasetConfig, OptimizerConfig, SchedulerConfig
 from dreamloom.core.errors import UserError
 
@@ -61,6 +62,12 @@ PUBLISHED_DECODERS = {
     "ViTSO": (1152, 28, 16, 4096),
     "ViTXL": (1152, 28, 16, 4096),
 }
+LOSS_NOTES = {  # by the weight that turns each loss off
+    "disc_weight": "gan.arch: the discriminator is dreamloom's own, on the feature network in place of DINO ViT-S/8, "
+    "so the decoder trains differently",
+    "perceptual_weight": "gan.loss.perceptual_weight: weighs LPIPS only if features.lpips_weights is set. Otherwise it "
+    "weighs a distance in the feature network, so the decoder trains differently",
+}
 FIXED_IN_DECODER = {"hidden_act": "gelu", "qkv_bias": True, "layer_norm_eps": 1e-12}
 
 
@@ -70,61 +77,65 @@ def is_raev2(layer: Layer) -> bool:
 
 def translate(layer: Layer, trains: bool = True) -> Layer:
     """Convert the file, and warn of what is not honoured. Unless it `trains`, training keys are not mentioned."""
-    generates = "stage_2" in layer
-    layer = {"recipe": "generate" if generates else "rae", "inherit": False} | copy.deepcopy(layer)
+    layer = {"recipe": "generate" if "stage_2" in layer else "rae", "inherit": False} | copy.deepcopy(layer)
     defaults: Layer = {"training": dict(TRAINING_DEFAULTS)}
-    notes = []
-    for name, known in TARGETS.items():
-        if _has_their_target(layer, name) and (target := layer[name]["target"]) not in known:
-            raise UserError(f"{name}.target '{target}' is not a model that dreamloom has. It has {', '.join(known)}.")
-    if _has_their_target(layer, "stage_1"):
-        notes += _translate_stage_1(layer, defaults)
-    if _has_their_target(layer, "stage_2"):
-        defaults = merge(defaults, copy.deepcopy(STAGE_2_DEFAULTS))
-        notes += _translate_stage_2(layer, defaults)
-    _translate_guidance(section_of(layer, "guidance"))
-    notes += _translate_dataset(section_of(layer, "dataset"), "dataset")
+    if notes := [note for note in _translate(layer, defaults) if trains or not note.startswith(TRAINING_SECTIONS)]:
+        logger.warning("These RAEv2 settings are not honoured:%s", "".join(f"\n  {note}" for note in notes))
+    return layer | {DEFAULTS: defaults}
+
+
+def _translate(layer: Layer, defaults: Layer) -> Iterator[str]:
+    """Change `layer` and `defaults` in place, and yield a note on each setting that is not honoured."""
+    generates = "stage_2" in layer
+    for name, translate_stage in (("stage_1", _translate_stage_1), ("stage_2", _translate_stage_2)):
+        if _has_their_target(layer, name):
+            if (target := layer[name]["target"]) not in TARGETS[name]:
+                known = ", ".join(TARGETS[name])
+                raise UserError(f"{name}.target '{target}' is not a model that dreamloom has. It has {known}.")
+            yield from translate_stage(layer, defaults)
+    for settings in section_of(layer, "guidance").values():  # In RAEv2, a scale up to 1 is off.
+        scale = settings.get("scale") if isinstance(settings, dict) else None
+        if isinstance(scale, int | float) and settings.get("unconditional_scale") in (None, 1):
+            settings["scale"] = max(scale, 1.0)
+    yield from _translate_dataset(section_of(layer, "dataset"), "dataset")
     eval_sets = section_of(section_of(layer, "eval"), "datasets")
-    notes += _translate_eval_datasets(eval_sets, generates)
+    yield from _translate_eval_datasets(eval_sets, generates)
     if eval_sets:
         defaults["eval"] = {"num_samples": WHOLE_DATA_SET}
     if "dataset" in layer:  # RAEv2 trains on all of it.
         defaults["dataset"] = {"heldout": 0.0}
     if not generates and ("gan" in layer or "dataset" in layer):
-        notes += _describe_losses(section_of(section_of(layer, "gan"), "loss"))
+        loss = section_of(section_of(layer, "gan"), "loss")
+        yield from (note for weight, note in LOSS_NOTES.items() if loss.get(weight) != 0)
     if not generates and section_of(layer, "training").pop("grad_accum_steps", 1) != 1:
-        notes.append("training.grad_accum_steps: ignored, as RAEv2's stage 1 does")
+        yield "training.grad_accum_steps: ignored, as RAEv2's stage 1 does"
     for name in ("training", "gan"):
-        notes += _translate_optimisation(section_of(layer, name), name)
+        yield from _translate_optimisation(section_of(layer, name), name)
     for name in LENIENT_SECTIONS:
-        notes += _drop_unknown(section_of(layer, name), get_type_hints(Config)[name], name)
-    if notes := [note for note in notes if trains or not note.startswith(TRAINING_SECTIONS)]:
-        logger.warning("These RAEv2 settings are not honoured:%s", "".join(f"\n  {note}" for note in notes))
-    return layer | {DEFAULTS: defaults}
+        yield from _drop_unknown(section_of(layer, name), get_type_hints(Config)[name], name)
 
 
-def _translate_stage_1(layer: Layer, defaults: Layer) -> list[str]:
+def _translate_stage_1(layer: Layer, defaults: Layer) -> Iterator[str]:
     section = layer["stage_1"]
     section["target"] = TARGETS["stage_1"][section["target"]]
     params = section["params"] = {"resolution": 256} | section_of(section, "params")
     eps = params.pop("eps", 1e-5)
     if section["target"] == "vae":  # Its latents do not depend on `eps`.
-        return []
+        return
     if eps != 1e-5:
         raise UserError("stage_1.params.eps would change the latents. Only 1e-5 is supported.")
     defaults["stage_1"] = {"target": "rae", "params": {"convention": "raev2"} | decoder_sizes("vit_mae-base")}
     if (folder := Path(os.environ.get("DINOV3_CKPT_DIR", DINOV3_FOLDER))).is_dir():
         defaults["stage_1"]["params"]["encoder_dir"] = str(folder.absolute())
-    notes = []
     if params.setdefault("decoder_patch_size", 16) != 16:
-        notes.append("stage_1.params.decoder_patch_size: changes the number of tokens, not the output's size")
+        yield "stage_1.params.decoder_patch_size: changes the number of tokens, not the output's size"
     if str(params.get("encoder_name")).startswith("dinov2") and params["resolution"] not in range(256, 2**14, 256):
-        notes.append("stage_1.params.resolution: DINOv2 gives a token for each 16 pixels, not 16 for each whole 256")
-    return notes
+        yield "stage_1.params.resolution: DINOv2 gives a token for each 16 pixels, not 16 for each whole 256"
 
 
-def _translate_stage_2(layer: Layer, defaults: Layer) -> list[str]:
+def _translate_stage_2(layer: Layer, defaults: Layer) -> Iterator[str]:
     """Move keys to where the schema has them. As in RAEv2, `params` take precedence over the other sections."""
+    defaults |= copy.deepcopy(STAGE_2_DEFAULTS)
     target = layer["stage_2"].pop("target")  # `defaults` has ours, so that a stored run keeps its own.
     params = layer["stage_2"]["params"] = section_of(layer["stage_2"], "params")
     for name in ("conditioning", "repa", "misc"):
@@ -160,14 +171,13 @@ def _translate_stage_2(layer: Layer, defaults: Layer) -> list[str]:
     if kind == "nwm":
         conditioning["arch"] = arch | {"num_c_tokens": action_tokens}
         layer["dataset"] = section_of(layer, "dataset") | {"condition_type": "nwm"}
-    notes, resolution = [], section_of(section_of(layer, "stage_1"), "params").get("resolution", 256)
+    resolution = section_of(section_of(layer, "stage_1"), "params").get("resolution", 256)
     if repa.pop("target_encoder_resolution", resolution) != resolution and repa.get("use_repa"):
-        notes.append("repa.target_encoder_resolution: the target encoder runs at the transformer's grid of tokens")
+        yield "repa.target_encoder_resolution: the target encoder runs at the transformer's grid of tokens"
     if kind == "text" and Path(IMAGENET_NAMES).is_file() and _reads_imagenet(section_of(layer, "dataset")):
         defaults["conditioning"]["class_names"] = IMAGENET_NAMES
     if kind == "text" and "qwen" not in str(section_of(conditioning, "text_encoder").get("model_name", "qwen")).lower():
-        notes.append("conditioning.text_encoder: the null text has no tokens, even if this tokenizer adds some to ''")
-    return notes
+        yield "conditioning.text_encoder: the null text has no tokens, even if this tokenizer adds some to ''"
 
 
 def _reads_imagenet(dataset: Layer) -> bool:
@@ -176,30 +186,7 @@ def _reads_imagenet(dataset: Layer) -> bool:
     return any(isinstance(each, dict) and each.get("target", "imagenet") == "imagenet" for each in sets)
 
 
-def _translate_guidance(guidance: Layer) -> None:
-    """RAEv2 takes a scale up to 1 as off, unless `unconditional_scale` turns internal guidance on."""
-    for settings in guidance.values():
-        scale = settings.get("scale") if isinstance(settings, dict) else None
-        if isinstance(scale, int | float) and settings.get("unconditional_scale") in (None, 1):
-            settings["scale"] = max(scale, 1.0)
-
-
-def _describe_losses(loss: Layer) -> list[str]:
-    notes = []
-    if loss.get("disc_weight") != 0:
-        notes.append(
-            "gan.arch: the discriminator is dreamloom's own, on the feature network in place of DINO ViT-S/8, so the "
-            "decoder trains differently"
-        )
-    if loss.get("perceptual_weight") != 0:
-        notes.append(
-            "gan.loss.perceptual_weight: weighs LPIPS only if features.lpips_weights is set. Otherwise it weighs a "
-            "distance in the feature network, so the decoder trains differently"
-        )
-    return notes
-
-
-def _translate_optimisation(section: Layer, key: str) -> list[str]:
+def _translate_optimisation(section: Layer, key: str) -> Iterator[str]:
     schedule, optimizer = section_of(section, "scheduler"), section_of(section, "optimizer")
     for warmup, end in (("warmup_epochs", "decay_end_epoch"), ("warmup_steps", "decay_end_steps")):
         first, last = (schedule.get(name, getattr(SchedulerConfig, name)) for name in (warmup, end))
@@ -208,29 +195,27 @@ def _translate_optimisation(section: Layer, key: str) -> list[str]:
     for name in ("lr", "adamw_lr") if isinstance(section.get("scheduler"), dict) else ():
         optimizer.pop(name, None)  # RAEv2's scheduler replaces both with `base_lr`.
     presets = get_args(get_type_hints(OptimizerConfig)["ns_coefficients_preset"])
-    if optimizer.get("ns_coefficients_preset", presets[0]) in presets:
-        return []
-    del optimizer["ns_coefficients_preset"]
-    return [f"{key}.optimizer.ns_coefficients_preset: unknown, so Muon's updates use {presets[0]}"]
+    if optimizer.get("ns_coefficients_preset", presets[0]) not in presets:
+        del optimizer["ns_coefficients_preset"]
+        yield f"{key}.optimizer.ns_coefficients_preset: unknown, so Muon's updates use {presets[0]}"
 
 
-def _drop_unknown(section: Layer, schema: Any, prefix: str) -> list[str]:
-    """Remove the keys that the schema's section lacks, at any depth, and return a note for each."""
-    hints, notes = get_type_hints(schema), []
+def _drop_unknown(section: Layer, schema: Any, prefix: str) -> Iterator[str]:
+    """Remove the keys that the schema's section lacks, at any depth, and yield a note for each."""
+    hints = get_type_hints(schema)
     for name, value in list(section.items()):
         if name not in hints:
-            notes += [f"{key}: ignored" for key, _ in flatten({f"{prefix}.{name}": section.pop(name)})]
+            yield from (f"{key}: ignored" for key, _ in flatten({f"{prefix}.{name}": section.pop(name)}))
         elif isinstance(value, dict) and get_origin(hints[name]) is not dict:
             for inner in filter(dataclasses.is_dataclass, (hints[name], *get_args(hints[name]))):
-                notes += _drop_unknown(value, inner, f"{prefix}.{name}")
-    return notes
+                yield from _drop_unknown(value, inner, f"{prefix}.{name}")
 
 
 def _has_their_target(layer: Layer, name: str) -> bool:
     return str(section_of(layer, name).get("target")).startswith(("stage1.", "stage2."))
 
 
-def _translate_dataset(dataset: Layer, key: str) -> list[str]:
+def _translate_dataset(dataset: Layer, key: str) -> Iterator[str]:
     """`target` names an RAEv2 reader. Except for `nwm`, the files show the format, and it only selects a subfolder."""
     target, params = dataset.pop("target", None) or key.partition("eval.datasets.")[2], section_of(dataset, "params")
     if "nwm" in (target, dataset.get("condition_type")):
@@ -252,15 +237,13 @@ def _translate_dataset(dataset: Layer, key: str) -> list[str]:
     if "subset" in dataset:
         dataset.setdefault("subsets", dataset.pop("subset"))
     dataset |= {name: [dataset[name]] for name in ("splits", "subsets") if isinstance(dataset.get(name), str)}
-    notes, mix = _drop_unknown(dataset, EvalDatasetConfig, key), dataset.get("mix")
-    for index, child in enumerate(mix if isinstance(mix, list) else ()):
-        notes += _translate_dataset(child, f"{key}.mix[{index}]") if isinstance(child, dict) else []
-    return notes
+    yield from _drop_unknown(dataset, EvalDatasetConfig, key)
+    for index, child in enumerate(dataset["mix"] if isinstance(dataset.get("mix"), list) else ()):
+        yield from _translate_dataset(child, f"{key}.mix[{index}]") if isinstance(child, dict) else []
 
 
-def _translate_eval_datasets(datasets: Layer, generates: bool) -> list[str]:
+def _translate_eval_datasets(datasets: Layer, generates: bool) -> Iterator[str]:
     """Drop the metrics that dreamloom lacks, and the data sets that have no other."""
-    notes = []
     for name, dataset in list(datasets.items()):
         if not isinstance(dataset, dict):
             continue
@@ -269,18 +252,17 @@ def _translate_eval_datasets(datasets: Layer, generates: bool) -> list[str]:
         asked = asked if isinstance(asked, list) else [asked]
         dataset["metrics"] = [metric for metric in asked if metric in METRICS]
         if missing := [str(metric) for metric in asked if metric not in METRICS]:
-            notes.append(f"{key}.metrics: not computed: {', '.join(missing)}")
+            yield f"{key}.metrics: not computed: {', '.join(missing)}"
         if not dataset["metrics"]:
             del datasets[name]
             continue
         references = dataset.get("reference_npz")
         if isinstance(references, list):
             dataset["reference_npz"] = references[0] if references else None
-            notes += [f"{key}.reference_npz: only the first file is used"] * (len(references) > 1)
+            yield from [f"{key}.reference_npz: only the first file is used"] * (len(references) > 1)
         if "fid" in asked and not dataset.get("reference_npz"):
-            notes.append(f"{key}.reference_npz: unset, so fid compares with this data set, not published statistics")
-        notes += _translate_dataset(dataset, key)
-    return notes
+            yield f"{key}.reference_npz: unset, so fid compares with this data set, not published statistics"
+        yield from _translate_dataset(dataset, key)
 
 
 def translate_params(config: Config) -> None:

@@ -67,8 +67,15 @@ class DatasetInfo:
             name = name.split(", ")[0]
         return None if CLASS_ID.fullmatch(name) else self.prompt_template.replace("{class_name}", name)
 
-    def check_labels(self, part: MixPart) -> None:
-        """Refuse a set whose labels the generator cannot take: unknown classes, or numbers in place of texts."""
+    def check_conditions(self, part: MixPart) -> None:
+        """Refuse a set that the generator cannot take: with no moves, unknown classes, or numbers in place of texts."""
+        if self.condition == "nwm" and not isinstance(part.source, NavigationSource):
+            raise UserError(
+                "The condition 'nwm' is for the recipe 'navigation', or for RAEv2's navigation data with "
+                f"{part.key}.target=nwm and {part.key}.condition_type=nwm."
+            )
+        if self.classes:
+            part.source.keep_classes(self.classes)
         needs_names = self.condition == "text" and not part.source.has_text
         for label in part.source.labels:
             if self.condition == "label":
@@ -80,52 +87,31 @@ class DatasetInfo:
                 )
 
 
-def find_dataset_info(
-    config: Config, images: ImageSet, known: dict[str, Any] | None, earlier_classes: Sequence[str] = ()
-) -> DatasetInfo:
-    """Derive the metadata from the data set. A resumed run passes its checkpoint's as `known`, which is kept.
-
-    `earlier_classes` are those of `stage_2.ckpt`, which keep their rows in the label table.
-    """
-    if known:
-        return DatasetInfo(**known)
+def find_dataset_info(config: Config, images: ImageSet, earlier_classes: Sequence[str] = ()) -> DatasetInfo:
+    """Derive the metadata from the data set. `earlier_classes`, those of `stage_2.ckpt`, keep their rows."""
     height, width = _resolution(config) or images.median_size(config.training.image_size)
-    if not config.stage_2.target:
-        return DatasetInfo((height, width))
     sources = [part.source for part in images.parts]
     labels = list(dict.fromkeys(label for source in sources for label in source.labels))
     has_text = any(source.has_text for source in sources)
-    kind = _stated_condition(config)
-    if kind == "nwm":
-        if not all(isinstance(source, NavigationSource) for source in sources):
-            raise UserError(
-                "The condition 'nwm' is for the recipe 'navigation', or for RAEv2's navigation data with "
-                "dataset.target=nwm and dataset.condition_type=nwm."
-            )
+    kind = _stated_condition(config) or ("text" if has_text else "label" if len(labels) > 1 else "none")
+    if kind in ("none", "nwm"):
         return DatasetInfo((height, width), kind)
-    kind = kind or ("text" if has_text else "label" if len(labels) > 1 else "none")
-    if kind != "none" and not (labels or (has_text and kind == "text")):
+    if not (labels or (has_text and kind == "text")):
         wanted = "one subfolder a class, a .cls or a label column" if kind == "label" else "a .txt or a text column"
         raise UserError(f"The condition is a {kind}, and the data set has none ({wanted}). Set conditioning.type=none.")
     if kind == "label":
-        numbered, limit = all(source.numbered for source in sources if source.labels), config.misc.num_classes
-        classes = _keep_rows(_classes(labels, numbered, limit), earlier_classes, limit)
-        in_range = all(label.isdecimal() and int(label) < min(limit or MAX_CLASSES, MAX_CLASSES) for label in labels)
-        if (
-            in_range and config.stage_2.target == "ddt" and not earlier_classes
-        ):  # In RAEv2's weights, a label's number is its row.
-            classes = _numbers(limit if limit and config.stage_2.ckpt else max(map(int, labels)) + 1)
+        classes = _classes(config, labels, all(each.numbered for each in sources if each.labels), earlier_classes)
         return DatasetInfo((height, width), kind, classes, _evenly_spaced(sorted(labels, key=natural_order)))
-    samples = (images.read(pick, None, False) for pick in images.subset(10 * EXAMPLES if kind == "text" else 0))
     info = DatasetInfo((height, width), kind, **_prompts(config))
-    texts = filter(None, (info.caption(sample) for sample in samples if sample))
-    return dataclasses.replace(info, examples=_evenly_spaced(list(dict.fromkeys(texts))))
+    samples = filter(None, (images.read(pick, None, False) for pick in images.subset(10 * EXAMPLES)))
+    texts = dict.fromkeys(filter(None, map(info.caption, samples)))
+    return dataclasses.replace(info, examples=_evenly_spaced(list(texts)))
 
 
 def info_without_data(config: Config) -> DatasetInfo:
     """Derive the metadata from the config alone. Classes are then numbers."""
     height, width = _resolution(config) or (config.training.image_size,) * 2
-    kind = "none" if not config.stage_2.target else _stated_condition(config)
+    kind = _stated_condition(config)
     if kind is None or (kind == "label" and not config.misc.num_classes):
         raise UserError("Without training, a config must state conditioning.type, and for labels misc.num_classes.")
     classes = _numbers(min(config.misc.num_classes or 0, MAX_CLASSES)) if kind == "label" else []
@@ -149,18 +135,6 @@ def _prompts(config: Config) -> dict[str, Any]:
     return {"prompt_template": template, "class_names": names}
 
 
-def _keep_rows(classes: list[str], earlier: Sequence[str], limit: int | None) -> list[str]:
-    """Order the classes as `earlier` does. New ones take the free rows up to `limit`, then those of absent classes."""
-    rows, present = list(earlier), set(classes)
-    absent = [row for row, name in enumerate(rows) if name not in present]
-    for name in sorted(present - set(earlier), key=classes.index) if earlier else classes:
-        if absent and len(rows) >= (limit or 0):
-            rows[absent.pop(0)] = name
-        else:
-            rows.append(name)
-    return rows
-
-
 def _resolution(config: Config) -> Sequence[int] | None:
     given = {"resolution": config.stage_1.params.get("resolution")}
     hints = {"resolution": Length | tuple[Length, Length] | None}
@@ -168,6 +142,8 @@ def _resolution(config: Config) -> Sequence[int] | None:
 
 
 def _stated_condition(config: Config) -> Literal["none", "label", "text", "nwm"] | None:
+    if not config.stage_2.target:
+        return "none"
     datasets = [config.dataset, *(leaf for leaf, *_ in leaves(config.dataset, "dataset"))]
     return config.conditioning.type or next((each.condition_type for each in datasets if each.condition_type), None)
 
@@ -176,16 +152,27 @@ def _numbers(count: int) -> list[str]:
     return [str(number) for number in range(count)]
 
 
-def _classes(labels: list[str], numbered: bool, limit: int | None) -> list[str]:
-    if not numbered:
-        if limit and len(labels) > limit:
-            raise UserError(f"The data set has {len(labels)} classes, and misc.num_classes is {limit}. Raise it.")
-        return labels
-    low, high, limit = min(map(int, labels)), max(map(int, labels)), limit or MAX_CLASSES
-    if low < 0 or high >= limit:
-        fix = "Mend the data, or set conditioning.type=none" if low < 0 else "Raise misc.num_classes"
-        raise UserError(f"The label {low if low < 0 else high} is out of range: it must be 0 to {limit - 1}. {fix}.")
-    return sorted(labels, key=int)
+def _classes(config: Config, labels: list[str], numbered: bool, earlier: Sequence[str]) -> list[str]:
+    """Return the class of each row of the label table. New ones take free rows, then those of absent `earlier` ones."""
+    limit = config.misc.num_classes
+    if numbered:
+        labels, highest = sorted(labels, key=int), (limit or MAX_CLASSES) - 1
+        for label in (label for label in (labels[0], labels[-1]) if not 0 <= int(label) <= highest):
+            fix = "Correct the data, or set conditioning.type=none" if int(label) < 0 else "Raise misc.num_classes"
+            raise UserError(f"The label {label} is out of range: it must be 0 to {highest}. {fix}.")
+    elif limit and len(labels) > limit:
+        raise UserError(f"The data set has {len(labels)} classes, and misc.num_classes is {limit}. Raise it.")
+    in_range = all(label.isdecimal() and int(label) < min(limit or MAX_CLASSES, MAX_CLASSES) for label in labels)
+    if in_range and config.stage_2.target == "ddt" and not earlier:  # In RAEv2's weights, a label's number is its row.
+        return _numbers(limit if limit and config.stage_2.ckpt else max(map(int, labels)) + 1)
+    rows, present, known = list(earlier), set(labels), set(earlier)
+    absent = [row for row, name in enumerate(rows) if name not in present]
+    for name in (name for name in labels if name not in known):
+        if absent and len(rows) >= (limit or 0):
+            rows[absent.pop(0)] = name
+        else:
+            rows.append(name)
+    return rows
 
 
 def _evenly_spaced(values: list[str]) -> list[str]:

@@ -20,7 +20,7 @@ from dreamloom.images.dataset_info import CAMERA, DatasetInfo
 from dreamloom.models.rae.autoencoder import RepresentationAutoencoder, Tokenizer, View
 from dreamloom.models.rae.generator import Condition, ConditionSpec, FlowGenerator
 from dreamloom.models.rae.student import Student
-from dreamloom.models.rae.vae import PretrainedVae, VaeView
+from dreamloom.models.rae.vae import FrozenVae, PretrainedVae
 from dreamloom.nn.flow import Flow, make_flow
 from dreamloom.nn.pretrained.hub import TextEncoder
 from dreamloom.nn.pretrained.vision import VisionEncoder
@@ -37,12 +37,12 @@ class ImageModels:
     student: Student | None = None
 
     @property
-    def view(self) -> View | VaeView:
+    def view(self) -> View | FrozenVae:
         return self.autoencoder.views[CAMERA]
 
     @property
     def device(self) -> torch.device:
-        return self.view.mean.device
+        return self.autoencoder.calibrated.device
 
     def named(self) -> dict[str, nn.Module]:
         modules = {"autoencoder": self.autoencoder, "generator": self.generator, "student": self.student}
@@ -63,15 +63,11 @@ class ImageModels:
 
     def _navigation_condition(self, samples: Sequence[ImageSample]) -> Condition:
         blank = np.zeros((self.config.dataset.params.context_size, *self.info.size, 3), np.uint8)
-        frames, moves, given = (
-            to_device(torch.from_numpy(np.stack(values)), self.device)
-            for values in (
-                [blank if each.context is None else each.context for each in samples],
-                [np.zeros(4, np.float32) if each.move is None else each.move for each in samples],
-                [np.array(each.context is not None) for each in samples],
-            )
-        )
-        return Condition(given, torch.stack([self.view.encode(each) for each in frames.unbind(1)], 1), move=moves)
+        frames = np.stack([blank if each.context is None else each.context for each in samples])
+        moves = np.stack([np.zeros(4, np.float32) if each.move is None else each.move for each in samples])
+        given = np.array([each.context is not None for each in samples])
+        context, move, mask = (to_device(torch.from_numpy(each), self.device) for each in (frames, moves, given))
+        return Condition(mask, torch.stack([self.view.encode(each) for each in context.unbind(1)], 1), move=move)
 
     @torch.no_grad()
     def reconstruct(self, images: Tensor) -> Tensor:
@@ -91,6 +87,12 @@ class ImageModels:
 def has_stage_1_weights(config: Config) -> bool:
     stage_1 = config.stage_1
     return bool(stage_1.target == "vae" or stage_1.ckpt or stage_1.params.get("pretrained_decoder_path"))
+
+
+def trains_decoder(config: Config) -> bool:
+    """Whether stage 1 trains. Given weights are fine-tuned only without a stage 2, and only with training data."""
+    fine_tunes = not config.stage_2.target and config.dataset.is_set
+    return config.stage_1.target != "vae" and (fine_tunes or not has_stage_1_weights(config))
 
 
 def resolve_models(config: Config, info: DatasetInfo) -> None:

@@ -1,7 +1,6 @@
-"""A trained run of the recipe `rae` or `generate`, and a config with pretrained weights opened as one."""
+"""A trained run of the recipe `rae` or `generate`."""
 
 import dataclasses
-import functools
 import json
 import logging
 import math
@@ -33,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 
 class ImageRun(StoredRun):
+    """`path` is a run, an export, or a config file that names weights for every model."""
+
     SETTABLE = (
         *StoredRun.SETTABLE,
         *("distill.steps", "stage_1.params.encoder_dir"),
@@ -45,10 +46,13 @@ class ImageRun(StoredRun):
         self._progress = {"step": state["step"], "train_seconds": state["seconds"]}
         self._skipped = dict(state["skipped"]["reasons"])
         self._split = state["dataset_digests"] and {key: state.get(key) for key in ("dataset_digests", "image_ids")}
-        self._generator_trained = bool(config.stage_2.ckpt or state.get("generator", {}).get("updates"))
-        kinds = {"ema": "ema", "raw": "model"} if config.eval.eval_model else {"ema": "ema"}
+        self._generates = bool(config.stage_2.ckpt or state.get("generator", {}).get("updates"))
+        kinds = {"ema": "ema", "raw": "model"} if self.config.eval.eval_model else {"ema": "ema"}
         self._models = {name: self._load_models(state, weights) for name, weights in kinds.items()}
         self.autoencoder, self.world_model = self._models["ema"].autoencoder, self._models["ema"].generator
+
+    def read_checkpoint(self) -> dict[str, Any]:
+        return _pretrained_state(self.path, self.config) if self.path.is_file() else super().read_checkpoint()
 
     def evaluate(self) -> dict[str, Any]:
         return self._evaluate(Distributed(), write=bool(self.config.eval.eval_dir))[0]
@@ -69,8 +73,7 @@ class ImageRun(StoredRun):
             labels = [str(each) for each in np.random.default_rng(abs(seed)).choice(info.classes, count)]
         samples = [ImageSample(None, each, text and " ".join(text.split())) for each in labels]
         if info.condition == "nwm":
-            self._evaluator = self._evaluator or self._open_evaluator()
-            samples = self._evaluator.contexts(count, info.size)
+            samples = self._open_evaluator().contexts(count)
         batches = (range(start, min(start + batch, count)) for start in range(0, count, batch))
         images = [models.generate([samples[n] for n in numbers], numbers, seed).cpu() for numbers in batches]
         return torch.cat(images).numpy()
@@ -78,7 +81,7 @@ class ImageRun(StoredRun):
     def sampling_models(self) -> ImageModels:
         if self.world_model is None:
             self._lacks("generator to sample from")
-        if not self._generator_trained:
+        if not self._generates:
             raise UserError(f"The run in {self.path} has not begun to train its generator. Resume it first.")
         return self._models["ema"]
 
@@ -89,20 +92,18 @@ class ImageRun(StoredRun):
 
     def conclude(self, dist: Distributed) -> tuple[dict[str, Any], list[Path]]:
         scores, files = self._evaluate(dist, write=dist.is_main)
-        if dist.is_main and self._evaluator:
-            media, models = self.path / "media", self._models["ema"]
-            sheets = [self._evaluator.draw_samples(models, media / "samples.png")] if models.generator else []
-            sheets.append(self._evaluator.draw_reconstructions(models, media / "reconstructions.png"))
-            files = [*sheets, draw_charts(media / "learning_curve.png", loss_charts(read_metrics(self.path))), *files]
+        if dist.is_main:
+            kinds = ("samples", "reconstructions") if self.world_model else ("reconstructions",)
+            grids = [self._open_evaluator().draw(kind, self._models["ema"]) for kind in kinds]
+            curve = draw_charts(self.path / "media" / "learning_curve.png", loss_charts(read_metrics(self.path)))
+            files = [*grids, curve, *files]
         dist.wait()
         return scores, files
 
     def _evaluate(self, dist: Distributed, write: bool) -> tuple[dict[str, Any], list[Path]]:
         """Evaluate every data set. The first one's scores are also at the top level."""
-        evaluator = self._evaluator = self._evaluator or self._open_evaluator()
-        by_weights = {
-            name: evaluator.evaluate(models, dist, self._generator_trained) for name, models in self._models.items()
-        }
+        evaluator = self._open_evaluator()
+        by_weights = {name: evaluator.evaluate(each, dist, self._generates) for name, each in self._models.items()}
         results = {name: next(iter(sets.values())) | {"datasets": sets} for name, sets in by_weights.items()}
         for reasons in dist.gather(evaluator.datasets.skipped.reasons):
             self._skipped |= reasons
@@ -122,11 +123,14 @@ class ImageRun(StoredRun):
         return scores, files
 
     def _open_evaluator(self) -> ImageEvaluator:
+        if self._evaluator:
+            return self._evaluator
         data = self.config.dataset.data_dir
         if self.is_export and not (self.config.eval.datasets or (data and Path(data).expanduser().exists())):
             raise UserError(f"{self.path} is an export, which has no pictures to score. Set dataset.data_dir.")
         datasets = ImageSplits(self.config.dataset, self.config.eval.datasets, self._split)
-        return ImageEvaluator(self.path, self._models["ema"], datasets)
+        self._evaluator = ImageEvaluator(self.path, self._models["ema"], datasets)
+        return self._evaluator
 
     def _load_models(self, state: dict[str, Any], weights: str) -> ImageModels:
         with seeded(0):  # Keep weight initialisation from advancing the caller's random state.
@@ -136,48 +140,27 @@ class ImageRun(StoredRun):
         self._restore(models.named(), state, weights, choose_device(self.config.training.device))
         steps = self.config.distill.steps
         if steps and models.generator and not (models.student and models.student.imitates(self.config)):
-            logger.warning(
-                "%s has no student for distill.steps=%d with this sampler and guidance, so the generator samples, "
-                "in %d steps.",
-                *(self.path, steps, self.config.sampler.num_steps),
-            )
+            message = "%s has no student for distill.steps=%d with this sampler and guidance, so the generator samples."
+            logger.warning(message, self.path, steps)
         return models
 
 
-class PretrainedRun(ImageRun):
-    """Takes the weights from the files that its config names. Sampling from labels or texts needs no data set."""
-
-    def __init__(self, path: Path, config: Config) -> None:
-        missing = [] if has_stage_1_weights(config) else ["stage_1.params.pretrained_decoder_path"]
-        missing += ["stage_2.ckpt"] if config.stage_2.target and not config.stage_2.ckpt else []
-        if missing:
-            raise UserError(
-                f"{path} is a config without weights to run. Set {' and '.join(missing)}, or train it and give the "
-                "folder that 'dreamloom train' wrote."
-            )
-        config.eval.eval_model = False  # The files hold one set of weights.
-        self._info = info_without_data(config)
-        resolve_models(config, self._info)
-        super().__init__(path, config)
-
-    def read_checkpoint(self) -> dict[str, Any]:
-        models = self._pretrained
-        weights = {name: {"ema": module.state_dict(), "updates": 0} for name, module in models.named().items()}
-        empty = {"step": 0, "seconds": 0.0, "skipped": {"reasons": []}, "dataset_digests": None}
-        return weights | empty | {"dataset_info": dataclasses.asdict(models.info)}
-
-    @functools.cached_property
-    def _pretrained(self) -> ImageModels:
-        with seeded(0):
-            models = build_models(self.config, self._info)
-        load_initial_weights(self.config, models.named(), load_encoder=False)
-        if not models.autoencoder.calibrated:
-            raise UserError(
-                f"{self.path} has no statistics of the latents. Set stage_1.params.normalization_stat_path."
-            )
-        for module in models.named().values():
-            module.to(choose_device(self.config.training.device)).eval().requires_grad_(False)
-        return models
-
-    def _load_models(self, state: dict[str, Any], weights: str) -> ImageModels:
-        return self._pretrained
+def _pretrained_state(path: Path, config: Config) -> dict[str, Any]:
+    """Complete the config of the file at `path`, and return a checkpoint with the weights that it names."""
+    missing = [] if has_stage_1_weights(config) else ["stage_1.params.pretrained_decoder_path"]
+    missing += ["stage_2.ckpt"] if config.stage_2.target and not config.stage_2.ckpt else []
+    if missing:
+        raise UserError(
+            f"{path} is a config without weights to run. Set {' and '.join(missing)}, or train it and give the "
+            "folder that 'dreamloom train' wrote."
+        )
+    config.eval.eval_model = False  # The files hold one set of weights.
+    resolve_models(config, info := info_without_data(config))
+    with seeded(0):
+        models = build_models(config, info)
+    load_initial_weights(config, models.named(), load_encoder=False)
+    if not models.autoencoder.calibrated:
+        raise UserError(f"{path} has no statistics of the latents. Set stage_1.params.normalization_stat_path.")
+    weights = {name: {"ema": module.state_dict(), "updates": 0} for name, module in models.named().items()}
+    empty = {"step": 0, "seconds": 0.0, "skipped": {"reasons": []}, "dataset_digests": None}
+    return weights | empty | {"dataset_info": dataclasses.asdict(models.info)}

@@ -6,7 +6,7 @@ import math
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,12 +16,13 @@ import PIL
 import torch
 from torch import Tensor
 
+from dreamloom.config.schema import DatasetConfig
 from dreamloom.core.devices import Distributed, to_device
 from dreamloom.core.errors import UserError
 from dreamloom.data.cache import LatentCache
+from dreamloom.datasets.images.find import cache_folder
 from dreamloom.datasets.images.sets import ImageSample, ImageSet, Pick, stack_images
-from dreamloom.models.rae.autoencoder import View
-from dreamloom.models.rae.vae import VaeView
+from dreamloom.images.models import ImageModels
 
 logger = logging.getLogger(__name__)
 
@@ -34,65 +35,63 @@ Loaded = tuple[ImageSample, Tensor | None]  # with its tokens, if they are cache
 class TokenLoader:
     """Each source has a cache, shared between runs, with one row per sample. A corrupt sample's row is NaN."""
 
-    def __init__(self, images: ImageSet, view: View | VaeView, size: tuple[int, int]) -> None:
-        self.images, self.view, self.size, self.shape = images, view, size, tuple(view.mean.shape)
+    def __init__(self, images: ImageSet, models: ImageModels) -> None:
+        self.images, self.models, self.shape = images, models, tuple(models.autoencoder.latent_shape)
         self._caches: list[LatentCache] = []
 
-    def fill(self, folder: Path, limit_gb: float, dist: Distributed, tick: Callable[[int, int], None]) -> None:
+    def fill(self, config: DatasetConfig, dist: Distributed, tick: Callable[[int, int], None]) -> None:
         """Encode the samples that are not cached yet, split across ranks. Rank 0 writes. Calls `tick(done, total)`."""
-        sources = [part.source for part in self.images.parts]
-        total = sum(map(len, sources))
+        folder, sizes = cache_folder(config), [len(part.source) for part in self.images.parts]
         # The key includes Pillow's version, because its decoders and resampling filters change between releases.
-        keys = [
-            hashlib.sha256(f"{self.view.token_key}{PIL.__version__}{each.version}".encode()).hexdigest()[:32]
-            for each in sources
-        ]
-        needed = 4 * math.prod(self.shape) * total
-        problem = _cache_problem(folder / "latents", keys, needed, limit_gb) if dist.is_main else None
+        shared = self.models.view.token_key + PIL.__version__
+        keys = [hashlib.sha256((shared + part.source.version).encode()).hexdigest()[:32] for part in self.images.parts]
+        needed = 4 * math.prod(self.shape) * sum(sizes)
+        problem = _cache_problem(folder / "latents", keys, needed, config.cache_gb) if dist.is_main else None
         if problem := dist.gather(problem)[0]:
             logger.info("Latents are encoded as they are needed, since a cache of %.1f GB %s", needed / 1e9, problem)
             return
         logger.info("Latents are cached in %s (%.2f GB)", folder / "latents", needed / 1e9)
-        caches, before = [], 0
-        for part, (source, key) in enumerate(zip(sources, keys, strict=True)):
-            with ExitStack() as stack:
-                cache = None
-                if dist.is_main:  # Another run may be filling the same file.
-                    stack.enter_context(filelock.FileLock(folder / "latents" / f"{key}.lock"))
-                    cache = LatentCache(folder, key, self.shape, len(source))
-                    # Keep only whole batches, so that no row depends on where an earlier run stopped.
-                    if cache.rows < len(source):
-                        cache = LatentCache(folder, key, self.shape, cache.rows // BATCH * BATCH)
-                for start in range(dist.gather(cache.rows if cache else 0)[0], len(source), dist.size * BATCH):
-                    first = start + dist.rank * BATCH
-                    rows = dist.gather(self._encode_rows(part, range(first, min(first + BATCH, len(source)))))
+        for part, (key, size) in enumerate(zip(keys, sizes, strict=True)):
+            # Another run may be filling the same file.
+            with filelock.FileLock(folder / "latents" / f"{key}.lock") if dist.is_main else nullcontext():
+                cache = LatentCache(folder, key, self.shape, size) if dist.is_main else None
+                if cache and cache.rows < size:  # Keep whole batches, so that no row depends on where a run stopped.
+                    cache = LatentCache(folder, key, self.shape, cache.rows // BATCH * BATCH)
+                for start in range(dist.gather(cache.rows if cache else 0)[0], size, dist.size * BATCH):
+                    rows = dist.gather(self._encode_rows(part, range(size)[start + dist.rank * BATCH :][:BATCH]))
                     if cache:
                         cache.extend(np.concatenate(rows))
-                    tick(before + start, total)
+                    tick(sum(sizes[:part]) + start, sum(sizes))
                 if cache:
                     cache.sync()
-            dist.wait()
-            caches.append(LatentCache(folder, key, self.shape, len(source), writes=False))
-            before += len(source)
-        if all(dist.gather(all(cache.rows == len(source) for cache, source in zip(caches, sources, strict=True)))):
+        dist.wait()
+        caches = [
+            LatentCache(folder, key, self.shape, size, writes=False) for key, size in zip(keys, sizes, strict=True)
+        ]
+        if all(dist.gather([cache.rows for cache in caches] == sizes)):
             self._caches = caches
         else:
-            logger.warning(
-                "Not every process can read %s. Set dataset.shared_tmpdir to a folder that they share.", folder
-            )
+            logger.warning("Not every process can read %s. Set dataset.shared_tmpdir to a shared folder.", folder)
+
+    def of_subset(self, count: int, tick: Callable[[int, int], None]) -> Iterator[Tensor]:
+        """Yield the tokens of a fixed subset, in batches."""
+        picks = self.images.subset(count)
+        for start in range(0, len(picks), BATCH):
+            if loaded := [each for pick in picks[start : start + BATCH] if (each := self.load(pick, False))]:
+                yield self.stack(loaded)
+            tick(start, len(picks))
 
     def load(self, pick: Pick, with_picture: bool, seed: int | None = None) -> Loaded | None:
         """Return a sample and its cached tokens, or None if it is corrupt. The image is loaded if it has no tokens."""
         tokens = self._caches[pick[0]].read(np.array(pick[1])) if self._caches else None
         if tokens is not None and tokens[0, 0].isnan():
             tokens = None
-        sample = self.images.read(pick, self.size, with_picture or tokens is None, seed)
+        sample = self.images.read(pick, self.models.info.size, with_picture or tokens is None, seed)
         return sample and (sample, tokens)
 
     def stack(self, loaded: Sequence[Loaded]) -> Tensor:
-        device = self.view.mean.device
-        uncached = [sample for sample, tokens in loaded if tokens is None]
-        fresh = self.view.tokens(to_device(stack_images(uncached), device)) if uncached else torch.zeros(0)
+        device, uncached = self.models.device, [sample for sample, tokens in loaded if tokens is None]
+        fresh = self.models.view.tokens(to_device(stack_images(uncached), device)) if uncached else torch.zeros(0)
         if len(uncached) == len(loaded):
             return fresh
         rest = iter(fresh.cpu())
@@ -100,11 +99,9 @@ class TokenLoader:
 
     def _encode_rows(self, part: int, indices: range) -> np.ndarray:
         rows = np.full((len(indices), *self.shape), np.nan, np.float32)
-        read = {
-            row: sample for row, index in enumerate(indices) if (sample := self.images.read((part, index), self.size))
-        }
-        if read:
-            rows[list(read)] = self.stack([(sample, None) for sample in read.values()]).numpy(force=True)
+        loaded = [self.load((part, index), True) for index in indices]
+        if readable := list(filter(None, loaded)):
+            rows[list(map(bool, loaded))] = self.stack(readable).numpy(force=True)
         return rows
 
 
@@ -136,7 +133,7 @@ class BatchStream:
     The state is the sample count of each data set in the mix, over all ranks. `workers` prefetch the next batch.
     """
 
-    def __init__(self, tokens: TokenLoader, with_pictures: bool, dist: Distributed, workers: Executor | None) -> None:
+    def __init__(self, tokens: TokenLoader, dist: Distributed, workers: Executor | None, with_pictures: bool) -> None:
         self.tokens, self.images, self.with_pictures, self.dist = tokens, tokens.images, with_pictures, dist
         self.counts = [0] * len(self.images.parts)
         self._map: Callable[..., Iterator[Loaded]] = workers.map if workers else map
@@ -169,4 +166,4 @@ class BatchStream:
             if loaded := self.tokens.load(pick, self.with_pictures, position):
                 return loaded
             pick = pick[0], part.nth(int(np.random.default_rng([position, attempt]).integers(part.size)))
-        raise UserError(f"Hardly a picture in {part.config.data_dir} can be read.")
+        raise UserError(f"Almost no image in {part.config.data_dir} can be read.")

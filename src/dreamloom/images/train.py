@@ -8,7 +8,7 @@ from typing import Any
 
 from dreamloom.config.layers import flatten
 from dreamloom.config.resolve import ConfigLayers, pin_networks, pinned
-from dreamloom.config.schema import LANGUAGE_SECTIONS, SECTIONS, Config, DatasetConfig, freeze
+from dreamloom.config.schema import LANGUAGE_SECTIONS, SECTIONS, Config, freeze
 from dreamloom.config.updates import micro_batch_size, update_config
 from dreamloom.core.devices import launched_processes
 from dreamloom.core.errors import UserError
@@ -16,11 +16,18 @@ from dreamloom.core.memory import require_memory
 from dreamloom.core.seeds import set_seed
 from dreamloom.datasets.images.sets import ImageSet
 from dreamloom.datasets.images.splits import ImageSplits
-from dreamloom.images.dataset_info import find_dataset_info
+from dreamloom.images.dataset_info import DatasetInfo, find_dataset_info
 from dreamloom.images.evaluator import ImageEvaluator
-from dreamloom.images.models import ImageModels, build_models, build_repa_target, has_stage_1_weights, resolve_models
+from dreamloom.images.models import (
+    ImageModels,
+    build_models,
+    build_repa_target,
+    has_stage_1_weights,
+    resolve_models,
+    trains_decoder,
+)
 from dreamloom.images.run import ImageRun
-from dreamloom.images.trainer import ImageTrainer, trains_decoder
+from dreamloom.images.trainer import ImageTrainer
 from dreamloom.models.rae.losses import Discriminator
 from dreamloom.report.progress import Progress
 from dreamloom.training.checkpoints import is_checkpoint, newest_state
@@ -41,17 +48,10 @@ NAVIGATION_KEYS = ("!dataset.target", *(f"!dataset.params.{key}" for key in ("co
 STAGE_2 = tuple(
     f"{section}.*" for section in ("stage_2", "transport", "sampler", "conditioning", "guidance", "repa", "distill")
 )
-FIXED = (
-    "conditioning.*",
-    "!conditioning.cfg_dropout_prob",
-    "repa.use_repa",
-    "repa.repa_layer_depth",
-    "repa.z_dim",
-    "misc.num_classes",
-    "gan.arch.*",
-    "features.encoder_name",
-    "features.blocks",
-)  # on resuming
+FIXED = (  # on resuming
+    *("conditioning.*", "!conditioning.cfg_dropout_prob", "misc.num_classes", "gan.arch.*"),
+    *("repa.use_repa", "repa.repa_layer_depth", "repa.z_dim", "features.encoder_name", "features.blocks"),
+)
 
 
 def train_images(layers: ConfigLayers, folder: RunFolder, progress: Progress) -> ImageRun:
@@ -64,7 +64,7 @@ def train_images(layers: ConfigLayers, folder: RunFolder, progress: Progress) ->
     datasets = ImageSplits(config.dataset, config.eval.datasets, state, list(parents.values()))
     images = _training_set(config, datasets)
     classes = parents["stage_2"]["dataset_info"]["classes"] if "stage_2" in parents else ()
-    info = find_dataset_info(config, images, (state or {}).get("dataset_info"), classes)
+    info = DatasetInfo(**state["dataset_info"]) if state else find_dataset_info(config, images, classes)
     _check_image_size(layers, config, info.size)
     resolve_models(config, info)
     freeze(config)
@@ -78,7 +78,7 @@ def train_images(layers: ConfigLayers, folder: RunFolder, progress: Progress) ->
     evaluator, discriminator = ImageEvaluator(folder.path, models, datasets), None
     repa_target = build_repa_target(config)
     _ = evaluator.features.encoder.model, repa_target and repa_target.encoder.model  # Load now, to fail early.
-    if trains_decoder(models) and config.gan.loss.disc_weight:
+    if trains_decoder(config) and config.gan.loss.disc_weight:
         discriminator = Discriminator(evaluator.features.encoder, config.features.blocks, config.gan)
     if state:
         _check_resume(folder, state, images, discriminator)
@@ -161,13 +161,10 @@ def _check_sizes(config: Config, models: ImageModels) -> None:
 
 
 def _pin_paths(config: Config) -> None:
-    def pin_set(dataset: DatasetConfig) -> None:
+    datasets = [config.dataset, *config.eval.datasets.values()]
+    for dataset in datasets:
         dataset.data_dir = pinned(dataset.data_dir)
-        for child in dataset.mix or ():
-            pin_set(child)
-
-    pin_set(config.dataset)
+        datasets += dataset.mix or ()
     for dataset in config.eval.datasets.values():
-        pin_set(dataset)
         dataset.reference_npz = pinned(dataset.reference_npz)
     pin_networks(config)

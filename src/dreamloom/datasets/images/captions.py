@@ -1,73 +1,113 @@
 """Captions and labels in an image's sidecar files, and in the cells of a table or a JSON object."""
 
+import json
 import math
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from dreamloom.config.schema import DatasetParams
 from dreamloom.core.errors import UserError
 from dreamloom.datasets.account import Inventory, kind_of
-from dreamloom.datasets.files import Unreadable, parse_json
-from dreamloom.datasets.images.decode import CorruptError, decode_text
+from dreamloom.datasets.files import LFS_ADVICE, Unreadable, is_lfs_pointer, parse_json
+from dreamloom.datasets.images.decode import CorruptError, reason_of
 from dreamloom.datasets.pairing import folded
 
-TEXT_SUFFIXES = (".txt", ".caption", ".text")
-SIDECAR_SUFFIXES = {"text": TEXT_SUFFIXES, "label": (".cls",), "json": (".json",)}
+SIDECAR_ROLES = {".txt": "text", ".caption": "text", ".text": "text", ".cls": "label", ".json": "json"}
 USUAL_COLUMNS = {
     "image": ("image", "img", "jpg", "png", "webp", "jpeg"),
     "label": ("label", "fine_label", "cls", "labels", "class", "category", "class_name", "class_id"),
     "text": ("text", "caption", "txt", "prompt", "captions", "description", "alt_text"),
 }
-UNUSED_COLUMN = "not read; dataset.params.text_column or label_column can select one"
+MAX_LABEL_BYTES = 256
 # `images/a.png` pairs with `captions/a.txt`. A folder `labels` is not among these, since it holds boxes.
 _ROLE_FOLDER = re.compile(r"(?<![^/])(image|img|picture|photo|caption|text|txt|prompt)s?/")
 
-
-class Annotation(NamedTuple):
-    label: str | None = None
-    text: str | None = None
-
-    def or_else(self, other: "Annotation") -> "Annotation":
-        return Annotation(self.label or other.label, self.text or other.text)
+Annotation = dict[str, str]  # an image's "label" and "text", where it has them
 
 
-class Sidecars:
-    """Finds the sidecar files of images, among relative POSIX paths."""
+def pair_sidecars(pictures: list[str], names: Iterable[str]) -> dict[str, dict[str, str]]:
+    """Return each image's sidecars by role: `a.png.txt`, else `a.txt`, else one in another case or folder.
 
-    def __init__(self, names: Iterable[str]) -> None:
-        roles = {suffix: role for role, suffixes in SIDECAR_SUFFIXES.items() for suffix in suffixes}
-        self._names: dict[tuple[str, int, str], str] = {}
-        for name in sorted(names, key=lambda name: not name.lower().endswith(".txt")):
-            stem, suffix = posixpath.splitext(name)
-            if role := roles.get(suffix.lower()):
-                for strictness, key in enumerate(_keys(stem)):
-                    self._names.setdefault((role, strictness, key), name)
-
-    def pair(self, pictures: list[str]) -> list[dict[str, str]]:
-        """Return each image's sidecars by role: `a.png.txt`, else `a.txt`, else one in another case or folder.
-
-        A file that matches some image more strictly is not given to another.
-        """
-        paired: list[dict[str, str]] = [{} for _ in pictures]
-        roles = {role for role, _, _ in self._names}
-        taken: set[str] = set()
-        for strictness in range(3) if roles else ():
-            for picture, own in zip(pictures, paired, strict=True):
-                for stem in (picture, posixpath.splitext(picture)[0]) if len(own) < len(roles) else ():
-                    key = _keys(stem)[strictness] if strictness else stem
-                    for role in roles - own.keys():
-                        if (name := self._names.get((role, strictness, key))) and name not in taken:
-                            own[role] = name
-            taken = {name for own in paired for name in own.values()}
-        return paired
+    A file that matches some image more strictly is not given to another.
+    """
+    paired: dict[str, dict[str, str]] = {picture: {} for picture in pictures}
+    free = sorted(filter(sidecar_role, names), key=lambda name: not name.lower().endswith(".txt"))
+    for spelling in (str, folded, lambda stem: _ROLE_FOLDER.sub("", folded(stem))):
+        by_stem: dict[str, dict[str, str]] = {}
+        for name in free:
+            by_stem.setdefault(spelling(posixpath.splitext(name)[0]), {}).setdefault(sidecar_role(name), name)
+        for picture in pictures if free else ():
+            for stem in (picture, posixpath.splitext(picture)[0]):
+                paired[picture] = by_stem.get(spelling(stem), {}) | paired[picture]
+        taken = {name for own in paired.values() for name in own.values()}
+        free = [name for name in free if name not in taken]
+    return paired
 
 
-def _keys(stem: str) -> tuple[str, str, str]:
-    return stem, folded(stem), _ROLE_FOLDER.sub("", folded(stem))
+def sidecar_role(name: str) -> str:
+    """Return "text", "label" or "json" by a file's suffix, or "" if it is no sidecar."""
+    return SIDECAR_ROLES.get(posixpath.splitext(name)[1].lower(), "")
+
+
+def read_sidecars(
+    own: Mapping[str, str], read: Callable[[str], bytes], params: DatasetParams, account: Inventory
+) -> tuple[Annotation, dict[str, str]]:
+    """Return what an image's `.json` and `.cls` state, and by name why either cannot be read."""
+    annotation, damaged = {}, {}
+    for role in filter(own.get, ("json", "label")):
+        try:
+            content = read(own[role])
+            if role == "label" and len(content) > MAX_LABEL_BYTES:
+                raise CorruptError("it is too long for a class name")
+            annotation |= from_json(content, params, account) if role == "json" else annotation_of(label=content)
+        except (CorruptError, OSError) as error:  # The image may have its caption elsewhere, so it stays in.
+            damaged[own[role]] = reason_of(error)
+    return annotation, damaged
+
+
+def from_json(content: bytes, params: DatasetParams, account: Inventory) -> Annotation:
+    """Read an object with a caption or a label, or a bare caption. Raises `CorruptError`."""
+    try:
+        value = parse_json(_decoded(content), "")
+    except Unreadable as error:
+        raise CorruptError(error.reason) from None
+    if not isinstance(value, dict):
+        return annotation_of(text=value)
+    label, text = (choose_column(value, role, params) for role in ("label", "text"))
+    account_for_columns(account, value, {"label": label, "text": text})
+    return annotation_of(value.get(label), value.get(text))
+
+
+def annotation_of(label: Any = None, text: Any = None) -> Annotation:
+    """Convert two cells. A list or an object is no label, and 3.0, as pandas writes it, is class 3."""
+    label = None if isinstance(label, dict | list) else as_text(label)
+    stated = {"label": label and re.sub(r"\A(-?\d+)[.,]0+\Z", r"\1", label), "text": as_text(text)}
+    return {role: value for role, value in stated.items() if value}
+
+
+def as_text(value: object) -> str | None:
+    """Return a cell or a file's bytes as one line. A list gives its first caption, and an object its usual text key."""
+    if isinstance(value, dict):
+        return as_text(value.get(choose_column(value, "text", DatasetParams())))
+    if isinstance(value, list):
+        return next(filter(None, map(as_text, value)), None)
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    text = " ".join((_decoded(value) if isinstance(value, bytes) else str(value)).split())
+    return text.encode(errors="replace").decode() or None  # JSON may hold half a surrogate pair.
+
+
+def _decoded(content: bytes) -> str:
+    if is_lfs_pointer(content):
+        raise CorruptError(f"its text is a Git LFS pointer. {LFS_ADVICE}")
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        raise CorruptError("its text is not UTF-8") from None
 
 
 def choose_column(names: Iterable[str], role: str, params: DatasetParams) -> str | None:
@@ -79,44 +119,29 @@ def choose_column(names: Iterable[str], role: str, params: DatasetParams) -> str
     return next((by_folded[each] for each in USUAL_COLUMNS[role] if each in by_folded), None)
 
 
-def account_for_columns(account: Inventory, names: Iterable[str], roles: dict[str, str | None]) -> None:
+def check_columns(columns: list[str], params: DatasetParams, where: Path, needs_image: bool = False) -> None:
+    """Refuse a `dataset.params.*_column` that is not among the columns that were read, or a missing image column."""
+    for role in ("image",) * needs_image + ("label", "text"):
+        wanted = getattr(params, f"{role}_column")
+        if (columns or needs_image) and (wanted or role == "image") and not choose_column(columns, role, params):
+            raise UserError(
+                f"{where} has no column '{wanted or role}'. Its columns are {', '.join(columns[:50])}. "
+                f"Set dataset.params.{role}_column."
+            )
+
+
+def columns_in(account: Inventory) -> list[str]:
+    by_status = account.to_json().get("columns", {})
+    return [name for groups in by_status.values() for group in groups for name in group["examples"]]
+
+
+def account_for_columns(account: Inventory, names: Iterable[str], roles: Mapping[str, str | None]) -> None:
     used = {name: role for role, name in roles.items()}
     for name in names:
         if name in used:
             account.use("columns", used[name], name)
         else:
-            account.skip("columns", UNUSED_COLUMN, name)
-
-
-def read_json_sidecar(content: bytes, params: DatasetParams, account: Inventory) -> Annotation:
-    """Read an object with a caption or a label, or a bare caption. Raises `CorruptError`."""
-    try:
-        value = parse_json(decode_text(content, one_line=False), "")
-    except Unreadable as error:
-        raise CorruptError(f"its .json cannot be read: {error.reason}") from None
-    if not isinstance(value, dict):
-        return Annotation(text=as_text(value))
-    label, text = (choose_column(value, role, params) for role in ("label", "text"))
-    account_for_columns(account, value, {"label": label, "text": text})
-    return Annotation(as_label(value.get(label)), as_text(value.get(text)))
-
-
-def as_text(value: object) -> str | None:
-    """Return a cell as one line. A list gives its first caption, and an object its usual text key."""
-    if isinstance(value, dict):
-        return as_text(value.get(choose_column(value, "text", DatasetParams())))
-    if isinstance(value, list):
-        return next(filter(None, map(as_text, value)), None)
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return None
-    text = decode_text(value) if isinstance(value, bytes) else " ".join(str(value).split())
-    return text.encode(errors="replace").decode() or None  # JSON may hold half a surrogate pair.
-
-
-def as_label(value: object) -> str | None:
-    """Return a cell as a class name, or None for a list or an object. 3.0, as pandas writes it, is class 3."""
-    text = None if isinstance(value, dict | list) else as_text(value)
-    return text and re.sub(r"\A(-?\d+)[.,]0+\Z", r"\1", text)
+            account.skip("columns", "not read; dataset.params.text_column or label_column can select one", name)
 
 
 def account_for_samples(account: Inventory, labelled: Iterable[bool], captioned: Iterable[bool]) -> None:
@@ -125,21 +150,10 @@ def account_for_samples(account: Inventory, labelled: Iterable[bool], captioned:
         account.use("samples", f"with {kinds[kind]}", count=count)
 
 
-def check_selected_columns(params: DatasetParams, account: Inventory, where: Path) -> None:
-    """Refuse a `dataset.params.*_column` that none of the tables or JSON sidecars that were read has."""
-    groups = account.to_json().get("columns", {"used": [], "skipped": []})
-    columns = [name for group in (*groups["used"], *groups["skipped"]) for name in group["examples"]]
-    for role in ("label", "text"):
-        if (wanted := getattr(params, f"{role}_column")) and columns and not choose_column(columns, role, params):
-            raise UserError(
-                f"{where} has no column '{wanted}'. Its columns are {', '.join(columns[:50])}. "
-                f"Set dataset.params.{role}_column."
-            )
-
-
 def skip_reason(name: str) -> str:
     """Return the reason for not reading a file of this kind."""
     kind = kind_of(Path(name))
     if kind in (".heic", ".heif", ".hif", ".jxl", ".jp2", ".tga", ".psd", ".svg", ".exr", ".dng", ".cr2", ".nef"):
         return "not read; convert to JPEG or PNG"
-    return "not read; unpack first" if kind in (".zip", ".gz", ".tgz", ".7z", ".rar") else "not read"
+    tool = " with gunzip" if kind in (".gz", ".tgz") else ""
+    return f"not read; unpack{tool} first" if tool or kind in (".zip", ".7z", ".rar") else "not read"

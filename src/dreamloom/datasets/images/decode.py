@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,18 +28,23 @@ class CorruptError(Exception):
     """An image or a shard that cannot be read. The message is the reason."""
 
 
+def reason_of(error: Exception) -> str:
+    """Return why a file cannot be read, in one line and without the path that an `OSError` adds."""
+    return (getattr(error, "strerror", None) or str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
 def decode_picture(content: bytes, size: Sequence[int] | None = None, longest: int | None = None) -> np.ndarray:
     """Return upright uint8 sRGB [H, W, 3], with transparency on white. `size` resizes it and crops the centre."""
     try:
         with _open(content) as opened:
             if longest and max(opened.size) > longest:
                 raise CorruptError(f"it is {opened.width}×{opened.height}, and no side may pass {longest}")
-            _check_compressed_data(content, opened.format)
+            _check_compressed_data(content, opened)
             if size:
                 opened.draft(None, (2 * max(size), 2 * max(size)))  # A JPEG decodes faster at a fraction of its size.
             picture = _as_rgb(ImageOps.exif_transpose(opened), getattr(opened, "tag_v2", {}))
     except Exception as error:  # Damaged files raise many kinds of error.
-        raise CorruptError(str(error) or type(error).__name__) from None
+        raise CorruptError(reason_of(error)) from None
     return _fitted(picture, size)
 
 
@@ -56,17 +60,6 @@ def _fitted(picture: Image.Image, size: Sequence[int] | None) -> np.ndarray:
     return np.asarray(picture)
 
 
-def decode_text(content: bytes, one_line: bool = True) -> str:
-    """Decode UTF-8 or UTF-16 text, by default with its whitespace collapsed to single spaces."""
-    if is_lfs_pointer(content):
-        raise CorruptError(f"its text is a Git LFS pointer. {LFS_ADVICE}")
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        raise CorruptError("its text is not UTF-8") from None
-    return " ".join(text.split()) if one_line else text
-
-
 def _open(content: bytes) -> Image.Image:
     Image.init()
     try:
@@ -80,18 +73,21 @@ def _open(content: bytes) -> Image.Image:
         raise CorruptError(reason) from None
 
 
-def _check_compressed_data(content: bytes, format: str | None) -> None:
+def _check_compressed_data(content: bytes, opened: Image.Image) -> None:
     """Refuse a file with a part missing or zeroed, which libjpeg and libwebp would fill with grey or noise."""
-    if format in ("JPEG", "MPO"):
+    if opened.format in ("JPEG", "MPO"):
         decoder = av.CodecContext.create("mjpeg", "r")
         decoder.options, decoder.thread_count = {"err_detect": "explode", "lowres": "3"}, 1
         try:
             decoder.decode(av.Packet(content))
-        except av.FFmpegError as error:  # Other errors mean a variant that only Pillow reads.
-            if isinstance(error, av.InvalidDataError):
+        except av.FFmpegError as error:  # Other errors, or no size, mean a variant that only Pillow reads.
+            if isinstance(error, av.InvalidDataError) and decoder.width:
                 raise CorruptError("its JPEG data is cut or damaged") from None
-    elif format == "WEBP" and content[12:16] == b"VP8 " and bytes(512) in content:
-        raise CorruptError("a part of its WebP data is zeros")
+    elif opened.format == "WEBP" and content[12:16] == b"VP8 ":
+        # Flat areas are coded as zeros too, but in under 2 bytes for each block of 16 × 16 pixels.
+        zeros = bytes(max(opened.width * opened.height // 128, 512))
+        if zeros in content[20 : 20 + int.from_bytes(content[16:20], "little")]:
+            raise CorruptError("a part of its WebP data is zeros")
 
 
 def _open_wide_tiff(content: bytes) -> Image.Image:

@@ -4,15 +4,14 @@ import logging
 import os
 import posixpath
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
-from dreamloom.config.schema import DatasetConfig, DatasetParams
+from dreamloom.config.schema import DatasetConfig
 from dreamloom.core.errors import UserError, import_extra, suggest
 from dreamloom.datasets.account import Inventory
 from dreamloom.datasets.folders import SPLITS, folder_splits, natural_order, split_in, walk
 from dreamloom.datasets.images.captions import skip_reason
-from dreamloom.datasets.images.decode import SUFFIXES
+from dreamloom.datasets.images.decode import SUFFIXES, reason_of
 from dreamloom.datasets.images.folder import FolderSource
 from dreamloom.datasets.images.navigation import NavigationSource
 from dreamloom.datasets.images.shards import ShardSource
@@ -32,8 +31,8 @@ class NoImages(UserError):
     pass
 
 
-class NoSuchSplit(UserError):
-    pass
+class SplitError(UserError):
+    """The split that a config asks for is not there, or it is unclear which files it has."""
 
 
 def cache_folder(config: DatasetConfig) -> Path:
@@ -50,63 +49,59 @@ def open_source(config: DatasetConfig, key: str, cache: Path) -> ImageSource:
     if not root.exists():
         return _from_hub(config, key)
     single_file = root.is_file()
-    root, all_names = (root.parent, [root.name]) if single_file else (root, list(_names_below(root)))
-    names = all_names
+    root, all_names = (root.parent, [root.name]) if single_file else (root, _names_below(root))
     bases = [_subfolder(root, name, key) for name in (*(config.splits or ()), *(config.subsets or ()))]
-    if bases:
-        prefixes = tuple(f"{base}/" for base in bases if base)
-        names = [name for name in names if name.startswith(prefixes) or ("" in bases and "/" not in name)]
-    present = [kind for kind, suffixes in TYPE_SUFFIXES.items() if _with_suffix(names, suffixes)]
-    # An archive or a table of metadata may lie beside many images, and a few images beside the shards of a set.
-    if len(_with_suffix(names, SUFFIXES)) > PICTURES_PER_SHARD * len(_with_suffix(names, (*TABLES, ".tar"))):
-        present.reverse()
-    tables = _with_suffix(names, TABLES)
-    if present[1:] and present[0] == "hf" and is_metadata_table(root / tables[0], config.params.image_column):
-        present.append(present.pop(0))
-    kind = config.type or (present[0] if present else "")
-    if kind not in present:
-        packed = " Unpack compressed shards with gunzip first." if _with_suffix(names, (".tar.gz", ".tgz")) else ""
-        sought = ", ".join(TYPE_SUFFIXES[kind]) if kind else "pictures, tar shards, Arrow or Parquet"
-        account = Inventory()
-        for name in names:
-            account.skip_file(root / name, skip_reason(name))
-        found = f" It has {account.describe_skipped()}." if names else ""
-        raise NoImages(f"{key}.data_dir: {config.data_dir} holds no files to read ({sought}).{packed}{found}")
+    prefixes = tuple(f"{base}/" for base in bases if base)
+    names = [name for name in all_names if not bases or name.startswith(prefixes) or ("" in bases and "/" not in name)]
+    kind = _detect_format(root, names, config, key)
     files = sorted(_with_suffix(names, TYPE_SUFFIXES[kind]), key=natural_order)
-    if kind == "hf" and not single_file:
-        files = listed_tables(root, files)
-    of_any_split = {*files, *(set(_with_suffix(all_names, TYPE_SUFFIXES[kind])) - set(names))}
+    split = ALL_SPLITS if config.split == "train" and (bases or single_file) else config.split
+    if (navigates := config.target == config.condition_type == "nwm") and kind != "hf":
+        raise UserError(f"{key}.data_dir: RAEv2's navigation data is Arrow or Parquet, and {root} has neither.")
+    if kind == "folder":
+        return _open_folder(root, files, all_names, bases or [""], split, config, key)
     if config.params.image_column and kind == "wds":
         raise UserError(f"{key}.params.image_column is set, and tar shards have no columns. Remove the key.")
-    split = config.split if config.split != "train" or not (bases or single_file) else ALL_SPLITS
-    if kind == "folder" and not config.target == config.condition_type == "nwm":
-        return _open_folder(root, files, all_names, bases or [""], split, config.params, key)
-    splits = {name: _split_of(root, name, SPLITS.get(split.lower(), split)) for name in files}
-    files = _files_of_split(splits, split, root, key)
-    if config.target == config.condition_type == "nwm":
-        if kind != "hf":
-            raise UserError(f"{key}.data_dir: RAEv2's navigation data is Arrow or Parquet, and {root} has neither.")
-        return NavigationSource(TableSource(root, files, config.params, config.shuffle_buffer), config.params)
-    if kind == "wds":
-        source: ImageSource = ShardSource(root, files, cache, config.params)
-    else:
-        source = TableSource(root, files, config.params, config.shuffle_buffer)
-    for name in sorted(set(all_names) - set(files), key=natural_order):
-        if name in of_any_split:
-            source.unselected.skip("files", OTHER_SPLITS, name)
-        elif kind == "hf" and _BOOKKEEPING.fullmatch(Path(name).name):
+    files = listed_tables(root, files) if kind == "hf" and not single_file else files
+    chosen = _files_of_split({name: _split_of(root, name, split) for name in files}, split, root, key)
+    table = TableSource(root, chosen, config.params, config.shuffle_buffer) if kind == "hf" else None
+    if navigates and table is not None:
+        return NavigationSource(table, config.params)
+    source = ShardSource(root, chosen, cache, config.params) if table is None else table
+    for name in sorted(set(all_names) - set(chosen), key=natural_order):
+        if kind == "hf" and _BOOKKEEPING.fullmatch(Path(name).name):
             source.unselected.skip("files", "bookkeeping of a saved data set", name)
-        elif isinstance(source, TableSource) and source.names_files and name.lower().endswith(SUFFIXES):
+        elif name.lower().endswith(TYPE_SUFFIXES[kind]):
+            source.unselected.skip("files", OTHER_SPLITS, name)
+        elif table and table.names_files and name.lower().endswith(SUFFIXES):
             source.account.use("files", "pictures, where a row names them")
         else:
             source.account.skip_file(root / name, skip_reason(name))
     return source
 
 
-def _names_below(root: Path) -> Iterator[str]:
-    for folder, files, _ in walk(root):
-        prefix = "" if folder == root else f"{folder.relative_to(root).as_posix()}/"
-        yield from (prefix + name for name in files)
+def _detect_format(root: Path, names: list[str], config: DatasetConfig, key: str) -> str:
+    """Return `config.type`, or else the format that the files have. Refuses a folder without files of that format."""
+    files = {kind: _with_suffix(names, suffixes) for kind, suffixes in TYPE_SUFFIXES.items()}
+    present = [kind for kind in files if files[kind]]
+    # An archive or a table of metadata may lie beside many images, and a few images beside the shards of a set.
+    if len(files["folder"]) > PICTURES_PER_SHARD * (len(files["hf"]) + len(files["wds"])):
+        present.reverse()
+    if present[1:] and present[0] == "hf" and is_metadata_table(root / files["hf"][0], config.params.image_column):
+        present.append(present.pop(0))
+    if present and config.type in (None, *present):
+        return config.type or present[0]
+    sought = ", ".join(TYPE_SUFFIXES[config.type]) if config.type else "pictures, tar shards, Arrow or Parquet"
+    account = Inventory()
+    for name in names:
+        account.skip_file(root / name, skip_reason(name))
+    found = f" It has {account.describe_skipped()}." if names else ""
+    raise NoImages(f"{key}.data_dir: {config.data_dir} holds no files to read ({sought}).{found}")
+
+
+def _names_below(root: Path) -> list[str]:
+    folders = ((folder.relative_to(root).as_posix(), files) for folder, files, _ in walk(root))
+    return [f"{folder}/{name}".removeprefix("./") for folder, files in folders for name in files]
 
 
 def _with_suffix(names: list[str], suffixes: tuple[str, ...]) -> list[str]:
@@ -128,28 +123,34 @@ def _files_of_split(splits: dict[str, str], split: str, root: Path, key: str) ->
     if wanted == ALL_SPLITS or (wanted == "train" and len(found) == 1):
         return list(splits)
     if wanted not in found:
-        raise NoSuchSplit(f"{key}.split: {root} has no split '{split}'. It has: {', '.join(filter(None, found))}.")
+        raise SplitError(f"{key}.split: {root} has no split '{split}'. It has: {', '.join(filter(None, found))}.")
     return [name for name in splits if splits[name] == wanted]
 
 
 def _open_folder(
-    root: Path, files: list[str], all_names: list[str], bases: list[str], split: str, params: DatasetParams, key: str
+    root: Path, files: list[str], all_names: list[str], bases: list[str], split: str, config: DatasetConfig, key: str
 ) -> FolderSource:
     """Open one split of a folder of images: by the subfolders that are splits, or else by what its tables say."""
     marked = {} if split == ALL_SPLITS else _split_folders(files, split)
     if not marked:
-        whole = FolderSource(root, files, all_names, bases, params)
+        whole = FolderSource(root, files, all_names, bases, config.params)
         chosen = _files_of_split({name: whole.splits.get(name, "train") for name in files}, split, root, key)
-        return whole if chosen == files else FolderSource(root, chosen, all_names, bases, params)
+        return whole if chosen == files else FolderSource(root, chosen, all_names, bases, config.params)
     depth, rest = next(iter(marked)).count("/") + 1, "" if "train" in marked.values() else "train"
     parents = {name: "/".join(name.split("/")[:depth]) for name in files}
     chosen = _files_of_split({name: marked.get(parents[name], rest) for name in files}, split, root, key)
     if split == "train" and (unmarked := [name for name in files if parents[name] not in marked]):
+        shown, flat = ", ".join(sorted(marked)[:5]), not any(name.count("/") > depth for name in files)
+        if rest and flat and any(name.count("/") == depth for name in unmarked):  # as `valid` beside `invalid`
+            raise SplitError(
+                f"In {root}, {shown} may be a class or a split. For a class, set {key}.split=all. For a split, move "
+                "the other folders into one called train."
+            )
         message = "%s are read as splits, and %s lies in none. If they are classes, set %s.split=all."
-        logger.warning(message, ", ".join(sorted(marked)[:5]), root / unmarked[0], key)
+        logger.warning(message, shown, root / unmarked[0], key)
     own = sorted(marked.keys() & {parents[name] for name in chosen})
     above = len(set(map(posixpath.dirname, own))) != 1  # as in `cat/train`, where the classes lie above the splits
-    return FolderSource(root, chosen, all_names, bases if above else own, params)
+    return FolderSource(root, chosen, all_names, bases if above else own, config.params)
 
 
 def _split_folders(files: list[str], wanted: str) -> dict[str, str]:
@@ -165,10 +166,12 @@ def _split_folders(files: list[str], wanted: str) -> dict[str, str]:
 
 
 def _split_of(root: Path, name: str, wanted: str) -> str:
+    """Return the split of a shard or a table. One of another name than the usual ones is found only if `wanted`."""
     top, slash, _ = name.partition("/")
     if slash and (root / "dataset_dict.json").is_file():  # Then each folder is a split, whatever its name.
         return SPLITS.get(top.lower(), top)
-    return wanted if wanted not in SPLITS and re.search(rf"(^|/){re.escape(wanted)}[-/.]", name) else split_in(name)
+    unusual = wanted.lower() not in SPLITS and re.search(rf"(^|/){re.escape(wanted)}[-/.]", name)
+    return wanted if unusual else split_in(name)
 
 
 def _from_hub(config: DatasetConfig, key: str) -> ImageSource:
@@ -184,12 +187,13 @@ def _from_hub(config: DatasetConfig, key: str) -> ImageSource:
         try:
             loaded = datasets.load_dataset(name, subset)
         except Exception as error:  # Network, file and format errors share no base class.
-            reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-            raise UserError(f"{key}.data_dir: '{name}' is no folder, and cannot be fetched: {reason}.") from None
+            raise UserError(
+                f"{key}.data_dir: '{name}' is no folder, and fetching it failed: {reason_of(error)}."
+            ) from None
         for split in config.splits or [config.split]:
             matching = [each for each in loaded if SPLITS.get(each, each) == SPLITS.get(split, split)]
             if not matching:
-                raise NoSuchSplit(f"{key}.split: {name} has no split '{split}'. It has: {', '.join(loaded)}.")
+                raise SplitError(f"{key}.split: {name} has no split '{split}'. It has: {', '.join(loaded)}.")
             files += [Path(entry["filename"]) for entry in loaded[matching[0]].cache_files]
     root = Path(os.path.commonpath([file.parent for file in files]))
     names = [file.relative_to(root).as_posix() for file in files]

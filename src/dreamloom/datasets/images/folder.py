@@ -7,25 +7,15 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
+import numpy as np
+
 from dreamloom.config.schema import DatasetParams
 from dreamloom.datasets import tables
 from dreamloom.datasets.account import kind_of
 from dreamloom.datasets.files import Unreadable, check_fetched, is_lfs_pointer
 from dreamloom.datasets.folders import SPLITS, natural_order, split_in
-from dreamloom.datasets.images.captions import (
-    USUAL_COLUMNS,
-    Annotation,
-    Sidecars,
-    account_for_columns,
-    account_for_samples,
-    as_label,
-    as_text,
-    check_selected_columns,
-    choose_column,
-    read_json_sidecar,
-    skip_reason,
-)
-from dreamloom.datasets.images.decode import SUFFIXES, CorruptError, decode_text
+from dreamloom.datasets.images import captions
+from dreamloom.datasets.images.decode import SUFFIXES, CorruptError
 from dreamloom.datasets.images.source import OTHER_SPLITS, ImageSource
 from dreamloom.datasets.pairing import match_table
 
@@ -40,83 +30,70 @@ class FolderSource(ImageSource):
     def __init__(self, root: Path, names: list[str], files: list[str], bases: list[str], params: DatasetParams) -> None:
         """`names` are the images to use, among all `files`. The classes are the folders directly below `bases`."""
         super().__init__(root, names)
-        self._bases = sorted(
-            (_class_parent(f"{base}/" if base else "", names) for base in bases), key=len, reverse=True
-        )
-        self._set_shards([1] * len(names))
+        self._params, self.bounds = params, np.arange(len(names) + 1)
+        self._bases = sorted((_class_parent(base and f"{base}/", names) for base in bases), key=len, reverse=True)
         if all(is_lfs_pointer(root / name) for name in names):
             check_fetched(root / names[0])
         self._captions: dict[str, str] = {}  # an image's caption file, which is read with the image
-        self._annotations: dict[str, Annotation] = {}
-        self._corrupt: dict[str, str] = {}
+        self._stated: dict[str, captions.Annotation] = {name: {} for name in names}
         self.splits: dict[str, str] = {}  # of the images that a `split` column or a table such as `val.csv` assigns
-        pictures = [name for name in files if name.lower().endswith(SUFFIXES)]
+        pictures = sorted(name for name in files if name.lower().endswith(SUFFIXES))
         others = [name for name in files if not name.lower().endswith(SUFFIXES)]
-        sidecars = self._read_sidecars(pictures, others, params)
-        self._read_tables(pictures, [name for name in others if name not in sidecars], params)
-        check_selected_columns(params, self.account, root)
-        captioned = [name in self._captions or bool(self._annotation(name).text) for name in names]
+        sidecars = self._read_sidecars(pictures, others)
+        self._read_tables(pictures, [name for name in others if name not in sidecars])
+        captions.check_columns(captions.columns_in(self.account), params, root)
+        captioned = [name in self._captions or "text" in self._stated[name] for name in names]
         self.has_text = any(captioned)
         self._choose_labels()
-        account_for_samples(self.account, (bool(self._label(name)) for name in names), captioned)
+        captions.account_for_samples(self.account, map(bool, self._labels), captioned)
 
     def picture(self, index: int) -> bytes:
-        return (self.root / self.names[index]).read_bytes()
+        return self._read(self.names[index])
 
     def label_and_text(self, index: int) -> tuple[str | None, str | None]:
         name = self.names[index]
-        if name in self._corrupt:
-            raise CorruptError(self._corrupt[name])
-        own = decode_text((self.root / self._captions[name]).read_bytes()) if name in self._captions else None
-        return self._label(name), own or self._annotation(name).text
+        own = captions.as_text(self._read(self._captions[name])) if name in self._captions else None
+        return self._labels[index], own or self._stated[name].get("text")
 
     def describe(self, index: int) -> str:
         return str(self.root / self.names[index])
 
     def keep_classes(self, classes: Collection[str]) -> None:
         if not set(self.labels) <= set(classes) and set(map(self._folder, self.names)) <= {*classes, None}:
-            self._use_labels(from_folders=True)
+            self._set_labels(list(map(self._folder, self.names)))
 
-    def _read_sidecars(self, pictures: list[str], others: list[str], params: DatasetParams) -> set[str]:
+    def _read(self, name: str) -> bytes:
+        return (self.root / name).read_bytes()
+
+    def _read_sidecars(self, pictures: list[str], others: list[str]) -> set[str]:
         """Pair the images with their sidecars, and return the names of all sidecars."""
-        chosen, used, unselected = set(self.names), set[str](), set[str]()
-        for picture, own in zip(pictures, Sidecars(others).pair(pictures), strict=True):
-            (used if picture in chosen else unselected).update(own.values())
-            if picture not in chosen:
+        used, unselected = set[str](), set[str]()
+        for picture, own in captions.pair_sidecars(pictures, others).items():
+            (used if picture in self._stated else unselected).update(own.values())
+            if picture not in self._stated:
                 self.unselected.skip("files", OTHER_SPLITS, picture)
-                continue
-            if "text" in own:
-                self._captions[picture] = own["text"]
-            try:
-                if "json" in own:
-                    content = (self.root / own["json"]).read_bytes()
-                    self._annotations[picture] = read_json_sidecar(content, params, self.account)
-            except (CorruptError, OSError) as error:  # The image may have its caption elsewhere, so it stays in.
-                self.damaged[str(self.root / own["json"])] = getattr(error, "strerror", None) or str(error)
-            try:
-                if "label" in own:
-                    label = as_label((self.root / own["label"]).read_bytes())
-                    self._annotations[picture] = Annotation(label).or_else(self._annotation(picture))
-            except (CorruptError, OSError):
-                self._corrupt[picture] = "its .cls cannot be read"
-        self.account.use("files", "pictures", count=len(chosen))
+            elif own:
+                self._captions |= {picture: own["text"]} if "text" in own else {}
+                self._stated[picture], unread = captions.read_sidecars(own, self._read, self._params, self.account)
+                self.damaged |= {str(self.root / name): reason for name, reason in unread.items()}
+        self.account.use("files", "pictures", count=len(self.names))
         self.account.use("files", "sidecars", count=len(used))
         self.unselected.skip("files", OTHER_SPLITS, count=len(unselected - used))
         return used | unselected
 
-    def _read_tables(self, pictures: list[str], others: list[str], params: DatasetParams) -> None:
+    def _read_tables(self, pictures: list[str], others: list[str]) -> None:
         """Read those of the other files that are tables, such as `metadata.jsonl`, and account for them all."""
-        kinds, pictures = Counter(kind_of(Path(name)) for name in others), sorted(pictures) if others else []
+        kinds = Counter(kind_of(Path(name)) for name in others)
         # A table nearer to its images wins, and of two in one folder the one with a usual name.
         for name in sorted(others, key=lambda name: (-name.count("/"), not _TABLE_NAME.search(Path(name).name))):
             path = self.root / name
             kind, named = kind_of(path), bool(_TABLE_NAME.search(path.name))
             try:
                 if kind not in (*tables.SUFFIXES, *tables.OTHER_WORKBOOKS, ".txt"):
-                    self.account.skip_file(path, skip_reason(name))
+                    self.account.skip_file(path, captions.skip_reason(name))
                 elif kinds[kind] > MAX_UNNAMED_TABLES and not named:
                     self.account.skip_file(path, "with no picture of its name")
-                elif not self._read_table(path, *_scope(name, pictures), params):
+                elif not self._read_table(path, *_scope(name, pictures)):
                     self.account.skip_file(path, "naming no picture")
             except (Unreadable, CorruptError) as error:
                 reason = getattr(error, "reason", str(error))
@@ -126,61 +103,52 @@ class FolderSource(ImageSource):
                     self.damaged[str(path)] = reason
                 self.account.skip_file(path, "not a readable table" if named else "naming no picture")
 
-    def _read_table(self, path: Path, base: str, scope: list[str], params: DatasetParams) -> bool:
+    def _read_table(self, path: Path, base: str, scope: list[str]) -> bool:
         """Annotate the images of `scope` that the table names, and return whether it names any."""
-        files = [each.removeprefix(base) for each in scope]
+        files, params = [each.removeprefix(base) for each in scope], self._params
         wanted = filter(None, (params.image_column, params.label_column, params.text_column))
-        names = (*wanted, *USUAL_COLUMNS["label"], *USUAL_COLUMNS["text"])
+        names = (*wanted, *captions.USUAL_COLUMNS["label"], *captions.USUAL_COLUMNS["text"])
         # Names without a suffix must cover half of the images, since class numbers would match too.
         table, column, matches = match_table(path, files, SUFFIXES, names, params.image_column, len(files) // 2)
         if column is None:
             return False
         others, split = [each for each in table.columns if each != column], table.find(SPLIT_COLUMNS)
-        label, text = (choose_column(others, role, params) for role in ("label", "text"))
-        chosen, seen = set(self.names).intersection(scope), set()
+        label, text = (captions.choose_column(others, role, params) for role in ("label", "text"))
         self.account.merge(table.account)
         roles = {"file name": column, "label": label, "text": text, "split": split}
-        account_for_columns(self.account, table.columns, roles)
+        captions.account_for_columns(self.account, table.columns, roles)
         for row, where, listed, found in matches:
-            own = Annotation(as_label(row.get(label or "")), as_text(row.get(text or "")))
-            earlier = self._annotation(picture := base + (found or ""))
+            picture, own = base + (found or ""), captions.annotation_of(row.get(label or ""), row.get(text or ""))
             stated = _stated_split(str(row.get(split)) if split else path.name)
             if found and stated and self.splits.get(picture, "train") == "train":
                 self.splits[picture] = stated
             if found is None:
                 self.account.skip("rows", "naming no picture, or several", f"{where}: {listed[:80]}")
-            elif picture not in chosen:
+            elif picture not in self._stated:
                 self.unselected.skip("rows", "for pictures of other splits or subsets", where)
-            elif not any(own):
+            elif not own:
                 self.account.skip("rows", "with no caption or label", where)
-            elif earlier.or_else(own) == earlier or picture in seen:
+            elif own.keys() <= self._stated[picture].keys():
                 self.account.skip("rows", "for a picture that has its caption or label already", where)
             else:
-                self._annotations[picture] = earlier.or_else(own)
+                self._stated[picture] = own | self._stated[picture]
                 self.account.use("rows", "captions and labels")
-                seen.add(picture)
         self.account.use("files", "tables", path)
         return True
 
     def _choose_labels(self) -> None:
         """Use the stated labels, unless there are class folders which they only rename, or cover less than half of."""
-        stated = [(self._folder(name), own.label) for name, own in self._annotations.items() if own.label]
-        folders, labels = {folder for folder, _ in stated}, {label for _, label in stated}
-        renaming = None not in folders and 1 < len(folders) == len(labels) == len(set(stated))
-        few = 2 * len(stated) < len(self.names) and len(set(map(self._folder, self.names)) - {None}) > 1
-        self._use_labels(from_folders=not stated or renaming or few)
-        if stated and few and not renaming:
+        folders, labels = list(map(self._folder, self.names)), [own.get("label") for own in self._stated.values()]
+        stated = [(folder, label) for folder, label in zip(folders, labels, strict=True) if label]
+        renamed, names = {folder for folder, _ in stated}, {label for _, label in stated}
+        renaming = None not in renamed and 1 < len(renamed) == len(names) == len(set(stated))
+        few = 2 * len(stated) < len(self.names) and len(set(folders) - {None}) > 1
+        self._set_labels(folders if not stated or renaming or few else labels)
+        if few and not renaming:
             self.account.skip("rows", "labels for too few pictures to replace the class folders", count=len(stated))
 
-    def _use_labels(self, from_folders: bool) -> None:
-        self._from_folders = from_folders
-        self.labels = tuple(sorted(filter(None, set(map(self._label, self.names))), key=natural_order))
-
-    def _annotation(self, name: str) -> Annotation:
-        return self._annotations.get(name, Annotation())
-
-    def _label(self, name: str) -> str | None:
-        return self._folder(name) if self._from_folders else self._annotation(name).label
+    def _set_labels(self, labels: list[str | None]) -> None:
+        self._labels, self.labels = labels, tuple(sorted(filter(None, set(labels)), key=natural_order))
 
     def _folder(self, name: str) -> str | None:
         base = next(base for base in self._bases if name.startswith(base))

@@ -33,7 +33,7 @@ class NavigationSource(ImageSource):
         self._poses = numbers[self._rows, 1:]
         lengths = np.bincount(trajectories)
         self._starts = np.cumsum(lengths) - lengths
-        self._set_shards(np.maximum(lengths - params.context_size, 0))
+        self.bounds = np.cumsum([0, *np.maximum(lengths - params.context_size, 0)])
         self._low, self._high, self._spacing = _read_statistics(table.root / STATISTICS, params.waypoint_spacing)
         self.account.use("files", "tables and action statistics", count=len(table.names) + 1)
         self.account.use("rows", "frames to predict", count=len(self))
@@ -51,9 +51,6 @@ class NavigationSource(ImageSource):
         trajectory = self._locate(index)[0]
         ends = (self._starts[trajectory], self._frame(int(self.bounds[trajectory + 1]) - 1))
         return hash_bytes(repr([self.table.identity(int(self._rows[frame])) for frame in ends]).encode())
-
-    def label_and_text(self, index: int) -> tuple[None, None]:
-        return None, None
 
     def describe(self, index: int) -> str:
         return self.table.describe(int(self._rows[self._frame(index)]))

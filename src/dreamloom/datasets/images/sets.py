@@ -8,6 +8,7 @@ import functools
 import itertools
 import logging
 import statistics
+import threading
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,14 +22,15 @@ from torch import Tensor
 from dreamloom.config.mix import leaves
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.core.errors import UserError
-from dreamloom.datasets.images.decode import CorruptError, decode_picture
+from dreamloom.datasets.images.decode import CorruptError, decode_picture, reason_of
 from dreamloom.datasets.images.find import cache_folder, open_source
 from dreamloom.datasets.images.navigation import NavigationSource
-from dreamloom.datasets.images.source import ImageSource, SkippedFiles
+from dreamloom.datasets.images.source import ImageSource
 
 logger = logging.getLogger(__name__)
 
 MEASURED_PICTURES = 25
+MAX_LOGGED = 20
 
 Pick = tuple[int, int]  # the index of a part in a mix, and of a sample in that part's source
 
@@ -39,6 +41,25 @@ class ImageSample(NamedTuple):
     text: str | None
     context: np.ndarray | None = None  # in navigation, the earlier frames [K, H, W, 3]
     move: np.ndarray | None = None  # and the move [4] from the last of them
+
+
+class SkippedFiles:
+    """Unreadable images and shards. Each is counted once, and the first few are logged."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self.reasons: dict[str, str] = {}
+        self._quiet, self._lock = quiet, threading.Lock()
+
+    def report(self, name: str, reason: str, strict: bool) -> None:
+        if strict:
+            raise UserError(f"{name} cannot be read: {reason}. Move it out of the data set, or drop dataset.strict.")
+        with self._lock:
+            logs = name not in self.reasons and not self._quiet
+            self.reasons.setdefault(name, reason)
+            if logs and len(self.reasons) <= MAX_LOGGED:
+                logger.warning("Skipping %s: %s.", name, reason)
+            elif logs and len(self.reasons) == MAX_LOGGED + 1:
+                logger.warning("More files are skipped. The run's eval/skipped.json will list them all.")
 
 
 @dataclass
@@ -139,8 +160,7 @@ class ImageSet:
                 return ImageSample(picture, None, None, np.stack([decode_picture(each, size) for each in frames]), move)
             return ImageSample(picture, *part.source.label_and_text(index))
         except (CorruptError, OSError) as error:
-            reason = getattr(error, "strerror", None) or str(error)
-            self.skipped.report(part.source.describe(index), reason, part.config.strict)
+            self.skipped.report(part.source.describe(index), reason_of(error), part.config.strict)
             return None
 
     def median_size(self, longest: int) -> tuple[int, int]:

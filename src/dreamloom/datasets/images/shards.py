@@ -1,49 +1,29 @@
 """WebDataset shards: tar files in which the members with one base name form a sample."""
 
-import contextlib
 import functools
 import itertools
 import json
+import os
 import posixpath
 import re
 import tarfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from dreamloom.config.schema import DatasetParams
 from dreamloom.core.devices import launched_processes, launched_rank
 from dreamloom.datasets.account import Inventory, kind_of
-from dreamloom.datasets.files import is_lfs_pointer
 from dreamloom.datasets.folders import natural_order
-from dreamloom.datasets.images.captions import (
-    SIDECAR_SUFFIXES,
-    Annotation,
-    Sidecars,
-    account_for_samples,
-    as_label,
-    check_selected_columns,
-    read_json_sidecar,
-)
-from dreamloom.datasets.images.decode import LFS_REASON, SUFFIXES, CorruptError, decode_text
-from dreamloom.datasets.images.source import ImageSource, cached_arrays, file_version
+from dreamloom.datasets.images import captions
+from dreamloom.datasets.images.decode import SUFFIXES, CorruptError, reason_of
+from dreamloom.datasets.images.source import ImageSource, account_for_shard, cached_arrays, file_version
 
-NO_LABEL, BAD_LABEL = -1, -2
-MAX_LABEL_BYTES = 256
-# Members as offset and size, or zeros. `json` is set if it has the caption. `label` indexes the shard's labels.
-ROW = np.dtype([("picture", "<i8", 2), ("text", "<i8", 2), ("json", "<i8", 2), ("label", "<i8")])
 _WHOLE_NUMBER = re.compile(r"-?\d{1,17}")
+Index = dict[str, np.ndarray]
 Members = dict[str, tarfile.TarInfo]
-
-
-class ShardIndex(NamedTuple):
-    rows: np.ndarray
-    labels: list[str]
-    account: dict[str, Any]
-    damaged: dict[str, str]
 
 
 class ShardSource(ImageSource):
@@ -57,172 +37,132 @@ class ShardSource(ImageSource):
         self._index = functools.lru_cache(64)(self._load_index)
         sizes, labels = [0] * len(names), Counter[str]()
         # Each rank starts at a different shard, so it finds most indices already cached by other ranks.
-        first = len(names) * launched_rank() // launched_processes()
-        for shard in (*range(first, len(names)), *range(first)):
+        for shard in np.roll(range(len(names)), len(names) * launched_rank() // launched_processes()):
             index = self._index(shard)
-            sizes[shard] = len(index.rows)
-            labels.update(index.labels[number] for number in index.rows["label"].tolist() if number >= 0)
-            self.has_text |= bool(index.rows["text"].any() or index.rows["json"].any())
-            self.account.merge(Inventory.from_json(index.account))
-            self.damaged |= index.damaged
-        self._set_shards(sizes)
-        check_selected_columns(params, self.account, root)
-        numbers = [label for label in labels if _WHOLE_NUMBER.fullmatch(label)]
-        if 2 * sum(map(labels.__getitem__, numbers)) >= labels.total():
-            self._set_numbered(map(int, numbers))
-        else:
-            self.labels = tuple(sorted(labels, key=natural_order))
+            account, damaged = json.loads(index["notes"].item())
+            sizes[shard] = len(index["spans"])
+            labels.update(filter(None, index["labels"].tolist()))
+            self.has_text |= bool(index["spans"][:, 1:].any())
+            self.account.merge(Inventory.from_json(account))
+            self.damaged |= damaged
+        self.bounds = np.cumsum([0, *sizes])
+        captions.check_columns(captions.columns_in(self.account), params, root)
+        numbers = list(filter(_WHOLE_NUMBER.fullmatch, labels))
+        self.numbered = 2 * sum(labels[each] for each in numbers) >= labels.total()
+        classes = sorted(set(map(int, numbers))) if self.numbered else sorted(labels, key=natural_order)
+        self.labels = tuple(map(str, classes))
 
     def picture(self, index: int) -> bytes:
         shard, row = self._locate(index)
-        return self._read(shard, *self._index(shard).rows[row]["picture"])
+        return _read(self.root / self.names[shard], *self._index(shard)["spans"][row, 0])
 
     def label_and_text(self, index: int) -> tuple[str | None, str | None]:
         shard, row = self._locate(index)
-        entry = self._index(shard).rows[row]
-        label = self._index(shard).labels[entry["label"]] if entry["label"] >= 0 else None
-        if entry["label"] == BAD_LABEL or (self.numbered and label and not _WHOLE_NUMBER.fullmatch(label)):
-            raise CorruptError("its .cls is not a whole number" if self.numbered else "its .cls is not a class name")
-        text = decode_text(self._read(shard, *entry["text"])) if entry["text"][0] else None
-        if not text and entry["json"][0]:
-            text = read_json_sidecar(self._read(shard, *entry["json"]), self._params, Inventory()).text
-        return str(int(label)) if label and self.numbered else label, text
+        path, label = self.root / self.names[shard], str(self._index(shard)["labels"][row])
+        if self.numbered and label and not _WHOLE_NUMBER.fullmatch(label):
+            raise CorruptError("its .cls is not a whole number")
+        _, text_span, json_span = self._index(shard)["spans"][row]
+        text = captions.as_text(_read(path, *text_span)) if text_span.any() else None
+        if not text and json_span.any():
+            text = captions.from_json(_read(path, *json_span), self._params, Inventory()).get("text")
+        return str(int(label)) if label and self.numbered else label or None, text
 
     def describe(self, index: int) -> str:
         shard, row = self._locate(index)
-        path, offset = self.root / self.names[shard], self._index(shard).rows[row]["picture"][0]
-        with contextlib.suppress(tarfile.TarError, OSError), tarfile.open(path, "r:") as tar:
-            return next((f"{each.name} in {path}" for each in tar if each.offset_data == offset), str(path))
-        return f"sample {row} of {path}"
+        return f"{os.fsdecode(self._index(shard)['names'][row])} in {self.root / self.names[shard]}"
 
-    def _read(self, shard: int, offset: int, size: int) -> bytes:
-        with (self.root / self.names[shard]).open("rb", buffering=0) as file:
-            file.seek(offset)
-            return file.read(size)
-
-    def _load_index(self, shard: int) -> ShardIndex:
-        path = self.root / self.names[shard]
-        key = repr((file_version(path), self._params.label_column, self._params.text_column))
-
-        def build() -> dict[str, np.ndarray]:
-            with path.open("rb") as file:
-                index = _build_index(path, file, self._params)
-            return {"rows": index.rows, "notes": np.frombuffer(json.dumps(index[1:]).encode(), np.uint8)}
-
+    def _load_index(self, shard: int) -> Index:
+        path, params = self.root / self.names[shard], self._params
+        key = f"{file_version(path)} {params.label_column} {params.text_column}"
         try:
-            stored = cached_arrays(self._cache, key, build)
-        except OSError as error:
-            account = Inventory()
-            account.skip("files", "damaged", path)
-            return ShardIndex(np.zeros(0, ROW), [], account.to_json(), {str(path): error.strerror or str(error)})
-        return ShardIndex(stored["rows"], *json.loads(stored["notes"].tobytes()))
+            return cached_arrays(self._cache, key, lambda: _build_index(path, *_list_members(path), params))
+        except OSError as error:  # It may pass, so it is not cached.
+            return _build_index(path, [], reason_of(error), params)
 
 
-def _build_index(path: Path, file: BinaryIO, params: DatasetParams) -> ShardIndex:
-    def content(member: tarfile.TarInfo) -> bytes:
-        file.seek(member.offset_data)
-        return file.read(member.size)
+def _read(path: Path, offset: int, size: int) -> bytes:
+    with path.open("rb", buffering=0) as file:
+        file.seek(offset)
+        return file.read(size)
 
-    members, damage = _list_members(file)
-    account, damaged, rows, used = Inventory(), {}, [], set()
-    labels: dict[str, int] = {}
-    for sample in _samples(members):
-        used |= {member.offset_data for member in sample.values()}
-        annotation = Annotation()
-        try:
-            if "json" in sample:
-                annotation = read_json_sidecar(content(sample["json"]), params, account)
-        except CorruptError as error:
-            damaged[f"{sample['json'].name} in {path}"] = str(error)
-        label = NO_LABEL
-        try:
-            if "label" in sample and sample["label"].size > MAX_LABEL_BYTES:
-                raise CorruptError
-            if name := (as_label(content(sample["label"])) if "label" in sample else None) or annotation.label:
-                label = labels.setdefault(name, len(labels))
-        except CorruptError:
-            label = BAD_LABEL
-        spans = {role: (member.offset_data, member.size) for role, member in sample.items()}
-        rows.append((spans["picture"], spans.get("text", (0, 0)), spans["json"] if annotation.text else (0, 0), label))
+
+def _build_index(path: Path, members: list[tarfile.TarInfo], damage: str | None, params: DatasetParams) -> Index:
+    """Return each sample's image name and label, and as `notes` the shard's account and damage, in JSON.
+
+    `spans` [N, 3, 2] has the offset and size of the image, its caption file, and a JSON file with a caption, or zeros.
+    """
+    account, damaged, used = Inventory(), {}, set()
+    names, labels, spans = [], [], []
+    for segment in _without_repeats([member for member in members if member.isfile()]):
+        span = {name: (member.offset_data, member.size) for name, member in segment.items()}
+        for picture, own in _samples(list(segment)).items():
+            annotation, unread = captions.read_sidecars(own, lambda name: _read(path, *span[name]), params, account)  # noqa: B023
+            damaged |= {f"{name} in {path}": reason for name, reason in unread.items()}
+            used |= {segment[name] for name in (picture, *own.values())}
+            names.append(os.fsencode(picture))
+            labels.append(annotation.get("label", "")[: captions.MAX_LABEL_BYTES])
+            files = (picture, own.get("text"), "text" in annotation and own["json"])
+            spans.append([span[name] if name else (0, 0) for name in files])
     for member in members:
-        if member.offset_data not in used:
+        if member not in used:
             kind = kind_of(Path(member.name))
             reason = "a link" if not member.isfile() else "a further picture of its sample" if kind in SUFFIXES else ""
             account.skip("files", f"{kind} in a shard, {reason or 'not read'}", f"{member.name} in {path}")
-    table = np.array(rows, ROW)
+    table = np.array(spans, np.int64).reshape(-1, 3, 2)
     account.use("files", "members of shards", count=len(used))
-    account_for_samples(account, (table["label"] >= 0).tolist(), (table["text"] + table["json"]).any(1).tolist())
-    if damage and rows:
-        damaged[str(path)] = f"the rest is damaged after {len(rows)} sample(s)"
-    elif damage:
-        damaged[str(path)] = LFS_REASON if is_lfs_pointer(path) else f"it is not a whole tar file ({damage})"
-    if damage and not rows:
-        account.skip_file(path, "damaged")
-    else:
-        account.use("files", "shards, up to their damage" if damage else "shards")
-    return ShardIndex(table, list(labels), account.to_json(), damaged)
+    captions.account_for_samples(account, map(bool, labels), table[:, 1:].any((1, 2)).tolist())
+    damaged |= account_for_shard(account, path, len(names), damage)
+    notes = np.array(json.dumps([account.to_json(), damaged]))
+    return {"names": np.array(names, bytes), "labels": np.array(labels, str), "spans": table, "notes": notes}
 
 
-def _list_members(file: BinaryIO) -> tuple[list[tarfile.TarInfo], str | None]:
+def _list_members(path: Path) -> tuple[list[tarfile.TarInfo], str | None]:
     """Return the members that are not folders or hidden, and the reason if the archive is damaged.
 
     The last sample before any damage may be incomplete, and is left out.
     """
     members = []
     try:
-        with tarfile.open(fileobj=file, mode="r:") as tar:
+        with tarfile.open(path, "r:") as tar:
             for member in tar:
                 if member.size < 0:
                     raise tarfile.ReadError("a member has a negative size")
                 if not member.isdir() and not posixpath.basename(member.name).startswith("."):
                     members.append(member)
-            file.seek(tar.offset)
-            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile stops silently at a broken header.
-                raise tarfile.ReadError("it has no end mark")
+            if _read(path, tar.offset, tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError("it has no end mark")  # tarfile stops silently at a broken header.
     except (tarfile.TarError, ValueError, OverflowError) as error:
         last = _key(members[-1].name) if members else None
         while members and _key(members[-1].name) == last:
             members.pop()
-        return members, str(error)
+        return members, f"it is not a whole tar file ({error})"
     return members, None
 
 
-def _samples(members: list[tarfile.TarInfo]) -> Iterator[Members]:
-    """Yield each sample's members by role ("picture", "text", "label", "json"), in the order of the images."""
-    for segment in _without_repeats([member for member in members if member.isfile()]):
-        pictures = [name for name in segment if name.lower().endswith(SUFFIXES)]
-        sidecars = dict(zip(pictures, Sidecars(segment).pair(pictures), strict=True))
-        paired = {name for own in sidecars.values() for name in own.values()}
-        groups: dict[str, list[str]] = defaultdict(list)
-        for name in segment:
-            if name in sidecars or name not in paired:
-                groups[_key(name)].append(name)
-        found = {picture: own for group in groups.values() for picture, own in _split_group(group, sidecars)}
-        for picture in filter(found.__contains__, pictures):
-            yield {role: segment[name] for role, name in (found[picture] | {"picture": picture}).items()}
+def _samples(names: list[str]) -> dict[str, dict[str, str]]:
+    """Return the images that are samples, in order, with their sidecars by role.
 
-
-def _split_group(names: list[str], sidecars: dict[str, dict[str, str]]) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yield the samples among the images and the unpaired files that share a WebDataset key.
-
-    `a.png` is the main image, and `a.depth.png` an extra that is left out unless it has a sidecar of
-    its own. With no file named after the key alone, as in `img.001.png`, the dots are part of the names.
+    `a.png` is a main image, and `a.depth.png` an extra that is left out unless it has a sidecar of its own. With no
+    file named after the WebDataset key alone, as in `img.001.png`, the dots are part of the names.
     """
-    pictures = sorted((name for name in names if name in sidecars), key=lambda name: not _is_plain(name))
-    if not pictures:
-        return
-    main, *extras = pictures
-    own = dict(sidecars[main])
-    unpaired = sorted((name for name in names if name not in sidecars), key=lambda name: not _is_plain(name))
-    one_sample = not extras or any(map(_is_plain, names)) or (unpaired and not any(map(sidecars.get, pictures)))
-    for name in unpaired if one_sample else ():
-        for role, suffixes in SIDECAR_SUFFIXES.items():
-            if name.lower().endswith(suffixes):
-                own.setdefault(role, name)
-    yield main, own
-    for picture in extras:
-        if not one_sample or any(name != own.get(role) for role, name in sidecars[picture].items()):
-            yield picture, sidecars[picture]
+    samples = captions.pair_sidecars([name for name in names if name.lower().endswith(SUFFIXES)], names)
+    paired = {name for own in samples.values() for name in own.values()}
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name in sorted(names, key=lambda name: not _is_plain(name)):
+        if name not in paired:
+            groups[_key(name)].append(name)
+    for group in groups.values():
+        pictures, unpaired = (
+            [name for name in group if name in samples],
+            [name for name in group if name not in samples],
+        )
+        if len(pictures) == 1 or _is_plain(group[0]) or (unpaired and not any(map(samples.get, pictures))):
+            for name in filter(captions.sidecar_role, unpaired if pictures else ()):
+                samples[pictures[0]].setdefault(captions.sidecar_role(name), name)
+            for extra in pictures[1:]:
+                if samples[extra].items() <= samples[pictures[0]].items():
+                    del samples[extra]
+    return samples
 
 
 def _without_repeats(members: list[tarfile.TarInfo]) -> Iterator[Members]:
@@ -241,7 +181,7 @@ def _without_repeats(members: list[tarfile.TarInfo]) -> Iterator[Members]:
 
 
 def _key(name: str) -> str:
-    """The WebDataset key: the path up to the first dot of the file name."""
+    """Return the WebDataset key: the path up to the first dot of the file name."""
     folder, slash, file = name.rpartition("/")
     return folder + slash + file.partition(".")[0]
 

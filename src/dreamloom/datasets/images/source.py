@@ -1,11 +1,10 @@
-"""The base class of the image set formats, and the log of unreadable samples."""
+"""The base class of the image set formats."""
 
 import contextlib
 import functools
 import hashlib
 import logging
 import os
-import threading
 import uuid
 import zipfile
 from abc import ABC, abstractmethod
@@ -15,35 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from dreamloom.core.errors import UserError
 from dreamloom.datasets.account import Inventory
-from dreamloom.datasets.images.decode import CorruptError
+from dreamloom.datasets.files import is_lfs_pointer
+from dreamloom.datasets.images.decode import LFS_REASON, CorruptError
 
 logger = logging.getLogger(__name__)
 
-MAX_LOGGED = 20
 MAX_COMPARED = 50_000  # the most samples of a source that are hashed before training
 OTHER_SPLITS = "of other splits or subsets"
 DECODER_REVISION = "3"  # Raise it when a file decodes to other pixels than before, to outdate cached latents.
-
-
-class SkippedFiles:
-    """Unreadable images and shards. Each is counted once, and the first few are logged."""
-
-    def __init__(self, quiet: bool = False) -> None:
-        self.reasons: dict[str, str] = {}
-        self._quiet, self._lock = quiet, threading.Lock()
-
-    def report(self, name: str, reason: str, strict: bool) -> None:
-        if strict:
-            raise UserError(f"{name} cannot be read: {reason}. Move it out of the data set, or drop dataset.strict.")
-        with self._lock:
-            logs = name not in self.reasons and not self._quiet
-            self.reasons.setdefault(name, reason)
-            if logs and len(self.reasons) <= MAX_LOGGED:
-                logger.warning("Skipping %s: %s.", name, reason)
-            elif logs and len(self.reasons) == MAX_LOGGED + 1:
-                logger.warning("More is being skipped. The run's eval/skipped.json will name it all.")
 
 
 class ImageSource(ABC):
@@ -70,11 +49,11 @@ class ImageSource(ABC):
         """Return the encoded image. Raises `CorruptError` or `OSError` if it cannot be read."""
 
     @abstractmethod
-    def label_and_text(self, index: int) -> tuple[str | None, str | None]: ...
-
-    @abstractmethod
     def describe(self, index: int) -> str:
         """Return the sample's location, for messages."""
+
+    def label_and_text(self, index: int) -> tuple[str | None, str | None]:
+        return None, None
 
     def keep_classes(self, classes: Collection[str]) -> None:  # noqa: B027
         """Where there are two kinds of label, switch to the kind that gives a trained model's classes."""
@@ -91,6 +70,7 @@ class ImageSource(ABC):
         indices = np.sort(np.random.default_rng(0).choice(len(self), min(len(self), MAX_COMPARED), replace=False))
 
         def build() -> dict[str, np.ndarray]:
+            logger.info("Hashing %d images in %s, to keep held-out ones out of training", len(indices), self.root)
             return {"ids": np.array([self.identity(index) for index in indices.tolist()], np.int64)}
 
         return indices, cached_arrays(cache / "identities", f"{self.version} {len(indices)}", build)["ids"]
@@ -105,15 +85,18 @@ class ImageSource(ABC):
         """A digest of each file's path, size and modification time."""
         return _digest(file_version(self.root / name) for name in self.names) + self.listing + DECODER_REVISION
 
-    def _set_shards(self, sizes: Iterable[int]) -> None:
-        self.bounds = np.cumsum([0, *sizes])
-
-    def _set_numbered(self, labels: Iterable[int]) -> None:
-        self.labels, self.numbered = tuple(map(str, sorted(set(labels)))), True
-
     def _locate(self, index: int) -> tuple[int, int]:
         shard = int(np.searchsorted(self.bounds, index, side="right")) - 1
         return shard, index - int(self.bounds[shard])
+
+
+def account_for_shard(account: Inventory, path: Path, samples: int, damage: str | None) -> dict[str, str]:
+    """Count a tar shard or a table that gave this many samples. Returns its entry for `damaged`, if it needs one."""
+    if damage and not samples:
+        account.skip_file(path, "damaged")
+        return {str(path): LFS_REASON if is_lfs_pointer(path) else damage}
+    account.use("files", "shards, up to their damage" if damage else "shards")
+    return {str(path): f"the rest is damaged after {samples} sample(s)"} if damage else {}
 
 
 def cached_arrays(folder: Path, key: str, build: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -130,11 +113,10 @@ def cached_arrays(folder: Path, key: str, build: Callable[[], dict[str, Any]]) -
 
 
 def file_version(path: Path) -> str:
-    try:
+    with contextlib.suppress(OSError):
         status = path.stat()
-    except OSError:
-        return str(path)
-    return f"{path.absolute()} {status.st_size} {status.st_mtime_ns}"
+        return f"{path.absolute()} {status.st_size} {status.st_mtime_ns}"
+    return str(path)
 
 
 def hash_bytes(content: bytes) -> int:

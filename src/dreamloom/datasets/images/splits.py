@@ -1,18 +1,21 @@
 """A run's training and evaluation images, split by content so that no copy of a held-out image is trained on."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dreamloom.config.mix import leaves
 from dreamloom.config.schema import DatasetConfig, EvalDatasetConfig
+from dreamloom.core.errors import UserError
 from dreamloom.datasets.account import Inventory
-from dreamloom.datasets.images.find import ALL_SPLITS, NoSuchSplit, cache_folder
-from dreamloom.datasets.images.sets import ImageSet, MixPart
-from dreamloom.datasets.images.source import SkippedFiles, hash_bytes
+from dreamloom.datasets.images.find import ALL_SPLITS, SplitError, cache_folder
+from dreamloom.datasets.images.sets import ImageSet, MixPart, SkippedFiles
+from dreamloom.datasets.images.source import hash_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +24,15 @@ MAX_INSPECTED = 1000
 NO_IDS = np.zeros(0, np.int64)
 
 State = Mapping[str, Any]  # a checkpoint, of which `dataset_digests` and `image_ids` are read
+# A run's `trained` and `held`-out identities. If it is `partial`, a set was so large that only a part was hashed.
+Record = Mapping[str, Any]
 
 
 class ImageSplits:
     """The training set, and the named evaluation sets. Without `eval_sets`, a part of `dataset` is held out.
 
     `state` is the run's own checkpoint, whose split is kept. `parents` are those that its weights come from, and
-    what they trained on is never held out. `ids` records the trained and the held-out identities for a checkpoint.
+    what they trained on is never held out. `ids` is the record for its checkpoints.
     """
 
     def __init__(
@@ -44,42 +49,35 @@ class ImageSplits:
             inherited = dataclasses.replace(settings, strict=settings.strict or dataset.strict)
             self.eval_sets[name] = self._open(inherited, f"eval.datasets.{name}"), settings
         self.training: ImageSet | None = None
-        self.ids: dict[str, np.ndarray] | None = None
+        self.ids: Record | None = None
         on_hub = dataset.type == "hf" and not str(dataset.data_dir).startswith(("/", ".", "~"))
         available = dataset.data_dir and (on_hub or Path(dataset.data_dir).expanduser().exists())
         if self.eval_sets and not dataset.mix and not available:
             return
-        images, name = self._open(dataset, "dataset"), "heldout"
-        if state and not state.get("image_ids"):
-            found = self._repeat_split(images, state["dataset_digests"])
-            if not found and not self.eval_sets:
-                logger.warning("The run's training images are unknown, so the scored ones may be among them.")
-            (self.training, heldout), name = found or self._split(images), name if found else "dataset"
-        elif state:
-            self.training, heldout = self._split(images, **state["image_ids"], keeps=True)
-        else:
-            records = [each.get("image_ids") or self._recover_ids(images, each) for each in parents]
-            trained, held = (
-                np.concatenate([NO_IDS, *(each[kind] for each in records)]) for kind in ("trained", "held")
-            )
-            self.training, heldout = self._split(images, trained, held)
+        by_position = state and not state.get("image_ids") and self._by_position(dataset, state)
+        states = () if by_position else [state] if state else parents
+        records = [each.get("image_ids") or self._recover(dataset, each) for each in states]
+        self.training, scored = by_position or self._by_content(self._open(dataset, "dataset"), records, bool(state))
+        name = "heldout" if by_position or not state or state.get("image_ids") else "dataset"
+        heldout = ImageSet([part for part in scored if part.size], self.skipped)
         if not self.eval_sets:
             self.eval_sets = {name if heldout else "training": (heldout or self.training, EvalDatasetConfig())}
 
-    def _split(
-        self, images: ImageSet, trained: np.ndarray = NO_IDS, held: np.ndarray = NO_IDS, keeps: bool = False
-    ) -> tuple[ImageSet, ImageSet | None]:
-        """Return (training, held-out), given what was `trained` on and `held` out. A run `keeps` its own split."""
+    def _by_content(self, images: ImageSet, records: list[Record], keeps: bool) -> tuple[ImageSet, list[MixPart]]:
+        """Return the training set and the held-out parts. A run `keeps` the split in its own record."""
         own = [(part, *part.source.identities(self._cache)) for part in images.parts]
+        trained, held = (_union(record[kind] for record in records) for kind in ("trained", "held"))
         named = [part for each, _ in self.eval_sets.values() for part in each.parts if not keeps]
         scored = [(part, *part.source.identities(self._cache)) for part in named]
         for part, indices, ids in () if self.eval_sets else own:
             if validation := self._validation(part):
-                scored.append((validation, *validation.source.identities(self._cache)))
-            else:
-                chosen = np.isin(ids, _choose(part, ids, trained, held, keeps))
-                scored.append((part, indices[chosen], ids[chosen]))
-        wanted = np.unique(np.concatenate([held if keeps else NO_IDS, *(ids for *_, ids in scored)]))
+                indices, ids = validation.source.identities(self._cache)
+            for record in records:  # Where a partial record overlaps a set, only its held-out images are surely new.
+                if record.get("partial") and np.isin(ids, record["trained"]).any():
+                    trained = _union([trained, np.setdiff1d(ids, record["held"])])
+            chosen = np.isin(ids, ids if validation else _choose(part, ids, trained, held, keeps))
+            scored.append((validation or part, indices[chosen], ids[chosen]))
+        wanted = _union([held if keeps else NO_IDS, *(ids for *_, ids in scored)])
         held = np.setdiff1d(wanted, trained)
         for *_, ids in own:
             if np.isin(ids, held).all():  # Nothing of this part would be left to train on.
@@ -87,41 +85,51 @@ class ImageSplits:
         if count := len(wanted) - len(held):
             outcome = "are scored all the same" if self.eval_sets else "are not scored"
             logger.warning("%d evaluation image(s) are also training images, and %s.", count, outcome)
-        self.ids = {"trained": np.setdiff1d(np.concatenate([trained, *(ids for *_, ids in own)]), held), "held": held}
-        training = []
+        training, partial = [], any(record.get("partial") for record in records)
         for part, indices, ids in own:
-            barred = frozenset(held.tolist() if len(indices) < len(part.source) else ())
+            partial |= (large := len(indices) < len(part.source))
+            barred = frozenset(held.tolist() if large else ())
             training.append(dataclasses.replace(part, excluded=indices[np.isin(ids, held)], barred=barred))
+        trained = np.setdiff1d(_union([trained, *(ids for *_, ids in own)]), held)
+        self.ids = {"trained": trained, "held": held, "partial": partial}
         heldout = [dataclasses.replace(part, only=indices[np.isin(ids, held)]) for part, indices, ids in scored]
-        return ImageSet(training, self.skipped), self._nonempty(heldout)
+        return ImageSet(training, self.skipped), heldout
 
-    def _repeat_split(self, images: ImageSet, listing: list[list[Any]]) -> tuple[ImageSet, ImageSet | None] | None:
-        """Return the split of a state that has no identities, as in an export, or None if the images differ."""
-        if len(listing[0]) > 5:
-            split = self._split(images)
-            return split if split[0].listing == listing else None
-        training, heldout = [], []  # The first releases chose by position, and found fewer folders of splits.
-        for part, (digest, size, _, seed, _) in zip(images.parts, listing, strict=False):
-            if part.source.listing != digest and part.source.format == "folder":
-                whole = self._open(dataclasses.replace(part.config, split=ALL_SPLITS, splits=None), part.key).parts[0]
-                part = dataclasses.replace(whole, share=part.share)
-            if part.source.listing != digest:
-                return None
-            chosen = np.sort(np.random.default_rng(seed).choice(len(part.source), len(part.source) - size, False))
-            training.append(dataclasses.replace(part, excluded=chosen))
-            heldout.append((not len(chosen) and self._validation(part)) or dataclasses.replace(part, only=chosen))
-        split = ImageSet(training, self.skipped, by_position=True), self._nonempty(heldout)
-        return split if len(images.parts) == len(listing) else None
+    def _by_position(self, dataset: DatasetConfig, state: State) -> tuple[ImageSet, list[MixPart]] | None:
+        """Return the split of a run from before identities were recorded, or None if its files have changed."""
+        parts = self._parts_by_position(dataset, state)
+        if not len(parts) == len(state["dataset_digests"]) == len(list(leaves(dataset, "dataset"))):
+            return None
+        own = [dataclasses.replace(part, only=part.excluded) for part in parts]
+        heldout = [(not part.size and self._validation(part)) or part for part in own]
+        return ImageSet(parts, self.skipped, by_position=True), heldout
 
-    def _recover_ids(self, images: ImageSet, parent: State) -> dict[str, np.ndarray]:
-        """Return what a parent without recorded identities trained on, in the sources that it shares."""
-        split, digests = self._repeat_split(images, parent["dataset_digests"]), parent["dataset_digests"]
-        trained = [NO_IDS]
-        for part in (split[0] if split else images).parts:
-            if any(part.source.listing == entry[0] for entry in digests):
-                indices, ids = part.source.identities(self._cache)
-                trained.append(ids[~np.isin(indices, part.excluded)])
-        return {"trained": np.concatenate(trained), "held": NO_IDS}
+    def _recover(self, dataset: DatasetConfig, state: State) -> Record:
+        """Return the record of such a run, for those of its sets that `dataset` has too."""
+        trained, held, partial = [], [], False
+        if not (parts := self._parts_by_position(dataset, state)):
+            logger.warning("An earlier release trained these weights. Scored images may be among those that it used.")
+        for part in parts:
+            indices, ids = part.source.identities(self._cache)
+            trained.append(ids[~np.isin(indices, part.excluded)])
+            held.append(ids[np.isin(indices, part.excluded)])
+            partial |= len(indices) < len(part.source)
+        return {"trained": _union(trained), "held": _union(held), "partial": partial}
+
+    def _parts_by_position(self, dataset: DatasetConfig, state: State) -> list[MixPart]:
+        """Return the sets that such a run read, without what it held out. It took more folders for classes."""
+        parts, entries = [], list(state["dataset_digests"])
+        for leaf, key, share in leaves(dataset, "dataset"):
+            for config in (leaf, dataclasses.replace(leaf, split=ALL_SPLITS, splits=None)):
+                with contextlib.suppress(UserError):  # The caller then opens the set, and reports its error.
+                    part = self._open(config, key).parts[0]
+                    if entry := next((each for each in entries if each[0] == part.source.listing), None):
+                        (_, size, _, seed, *_), total = entries.pop(entries.index(entry)), len(part.source)
+                        excluded = np.sort(np.random.default_rng(seed).choice(total, total - size, replace=False))
+                        parts.append(dataclasses.replace(part, share=share, excluded=excluded))
+                    if entry or part.source.format != "folder":
+                        break
+        return parts
 
     def _validation(self, part: MixPart) -> MixPart | None:
         config = part.config
@@ -131,15 +139,16 @@ class ImageSplits:
             return None
         try:
             found = self._open(dataclasses.replace(config, split="val"), part.key).parts[0]
-        except NoSuchSplit:
+        except SplitError:
             return None
         return None if found.source.names == part.source.names else dataclasses.replace(found, share=part.share)
 
     def _open(self, config: DatasetConfig, key: str) -> ImageSet:
         return ImageSet.open(config, key, self.skipped, self._cache)
 
-    def _nonempty(self, parts: list[MixPart]) -> ImageSet | None:
-        return ImageSet([part for part in parts if part.size], self.skipped) or None
+
+def _union(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    return np.unique(np.concatenate([NO_IDS, *arrays]))
 
 
 def _choose(part: MixPart, ids: np.ndarray, trained: np.ndarray, held: np.ndarray, keeps: bool) -> np.ndarray:

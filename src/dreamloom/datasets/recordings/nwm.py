@@ -78,7 +78,7 @@ def _read_table(folder: Path, files: list[str], split: str, context: ReaderConte
     for row, name in enumerate(columns["traj_id"]):
         rows.setdefault(str(name), []).append(row)
     context.files.update(folder / name for name in files)
-    context.count_columns(*table.column_names())
+    context.count_columns(table.column_names, [*_TABLE_COLUMNS, table.columns["image"]])
 
     def open_rows(name: str, context: ReaderContext) -> Recording:
         values = np.hstack([as_rows(columns[key][rows[name]].tolist(), where, key) for key in _TABLE_COLUMNS[1:]])
@@ -93,16 +93,9 @@ def _read_table(folder: Path, files: list[str], split: str, context: ReaderConte
 
 
 class _Table(TableSource):
-    def column_names(self) -> tuple[list[str], list[str]]:
-        """Return all columns, and those that are read."""
-        schemas = (self._parquet.read_schema(path) if each is None else each for path, _, each in self._shards[:1])
-        return [name for schema in schemas for name in schema.names], [*_TABLE_COLUMNS, self._columns["image"]]
-
     def picture_files(self, rows: list[int]) -> Iterator[Path]:
         """Yield the files that these rows name, if the table does not hold the pictures itself."""
-        cells = (self._cell(row, "image") for row in rows)
-        values = (cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell for cell in cells)
-        return map(self.file, itertools.takewhile(lambda value: isinstance(value, str), values))
+        return map(self.file, itertools.takewhile(lambda cell: isinstance(cell, str), map(self.image_cell, rows)))
 
     def file(self, name: Any) -> Path:
         return inside(self.root, name, self.root / self.names[0])

@@ -14,9 +14,10 @@ from dreamloom.config.typed import Count, Fraction, Length, Weight
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import LATENT, Metrics, Observation, real_key, without_padding
 from dreamloom.core.spec import Spec
-from dreamloom.core.weights import load_weights, read_weights, require_tensors
+from dreamloom.core.weights import load_weights, read_weights
 from dreamloom.models.fields import FieldCodec, FieldSlice, LatentLayout
-from dreamloom.models.rae.decoder import VitDecoder, from_raev2
+from dreamloom.models.rae.decoder import VitDecoder
+from dreamloom.models.rae.raev2_weights import convert_decoder
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.nn.pretrained.vision import VisionEncoder, as_bytes, as_floats
 from dreamloom.nn.transformer import check_heads
@@ -200,9 +201,8 @@ class RepresentationAutoencoder(nn.Module):
 
     def _load_raev2_decoder(self, weights: Mapping[str, Tensor], source: str) -> None:
         """Load a decoder in RAEv2's layout. By its convention, latents without a statistics file are the tokens."""
-        require_tensors(weights, source)
         for view in self.views.values():
-            load_weights(view.decoder, from_raev2(weights), source)
+            load_weights(view.decoder, convert_decoder(weights, source), source)
             if self.encoder.raev2 and not self.statistics_path:
                 view.variance.fill_(1 - VARIANCE_EPS)
                 self.calibrated.fill_(not self.others)

@@ -12,8 +12,8 @@ from dreamloom.config.schema import RepaConfig
 from dreamloom.config.typed import Count, Length, PartsOrZero, Positive, Weight
 from dreamloom.core.errors import UserError
 from dreamloom.core.weights import load_weights
-from dreamloom.models.rae.ddt_weights import from_raev2, is_raev2
 from dreamloom.models.rae.generator import Condition, ConditionSpec, FlowGenerator, Outputs
+from dreamloom.models.rae.raev2_weights import convert_ddt, is_ddt
 from dreamloom.nn.blocks import zeroed
 from dreamloom.nn.flow import Flow
 from dreamloom.nn.transformer import Attention, Rope, Rotation, SwiGlu
@@ -185,23 +185,16 @@ class DecoupledTransformer(FlowGenerator):
         self.output = _Output(head_width, channels * patch**2)
 
     def load_ckpt(self, weights: Mapping[str, Tensor], source: str) -> None:
-        load_weights(self, from_raev2(weights, self, source) if is_raev2(weights) else weights, source)
+        load_weights(self, convert_ddt(weights, self, source) if is_ddt(weights) else weights, source)
 
     def forward(self, x_t: Tensor, t: Tensor, condition: Condition) -> Outputs:
         time, time_tokens = self.time(t)
-        patches = self.embed(x_t).float()
-        count = patches.shape[1]
-        hidden, mask = self.trunk_input(patches, time_tokens, condition)
-        rotation, early, aligned = self.rope(hidden.shape[1]), None, None
-        for depth, block in enumerate(self.trunk, 1):
-            hidden = block(hidden, rotation, mask)
-            if self.early is not None and depth == self.early_depth:
-                features = F.silu(hidden[:, :count] + time)
-                early = self.embed.unpatch(self.early(features, F.silu(features)))
-            if self.aligned is not None and depth == self.aligned_depth:
-                aligned = self.aligned(hidden[:, :count])
-        modulation = F.silu(self.to_head(F.silu(hidden[:, :count] + time)))
-        hidden, rotation = self.head_embed(x_t).float(), self.head_rope(count)
+        trunk, early, aligned = self.run_trunk(self.embed(x_t).float(), time_tokens, condition)
+        if self.early is not None and early is not None:
+            features = F.silu(early + time)
+            early = self.embed.unpatch(self.early(features, F.silu(features)))
+        modulation = F.silu(self.to_head(F.silu(trunk + time)))
+        hidden, rotation = self.head_embed(x_t).float(), self.head_rope(trunk.shape[1])
         for block in self.head:
             hidden = block(hidden, rotation, None, modulation)
         return Outputs(self.embed.unpatch(self.output(hidden, modulation)), early, aligned)

@@ -1,8 +1,6 @@
 """The ViT decoder from an encoder's tokens to pixels."""
 
 import math
-import re
-from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -11,19 +9,6 @@ from torch import Tensor, nn
 
 from dreamloom.nn.pretrained.vision import resize
 from dreamloom.nn.transformer import VitBlock, sincos_positions
-
-_RAEV2_NAMES = {
-    "decoder_embed": "embed",
-    "trainable_cls_token": "first_token",
-    "decoder_layers": "blocks",
-    "decoder_norm": "norm",
-    "decoder_pred": "output",
-    "layernorm_before": "attention_norm",
-    "layernorm_after": "mlp_norm",
-    "attention.output.dense": "attention.out",
-    "intermediate.dense": "up",
-    "output.dense": "down",
-}
 
 
 class VitDecoder(nn.Module):
@@ -90,18 +75,3 @@ class VitDecoder(nn.Module):
         """Add overlapping patches [B, C · side², N] into images [B, C, H, W]."""
         size = (self.grid[0] * self.patch, self.grid[1] * self.patch)
         return F.fold(patches, size, self.patch + 2 * self.margin, padding=self.margin, stride=self.patch)
-
-
-def from_raev2(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Rename an RAEv2 decoder's state dict to `VitDecoder`'s keys. Its fixed positions equal ours and are dropped."""
-    renamed = {}
-    for name, value in weights.items():
-        if name == "decoder_pos_embed" or re.search(r"attention\.attention\.(key|value)\.", name):
-            continue
-        if ".attention.attention.query." in name:
-            parts = (weights.get(name.replace("query", part), value[:0]) for part in ("query", "key", "value"))
-            name, value = name.replace("attention.attention.query", "attention.qkv"), torch.cat(list(parts))
-        for theirs, ours in _RAEV2_NAMES.items():
-            name = name.replace(theirs, ours)
-        renamed[name] = value
-    return renamed

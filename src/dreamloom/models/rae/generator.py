@@ -1,6 +1,5 @@
 """What the flow transformers for images share: their conditions, their loss and their guided sampler."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -8,42 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.schema import GuidanceConfig, GuidanceRange, RepaConfig
+from dreamloom.config.schema import GuidanceConfig, RepaConfig
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Metrics
 from dreamloom.nn.flow import Flow, Network
 from dreamloom.nn.transformer import check_heads
-
-Guidable = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
-"""Maps x_t, t and whether to use the condition to the full prediction and, if there is one, an early block's."""
-
-
-def guided(network: Guidable, config: GuidanceConfig, conditional: bool) -> Network:
-    """Return a network that predicts weak + scale·(strong − weak) for t in [t_min, t_max], as x or as a velocity.
-
-    Internal guidance takes the early prediction as the weak one, at no further cost. Classifier-free guidance takes a
-    second pass without the condition, in which internal guidance may have a scale of its own.
-    """
-
-    def predict(x_t: Tensor, t: Tensor) -> Tensor:
-        time, ig = t.flatten()[0].item(), config.ig
-
-        def forward(use_condition: bool) -> Tensor:
-            full, early = network(x_t, t, use_condition)
-            scale = ig.scale if use_condition or ig.unconditional_scale is None else ig.unconditional_scale
-            if early is None or not _applies(ig, scale, time):
-                return full.float()
-            return torch.lerp(early.float(), full.float(), scale)
-
-        if conditional and _applies(config.cfg, config.cfg.scale, time):
-            return torch.lerp(forward(False), forward(True), config.cfg.scale)
-        return forward(True)
-
-    return predict
-
-
-def _applies(settings: GuidanceRange, scale: float, time: float) -> bool:
-    return scale != 1 and settings.t_min <= time <= settings.t_max
 
 
 @dataclass(frozen=True)
@@ -83,6 +51,8 @@ class FlowGenerator(nn.Module):
     """A subclass defines `forward(x_t, t, condition)`, which returns `Outputs`."""
 
     condition: nn.Module | None  # maps a `Condition` to tokens, and to their mask if they are padded
+    rope: nn.Module
+    trunk: nn.ModuleList
     early: nn.Module | None
     aligned: nn.Module | None
     early_weight = 1.0
@@ -109,14 +79,24 @@ class FlowGenerator(nn.Module):
             if tap and tap > trunk_depth:
                 raise UserError(f"{key} is {tap}, but the trunk has {trunk_depth} block(s). Lower it.")
 
-    def trunk_input(self, patches: Tensor, time_tokens: Tensor, condition: Condition) -> tuple[Tensor, Tensor | None]:
-        """Return the patches followed by the time's and the condition's tokens, and the attention mask of a text."""
-        if self.condition is None:
-            return torch.cat([patches, time_tokens], 1), None
-        tokens, mask = self.condition(condition)
+    def run_trunk(self, patches: Tensor, time_tokens: Tensor, condition: Condition) -> Outputs:
+        """Return the patches' states after the trunk and after the early output's block, and REPA's estimate.
+
+        The trunk's input is the patches, followed by the tokens of the time and of the condition.
+        """
+        count, early, aligned = patches.shape[1], None, None
+        *tokens, mask = (None,) if self.condition is None else self.condition(condition)
         if mask is not None:
-            mask = F.pad(mask, (patches.shape[1] + time_tokens.shape[1], 0), value=True)[:, None, None]
-        return torch.cat([patches, time_tokens, tokens], 1), mask
+            mask = F.pad(mask, (count + time_tokens.shape[1], 0), value=True)[:, None, None]
+        hidden = torch.cat([patches, time_tokens, *tokens], 1)
+        rotation = self.rope(hidden.shape[1])
+        for depth, block in enumerate(self.trunk, 1):
+            hidden = block(hidden, rotation, mask)
+            if self.early is not None and depth == self.early_depth:
+                early = hidden[:, :count]
+            if self.aligned is not None and depth == self.aligned_depth:
+                aligned = self.aligned(hidden[:, :count])
+        return Outputs(hidden[:, :count], early, aligned)
 
     def loss(self, batch: NoisyBatch, repa_targets: Tensor | None = None) -> tuple[Tensor, Metrics]:
         """Return flow + early_weight · early flow + repa_coeff · REPA. REPA's default targets are the latents."""
@@ -138,7 +118,23 @@ class FlowGenerator(nn.Module):
         return self.flow.sample(self.guided(condition, guidance), noise, self.min_t)
 
     def guided(self, condition: Condition, guidance: GuidanceConfig) -> Network:
-        def network(x_t: Tensor, t: Tensor, use_condition: bool) -> tuple[Tensor, Tensor | None]:
-            return self(x_t, t, condition.dropped(not use_condition))[:2]
+        """Return a network that predicts weak + scale·(strong − weak) for t in [t_min, t_max], as x or as a velocity.
 
-        return guided(network, guidance, self.conditional)
+        Internal guidance takes the early prediction as the weak one, at no further cost. Classifier-free guidance takes
+        a second pass without the condition, in which internal guidance may have a scale of its own.
+        """
+        cfg, ig = guidance.cfg, guidance.ig
+
+        def internal(x_t: Tensor, t: Tensor, dropped: bool) -> Tensor:
+            full, early = self(x_t, t, condition.dropped(dropped))[:2]
+            scale = ig.unconditional_scale if dropped and ig.unconditional_scale is not None else ig.scale
+            if early is None or scale == 1 or not ig.t_min <= t.flatten()[0].item() <= ig.t_max:
+                return full.float()
+            return torch.lerp(early.float(), full.float(), scale)
+
+        def predict(x_t: Tensor, t: Tensor) -> Tensor:
+            if self.conditional and cfg.scale != 1 and cfg.t_min <= t.flatten()[0].item() <= cfg.t_max:
+                return torch.lerp(internal(x_t, t, True), internal(x_t, t, False), cfg.scale)
+            return internal(x_t, t, False)
+
+        return predict

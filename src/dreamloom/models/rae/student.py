@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from dreamloom.config.schema import Config, GuidanceConfig
-from dreamloom.core.interfaces import Metrics
 from dreamloom.core.seeds import derive_seed
 from dreamloom.models.rae.generator import Condition, FlowGenerator, NoisyBatch
 
@@ -52,9 +51,6 @@ class Student(nn.Module):
         t = times[step]
         velocity = (start - end) / (t - times[step + 1])
         return NoisyBatch(start - t * velocity, condition, start + (1 - t) * velocity, t)
-
-    def loss(self, batch: NoisyBatch) -> tuple[Tensor, Metrics]:
-        return self.network.loss(batch)
 
     def sample(self, noise: Tensor, condition: Condition) -> Tensor:
         return self.network.sample(noise, condition, GuidanceConfig())

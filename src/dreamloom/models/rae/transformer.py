@@ -10,8 +10,8 @@ from dreamloom.config.schema import RepaConfig
 from dreamloom.config.typed import Count, Length, PartsOrZero, Positive
 from dreamloom.core.errors import UserError
 from dreamloom.core.weights import load_weights
-from dreamloom.models.rae.ddt_weights import is_raev2
 from dreamloom.models.rae.generator import Condition, ConditionSpec, FlowGenerator, Outputs
+from dreamloom.models.rae.raev2_weights import is_ddt
 from dreamloom.nn.blocks import zeroed
 from dreamloom.nn.flow import Flow
 from dreamloom.nn.transformer import Block, ModulatedBlock, Modulation, Rope, TimeTokens, rms_norm, sincos_positions
@@ -82,22 +82,15 @@ class FlowTransformer(FlowGenerator):
         self.output = nn.Linear(head_width, channels)
 
     def load_ckpt(self, weights: Mapping[str, Tensor], source: str) -> None:
-        if is_raev2(weights):
+        if is_ddt(weights):
             raise UserError(f"{source} holds an RAEv2 transformer. Set stage_2.target=ddt, with its sizes.")
         load_weights(self, weights, source)
 
     def forward(self, x_t: Tensor, t: Tensor, condition: Condition) -> Outputs:
-        count, (time, time_tokens) = x_t.shape[1], self.time(t)
-        hidden, mask = self.trunk_input(self.embed(x_t) + self.positions, time_tokens, condition)
-        rotation, early, aligned = self.rope(hidden.shape[1]), None, None
-        for depth, block in enumerate(self.trunk, 1):
-            hidden = block(hidden, rotation, mask)
-            if self.early is not None and depth == self.early_depth:
-                early = self.early(rms_norm(hidden[:, :count]))
-            if self.aligned is not None and depth == self.aligned_depth:
-                aligned = self.aligned(hidden[:, :count])
-        modulation = F.silu(hidden[:, :count] + time)
-        hidden, rotation = self.head_embed(x_t).float(), self.head_rope(count)
+        time, time_tokens = self.time(t)
+        trunk, early, aligned = self.run_trunk(self.embed(x_t) + self.positions, time_tokens, condition)
+        early = None if self.early is None else self.early(rms_norm(early))
+        modulation, hidden, rotation = F.silu(trunk + time), self.head_embed(x_t).float(), self.head_rope(x_t.shape[1])
         for block in self.head:
             hidden = block(hidden, modulation, rotation)
         return Outputs(self.output(self.before_output(hidden, modulation)[0]), early, aligned)

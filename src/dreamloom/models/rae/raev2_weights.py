@@ -1,4 +1,4 @@
-"""Converting the state dict of an RAEv2 transformer to that of `DecoupledTransformer`."""
+"""Converting RAEv2's state dicts to those of `VitDecoder` and `DecoupledTransformer`."""
 
 import logging
 import re
@@ -13,7 +13,19 @@ from dreamloom.core.weights import require_tensors
 
 logger = logging.getLogger(__name__)
 
-_NAMES = {  # Replaced in this order, at the start of a name or after a dot.
+_DECODER_NAMES = {
+    "decoder_embed": "embed",
+    "trainable_cls_token": "first_token",
+    "decoder_layers": "blocks",
+    "decoder_norm": "norm",
+    "decoder_pred": "output",
+    "layernorm_before": "attention_norm",
+    "layernorm_after": "mlp_norm",
+    "attention.output.dense": "attention.out",
+    "intermediate.dense": "up",
+    "output.dense": "down",
+}
+_DDT_NAMES = {
     "s_embedder.proj.": "embed.",
     "x_embedder.proj.": "head_embed.",
     "s_projector.": "to_head.",
@@ -42,18 +54,25 @@ _NAMES = {  # Replaced in this order, at the start of a name or after a dot.
 }
 
 
-def is_raev2(weights: Mapping[str, Tensor]) -> bool:
+def convert_decoder(weights: Mapping[str, Tensor], source: str) -> dict[str, Tensor]:
+    """Return a decoder's weights under our names. Its fixed positions equal ours, and are dropped."""
+    converted = _renamed(weights, _DECODER_NAMES, source)
+    converted.pop("decoder_pos_embed", None)
+    for name in [name for name in converted if ".attention.attention.query." in name]:
+        parts = [converted.pop(name.replace("query", part), torch.zeros(0)) for part in ("query", "key", "value")]
+        converted[name.replace("attention.query", "qkv")] = torch.cat(parts)
+    return converted
+
+
+def is_ddt(weights: Mapping[str, Tensor]) -> bool:
     return "s_embedder.proj.weight" in weights
 
 
-def from_raev2(weights: Mapping[str, Tensor], model: Any, source: str) -> dict[str, Tensor]:
+def convert_ddt(weights: Mapping[str, Tensor], model: Any, source: str) -> dict[str, Tensor]:
     """Return the weights under `model`'s names. The RoPE tables, and outputs that `model` lacks, are dropped."""
-    require_tensors(weights, source)
     unused = tuple(f"{name}." for name in ("early", "aligned") if getattr(model, name) is None)
     renamed, trunk = {}, len(model.trunk)
-    for name, value in weights.items():
-        for theirs, ours in _NAMES.items():
-            name = f".{name}".replace(f".{theirs}", f".{ours}")[1:]
+    for name, value in _renamed(weights, _DDT_NAMES, source).items():
         if block := re.fullmatch(r"blocks\.(\d{1,9})\.(.*)", name):
             index = int(block[1])
             name = f"trunk.{index}.{block[2]}" if index < trunk else f"head.{index - trunk}.{block[2]}"
@@ -72,6 +91,14 @@ def from_raev2(weights: Mapping[str, Tensor], model: Any, source: str) -> dict[s
                     "missing or of another shape. Check stage_2.params.depth, hidden_size and num_heads."
                 ) from None
     return renamed
+
+
+def _renamed(weights: Mapping[str, Tensor], names: Mapping[str, str], source: str) -> dict[str, Tensor]:
+    """Replace `names` in order, at the start of a weight's name or after a dot."""
+    require_tensors(weights, source)
+    for theirs, ours in names.items():
+        weights = {f".{name}".replace(f".{theirs}", f".{ours}")[1:]: value for name, value in weights.items()}
+    return dict(weights)
 
 
 def _fuse_attention(weights: dict[str, Tensor], block: str, heads: int) -> None:
