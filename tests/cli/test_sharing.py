@@ -20,7 +20,7 @@ from dreamloom.cli.main import app
 from dreamloom.config.resolve import resolve
 from dreamloom.config.schema import Config, DatasetConfig
 from dreamloom.config.sharing import LEFT_OUT, left_out, require_given, shareable
-from dreamloom.report.summary import is_public, shareable_scores
+from dreamloom.report.summary import is_public
 
 SECRET = "hunter2"
 QUICK = {"env.steps": 60, "agent.warmup_steps": 40, "agent.round_steps": 20, "eval.episodes": 2}
@@ -60,7 +60,6 @@ def test_only_listed_text_is_shared():
         require_given(shared, "task.*")
     with pytest.raises(UserError, match=r"stage_2\.params\.table="):
         resolve({"recipe": "control"}, {"stage_2": {"target": "mine.Mine", "params": shared.stage_2.params}})
-    assert shareable_scores({"fd": 1, "split": "heldout", "examples": [SECRET]}) == {"fd": 1, "split": "heldout"}
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,19 +22,17 @@ from dreamloom.envs.actions import BoxActionCodec, CompositeActionCodec, action_
 from dreamloom.envs.codecs import Codec
 from dreamloom.envs.spaces import Spaces
 
-TRACED_BATCH = 2
-PREDICTED = (
-    "its expected reward and the chance that the episode ends. "
-    "An action is one-hot codes, or a vector in [-1, 1]. `noise` is standard normal."
-)
+logger = logging.getLogger(__name__)
+
+TRACED_BATCH, TOLERANCE = 2, 1e-4
 
 
 class Graph(NamedTuple):
     """A written file, as the model card describes it."""
 
     file: str
-    purpose: str
-    ports: list[tuple[str, str, str, str]]  # input or output, name, type, shape
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
     difference: float | None  # from torch, where ONNX Runtime is installed
 
 
@@ -42,7 +40,6 @@ class Exportable(nn.Module):
     """A function of named tensors, each with the batch first."""
 
     file: str
-    purpose: str
     outputs: tuple[str, ...]
     example: dict[str, Tensor]
 
@@ -56,10 +53,6 @@ class Exportable(nn.Module):
 class PolicyStep(Exportable):
     file = "policy.onnx"
     outputs: tuple[str, ...] = ("action", "value", "next_state")
-    purpose = (
-        "From an observation to the likeliest action, in the environment's units. Pictures are 0 to 255 with channels "
-        "last, and discrete values count from 0. `state` is zero at an episode's start, and then the last `next_state`."
-    )
 
     def __init__(self, agent: Agent, spaces: Spaces) -> None:
         super().__init__()
@@ -70,11 +63,6 @@ class PolicyStep(Exportable):
         compact = agent.encoder_info.compact_shape
         if compact or (agent.policy.reads_latents and not agent.encoder_info.traceable):
             self.example = {"latent": torch.rand(TRACED_BATCH, *(compact or agent.autoencoder.latent_shape)).round()}
-            method = "encode_compact" if compact else "encode"
-            self.purpose = (
-                f"From a frame's `latent`, which dreamloom's `run.autoencoder.{method}` gives, to the likeliest "
-                "action. `state` is zero at an episode's start, and then the last `next_state`."
-            )
         state = agent.initial_state(TRACED_BATCH)
         self.packed = {}  # the shape of each tensor that is flattened into `state`
         if agent.world_model is not None and agent.world_model.info.starts_at_zero:
@@ -84,8 +72,6 @@ class PolicyStep(Exportable):
         self.model_keys = list(state)
         actions = (".".join(map(str, ("action", *path))) for path in action_parts(self.codec))
         self.outputs = (*actions, *self.outputs[1:], *(f"next_{name}" for name in state))
-        if state:
-            self.purpose += " The other inputs begin as the world model's initial state, and then follow `next_…`."
 
     def compute(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         agent, policy, codec = self.agent, self.agent.policy, self.codec
@@ -138,19 +124,16 @@ class ModelStep(Exportable):
         noise = {"noise": torch.randn(TRACED_BATCH, *shape)} if shape else {}
         self.scene, self.empty = list(agent.scene), {}  # Tensors without entries cannot be inputs.
         if self.model.info.from_window is None:
-            self.purpose = f"From the model's state and an action to the next state, {PREDICTED}"
             self.outputs += tuple(f"next_{MODEL}{name}" for name in state)
             inputs = {MODEL + name: value for name, value in state.items()}
             inputs |= {"action": action.features(action.random(TRACED_BATCH))} | noise
         else:
-            self.purpose = f"From the last latents, and the action taken at each, to the next latent, {PREDICTED}"
             frames, mask = self.model.history(state)
             taken = action.features(action.random(mask.numel())).unflatten(0, mask.shape)
             inputs = {"latents": frames[LATENT] + 0.1 * torch.randn_like(frames[LATENT]), "actions": taken} | noise
             if agent.scene:
                 inputs["mask"] = torch.ones_like(mask)
                 inputs |= {name: value.repeat_interleave(TRACED_BATCH, 0) for name, value in agent.scene.items()}
-                self.purpose += " `mask` is false for frames from before the episode. The rest is the episode's scene."
             self.empty = {name: value for name, value in inputs.items() if not value.numel()}
         self.example = {name: value.contiguous() for name, value in inputs.items() if name not in self.empty}
 
@@ -169,34 +152,37 @@ class ModelStep(Exportable):
 
 
 @torch.no_grad()
-def write_graph(step: Exportable, folder: Path) -> Graph:
-    """Export with a dynamic batch size, and compare with ONNX Runtime at another size than the traced one."""
+def write_graph(step: Exportable, folder: Path) -> Graph | None:
+    """Export with a dynamic batch size, and compare with ONNX Runtime. A model that cannot be converted gives None."""
     names, values = list(step.example), tuple(step.example.values())
     shapes = (tuple({0: "batch"} for _ in values),)
-    step.eval()(*values)  # Frozen networks load at their first use, which must not be traced.
-    with _quiet():
-        program = torch.onnx.export(
-            step, values, input_names=names, output_names=step.outputs, dynamic_shapes=shapes, verbose=False
-        )
-        assert program is not None
+    inputs = {name: torch.cat([value, value[:1]]) for name, value in step.example.items()}  # another batch size
+    try:
+        outputs = dict(zip(step.outputs, step.eval()(*inputs.values()), strict=True))  # Frozen networks load now.
+        with _quiet():
+            program: Any = torch.onnx.export(
+                step, values, input_names=names, output_names=step.outputs, dynamic_shapes=shapes, verbose=False
+            )
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # Stack traces, with the paths of this machine.
         program.save(folder / step.file)
-    values = tuple(torch.cat([value, value[:1]]) for value in values)
-    expected = step(*values)
-    ports = [
-        (side, name, str(value.dtype).removeprefix("torch."), " × ".join(map(str, ["batch", *value.shape[1:]])))
-        for side, pairs in (("in", (names, values)), ("out", (step.outputs, expected)))
-        for name, value in zip(*pairs, strict=True)
-    ]
-    difference = None
-    if importlib.util.find_spec("onnxruntime") and (isinstance(step, PolicyStep) or "noise" in names):
-        runtime = importlib.import_module("onnxruntime")
-        session = runtime.InferenceSession(str(folder / step.file), providers=["CPUExecutionProvider"])
-        found = session.run(None, {name: value.numpy() for name, value in zip(names, values, strict=True)})
-        pairs = zip(found, expected, strict=True)
-        difference = max(float(np.abs(a - b.double().numpy()).max(initial=0)) for a, b in pairs)
-    return Graph(step.file, step.purpose, ports, difference)
+        difference = None
+        if importlib.util.find_spec("onnxruntime") and (isinstance(step, PolicyStep) or "noise" in names):
+            runtime = importlib.import_module("onnxruntime")
+            session = runtime.InferenceSession(str(folder / step.file), providers=["CPUExecutionProvider"])
+            found = session.run(None, {name: value.numpy() for name, value in inputs.items()})
+            pairs = zip(found, outputs.values(), strict=True)
+            difference = max(float(np.abs(a - b.double().numpy()).max(initial=0)) for a, b in pairs)
+    except OSError:
+        raise
+    except Exception as error:  # A user's own model may use anything, and the exporter's errors share no base class.
+        reason = (str(error.__cause__ or error).strip().splitlines() or [""])[0][:200]
+        logger.warning("%s is left out, since the model cannot be written as ONNX: %s", step.file, reason)
+        (folder / step.file).unlink(missing_ok=True)
+        return None
+    if not (difference or 0) <= TOLERANCE:
+        logger.warning("On random input, %s differs from torch by %.2g.", step.file, difference)
+    return Graph(step.file, inputs, outputs, difference)
 
 
 @contextlib.contextmanager

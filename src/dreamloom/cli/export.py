@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from dreamloom import api
 from dreamloom.agents.offline import write_trained
-from dreamloom.agents.onnx import Exportable, Graph, ModelStep, PolicyStep, write_graph
+from dreamloom.agents.onnx import ModelStep, PolicyStep, write_graph
 from dreamloom.agents.run import AgentRun
 from dreamloom.config.layers import to_yaml
 from dreamloom.config.registry import class_of
 from dreamloom.config.schema import BUILT_SECTIONS, SECTIONS, Config
-from dreamloom.config.sharing import LEFT_OUT, left_out, remember_folders, shareable
+from dreamloom.config.sharing import left_out, remember_folders, shareable, texts_in
 from dreamloom.core.errors import UserError, import_extra
 from dreamloom.core.files import write_text
 from dreamloom.core.interfaces import without_padding
@@ -24,7 +24,7 @@ from dreamloom.core.seeds import seeded
 from dreamloom.data.replay import spread
 from dreamloom.nn.pixels import scaled, shrunk
 from dreamloom.report.formatting import render
-from dreamloom.report.summary import Summary, inferred_labels, is_public, read_scores, shareable_scores
+from dreamloom.report.summary import Summary, inferred_labels, is_public, read_scores
 from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, write_checkpoint
 from dreamloom.training.folders import NEW, writing
 from dreamloom.training.run import StoredRun
@@ -32,7 +32,8 @@ from dreamloom.training.trust import mark_trusted
 
 logger = logging.getLogger(__name__)
 
-TOLERANCE, SAMPLED_FRAMES = 1e-4, 512
+SAMPLED_FRAMES = 512
+SHARED_TEXTS = ("split", "condition", "model_labelled")  # among the scores
 KEPT = ("spec", "env_steps", "seconds", "dataset_info", "step", "dataset_digests", "image_ids", "problem_sampler")
 
 
@@ -58,76 +59,38 @@ def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> s
     models = [each for each in (run.autoencoder, run.world_model, run.policy) if isinstance(each, nn.Module)]
     modules = list(nn.ModuleList(models).modules())
     coarse = [] if starting_frames or not run.config.dataset.is_set else _remove_pictures(run, modules)
-    kept, config = _checkpoint(run), _config(run)
-    steps: list[Exportable] = []
-    starts = None
+    kept, config, starts, graphs = _checkpoint(run), _config(run), None, []
     if isinstance(run, AgentRun):
-        for name, module in run.agent.modules.items() if coarse else ():
-            kept[name]["ema"] = module.state_dict()
+        for name, module in run.agent.modules.items():
+            kept[name]["ema"] = module.state_dict()  # with any mean pictures coarsened
         if run.world_model is not None:
             starts = run.simulator.initial_states
             starts = starts if starting_frames or is_public(run.config) else starts.without_frames()
             kept["starts"] = starts.state_dict()
-            steps.append(ModelStep(run.simulator))
+            graphs += [write_graph(ModelStep(run.simulator), folder)] if onnx else []
+        if onnx and run.policy is not None:
+            graphs.append(write_graph(PolicyStep(run.agent, run.ctx.spaces), folder))
         write_trained(run.path, folder)
-        steps += [PolicyStep(run.agent, run.ctx.spaces)] if run.policy is not None else []
     write_checkpoint(folder / EXPORTED_WEIGHTS, kept)
     write_text(folder / "config.yaml", to_yaml(config))
-    inferred = inferred_labels(run.path)
-    if scores := _scores(run.path, kept["seconds"]):
-        scores |= {"model_labelled": inferred} if inferred else {}
-        write_text(folder / "eval" / "scores.json", json.dumps(scores, indent=2) + "\n")
     remember_folders(folder / EXPORTED_WEIGHTS, run.config, config)
-    has_text = "text" in (config.conditioning.type, kept.get("dataset_info", {}).get("condition"))
-    names = [config.stage_1.params.get("encoder_name", ""), config.conditioning.text_encoder.model_name * has_text]
-    names += [config.reasoner.model_name, config.weaver.params.get("model_name"), config.stage_1.params.get("vae_type")]
+    if scores := _scores(run, kept["seconds"]):
+        write_text(folder / "eval" / "scores.json", json.dumps(scores, indent=2) + "\n")
     card = {
         "run": Summary.read(folder),
         "text": _as_text,
         "weights": sum(value.numel() for name in SECTIONS if name in kept for value in kept[name]["ema"].values()),
+        "reads_text": "text" in (config.conditioning.type, kept.get("dataset_info", {}).get("condition")),
         "starts": starts,
         "pictures": _described(modules, "stored_pictures") + _described(modules, "mean_picture"),
         "coarse": coarse,
-        "inferred": inferred or scores.get("model_labelled"),
+        "compact": hasattr(run.autoencoder, "encode_compact"),
+        "inferred": inferred_labels(run.path),
         "needed": [*(f"env.kwargs.{name}" for name in config.env.required_kwargs), *left_out(config)],
-        "fetched": [name for name in names if name and name != LEFT_OUT],
-        "graphs": [graph for step in steps if onnx and (graph := _graph(step, folder))],
+        "graphs": list(filter(None, graphs)),
     }
     write_text(folder / "README.md", render("card.md", card) + "\n")
     return render("contents.md", card | {"text": str})
-
-
-def _described(modules: list[nn.Module], attribute: str) -> list[str]:
-    return sorted({getattr(module, attribute) for module in modules if hasattr(module, attribute)})
-
-
-def _remove_pictures(run: StoredRun, modules: list[nn.Module]) -> list[str]:
-    """Coarsen each mean picture that shows a scene, and return those cameras. Refuse models that need such pictures."""
-    needed, means, scenes = _described(modules, "stored_pictures"), _described(modules, "mean_picture"), {}
-    if means and isinstance(run, AgentRun) and not run.is_export:
-        replay = run.ctx.stored_replay(run.agent)
-        sample = replay.observations(spread(replay.transition_rows, SAMPLED_FRAMES))
-        frames = {camera: without_padding(sample, camera) for camera in run.ctx.spec.cameras}
-        frames = {camera: each[each.flatten(1).amax(1) > 0] for camera, each in frames.items()}  # Skip absent cameras.
-        scenes = {camera: each for camera, each in frames.items() if len(each) and _mean_shows_scene(each)}
-    if scenes and not hasattr(run.autoencoder, "coarsen_mean_picture"):
-        needed += [f"{each}, which shows the scene of a fixed camera" for each in means]
-    if needed:
-        raise UserError(
-            f"This run's models store pictures from its recordings ({'; '.join(needed)}), and do not work "
-            "without them. If frames of the recordings may be shared, pass --starting-frames."
-        )
-    for camera, each in scenes.items():
-        run.autoencoder.coarsen_mean_picture(camera, each)
-    return list(scenes)
-
-
-def _mean_shows_scene(frames: Tensor) -> bool:
-    """Return whether the mean frame has visible detail, beyond a 4×4 grid, that correlates by 0.5 with some frame's."""
-    small = shrunk(frames, (64, 64))
-    details = (small - scaled(scaled(small, (4, 4)), (64, 64))).flatten(1)
-    mean = details.mean(0, keepdim=True)
-    return bool(mean.std() > 0.005 and F.cosine_similarity(details, mean).max() > 0.5)
 
 
 def _described(modules: list[nn.Module], attribute: str) -> list[str]:
@@ -182,28 +145,17 @@ def _config(run: StoredRun) -> Config:
     return config
 
 
-def _scores(path: Path, seconds: float) -> dict[str, Any]:
-    scores, problem = read_scores(path)
+def _scores(run: StoredRun, seconds: float) -> dict[str, Any]:
+    """Return the scores of the exported weights, without text from the data, such as the captions of samples."""
+    scores, problem = read_scores(run.path)
     if scores and abs(scores["train_seconds"] - seconds) > 1e-6:
         problem = "The run has trained on since it was scored."
     if problem:
         logger.warning("%s The export has no scores.", problem)
-    return {} if problem else shareable_scores(scores)
-
-
-def _graph(step: Exportable, folder: Path) -> Graph | None:
-    try:
-        graph = write_graph(step, folder)
-    except OSError:
-        raise
-    except Exception as error:  # A user's own model may use anything, and the exporter's errors share no base class.
-        reason = (str(error.__cause__ or error).strip().splitlines() or [""])[0][:200]
-        logger.warning("%s is left out, since the model cannot be written as ONNX: %s", step.file, reason)
-        (folder / step.file).unlink(missing_ok=True)
-        return None
-    if graph.difference is not None and not graph.difference <= TOLERANCE:
-        logger.warning("On random input, %s differs from torch by %.2g.", step.file, graph.difference)
-    return graph
+        return {}
+    if scores and (inferred := inferred_labels(run.path)):
+        scores["model_labelled"] = inferred
+    return {key: value for key, value in scores.items() if key in SHARED_TEXTS or not any(texts_in(value))}
 
 
 def _as_text(value: object) -> str:

@@ -89,12 +89,9 @@ def showing(enabled: bool = True) -> Iterator[Progress]:
         yield Progress()
         return
     console, logger = Console(stderr=True, force_jupyter=False), logging.getLogger("dreamloom")
-    handler, progress, before = (
-        _ConsoleHandler(console),
-        Progress(console),
-        (logger.level, logger.propagate, logger.handlers),
-    )
-    logger.handlers = [handler, *(each for each in logger.handlers if not isinstance(each, _ConsoleHandler))]
+    progress, before = Progress(console), (logger.level, logger.propagate, logger.handlers)
+    others = [each for each in logger.handlers if not isinstance(each, _ConsoleHandler)]
+    logger.handlers = [_ConsoleHandler(console), *others]
     logger.setLevel(logging.INFO)
     logger.propagate = False  # Some libraries add a root handler, which would print every message again.
     try:

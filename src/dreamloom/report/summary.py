@@ -7,7 +7,6 @@ import json
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from dreamloom.config.catalog import product_of
 from dreamloom.config.checks import checked
 from dreamloom.config.layers import flatten
 from dreamloom.config.schema import Config, EnvConfig
-from dreamloom.config.sharing import left_out, shareable, texts_in
+from dreamloom.config.sharing import left_out, shareable
 from dreamloom.core.errors import UserError
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs import atari
@@ -148,12 +147,6 @@ def is_known_simulator(env: EnvConfig) -> bool:
     entries = [spec.entry_point for spec in gym.registry.values() if name in (spec.id, spec.name)]
     sources = [module] if module else [each.__module__ if callable(each) else str(each) for each in entries]
     return bool(sources) and all(re.split(r"[.:]", source)[0] in SIMULATORS for source in sources)
-
-
-def shareable_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the scores without text from the data, such as the captions of the samples."""
-    listed = {key: value for key, value in scores.items() if key in ("split", "condition", "model_labelled")}
-    return {key: value for key, value in scores.items() if not any(texts_in(value))} | listed
 
 
 def read_scores(run: Path) -> tuple[dict[str, Any], str]:
