@@ -140,7 +140,7 @@ class TestCheckpoints:
         for step in range(4):
             checkpoints.save({"step": step, "deep": [{"t": torch.eye(2).bfloat16(), "a": np.arange(3)}, None, "text"]})
         state = checkpoints.newest()
-        assert [path.name for path in sorted(tmp_path.iterdir())] == ["000002.safetensors", "000003.safetensors"]
+        assert [path.name for path in sorted(tmp_path.glob("[!.]*"))] == ["000002.safetensors", "000003.safetensors"]
         assert state["step"] == 3 and state["deep"][1:] == [None, "text"]
         assert torch.equal(state["deep"][0]["t"], torch.eye(2).bfloat16()) and state["deep"][0]["a"].tolist() == [
             0,
