@@ -79,9 +79,11 @@ class ChunkLog:
         chunk = chunk | {"offset": self._data_end()}
         body = json.dumps(chunk, separators=(",", ":")).encode().removesuffix(b"}")
         line = b"%s%s%d}\n" % (body, CHECKSUM_KEY, zlib.crc32(body))
-        for path, pieces in ((self.data, payload), (self._index, [line])):
-            with path.open("ab") as file:
-                file.writelines(pieces)
+        with self.data.open("ab") as file:
+            for piece in payload:
+                file.write(piece)
+        with self._index.open("ab") as file:
+            file.write(line)
         self._add(chunk, len(line))
         self.chunks.append(chunk)
 

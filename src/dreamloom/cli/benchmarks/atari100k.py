@@ -81,7 +81,8 @@ def aggregate(scores: Mapping[str, Sequence[float]]) -> dict[str, dict[str, Any]
 
 def report(config: Config, entries: Sequence[Entry]) -> tuple[dict[str, Any], str]:
     """Return the results, and Markdown tables of the games and of the aggregates."""
-    runs, off_protocol = [entry.read_result("minutes") | {"game": entry.task} for entry in entries], departures(config)
+    runs: list[dict[str, Any]] = [entry.read_result("minutes") | {"game": entry.task} for entry in entries]
+    off_protocol = departures(config)
     if cut := {run["game"] for run in runs if run.get("episodes", config.eval.episodes) < config.eval.episodes}:
         off_protocol.append(f"eval.max_seconds cut the evaluation short in {', '.join(sorted(cut))}")
     games = {entry.task: [run for run in runs if run["game"] == entry.task] for entry in entries}
