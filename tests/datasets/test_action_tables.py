@@ -227,7 +227,7 @@ def npz(**arrays):
     [
         ("a.csv", "x,y\n0.5,1\n1,oops\n", "line 3 has 'oops', which is not a number, in column 'y'"),
         ("a.csv", "x,y\n0.5,1\n,2\n", "line 3 is empty in column 'x'"),
-        ("a.csv", "x,y\n0,5,1,25\n", "line 2 has more cells than the header"),
+        ("a.csv", "x,y\n0,5,1,25\n", "line 2 has 4 cells, and the header has 2. If it has decimal commas"),
         ("a.csv", "x;y\n1,500;2.5\n", "both 1,500 in line 2 and 2.5 in line 2"),
         ("a.csv", "x;y\n1.500,5;2\n1;2\n", "'1.500,5', which is not a number"),
         ("a.csv", "x,y\n1,2\n3,nan\n", "line 3 has 'nan', which is not a number"),

@@ -59,7 +59,7 @@ def open_dataset(config: Config, progress: Progress, quiet: bool = False, run: P
             raise UserError(f"{key} is an episode store, which cannot be mixed. Give the recordings that it came from.")
     if folder is None:
         return DatasetScan(config.dataset, config.training.image_size, Pace(progress, "looking at episodes"), quiet)
-    heldout = path / "heldout" if folder != path and is_store(path / "heldout") else None
+    heldout = path / "heldout" if folder != path else None
     store, report = ImportedStore(folder, 0, config.training.image_size, heldout), read_report(folder)
     if report and not report.get("finished"):
         raise UserError(f"The import into {folder} is not finished. Run the same 'dreamloom data import' again.")
@@ -152,8 +152,8 @@ def _compare_source(config: Config, run: Path, progress: Progress) -> None:
         if saved.get("files") == times:
             return
         source = open_dataset(config, progress, quiet=True)
-        stores = [EpisodeStore(run / name) for name in ("episodes", "heldout") if is_store(run / name)]
-        change = describe_change(stores, source, (read_report(run) or {}).get("skipped", ()))
+        own = ImportedStore(run / "episodes", None, heldout=run / "heldout")
+        change = describe_change(own, source, read_report(run).get("skipped", ()))
         if saved.get("content") == source.fingerprint or not (saved or change):
             write_text(run / SOURCE, json.dumps({"files": times, "content": source.fingerprint}))
             return

@@ -110,25 +110,19 @@ def _resolve(request: Layer, overrides: Overrides, settable: tuple[str, ...], re
 
 
 def _summary(dataset: Dataset) -> dict[str, Any]:
-    spec, report = dataset.spec, dict[str, Any]()
-    if isinstance(dataset, DatasetScan):
-        form, metadata, report["account"] = dataset.format, dataset.all_metadata(), dataset.account.to_json()
-        frames, keys = [each.frames for each in dataset.episodes], [each.shapes for each in dataset.episodes]
-    else:
-        form, report = "dreamloom", read_report(dataset.path) or {}
-        episodes = [(part, number) for part in dataset.parts for number in range(len(part))]
-        metadata = [part.metadata(n) | ({"heldout": True} if part is dataset.heldout else {}) for part, n in episodes]
-        frames, keys = [part.length(n) + 1 for part, n in episodes], [part.field_shapes(n) for part, n in episodes]
+    spec, episodes = dataset.spec, dataset.summaries
+    report = {"account": dataset.account.to_json()} if isinstance(dataset, DatasetScan) else read_report(dataset.path)
+    frames, metadata = [each.frames for each in episodes], [each.metadata for each in episodes]
     fields = {
         key: {
             "shape": list(field.shape),
-            "episodes": sum(key in each for each in keys),
+            "episodes": sum(key in each.shapes for each in episodes),
             "calibrated": sum(key in each.get("calibration", ()) for each in metadata),
         }
         for key, field in spec.observations.items()
     }
     return {
-        "format": form,
+        "format": dataset.format,
         "episodes": len(frames),
         "frames": sum(frames),
         "shortest": min(frames),

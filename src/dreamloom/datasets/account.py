@@ -1,6 +1,5 @@
 """A reader's account of its input: every file, episode, row and column as used, or as skipped with a reason."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -11,12 +10,6 @@ MAX_EXAMPLES = 3
 LFS_POINTER = f"Git LFS pointers. {LFS_ADVICE}"
 
 
-@dataclass
-class _Group:
-    count: int = 0
-    examples: dict[str, None] = field(default_factory=dict)
-
-
 class Inventory:
     """Counts, grouped by unit and reason, with the first few examples of each group.
 
@@ -25,7 +18,7 @@ class Inventory:
     """
 
     def __init__(self) -> None:
-        self._groups: dict[tuple[Unit, str, str], _Group] = {}
+        self._groups: dict[tuple[Unit, str, str], tuple[int, list[str]]] = {}  # the count and the examples
 
     @classmethod
     def from_json(cls, units: dict[Any, dict[str, list[dict[str, Any]]]]) -> "Inventory":
@@ -47,14 +40,14 @@ class Inventory:
         self.skip("files", LFS_POINTER if is_lfs_pointer(path) else f"{kind_of(path)}, {reason}", path)
 
     def merge(self, other: "Inventory") -> None:
-        for key, group in other._groups.items():
-            self._add(key, list(group.examples), group.count)
+        for key, (count, examples) in other._groups.items():
+            self._add(key, examples, count)
 
     def to_json(self) -> dict[str, dict[str, list[dict[str, Any]]]]:
         """Return {unit: {"used": groups, "skipped": groups}}. A group has a `reason`, a `count` and `examples`."""
         units: dict[str, dict[str, list[dict[str, Any]]]] = {}
-        for (unit, status, reason), group in self._groups.items():
-            entry = {"reason": reason, "count": group.count, "examples": list(group.examples)}
+        for (unit, status, reason), (count, examples) in self._groups.items():
+            entry = {"reason": reason, "count": count, "examples": examples}
             units.setdefault(unit, {"used": [], "skipped": []})[status].append(entry)
         return {unit: units[unit] for unit in get_args(Unit) if unit in units}
 
@@ -63,23 +56,17 @@ class Inventory:
 
     def describe(self, wanted: Literal["used", "skipped"]) -> str:
         """Return what was used, or skipped, as one line for a log or an error, or "" if nothing was."""
-        parts = []
-        for (unit, status, reason), group in self._groups.items():
-            if status == wanted:
-                examples = ", ".join(list(group.examples)[:MAX_EXAMPLES])
-                parts.append(f"{group.count:,} {unit[:-1]}(s): {reason}" + (f" ({examples})" if examples else ""))
-        return "; ".join(parts)
+        return "; ".join(
+            f"{count:,} {unit[:-1]}(s): {reason}" + (f" ({', '.join(examples[:MAX_EXAMPLES])})" if examples else "")
+            for (unit, status, reason), (count, examples) in self._groups.items()
+            if status == wanted
+        )
 
     def _add(self, key: tuple[Unit, str, str], examples: list[str], count: int) -> None:
-        if not count:
-            return
-        group = self._groups.setdefault(key, _Group())
-        if key[0] == "columns":
-            group.examples |= dict.fromkeys(examples)
-            group.count = len(group.examples)
-        else:
-            group.examples |= dict.fromkeys(examples[: MAX_EXAMPLES - len(group.examples)])
-            group.count += count
+        if count:
+            total, known = self._groups.get(key, (0, []))
+            both = list(dict.fromkeys(known + examples))
+            self._groups[key] = (len(both), both) if key[0] == "columns" else (total + count, both[:MAX_EXAMPLES])
 
 
 def kind_of(path: Path) -> str:

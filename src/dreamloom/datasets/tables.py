@@ -6,7 +6,7 @@ import re
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
@@ -43,7 +43,7 @@ class Table:
     locations: list[str] = field(default_factory=list)  # of each row, such as "line 3"
     account: Inventory = field(default_factory=Inventory)  # only what is no row; the caller accounts for the rest
     has_header: bool = True  # Without one, the columns are named "1", "2", ….
-    delimiter: str = ""
+    delimiter: str = ""  # of a CSV file with several columns
     gaps: list[str] = field(default_factory=list)  # the locations of empty lines between rows
 
     def find(self, names: Iterable[str]) -> str | None:
@@ -63,8 +63,7 @@ def read_table(path: Path, names: Iterable[str] = (), numeric: bool = False) -> 
     if suffix not in (*SUFFIXES, ".txt"):
         raise Unreadable(path, f"it is of no known format. Save it as one of {', '.join(SUFFIXES)}")
     if suffix in (".csv", ".tsv", ".txt"):
-        lines, delimiter = _read_csv(path, wanted, numeric)
-        return _from_lines(Table(path, delimiter=delimiter), lines, "line", wanted, numeric)
+        return _from_csv(path, wanted, numeric)
     if suffix in (".xlsx", ".xlsm"):
         return _from_workbook(path, wanted, numeric)
     if suffix == ".parquet":
@@ -125,18 +124,7 @@ def _from_objects(path: Path, numbered: Iterable[tuple[int, Any]], unit: str) ->
     return table
 
 
-def _from_workbook(path: Path, names: set[str], numeric: bool) -> Table:
-    """Read the first sheet that has one of `names`, or else the longest."""
-    table, sheets = Table(path), _read_workbook(path)
-    named = [title for title, lines in sheets.items() if any(_has(row, names) for _, row in lines[:MAX_TITLE_LINES])]
-    chosen = named[0] if named else max(sheets, key=lambda title: len(sheets[title]), default="")
-    for title in sheets.keys() - {chosen}:
-        table.account.skip("rows", "on another sheet", f"{path} '{title}'", len(sheets[title]))
-    return _from_lines(table, sheets.get(chosen, []), "row", names, numeric)
-
-
-def _read_csv(path: Path, names: Collection[str], numeric: bool) -> tuple[list[Line], str]:
-    """Return the lines and the delimiter, which is "" for a single column."""
+def _from_csv(path: Path, names: set[str], numeric: bool) -> Table:
     text = read_text(path)
     if "\0" in text:
         raise Unreadable(path, "it is not text. Save it as CSV in UTF-8, or correct its suffix")
@@ -145,18 +133,19 @@ def _read_csv(path: Path, names: Collection[str], numeric: bool) -> tuple[list[L
     else:
         delimiter = _find_delimiter(text, names, numeric, path)
     try:
-        return _split(text, delimiter or "\t", csv.QUOTE_MINIMAL, path), delimiter
+        lines = _split(text, delimiter or "\t", csv.QUOTE_MINIMAL, path)
     except Unreadable:
         if delimiter != "\t":
             raise
-        return _split(text, delimiter, csv.QUOTE_NONE, path), delimiter  # TSV need not escape its quotes.
+        lines = _split(text, delimiter, csv.QUOTE_NONE, path)  # TSV need not escape its quotes.
+    return _from_lines(Table(path, delimiter=delimiter), lines, "line", names, numeric)
 
 
-def _read_workbook(path: Path) -> dict[str, list[Line]]:
-    """Return the lines of each sheet that has any, visible sheets first. A formula gives its last computed value."""
+def _from_workbook(path: Path, names: set[str], numeric: bool) -> Table:
+    """Read the first sheet that has one of `names`, or else the longest. A formula gives its last computed value."""
     import openpyxl
 
-    sheets, cells = {}, 0
+    table, sheets, cells = Table(path), {}, 0
     with as_unreadable(path, Exception), warnings.catch_warnings(action="ignore"), path.open("rb") as file:
         check_bytes(path, sum(member.file_size for member in zipfile.ZipFile(file).infolist()))
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
@@ -169,10 +158,14 @@ def _read_workbook(path: Path) -> dict[str, list[Line]]:
                 lines.append((number, _trimmed([_cell_text(cell) for cell in row])))
             if any(row for _, row in lines):
                 sheets[sheet.title] = lines
-    return sheets
+    named = [title for title, lines in sheets.items() if any(_has(row, names) for _, row in lines[:MAX_TITLE_LINES])]
+    chosen = named[0] if named else max(sheets, key=lambda title: len(sheets[title]), default="")
+    for title in sheets.keys() - {chosen}:
+        table.account.skip("rows", "on another sheet", f"{path} '{title}'", len(sheets[title]))
+    return _from_lines(table, sheets.get(chosen, []), "row", names, numeric)
 
 
-def _find_delimiter(text: str, names: Collection[str], numeric: bool, path: Path) -> str:
+def _find_delimiter(text: str, names: set[str], numeric: bool, path: Path) -> str:
     """Return CleverCSV's choice among the delimiters of the header, or among all if no line has one of `names`."""
     lines = [line.strip(" ") for line in text[: 2**20].split("\n") if line.strip() and not re.match(r"\s*# ", line)]
     top = lines[:MAX_TITLE_LINES]
@@ -256,7 +249,10 @@ def _from_lines(table: Table, lines: list[Line], unit: str, names: set[str], num
         skip("units", [body.pop(0)])
     filled = {index for _, cells in body for index, cell in enumerate(cells) if cell}
     if header:
-        _check_widths(table, len(header), body, unit, numeric)
+        for number, cells in [line for line in body if len(line[1]) > len(header)]:
+            problem = f"{unit} {number} has {len(cells)} cells, and the header has {len(header)}"
+            advice = "If it has decimal commas, use semicolons" if numeric else "Quote a cell that holds the delimiter"
+            raise Unreadable(table.path, f"{problem}. {advice if table.delimiter else 'Name every column'}")
         # A column without a name, such as pandas' index, is named as pandas would.
         kept = [index for index, name in enumerate(header) if name or index in filled]
         columns = {index: header[index] or f"Unnamed: {index - kept[0]}" for index in kept}
@@ -269,17 +265,6 @@ def _from_lines(table: Table, lines: list[Line], unit: str, names: set[str], num
         table.locations.append(f"{unit} {number}")
     table.gaps = [f"{unit} {number}" for number, _ in empty if body and body[0][0] < number < body[-1][0]]
     return table
-
-
-def _check_widths(table: Table, width: int, body: list[Line], unit: str, numeric: bool) -> None:
-    for number, cells in body:
-        if len(cells) <= width:
-            continue
-        if numeric and table.delimiter == ",":
-            advice = "If it has decimal commas, separate its columns with semicolons"
-            raise Unreadable(table.path, f"{unit} {number} has more cells than the header has names. {advice}")
-        advice = f"Put quotes around a cell that holds {table.delimiter!r}" if table.delimiter else "Name every column"
-        raise Unreadable(table.path, f"{unit} {number} has {len(cells)} cells, and the header has {width}. {advice}")
 
 
 def _find_header(lines: list[Line], names: set[str], numeric: bool) -> tuple[int, bool]:

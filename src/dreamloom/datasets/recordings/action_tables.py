@@ -90,9 +90,9 @@ def from_columns(
 ) -> ActionTable:
     """Read the columns that have one of `roles`, or else all, and account for each. `keys` are the usual actions."""
     table = ActionTable(columns.source.path, gaps=columns.source.gaps)
-    keys = context.params.action_keys if context.params.action_keys is not None else keys or None
+    chosen = (keys or None) if context.params.action_keys is None else context.params.action_keys
     kinds = {name: columns.kind(name) for name in columns.names if roles is None or role_of(name) in roles}
-    purposes = dict.fromkeys(_action_names(columns, kinds, keys), "actions")
+    purposes = dict.fromkeys(_action_names(columns, kinds, chosen), "actions")
 
     def take(role: str, purpose: str, count: int | None = 1) -> list[str]:
         """Return the first columns of a role that have rows and no other use yet."""

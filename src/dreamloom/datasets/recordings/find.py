@@ -139,7 +139,7 @@ def _array_sources(
 def account_for_files(root: Path, context: ReaderContext, unreadable: set[Path], has_videos: bool) -> list[Path]:
     """Count every file below `root` as used or skipped, and warn of skipped data. Returns the used files."""
     used, passed_over = list[Path](), dict[tuple[str, str], list[Path]]()
-    beside = ((path.parent, [path.name], []) for path in sorted({root, *context.files}))
+    beside = ((path.parent, [path.name], list[str]()) for path in sorted({root, *context.files}))
     for folder, names, _ in walk(root) if root.is_dir() else beside:
         is_used = not context.files.isdisjoint((folder, *folder.parents))
         for path in (folder / name for name in names):

@@ -6,8 +6,8 @@ import itertools
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Container, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from dreamloom.core.files import write_text
 from dreamloom.data.recorder import CHUNK_ROWS
 from dreamloom.data.store import POSE, End, EpisodeStore, is_store, observation_name
 from dreamloom.datasets.files import Unreadable
-from dreamloom.datasets.recordings.scan import DatasetScan, ScannedEpisode, fitted, observation_space
+from dreamloom.datasets.recordings.scan import DatasetScan, EpisodeSummary, ScannedEpisode, fitted, observation_space
 from dreamloom.datasets.recordings.sidecars import resized_intrinsics
 from dreamloom.envs import layout
 from dreamloom.envs.spaces import Spaces
@@ -35,9 +35,11 @@ class ImportedStore(EpisodeStore):
     The `heldout` store of a run comes with it.
     """
 
+    format = "dreamloom"
+
     def __init__(self, path: Path, verify_from: int | None, image_size: int = 0, heldout: Path | None = None) -> None:
         super().__init__(path, verify_from)
-        self.heldout = ImportedStore(heldout, verify_from, image_size) if heldout else None
+        self.heldout = ImportedStore(heldout, verify_from, image_size) if heldout and is_store(heldout) else None
         self.parts = [self, self.heldout] if self.heldout else [self]
         self._sizes: list[dict[str, tuple[int, ...]]] = [{} for _ in range(len(self))]  # of the cameras to shrink
         for number in range(len(self) if image_size else 0):
@@ -47,7 +49,7 @@ class ImportedStore(EpisodeStore):
                     self._sizes[number][key] = (*size, shapes[key][2])
         self.is_shrunk = any(any(part._sizes) for part in self.parts)
         if self.is_shrunk:
-            every = (part.field_shapes(number) for part in self.parts for number in range(len(part)))
+            every = (each.shapes for each in self.summaries)
             small = Spaces(observation_space(every), layout.rebuild(self.spec.spaces["action"])).spec
             described = self.spec.spaces | {"observation": small.spaces["observation"]}
             self.spec = dataclasses.replace(self.spec, observations=small.observations, spaces=described)
@@ -55,6 +57,14 @@ class ImportedStore(EpisodeStore):
     @property
     def fingerprint(self) -> str:
         return " ".join(str(part.digest(part.chunks)) for part in self.parts)
+
+    @property
+    def summaries(self) -> list[EpisodeSummary]:
+        return [
+            EpisodeSummary(part.length(number) + 1, part.field_shapes(number), part.metadata(number) | mark)
+            for part, mark in zip(self.parts, ({}, {"heldout": True}), strict=False)
+            for number in range(len(part))
+        ]
 
     def field_shapes(self, number: int) -> dict[str, tuple[int, ...]]:
         return super().field_shapes(number) | self._sizes[number]
@@ -75,20 +85,12 @@ class ImportedStore(EpisodeStore):
             yield arrays, end
 
 
-def describe_change(stores: list[EpisodeStore], source: ImportedStore | DatasetScan, skipped: Container[str]) -> str:
-    """Name the episodes that were added to the source, removed or changed in length since `stores` were made."""
-
-    def lengths(parts: Iterable[EpisodeStore]) -> Counter[str]:
-        rows = Counter[str]()
-        for part in parts:
-            for number in filter(part.length, range(len(part))):
-                rows[part.metadata(number).get("name", "the recorded steps")] += part.length(number) + 1
-        return rows
-
-    old, new = lengths(stores), lengths(source.parts) if isinstance(source, ImportedStore) else Counter[str]()
-    new.update(
-        {each.metadata["name"]: each.frames for each in source.episodes} if isinstance(source, DatasetScan) else {}
-    )
+def describe_change(store: ImportedStore, source: ImportedStore | DatasetScan, skipped: Container[str]) -> str:
+    """Name the episodes that were added to the source, removed or changed in length since `store` was made."""
+    old, new = Counter[str](), Counter[str]()
+    for lengths, dataset in ((old, store), (new, source)):
+        for each in (each for each in dataset.summaries if each.frames > 1):
+            lengths[each.metadata.get("name", "the recorded steps")] += each.frames
     changes = {
         "added": [name for name in new if name not in old and name not in skipped],
         "removed": [name for name in old if name not in new],
@@ -97,12 +99,12 @@ def describe_change(stores: list[EpisodeStore], source: ImportedStore | DatasetS
     return "; ".join(f"{len(names):,} episode(s) {how}, such as {names[0]}" for how, names in changes.items() if names)
 
 
-def read_report(store: Path) -> dict[str, Any] | None:
-    """Return the store's import report, or None if it was not imported."""
+def read_report(store: Path) -> dict[str, Any]:
+    """Return the store's import report, or {} if it was not imported."""
     try:
         return dict(json.loads((store / REPORT).read_bytes()))
     except FileNotFoundError:
-        return None
+        return {}
     except (ValueError, TypeError):
         raise UserError(f"{store / REPORT} is damaged. Restore it from a copy, or import again.") from None
 
@@ -110,8 +112,8 @@ def read_report(store: Path) -> dict[str, Any] | None:
 def import_episodes(scan: DatasetScan, out: Path, tick: Callable[[int, int], None]) -> EpisodeStore:
     """Write the episodes, resuming after the last complete one. Calls `tick(frames done, total)` after each chunk."""
     report = read_report(out)
-    if is_store(out) and (report or {}).get("listing") != scan.fingerprint:
-        change = report and report.get("finished") and describe_change([EpisodeStore(out)], scan, report["skipped"])
+    if is_store(out) and report.get("listing") != scan.fingerprint:
+        change = report.get("finished") and describe_change(ImportedStore(out, None), scan, report["skipped"])
         raise UserError(f"{out} holds other episodes than {scan.path}: {change or EDITED}. Use a new --out.")
 
     def write_report(finished: bool) -> None:
@@ -125,8 +127,8 @@ def import_episodes(scan: DatasetScan, out: Path, tick: Callable[[int, int], Non
     if len(store) and store.end(len(store) - 1) is None:
         store.drop_last()
     written = {store.metadata(number)["name"] for number in range(len(store))}
-    total = sum(scanned.frames for scanned in scan.episodes)
-    for scanned in scan.episodes:
+    total = sum(scanned.frames for scanned in scan.summaries)
+    for scanned in scan.summaries:
         if scanned.metadata["name"] not in written:
             before = len(store)
             try:
@@ -161,17 +163,14 @@ def _write_episode(scan: DatasetScan, scanned: ScannedEpisode, store: EpisodeSto
     rows = min(max(CHUNK_BYTES // sum(map(math.prod, scanned.shapes.values())), 1), CHUNK_ROWS)
     episode = None
     end: End = "terminated" if scanned.terminated else "truncated"
-    with ThreadPoolExecutor(max(len(pictures), 1)) as cameras:
-
-        def next_chunk() -> dict[str, Future[np.ndarray]]:
-            return {name: cameras.submit(_take, each, rows) for name, each in pictures.items()}
-
-        pending = next_chunk()
+    with ThreadPoolExecutor(max(len(pictures), 1)) as pool:  # It decodes the next chunk while one is written.
+        pending = [pool.submit(_take, each, rows) for each in pictures.values()]
         for start in range(0, frames, rows):
-            chunk, last = {name: each.result() for name, each in pending.items()}, start + rows >= frames
-            pending = {} if last else next_chunk()  # Decode the next chunk while this one is written.
+            chunk = {name: each.result() for name, each in zip(pictures, pending, strict=True)}
+            last = start + rows >= frames
+            pending = [] if last else [pool.submit(_take, each, rows) for each in pictures.values()]
             chunk |= {name: values[start : start + rows] for name, values in arrays.items()}
-            episode = store.append(chunk, episode, end if last else None, "import", None if start else scanned.metadata)
+            episode = store.append(chunk, episode, end if last else None, "import", {} if start else scanned.metadata)
             tick()
 
 

@@ -8,7 +8,6 @@ import functools
 import itertools
 import math
 import re
-import string
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -79,8 +78,8 @@ class Metadata:
 
     def component_names(self, key: str, width: int) -> list[str]:
         """Return the names that `info.json` gives to the numbers of an action or a state, or [] if it gives none."""
-        own = (each for name, each in self.features.items() if name.lower() in (key, f"observation.{key}", f"{key}s"))
-        names = next(own, {}).get("names")
+        own = [each for name, each in self.features.items() if name.lower() in (key, f"observation.{key}", f"{key}s")]
+        names = own[0].get("names") if own else None
         if isinstance(names, dict):  # {"motors": [...]}, or each name with its index
             listed = [name for each in names.values() if isinstance(each, list) for name in each]
             names = listed or sorted(names, key=lambda name: natural_order(str(names[name])))
@@ -89,19 +88,17 @@ class Metadata:
         return [str(name) if key in ("action", "state") else f"{key}.{name}" for name in names]
 
     def file(self, template: str, number: int, prefix: str, camera: str = "") -> Path:
-        """Fill in a path template of `info.json`. `str.format` would follow attributes and pad to any width."""
+        """Fill in a path template of `info.json`. Other fields could follow attributes or pad to any width."""
         with as_unreadable(self.path, Exception):
             episode = self.episodes[number]
             chunk = 0 if self.shares_files else number // self.info.get("chunks_size", 1000)
             chunk, file = episode.get(f"{prefix}/chunk_index", chunk), episode.get(f"{prefix}/file_index", 0)
             fields = {"episode_index": number, "video_key": camera, "file_index": file, "episode_file": file}
             fields |= {"chunk_index": chunk, "episode_chunk": chunk}
-            name = ""
-            for text, key, form, _ in string.Formatter().parse(self.info[template]):
-                if key is not None and not (key in fields and re.fullmatch(r"(0?\d{1,2})?d?", form or "")):
-                    raise Unreadable(self.path, f"its {template} has the field {{{key}:{form}}}, which is not known")
-                name += text + ("" if key is None else format(fields[key], form or ""))
-        return inside(self.root, name, self.path)
+            text = self.info[template]
+            if re.search("[{}]", re.sub(rf"{{({'|'.join(fields)})(:(0?\d{{1,2}})?d?)?}}", "", text)):
+                raise Unreadable(self.path, f"its {template} has a field that is not known: {text[:200]}")
+            return inside(self.root, text.format(**fields), self.path)
 
     def _found(self, pattern: str) -> list[Path]:
         names = (path.relative_to(self.root).as_posix() for path in sorted(self.root.glob(pattern)))
@@ -250,7 +247,7 @@ def _open(meta: Metadata, number: int, context: ReaderContext) -> Recording:
     for name in filter(context.wants, meta.cameras):
         if name in meta.spans and (camera := _video_camera(meta, name, number, stamps, chosen, context)):
             recording.cameras[name] = camera
-        elif name not in meta.spans:
+        elif name not in meta.spans and name in rows.column_names:
             recording.cameras[name] = _picture_camera(meta, rows, name, chosen, path, context)
     context.count_columns([*meta.cameras, *indices], [*recording.cameras, *indices])
     if not recording.cameras and ((meta.cameras and context.params.cameras != []) or not recording.state):
@@ -271,8 +268,11 @@ def _read_columns(meta: Metadata, rows: Any, path: Path, context: ReaderContext)
                 context.warn(f"{meta.path} says that {name} has {math.prod(shape)} number(s), and it has {width}.")
         elif name.startswith("observation") and name.lower() not in table.actions:
             context.warn(f"{meta.path}: {name} is left out. Only cameras and the state are modelled.")
-    for name in meta.features.keys() - {*rows.column_names, *meta.cameras, *meta.depth, *_INDICES}:
-        context.warn(f"{meta.path} declares the column {name}, which the data lacks.")
+    for name in [name for name in meta.features if name not in (*rows.column_names, *meta.depth, *_INDICES)]:
+        if name not in meta.cameras:
+            context.warn(f"{meta.path} declares the column {name}, which the data lacks.")
+        elif meta.cameras[name] == "image" and context.wants(name):
+            context.damaged(Unreadable(path, f"the camera {name} is missing, though {meta.path} declares it"))
     ended_before = any(flags[-2] for role, flags in table.ends.items() if role != "success")
     if table.rewards is not None and ended_before and table.rewards[-1] == table.rewards[-2]:
         table.rewards[-1] = 0  # Converters repeat the last transition in the row of the final frame.

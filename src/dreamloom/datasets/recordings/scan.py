@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import logging
 from collections.abc import Callable, Iterable
@@ -38,13 +39,17 @@ ActionKey = tuple[str, int, frozenset[str]]  # an action's name, its repeats in 
 
 
 @dataclasses.dataclass
-class ScannedEpisode:
+class EpisodeSummary:
+    frames: int
+    shapes: dict[str, tuple[int, ...]]  # of each field as it is stored
+    metadata: dict[str, Any]
+
+
+@dataclasses.dataclass
+class ScannedEpisode(EpisodeSummary):
+    terminated: bool | None
     open: Callable[[], Recording]
     strict: bool  # its set's `dataset.strict`
-    frames: int
-    shapes: dict[str, tuple[int, ...]]  # of each field as it will be stored
-    metadata: dict[str, Any]
-    terminated: bool | None
 
 
 class NoRecordings(UserError):
@@ -64,7 +69,7 @@ class DatasetScan:
         self._quiet, self._tick = quiet, tick
         self.warnings: dict[str, None] = {}
         self.skipped: dict[str, str] = {}
-        self.episodes: list[ScannedEpisode] = []
+        self.summaries: list[ScannedEpisode] = []
         self._ranges: dict[ActionKey, np.ndarray] = {}  # [2, width]: minimum and maximum
         self._components: dict[ActionKey, list[str]] = {}  # in the stored order
         self._states: dict[str, dict[str, int]] = {}  # the width of each part, by field
@@ -89,7 +94,7 @@ class DatasetScan:
     def fingerprint(self) -> str:
         """A hash of everything that an import would write. It reads all files but the videos, which have digests."""
         total = self._hash.copy()
-        total.update(json.dumps([[each.metadata, each.shapes, each.terminated] for each in self.episodes]).encode())
+        total.update(json.dumps([[each.metadata, each.shapes, each.terminated] for each in self.summaries]).encode())
         for path in (path for path in self._used if path.is_file() and not is_video(path)):
             with as_unreadable(path), path.open("rb") as file:
                 total.update(hashlib.file_digest(file, "sha256").digest())
@@ -106,7 +111,7 @@ class DatasetScan:
         return account
 
     def all_metadata(self) -> list[dict[str, Any]]:
-        return [episode.metadata for episode in self.episodes]
+        return [episode.metadata for episode in self.summaries]
 
     def warn(self, message: str) -> None:
         if message not in self.warnings and not self._quiet and len(self.warnings) <= MAX_LOGGED_WARNINGS:
@@ -118,8 +123,8 @@ class DatasetScan:
         self._damaged(strict, error, f"the episode {name}, because of")
         self.skipped[name] = f"{error.path}: {error.reason}"
 
-    def nothing_readable(self, path: Path, skipped_before: int = 0) -> UserError:
-        return UserError(f"No episode of {path} can be read. {list(self.skipped.values())[skipped_before]}.")
+    def nothing_readable(self, path: Path) -> UserError:
+        return UserError(f"No episode of {path} can be read. {next(reversed(self.skipped.values()))}.")
 
     def actions(self, recording: Recording) -> np.ndarray:
         """Return the actions [T − 1, A] in the data's units. Absent components are set to the middle of their range."""
@@ -152,12 +157,12 @@ class DatasetScan:
         context = ReaderContext(params, self.warn, damaged, self._action_words, account=self._account)
         if not (sources := find_sources(path, context)):
             raise _no_recordings(path, context)
-        calibrations, first, skipped = Calibrations(root), len(self.episodes), len(self.skipped)
+        calibrations, first, done = Calibrations(root), len(self.summaries), itertools.count()
         paths = [entry.path for source in sources for entry in source.entries]
         folders = {each: (each if each.is_dir() else each.parent).relative_to(root).as_posix() for each in paths}
         splits, again = folder_splits(folders.values()), context.fork()  # The import's reading is not counted.
         for source in sources:
-            start, state = len(self.episodes), ("", set[str]())  # the first episode with a state, and its parts
+            start, state = len(self.summaries), ("", set[str]())  # the first episode with a state, and its parts
             for entry in source.entries:
                 name = ", ".join(filter(None, ["/".join(entry.path.relative_to(root).parts), entry.part])) or "."
                 metadata: dict[str, Any] = {"name": f"set {mix['set']}: {name}", "mix": mix} if mix else {"name": name}
@@ -171,12 +176,12 @@ class DatasetScan:
                 else:
                     state = _same_state(state, name, set(recording.state))
                     reopen, frames, end = partial(entry.open, again), recording.frames, recording.terminated
-                    self.episodes.append(ScannedEpisode(reopen, config.strict, frames, shapes, metadata, end))
+                    self.summaries.append(ScannedEpisode(frames, shapes, metadata, end, reopen, config.strict))
                     context.keep(own)
-                self._tick(len(self.episodes) - first + len(self.skipped) - skipped - 1, len(paths))
-            _settle_endings(self.episodes[start:], params.done)
-        if not (episodes := self.episodes[first:]):
-            raise self.nothing_readable(path, skipped)
+                self._tick(next(done), len(paths))
+            _settle_endings(self.summaries[start:], params.done)
+        if not (episodes := self.summaries[first:]):
+            raise self.nothing_readable(path)
         self._used += account_for_files(path, context, self._unreadable, any(s.format == "videos" for s in sources))
         for name in params.cameras or ():
             if not any(len(episode.shapes.get(name, ())) == 3 for episode in episodes):
@@ -252,8 +257,9 @@ class DatasetScan:
         if self._discrete and len(low) and (high - low.clip(max=0)).max() < MAX_CLASSES:
             low = low.clip(max=0).astype(int)
             counts = high.astype(int) - low + 1
-            action = spaces.MultiDiscrete(counts, start=low) if low[1:].size else spaces.Discrete(*counts, start=low[0])
-        union = Spaces(observation_space(episode.shapes for episode in self.episodes), action)
+            action = spaces.MultiDiscrete(counts, start=low)
+            action = action if len(low) > 1 else action[0]
+        union = Spaces(observation_space(episode.shapes for episode in self.summaries), action)
         names = [each for name, _, components in self._ranges for each in _numbered({name: len(components)})]
         repeats = {key[1] for key in self._ranges}
         labels: dict[str, Any] = {"action_names": names, "actions_per_step": min(repeats) if len(repeats) == 1 else 1}
@@ -269,7 +275,7 @@ class DatasetScan:
         return union
 
     def _compare_episodes(self) -> None:
-        metadata, count = self.all_metadata(), len(self.episodes)
+        metadata, count = self.all_metadata(), len(self.summaries)
         rates = [each["fps"] for each in metadata if each["fps"]]
         if rates and max(rates) > 1.1 * min(rates):
             self.warn(f"The episodes have {min(rates):g} to {max(rates):g} fps. Set dataset.params.fps to resample.")

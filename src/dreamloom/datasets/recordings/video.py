@@ -119,8 +119,8 @@ class _Decoder:
             self._frames = _decode(self._stream, True)
         while self.number < number and (frame := next(self._frames, None)):
             check_size(timeline.path, frame.height, frame.width)
-            self._frame, expected, known = frame, self.number + 1, timeline.stamped and frame.pts is not None
-            self.number = int(stamps.searchsorted(frame.pts, "right")) - 1 if known else expected
+            self._frame, expected, stamp = frame, self.number + 1, frame.pts if timeline.stamped else None
+            self.number = expected if stamp is None else int(stamps.searchsorted(stamp, "right")) - 1
             self._is_corrupt = frame.is_corrupt or (
                 not frame.key_frame and (self._is_corrupt or self.number > expected)
             )
@@ -183,7 +183,8 @@ def _probe(path: Path) -> Timeline:
     with _logged_errors() as errors, (stream := _open(path)).container as container:
         if not stream.width:
             raise Unreadable(path, f"its frames are damaged, or have a side above the limit of {LONGEST_SIDE}")
-        is_avi, packets = container.format.name == "avi", []  # An AVI has decoding times, not presentation times.
+        is_avi = container.format.name == "avi"  # It has decoding times, not presentation times.
+        packets: list[tuple[Any, ...]] = []  # the time, whether it is a keyframe, whether it is hidden, the checksum
         for each in (each for each in container.demux(stream) if each.size):
             if each.is_corrupt:
                 raise Unreadable(path, f"it is cut or damaged at frame {len(packets) + 1}")
