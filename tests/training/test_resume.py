@@ -228,7 +228,7 @@ def test_boxing_survives_kill_and_ctrl_c_and_refuses_a_second_process(tmp_path):
             wait_for(lambda: chunks() > 0, process)
             process.send_signal(signal.SIGSTOP)
             second = cli(*arguments, run)
-            assert second.returncode == 2 and "Another process is training" in second.stderr
+            assert second.returncode == 2 and "Another process is writing" in second.stderr
             process.send_signal(signal.SIGCONT)
             wait_for(lambda: chunks() > 2, process)
         finally:

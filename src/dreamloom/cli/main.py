@@ -71,7 +71,7 @@ def _options(
     ] = False,
 ) -> None:
     """Handle the options that come before a command, and show the command's messages."""
-    context.with_resource(showing())
+    context.with_resource(showing(context.invoked_subcommand != "train"))  # `train` shows only those of rank 0.
 
 
 @app.command()
