@@ -213,6 +213,13 @@ class TestVideos:
         summary = inspect(tmp_path, ["dataset.params.episodes=files"] * refused)
         assert summary["episodes"] == len(list(tmp_path.rglob("*.mp4")))
 
+    def test_cameras_beside_their_actions_may_repeat_the_episodes_name(self, tmp_path):
+        for episode, camera in itertools.product(("ep0", "ep1"), ("front", "wrist")):
+            write_video(tmp_path / episode / f"{episode}_{camera}.mp4", range(3))
+            write_json(tmp_path / episode / "actions.json", [0, 1])
+            write_json(tmp_path / episode / f"{episode}_{camera}.json", {"exposure": 3})
+        assert [inspect(tmp_path, [])[key] for key in ("episodes", "with_actions")] == [2, 2]
+
     def test_a_variable_rate_is_resampled_with_its_actions(self, tmp_path):
         times = [0, 0.1, 0.2, 0.3, 0.6, 0.7, 0.73, 0.76, 0.8, 0.9, 1.0]
         write_video(tmp_path / "data/a.mp4", range(11), times=times)

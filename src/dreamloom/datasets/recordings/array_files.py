@@ -147,8 +147,8 @@ def _open_zarr(path: Path, fill_missing: bool) -> ArrayFile:
 def _zarr_array(path: Path, store: Any, name: str, metadata: Any, keys: set[str], fill_missing: bool) -> Array:
     """Open an array, with a check for lost chunks.
 
-    Version 2 of the zarr library, which sorts its metadata, writes every chunk. Version 3 omits those of zeros. There
-    an absent chunk is zeros only in a single column that is a flag or mostly zero, as a sparse reward or a gripper is.
+    Version 2 of the zarr library, which sorts its metadata, writes every chunk by default. Version 3 omits those of
+    zeros. There an absent chunk is zeros only in a single column that is a flag or mostly zero, as a sparse reward is.
     """
     import zarr
     from numcodecs.errors import UnknownCodecError

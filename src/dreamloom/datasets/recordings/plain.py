@@ -92,7 +92,7 @@ def _folders_are_episodes(root: Path, clips: Folders, sidecars: Sidecars, contex
     groups = [paths for paths in clips.values() if paths[1:]]
     recur = max(names.values()) > 1 and not any(each == root or each.name.lower() in SPLITS for each in clips)
     if has_actions and max(map(len, clips.values())) <= MAX_CAMERAS:
-        if not (groups := _alike(itertools.chain(*groups), _CLIP, root)):
+        if not (groups := [each for paths in groups for each in _alike(paths, _CLIP, root)]):
             return True
     elif recur and len(names) <= MAX_CAMERAS and not any(map(_CLIP.search, names)):
         if not groups or all(map(_CAMERA_NAME.fullmatch, names)):

@@ -99,6 +99,7 @@ def _open_minari(folder: Path, storage: Any, spaces: Spaces, number: int, contex
     table.state = {key: as_rows(each, folder, key) for key, each in fields.items()}
     recording, _ = from_rows(table, table.rows + 1, None, context)
     recording.cameras, recording.vectors, recording.state = cameras, recording.state, {}
+    recording.actions_are_classes = bool(spaces.spec.action.classes)
     context.count_columns(f"infos.{key}" for key in episode.get("infos") or ())
     return recording
 

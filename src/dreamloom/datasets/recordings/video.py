@@ -38,7 +38,7 @@ class Timeline(NamedTuple):
     stamps: np.ndarray  # each frame's time in `unit` seconds, ascending
     unit: float
     stamped: bool  # false where frames have no times of their own and are counted instead
-    regular: bool  # whether it starts with a keyframe, and each packet is a frame
+    trimmed: bool  # whether its first packets may refer to frames that were cut off
     checksums: np.ndarray  # of each frame's packet
     is_depth: bool  # one channel of more than 8 bits
 
@@ -103,7 +103,7 @@ class _Decoder:
         self.timeline, self.number, self._is_corrupt = timeline, -1, False
         self._stream, self._scaler = _open(timeline.path), VideoReformatter()
         self._stream.thread_type = "AUTO"
-        if timeline.regular:  # A trimmed video refers to frames before its start, which would count as damage.
+        if not timeline.trimmed:  # The frames that it lacks would count as damage.
             self._stream.codec_context.options = {"err_detect": "crccheck+bitstream+buffer+explode"}
         self._frames = _decode(self._stream, timeline.stamped)
 
@@ -198,9 +198,9 @@ def _probe(path: Path) -> Timeline:
         frames, codec = _decode(stream, False), stream.codec_context.codec.canonical_name
         if (first := next(frames, None)) is None:
             raise Unreadable(path, "it has no frame that can be decoded")
+        trimmed = not (_are_times(every) and packets[0][1] and every[0] == min(every))
         # VP8 has packets of hidden frames, and an interlaced video may have one for each field.
-        regular = _are_times(every) and packets[0][1] and every[0] == min(every)
-        if not (regular := regular and codec != "vp8" and not first.interlaced_frame):
+        if trimmed or codec == "vp8" or first.interlaced_frame:
             shown = [first.pts, *(frame.pts for frame in frames)]
             stamps = stamps[-len(shown) :] if is_avi else shown
         if len(stamps) < 2:
@@ -217,7 +217,7 @@ def _probe(path: Path) -> Timeline:
             stamps=times,
             unit=float(unit),
             stamped=timed and not is_avi,
-            regular=regular,
+            trimmed=trimmed,
             checksums=np.array(checksums, "<u4"),
             is_depth=[each.bits > 8 for each in first.format.components] == [True],
         )
