@@ -12,8 +12,7 @@ import dreamloom
 from dreamloom import UserError
 from dreamloom.cli.export import export
 from dreamloom.config.checks import checked
-from dreamloom.config.mix import leaves
-from dreamloom.config.schema import DatasetConfig
+from dreamloom.config.schema import DatasetConfig, leaves
 from dreamloom.data.store import EpisodeStore
 from dreamloom.datasets.recordings.importer import import_episodes
 from dreamloom.datasets.recordings.scan import DatasetScan

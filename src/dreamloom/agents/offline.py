@@ -7,8 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from dreamloom.config.layers import read_layer, section_of
-from dreamloom.config.mix import leaves
-from dreamloom.config.schema import MODEL_SECTIONS, Config
+from dreamloom.config.schema import MODEL_SECTIONS, Config, leaves
 from dreamloom.core.devices import launched_rank
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import PARTIAL_PREFIX, write_text

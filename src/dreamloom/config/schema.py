@@ -1,7 +1,7 @@
 """Every config key with its type and default. docs/config.md says what each one means."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import FrozenInstanceError, dataclass, field, fields
 from typing import Annotated, Any, Literal
 
@@ -26,6 +26,7 @@ from dreamloom.config.typed import (
     Weight,
     check_section,
 )
+from dreamloom.core.errors import UserError
 
 Seed = Annotated[int, Bounds("between 0 and 4294967295", 0, 2**32 - 1)]
 
@@ -317,6 +318,18 @@ class DatasetConfig(Section):
     @property
     def is_set(self) -> bool:
         return bool(self.data_dir or self.mix)
+
+
+def leaves(config: DatasetConfig, key: str, share: float = 1.0) -> Iterator[tuple[DatasetConfig, str, float]]:
+    """Yield each set of a mix with its config key and share of draws."""
+    if config.mix is None:
+        yield config, key, share
+        return
+    if config.data_dir or not config.mix:
+        raise UserError(f"{key} must have either a data_dir, or a mix of at least one set.")
+    total = sum(child.weight for child in config.mix)
+    for index, child in enumerate(config.mix):
+        yield from leaves(child, f"{key}.mix[{index}]", share * child.weight / total)
 
 
 @dataclass

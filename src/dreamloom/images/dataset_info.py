@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from dreamloom.config.mix import leaves
-from dreamloom.config.schema import Config
+from dreamloom.config.schema import Config, leaves
 from dreamloom.config.typed import Length, check_fields
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.spec import Field, Spec

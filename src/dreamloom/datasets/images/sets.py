@@ -19,8 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dreamloom.config.mix import leaves
-from dreamloom.config.schema import DatasetConfig
+from dreamloom.config.schema import DatasetConfig, leaves
 from dreamloom.core.errors import UserError
 from dreamloom.datasets.images.decode import CorruptError, decode_picture, reason_of
 from dreamloom.datasets.images.find import cache_folder, open_source

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dreamloom.config.mix import leaves
-from dreamloom.config.schema import DatasetConfig, EvalDatasetConfig
+from dreamloom.config.schema import DatasetConfig, EvalDatasetConfig, leaves
 from dreamloom.core.errors import UserError
 from dreamloom.datasets.account import Inventory
 from dreamloom.datasets.images.find import ALL_SPLITS, SplitError, cache_folder

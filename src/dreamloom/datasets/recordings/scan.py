@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from dreamloom.config.mix import leaves
-from dreamloom.config.schema import DatasetConfig
+from dreamloom.config.schema import DatasetConfig, leaves
 from dreamloom.core.errors import UserError
 from dreamloom.data.navigation import step_length_p90
 from dreamloom.data.split import short_hash
