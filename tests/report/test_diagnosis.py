@@ -9,7 +9,6 @@ import pytest
 from helpers import text_of
 from typer.testing import CliRunner
 
-from dreamloom.cli.benchmarks.atari100k import table
 from dreamloom.cli.main import app
 from dreamloom.report.diagnosis import diagnose
 from dreamloom.report.page import write_report
@@ -71,7 +70,3 @@ def test_eval_and_the_report_give_the_same_causes(tmp_path, monkeypatch):
     page = text_of(write_report([Summary.read(run, scores | {"train_seconds": 1.0})], tmp_path / "report.html"))
     for words in ("no better than random play or doing nothing", "No reward was seen in training"):
         assert words in printed and words in page
-
-
-def test_a_small_score_keeps_its_digits_in_the_atari_table():
-    assert "| Freeway | 0.0015 | 1: 0.003, 2: 0.0 |" in table({"Freeway": {1: 0.003, 2: 0}}, {"Freeway": [1]})

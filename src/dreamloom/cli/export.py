@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dreamloom import api
@@ -119,11 +118,10 @@ def _remove_pictures(run: StoredRun, modules: list[nn.Module]) -> list[str]:
 
 
 def _mean_shows_scene(frames: Tensor) -> bool:
-    """Return whether the mean frame has visible detail, beyond a 4×4 grid, that correlates by 0.5 with some frame's."""
+    """Return whether the mean frame explains a fifth of the frames' detail, as it does for up to four still scenes."""
     small = shrunk(frames, (64, 64))
-    details = (small - scaled(scaled(small, (4, 4)), (64, 64))).flatten(1)
-    mean = details.mean(0, keepdim=True)
-    return bool(mean.std() > 0.005 and F.cosine_similarity(details, mean).max() > 0.5)
+    details = small - scaled(scaled(small, (8, 8)), (64, 64))
+    return bool(details.mean(0).square().mean() > max(details.square().mean() / 5, 1e-5))
 
 
 def _checkpoint(run: StoredRun) -> dict[str, Any]:
