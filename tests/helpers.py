@@ -23,8 +23,7 @@ from dreamloom.config.schema import Config, EnvConfig
 from dreamloom.core.interfaces import Batch
 from dreamloom.data.replay import ReplayBuffer
 from dreamloom.data.store import EpisodeStore
-from dreamloom.envs.make import make_real_env
-from dreamloom.envs.real import RealEnv
+from dreamloom.envs.real import RealEnv, make_real_env
 from dreamloom.envs.spaces import Spaces
 from dreamloom.models.adapters import WindowModel
 from dreamloom.training.checkpoints import Checkpoints

@@ -15,7 +15,7 @@ from dreamloom.cli.benchmarks.control100k import TASKS, _resolve, run_suite
 from dreamloom.cli.benchmarks.sb3 import SingleEnv, run_baseline, sb3_player, train_sb3
 from dreamloom.cli.benchmarks.suite import Entry, read_tasks, run_jobs
 from dreamloom.config.schema import Config
-from dreamloom.envs.make import make_real_env
+from dreamloom.envs.real import make_real_env
 
 SHORT = ["env.steps=64", "agent.warmup_steps=32", "eval.kind=dynamic", "eval.heldout_steps=30"]
 

@@ -139,5 +139,5 @@ def test_float_frames_mean_what_their_bytes_do_or_are_refused():
     for given, cause in ((np.eye(16), "only 0.0 and 1.0"), (frame / 127.5 - 1, "holds -1")):
         with pytest.raises(UserError, match=cause):
             as_batch(given, spaces, CPU)
-    with pytest.raises(UserError, match="holds fractions"):
+    with pytest.raises(UserError, match="holds float64 values"):
         spaces.encode(frame[None] / 255)

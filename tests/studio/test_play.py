@@ -40,7 +40,7 @@ from dreamloom.cli.main import app
 from dreamloom.config.resolve import resolve
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.layout import entry_names
-from dreamloom.envs.make import make_real_env
+from dreamloom.envs.real import make_real_env
 from dreamloom.studio import game
 from dreamloom.studio.access import Access
 from dreamloom.studio.controls import group_sliders

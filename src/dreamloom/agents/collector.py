@@ -2,9 +2,12 @@
 
 import logging
 import math
+import zlib
+from array import array
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +19,6 @@ from dreamloom.core.interfaces import EnvStep, Observation, rows_where
 from dreamloom.core.seeds import derive_seed
 from dreamloom.data.recorder import Recorder
 from dreamloom.envs.real import RealEnv
-from dreamloom.envs.replayable import ReplayableEnv
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +29,8 @@ class Collector:
     """Takes steps with random actions or with the agent, whose state it keeps between stages.
 
     Steps are recorded on the CPU and copied to the agent's device afterwards, so that none is read back.
-    A loaded collector does not restore its environment if it has taken its `budget` of steps.
+    An environment cannot save its state, so a checkpoint holds its seed and every action, with a checksum of each
+    result. Loading plays them again, unless the `budget` of steps is spent.
     """
 
     def __init__(
@@ -40,10 +43,12 @@ class Collector:
         on_episode: Callable[[float, int], None] = lambda score, length: None,
     ) -> None:
         self.recorder, self.agent, self.budget, self.num_envs = recorder, agent, budget, env.num_envs
-        self._on_episode, self._env = on_episode, ReplayableEnv(env, seed)
+        self._on_episode, self._env, self._seed = on_episode, env, seed
+        self._actions, self._checksums = bytearray(), array("q")
         self.recent_scores: list[float] = []
         self._encode: Callable[[Observation], Observation] = dict
-        self._observation: Observation = {}
+        self._raw: Observation = {}  # on the CPU
+        self._observation: Observation = {}  # on the device, with its latent
         self._state = agent.initial_state(env.num_envs)
         self._held = torch.zeros(env.num_envs, *agent.spec.action.shape, dtype=agent.spec.action.dtype)
         self._held_for = torch.zeros(env.num_envs, dtype=torch.long)
@@ -59,16 +64,16 @@ class Collector:
         """Call this before each stage. With `encode`, observations reach the recorder with their latents."""
         self._encode = self.agent.encode if encode else dict
         if not self._live:
-            self._env.reset()
-        self._observation = self._encode(self._upload(self._env.observation))
+            self._reset_env()
+        self._observation = self._encode(self._upload(self._raw))
         if not self._live:
             self._state, self._totals = self.agent.initial_state(self.num_envs), torch.zeros_like(self._totals)
-            self.recorder.begin(self._observation | self._env.observation)
+            self.recorder.begin(self._observation | self._raw)
         self._live = True
 
     def step(self, action: Tensor) -> EnvStep:
         action = self.agent.spec.action.clip(action.cpu())
-        step = self._env.step(action)
+        step = self._step_env(action)
         self._observation = self._encode(self._upload(step.observation))
         final = step.final and self._encode(self._upload(step.final))
         # Only the latents are taken from the device.
@@ -93,7 +98,7 @@ class Collector:
         hold = config.warmup_hold if config.longest_hold is None else 1 + self._held_for % config.longest_hold
         change = (torch.rand(self.num_envs) * hold < 1) | (self._totals[1] == 0) | (self._held_for == 0)
         spec = self.agent.spec
-        if (allowed := spec.allowed(self._env.observation)) is not None:
+        if (allowed := spec.allowed(self._raw)) is not None:
             change |= (spec.action.features(self._held) > allowed).any(1)
         self._held_for = self._held_for * ~change + 1
         self._held = rows_where(change, spec.action.random(self.num_envs, allowed), self._held)
@@ -118,7 +123,7 @@ class Collector:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "env": self._env.state_dict(),
+            "env": {"seed": self._seed, "actions": self._logged_actions(), "checksums": np.array(self._checksums)},
             "recorder": self.recorder.state_dict(),
             "agent_state": self._state,
             "held": self._held,
@@ -130,23 +135,53 @@ class Collector:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._env.load_state_dict(state["env"])
+        self._seed, self._actions = state["env"]["seed"], bytearray(state["env"]["actions"].numpy().tobytes())
+        self._checksums = array("q", state["env"]["checksums"].tolist())
         self.recorder.load_state_dict(state["recorder"])
         self._state = {name: value.to(self.agent.device) for name, value in state["agent_state"].items()}
         self._held, self._held_for = state["held"], state["held_for"]
         self._explored_reward, self._terminates = state["explored_reward"], state["terminates"]
         self._totals, self.recent_scores = state["totals"], state["recent_scores"]
-        if not self._env.checksums or self.steps + self.num_envs > self.budget:
+        if not self._checksums or self.steps + self.num_envs > self.budget:
             return
         logger.info("Replaying the stored actions to restore the environment")
-        self._live = self._env.replay()
+        self._live = self._replay()
         if not self._live:
             logger.warning(
                 "The environment does not replay the same from its seed, so new episodes begin here. "
                 "All that was stored is kept."
             )
             self.recorder.abandon()
-            self._env = ReplayableEnv(self._env.env, derive_seed(self._env.seed, self.steps))
+            self._seed, self._actions, self._checksums = derive_seed(self._seed, self.steps), bytearray(), array("q")
+
+    def _reset_env(self) -> None:
+        self._raw = self._env.reset(self._seed)
+        self._actions, self._checksums = bytearray(), array("q", [_checksum(*self._raw.values())])
+
+    def _step_env(self, action: Tensor) -> EnvStep:
+        step = self._env.step(action)
+        self._raw = step.observation
+        self._actions += action.numpy(force=True).tobytes()
+        self._checksums.append(_checksum(*step.observation.values(), step.reward, step.terminated, step.truncated))
+        return step
+
+    def _replay(self) -> bool:
+        """Play the logged actions again. Stops and returns False at the first checksum that differs."""
+        actions, expected = self._logged_actions(), self._checksums
+        self._reset_env()
+        for index, action in enumerate(actions):
+            if self._checksums[-1] != expected[index]:
+                break
+            self._step_env(action)
+        return self._checksums == expected
+
+    def _logged_actions(self) -> Tensor:
+        flat = np.frombuffer(self._actions, self._held.numpy().dtype)
+        return torch.from_numpy(flat.copy()).view(-1, *self._held.shape)
 
     def _upload(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
         return {name: to_device(value, self.agent.device) for name, value in tensors.items()}
+
+
+def _checksum(*tensors: Tensor) -> int:
+    return zlib.crc32(b"".join(tensor.numpy().tobytes() for tensor in tensors))

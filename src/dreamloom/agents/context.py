@@ -15,8 +15,7 @@ from dreamloom.core.spec import Spec
 from dreamloom.data.navigation import NavigationReplayBuffer
 from dreamloom.data.replay import ReplayBuffer
 from dreamloom.data.store import EpisodeStore
-from dreamloom.envs.make import make_real_env
-from dreamloom.envs.real import RealEnv
+from dreamloom.envs.real import RealEnv, make_real_env
 from dreamloom.envs.single import Factory
 from dreamloom.envs.spaces import Spaces
 

@@ -18,7 +18,7 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import seeded
 from dreamloom.core.weights import read_weights
 from dreamloom.envs.atari import find_rom
-from dreamloom.envs.make import make_real_env
+from dreamloom.envs.real import make_real_env
 from dreamloom.envs.single import Factory
 
 

@@ -25,7 +25,7 @@ from dreamloom.core.seeds import set_seed
 from dreamloom.core.spec import Spec
 from dreamloom.data.store import EpisodeStore, is_store
 from dreamloom.envs.atari import find_rom
-from dreamloom.envs.make import check_copies, make_real_env
+from dreamloom.envs.real import check_copies, make_real_env
 from dreamloom.envs.single import FROM_PYTHON, Factory
 from dreamloom.envs.spaces import Spaces
 from dreamloom.nn.pretrained.features import Features
@@ -69,6 +69,7 @@ def train_agent(
         ctx.make_env().close()
     set_seed(config.training.global_seed)  # The initial weights must not depend on what an environment drew.
     agent, state = build_agent(config, spec, ctx.device), folder.state
+    ALGORITHMS.find(config).check(config, agent)
     unused = unused_keys(config, agent, imports=not (folder.stored is None and isinstance(source, EpisodeStore)))
     layers.refuse_unused(config, [*unused, *(f"agent.{name}" for name in foreign)])
     _check(ctx, agent, metadata, state)
@@ -186,7 +187,6 @@ def _check(ctx: RunContext, agent: Agent, metadata: list[dict[str, Any]], state:
     """Refuse what would fail later, before the folder is written."""
     config = ctx.config
     algorithm = ALGORITHMS.find(config)
-    algorithm.check(config, agent)
     usable = [each for each in metadata if each.get("rewarded", True) or not algorithm.needs_rewards]
     if metadata and agent.policy is not None and not any(each.get("actions", True) for each in usable):
         raise UserError(

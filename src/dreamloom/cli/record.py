@@ -19,7 +19,7 @@ from dreamloom.core.seeds import derive_seed, seeded
 from dreamloom.data.recorder import Recorder
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.atari import find_rom
-from dreamloom.envs.make import make_real_env
+from dreamloom.envs.real import make_real_env
 from dreamloom.report.formatting import number
 from dreamloom.report.progress import Pace, showing
 from dreamloom.training.folders import STORE, writing

@@ -33,6 +33,7 @@ class Codec:
 
     field: Field
     summary = ""  # how values are stored, for the log
+    _channels_first = False
 
     def __init__(self, space: Any) -> None:
         self.shape: tuple[int, ...] = space.shape
@@ -78,6 +79,14 @@ class Codec:
             limits = np.iinfo(self.dtype)
             values = np.clip(values, limits.min, np.nextafter(limits.max + 1.0, 0), dtype=np.float64)
         return np.clip(values, self.low, self.high).astype(self.dtype)
+
+    def _channels_last(self, values: np.ndarray) -> np.ndarray:
+        if len(self.shape) == 2:
+            return values[..., None]
+        return np.moveaxis(values, 1, -1) if self._channels_first else values
+
+    def _own_order(self, values: np.ndarray) -> np.ndarray:
+        return np.moveaxis(values, -1, 1) if self._channels_first else values
 
 
 class DiscreteCodec(Codec):
@@ -127,14 +136,13 @@ class CodesCodec(VectorCodec):
     def __init__(self, space: Any) -> None:
         super().__init__(space)
         self._channels_first = len(self.shape) == 3 and self.shape[0] < self.shape[1] == self.shape[2]
-        self.mark("codes", (*self.shape[1:], self.shape[0]) if self._channels_first else (*self.shape, 1)[:3])
+        self.mark("codes", self._channels_last(self.low[None]).shape[1:])
 
     def encode(self, values: np.ndarray) -> np.ndarray:
-        return super().encode(np.moveaxis(values, 1, -1) if self._channels_first else values)
+        return super().encode(self._channels_last(values))
 
     def decode(self, values: np.ndarray) -> np.ndarray:
-        grid = values.reshape(len(values), *self.field.axes)
-        return super().decode(np.moveaxis(grid, -1, 1) if self._channels_first else grid)
+        return self._project(self._own_order(values.reshape(len(values), *self.field.axes)))
 
 
 class ImageCodec(Codec):
@@ -157,14 +165,6 @@ class ImageCodec(Codec):
 
     def decode(self, values: np.ndarray) -> np.ndarray:
         return self._project(self._own_order(values) * self._unit + self._zero)
-
-    def _channels_last(self, values: np.ndarray) -> np.ndarray:
-        if len(self.shape) == 2:
-            return values[..., None]
-        return np.moveaxis(values, 1, -1) if self._channels_first else values
-
-    def _own_order(self, values: np.ndarray) -> np.ndarray:
-        return np.moveaxis(values, -1, 1) if self._channels_first else values
 
 
 class FractionalImageCodec(ImageCodec):

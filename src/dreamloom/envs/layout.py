@@ -1,7 +1,8 @@
 """Gymnasium spaces: traversing them, naming their entries, and serialising them for runs without an environment."""
 
+import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -57,6 +58,26 @@ def pick(observation: Any, path: Path) -> Any:
     return observation
 
 
+def checked_part(observation: Any, path: Path, space: spaces.Space, batched: bool = False) -> Any:
+    """Return a leaf of an observation in its space's shape and dtype. Raises `UserError` if that would alter it."""
+    if space.shape is None:
+        return pick(observation, path)
+    given = np.asarray(pick(observation, path))
+    shape, advice = given.shape[batched:], "Correct the environment's observation_space."
+    if shape != space.shape and not math.prod(shape) == 1 == math.prod(space.shape):
+        raise UserError(
+            f"Observation '{key_of(path)}' has shape {shape}, but its space declares {space.shape}. {advice}"
+        )
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = given.astype(space.dtype, copy=not batched) if given.dtype.kind in "biuf" else None
+    if cast is None or (cast.dtype.kind != "f" and cast.dtype != given.dtype and (cast != given).any()):
+        raise UserError(
+            f"Observation '{key_of(path)}' holds {given.dtype} values that its declared type, {space.dtype}, cannot. "
+            + advice
+        )
+    return cast.reshape(given.shape[:batched] + space.shape)
+
+
 def assemble(space: spaces.Space, leaf: Callable[[Path, spaces.Space], Any], path: Path = ()) -> Any:
     """Build the nested dicts and tuples of `space`, with `leaf(path, subspace)` at each leaf."""
     if isinstance(space, spaces.Dict):
@@ -66,7 +87,7 @@ def assemble(space: spaces.Space, leaf: Callable[[Path, spaces.Space], Any], pat
     return leaf(path, space)
 
 
-def stack(space: spaces.Space, values: Sequence[Any]) -> Any:
+def stack(space: spaces.Space, values: Collection[Any]) -> Any:
     """Convert members of `space` to one batch, nested as a vector environment's is."""
 
     def leaf(path: Path, part: spaces.Space) -> Any:

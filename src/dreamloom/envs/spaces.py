@@ -192,9 +192,7 @@ class Spaces:
         `masks` [B, action.width] fills the field `info_mask`. Without them, it allows every action.
         """
         fields = {
-            name: self._encode(name, np.asarray(layout.pick(batch, self.parts[name].path)), check_bounds)
-            for name in self.codecs
-            if self.parts[name].path != INFO
+            name: self._encode(name, batch, check_bounds) for name in self.codecs if self.parts[name].path != INFO
         }
         if name := self.info_mask:
             shape = len(next(iter(fields.values()))), self.action.field.width
@@ -263,18 +261,11 @@ class Spaces:
             codec.mark("frame" if frame else "depth" if choice is None and codecs.is_depth(name, codec) else "")
         return codec
 
-    def _encode(self, name: str, values: np.ndarray, check_bounds: bool) -> np.ndarray:
+    def _encode(self, name: str, batch: Any, check_bounds: bool) -> np.ndarray:
         codec, (path, _, frame) = self.codecs[name], self.parts[name]
-        if values.shape[1:] != self._leaves[path].shape:
-            raise UserError(
-                f"Observation '{name}' has shape {values.shape[1:]}, but its space declares "
-                f"{self._leaves[path].shape}. Correct the environment's observation_space."
-            )
-        values = values[:, *frame]  # type: ignore[arg-type]
+        values = layout.checked_part(batch, path, self._leaves[path], batched=True)[:, *frame]
         if values.dtype == np.uint8 and codec.low.max() == 0 and codec.high.min() == 255:
             return codec.encode(values)
-        if values.dtype.kind == "f" and codec.dtype.kind != "f" and (np.abs(values - np.rint(values)) > 0).any():
-            raise UserError(f"Observation '{name}' holds fractions, but its space declares {codec.dtype}. Correct it.")
         if check_bounds or not codec.unclipped:
             self._check_range(name, values)
         with np.errstate(over="ignore"):

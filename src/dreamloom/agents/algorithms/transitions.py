@@ -75,15 +75,15 @@ def imagined_segments(agent: Agent, state: State, steps: int, penalty: float = 0
         distribution = agent.policy.distribution(hiddens[-1])
         action = field.features(field.clip(masked(distribution, state.get(ALLOWED)).sample()))
         prediction, state = imagine(state, action)
-        if ALLOWED in state:
-            state = state | {ALLOWED: agent.allowed(state)}
+        if ALLOWED in state and (allowed := agent.allowed(state)) is not None:
+            state = state | {ALLOWED: allowed}
         states.append(state)
         hiddens.append(hidden_of(agent.policy, agent.world_model.features(state)))
         continues = torch.rand_like(prediction.termination) >= prediction.termination
         results.append((action, prediction.reward, continues.float(), alive))
         alive = alive & continues
     stacked = {name: torch.stack([each[name] for each in states], 1) for name in state}
-    return Segments(stacked, *(torch.stack(each, 1) for each in (*zip(*results, strict=True), hiddens)))
+    return Segments(stacked, *(torch.stack(list(each), 1) for each in (*zip(*results, strict=True), hiddens)))
 
 
 def hidden_of(policy: Any, features: Tensor) -> Tensor:
