@@ -79,7 +79,7 @@ class Metadata:
     def component_names(self, key: str, width: int) -> list[str]:
         """Return the names that `info.json` gives to the numbers of an action or a state, or [] if it gives none."""
         own = [each for name, each in self.features.items() if name.lower() in (key, f"observation.{key}", f"{key}s")]
-        names = own[0].get("names") if own else None
+        names: Any = own[0].get("names") if own else None
         if isinstance(names, dict):  # {"motors": [...]}, or each name with its index
             listed = [name for each in names.values() if isinstance(each, list) for name in each]
             names = listed or sorted(names, key=lambda name: natural_order(str(names[name])))
