@@ -81,3 +81,15 @@ def test_a_predicted_sequence_follows_the_actions_after_its_context():
     model = window_model(adding)
     state = window_state(model, torch.zeros(1, 2, 1, 1), torch.full((1, 1, 1), 100.0))
     assert open_loop(model, state, torch.tensor([1.0, 2.0, 4.0]).view(1, 3, 1))[LATENT].flatten().tolist() == [1, 3, 7]
+
+
+def test_a_reward_far_above_the_first_ones_is_not_clipped():
+    head, targets = TwoHot(), torch.tensor([-1e-3, 100.0])
+    logits = torch.zeros(2, head.size, requires_grad=True)
+    head.loss(logits, torch.full((2,), -1e-3))
+    optimizer = torch.optim.Adam([logits], 0.5)
+    for _ in range(200):
+        optimizer.zero_grad()
+        head.loss(logits, targets).sum().backward()
+        optimizer.step()
+    assert head.mean(logits).tolist() == pytest.approx(targets.tolist(), abs=0.1)

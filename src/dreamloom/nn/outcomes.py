@@ -21,7 +21,8 @@ class TwoHot(nn.Module):
     """Encodes a target as weights on the two bins around it, so that the expected bin equals the expected target.
 
     Bins lie at ±(2ᵘ − 1) units for evenly spaced u. The unit is the mean magnitude of the first nonzero targets, which
-    makes learning the same at any scale, and puts sign-clipped targets exactly on bins.
+    makes learning the same at any scale, and puts sign-clipped targets exactly on bins. A target beyond the last bin
+    sets the unit anew.
     """
 
     def __init__(self, octaves: int = 12, per_octave: int = 2) -> None:
@@ -33,10 +34,12 @@ class TwoHot(nn.Module):
         self.seen = nn.Buffer(torch.zeros(len(u), dtype=torch.bool))
 
     def loss(self, logits: Tensor, target: Tensor) -> Tensor:
-        """Return each target's cross-entropy. In training, also sets `unit` once and marks the used bins in `seen`."""
+        """Return each target's cross-entropy. In training, also updates `unit` and marks the used bins in `seen`."""
         if self.training:
             typical = target.abs().sum() / target.count_nonzero().clamp(min=1)
-            self.unit.copy_(self.unit.where(self.unit > 0, typical))
+            least = target.abs().max() / self.bins[-1]  # the smallest unit at which no target is clipped
+            self.seen.logical_and_(least <= self.unit)
+            self.unit.copy_(self.unit.where(least <= self.unit, typical.maximum(least)))
         pair, weights = split_between(self.bins, target / self.unit.where(self.unit > 0, 1.0), -1)
         if self.training:
             self.seen.logical_or_(torch.zeros_like(self.bins).index_add(0, pair.flatten(), weights.flatten()) > 0)
