@@ -40,7 +40,7 @@ class ActorCritic(nn.Module):
         self.reads_latents = input == "latent"
         self.encoder = None if self.reads_latents else PixelEncoder(spec, conv_channels, width)
         features = self.encoder.size if self.encoder else math.prod(latent_shape)
-        own_stack = policy_stack if self.reads_latents else None  # The autoencoder's has a scaled output.
+        own_stack = policy_stack if self.reads_latents else None  # Its output needs no normaliser.
         self.stack = own_stack(latent_shape, frames) if own_stack else FrameStack(features, frames)
         self.inputs = None if own_stack else RunningMoments((self.stack.size,), rate=0.01, averaged_in_ema=True)
         self.lstm = Lstm(self.stack.size, width) if core == "lstm" else None

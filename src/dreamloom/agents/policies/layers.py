@@ -67,7 +67,7 @@ class FrameStack(nn.Module):
 
 
 class Lstm(nn.Module):
-    """An LSTM cell with a skip connection, so that the heads can learn from the features before the LSTM has."""
+    """An LSTM cell with a skip connection, so that the heads can use the features while the LSTM is untrained."""
 
     def __init__(self, features: int, width: int) -> None:
         super().__init__()

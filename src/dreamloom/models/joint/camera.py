@@ -16,7 +16,7 @@ from dreamloom.nn.sprites import SpriteCodec
 PATCH, STRIDE = 4, 16  # pixels in a patch's side, and in a cell of the last layer
 THUMBNAIL = 8
 SPRITE_SIZE, SPRITE_CODE = 0.375, 4  # a window's side relative to the frame's; the size of its code
-RATE, ERROR_RATE = 0.002, 0.02
+RATE, ERROR_RATE = 0.002, 0.02  # of the running background and of the running errors
 SPRITE_MARGIN = 0.15  # in units of the frames' variance
 
 
@@ -121,7 +121,7 @@ class CameraCodec(nn.Module):
         return patches.reshape(*leading, *self.grid, self.colours, PATCH**2).float()
 
     def summary(self, frames: Tensor) -> Tensor:
-        """Return a thumbnail, for the memory."""
+        """Return a flat thumbnail of the frames minus the background, for `FrameAttention`."""
         centred = frames.mean(-1) - self.background.unflatten(-1, (-1, PATCH**2))[..., :-1, :].mean(-1)
         small = resized(centred.flatten(0, -4), (THUMBNAIL, THUMBNAIL), antialias=self.grid[0] > THUMBNAIL)
         return small.reshape(*frames.shape[:-4], self.summary_size) * self.variance[0].clamp(min=1e-6).rsqrt()

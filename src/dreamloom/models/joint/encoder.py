@@ -69,18 +69,17 @@ class JointEncoder(nn.Module):
         cameras: dict[str, dict[str, Field]] = {}
         for key, field in kinds["image"].items():
             cameras.setdefault(key.rpartition(".")[0] if field.role == "frame" else key, {})[key] = field
-        self.cameras, self.position_size = len(cameras), 2 * sprites * len(cameras)
+        self.position_size = 2 * sprites * len(cameras)
         tracks = 2 * self.position_size
         self.vectors = VectorsCodec(kinds["vector"], tracks) if kinds["vector"] or tracks else None
         self.categories = CategoriesCodec(kinds["discrete"]) if kinds["discrete"] else None
-        learned: list[CameraCodec | GridCodec] = [
-            CameraCodec(fields, image_size, code, channels, sprites, shift) for fields in cameras.values()
-        ]
-        learned += [GridCodec(key, field, code, width) for key, field in kinds["codes"].items()]
-        self.learned: Any = nn.ModuleList(learned)
+        self.cameras = [CameraCodec(fields, image_size, code, channels, sprites, shift) for fields in cameras.values()]
+        self.grids = [GridCodec(key, field, code, width) for key, field in kinds["codes"].items()]
+        self.learned: Any = nn.ModuleList([*self.cameras, *self.grids])
         vectors, categories = (part.size if part else 0 for part in (self.vectors, self.categories))
         self.observed = vectors - tracks
-        self.summary_size = self.observed + categories + sum(part.summary_size for part in learned) + spec.action.width
+        summaries = sum(part.summary_size for part in self.learned)
+        self.summary_size = self.observed + categories + summaries + spec.action.width
         self.memory = FrameAttention(self.summary_size, memory, memory_size) if memory > 1 else None
         self.camera_size, self.action_size = code * len(cameras), spec.action.width
         motion = self.camera_size + spec.action.width if cameras else 0
@@ -89,7 +88,8 @@ class JointEncoder(nn.Module):
         self.context = max(memory, 3 if cameras else 1)
 
     def initial_state(self, batch: int) -> State:
-        state = {f"trace_{index}": torch.zeros(batch, part.frame_size) for index, part in enumerate(self.learned)}
+        """Return what `step` keeps of earlier frames. A `trace` is a camera's last brightness."""
+        state = {f"trace_{index}": torch.zeros(batch, part.frame_size) for index, part in enumerate(self.cameras)}
         state["camera_codes"] = torch.zeros(batch, self.camera_size)
         state["positions"] = torch.zeros(batch, self.position_size)
         if self.memory:
@@ -101,20 +101,19 @@ class JointEncoder(nn.Module):
         """Encode one frame [B, ...] after those that `state` keeps. Return its latent and the next state."""
         started = torch.cat([state["started"][:, 1:], torch.ones_like(state["started"][:, :1])], 1)
         frames, following = [part.read(observation) for part in self.learned], {"started": started}
-        inputs, codes, tracks, motion = [], [], [], []
-        for index, (part, frame) in enumerate(zip(self.learned, frames, strict=True)):
-            brightness, name = part.brightness(frame), f"trace_{index}"
-            if part.frame_size:
-                following[name], brightness = brightness, state[name].where(state["started"][:, -1:] > 0, brightness)
-            inputs.append(part.inputs(frame, brightness))
-            codes.append(part.encode(inputs[-1]))
+        running, inputs, tracks, motion = state["started"][:, -1:], [], [], []
+        for index, (camera, frame) in enumerate(zip(self.cameras, frames, strict=False)):
+            following[f"trace_{index}"] = brightness = camera.brightness(frame)
+            inputs.append(camera.inputs(frame, state[f"trace_{index}"].where(running > 0, brightness)))
+        inputs += [grid.inputs(grid.read(observation)) for grid in self.grids]
+        codes = [part.encode(values) for part, values in zip(self.learned, inputs, strict=True)]
         if self.position_size:
             now = following["positions"] = self._positions(inputs)
-            tracks = [now, (now - state["positions"]) * state["started"][:, -1:]]
+            tracks = [now, (now - state["positions"]) * running]
         vectors, categories = self._plain(observation, tracks)
         if self.camera_size:
             now = following["camera_codes"] = torch.cat(codes, -1)[:, : self.camera_size]
-            motion = [(now - state["camera_codes"]) * state["started"][:, -1:], previous_action]
+            motion = [(now - state["camera_codes"]) * running, previous_action]
         if self.memory:
             summary = self._summary(vectors, categories, frames, previous_action)
             following["summaries"] = torch.cat([state["summaries"][:, 1:], summary[:, None]], 1)
@@ -123,13 +122,12 @@ class JointEncoder(nn.Module):
 
     def sequence(self, frames: Observation, actions: Tensor, mask: Tensor, count: int, update: bool = False) -> Encoded:
         """Encode the last `count` of the frames [B, T, ...]. `actions` [B, T, A] are those that led to them."""
-        read, codes, inputs = [part.read(frames) for part in self.learned], [], []
-        length = count + bool(self.camera_size)
-        for part, values in zip(self.learned, read, strict=True):
-            previous = part.brightness(values[:, -length - 1 : -1] if part.frame_size else values[:, -length:])
-            found = part.inputs(values[:, -length:].flatten(0, 1), previous.flatten(0, 1), update)
-            codes.append(part.encode(found).unflatten(0, (-1, length)))
-            inputs.append(found)
+        read, inputs, length = [part.read(frames) for part in self.learned], [], count + bool(self.cameras)
+        for camera, values in zip(self.cameras, read, strict=False):
+            previous = camera.brightness(values[:, -length - 1 : -1])
+            inputs.append(camera.inputs(values[:, -length:].flatten(0, 1), previous.flatten(0, 1), update))
+        inputs += [grid.inputs(grid.read(frames)[:, -length:].flatten(0, 1), update) for grid in self.grids]
+        codes = [part.encode(each).unflatten(0, (-1, length)) for part, each in zip(self.learned, inputs, strict=True)]
         tracks = []
         if self.position_size:
             positions = self._positions(inputs).unflatten(0, (-1, length))
@@ -155,7 +153,7 @@ class JointEncoder(nn.Module):
 
     def sprite_error(self, encoded: Encoded) -> Tensor:
         """Return the sprites' loss on each sequence's last two frames, summed over the cameras."""
-        errors = [self.learned[index].sprite_error(encoded.inputs[index][:, -2:]) for index in range(self.cameras)]
+        errors = [part.sprite_error(each[:, -2:]) for part, each in zip(self.cameras, encoded.inputs, strict=False)]
         return torch.stack(errors).sum()
 
     def encode(self, observation: Observation) -> Tensor:
@@ -168,14 +166,14 @@ class JointEncoder(nn.Module):
         vectors, codes, _, categories, _ = latents.flatten(1).split(self.sizes, 1)
         fields, tracks = self.vectors.decode(vectors) if self.vectors else ({}, vectors)
         fields |= self.categories.decode(categories) if self.categories else {}
-        size = self.position_size // max(self.cameras, 1)
+        size = self.position_size // max(len(self.cameras), 1)
         for index, code in enumerate(codes.chunk(len(self.learned), 1) if self.learned else ()):
-            positions = [tracks[:, index * size : (index + 1) * size]] if index < self.cameras else []
+            positions = [tracks[:, index * size : (index + 1) * size]] if index < len(self.cameras) else []
             fields |= self.learned[index].decode(code, *positions)
         return fields
 
     def _positions(self, inputs: list[Tensor]) -> Tensor:
-        return torch.cat([self.learned[index].positions(inputs[index]) for index in range(self.cameras)], 1)
+        return torch.cat([part.positions(each) for part, each in zip(self.cameras, inputs, strict=False)], 1)
 
     def _plain(self, observation: Observation, tracks: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         vectors = [self.vectors.encode(self.vectors.join(observation, tracks))] if self.vectors else []

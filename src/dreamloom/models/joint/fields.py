@@ -12,8 +12,7 @@ from dreamloom.nn.blocks import RunningMoments, mlp, normal_cdf, normalised, zer
 from dreamloom.nn.distributions import MultiCategorical
 
 KNEE = 3.0  # in standard deviations
-RATE = 0.002
-
+RATE = 0.002  # of the running statistics
 CODES = 256
 TURNS = (0.7548776662, 0.5698402910)  # the R2 low-discrepancy sequence (Roberts, 2018)
 
@@ -86,11 +85,11 @@ class CategoriesCodec:
 
 
 class GridCodec(nn.Module):
-    """An MLP autoencoder. Each code is a fixed point on a torus, so that codes with near numbers are not alike."""
+    """An MLP autoencoder of a grid of categories. Each is a fixed point on a torus, so near numbers are not alike."""
 
     def __init__(self, key: str, field: Field, size: int, width: int) -> None:
         super().__init__()
-        self.key, self.size, self.summary_size, self.frame_size = key, size, field.width, 0
+        self.key, self.summary_size = key, field.width
         angles = 2 * math.pi * torch.arange(CODES)[:, None] * torch.tensor(TURNS)
         self.points = nn.Buffer(torch.cat([angles.cos(), angles.sin()], 1), persistent=False)
         self.seen = nn.Buffer(torch.zeros(CODES, dtype=torch.bool))
@@ -106,11 +105,7 @@ class GridCodec(nn.Module):
         """Return one coordinate of each code, for the memory."""
         return (2 * math.pi * TURNS[0] * frames).sin()
 
-    def brightness(self, frames: Tensor) -> Tensor:
-        """Return an empty tensor, since a grid's code does not depend on the previous frame."""
-        return frames[..., :0]
-
-    def inputs(self, frames: Tensor, previous: Tensor, update: bool = False) -> Tensor:
+    def inputs(self, frames: Tensor, update: bool = False) -> Tensor:
         codes = frames.long().clamp(0, CODES - 1)
         values = F.embedding(codes, self.points).flatten(1)
         if update:

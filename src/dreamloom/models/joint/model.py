@@ -13,7 +13,7 @@ from dreamloom.models.joint.encoder import JointEncoder
 from dreamloom.nn.blocks import RunningMoments, masked_mean, mlp, normalised, snapshot, zeroed
 from dreamloom.nn.outcomes import RewardTerminationHead
 
-MEMORY_NOISE, MEMORY_COST = 0.2, 0.003
+MEMORY_NOISE, MEMORY_COST = 0.2, 0.003  # the std of the noise on the memory's code, and the weight of its L2 penalty
 
 
 class JointWorldModel(WorldModel, nn.Module):

@@ -37,7 +37,7 @@ class PrototypeHead(nn.Module):
 
 
 class MoveHead(nn.Module):
-    """A move is categorical over whole pixels, since regression averages a bounce with a miss and its errors add up."""
+    """Predicts a move as a class of whole pixels, since regression averages a bounce with a miss."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

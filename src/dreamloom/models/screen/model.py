@@ -160,7 +160,7 @@ class ScreenWorldModel(nn.Module, WorldModel):
     ) -> Metrics:
         """Return the tiles' loss on the `chosen` sequences, and store the first one's cut.
 
-        Pixels behind sprites are masked, since the encoder guessed them. The player is exempt: it may collect items.
+        Pixels behind sprites are masked, since the encoder filled them in. The player is exempt: it may collect items.
         """
         _, cells, scenery, sheet = self.layout.split(full)
         assert scenery is not None and sheet is not None

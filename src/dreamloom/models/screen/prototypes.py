@@ -8,7 +8,7 @@ from dreamloom.models.screen.latent import BASE, CHANNELS, POSITION, PROTOTYPE, 
 from dreamloom.models.screen.segmenter import CODES, MAX_SIDE, Separation, jit
 
 CANDIDATES = 1024
-MIN_GAIN = 2e-4  # the least fall of the mean distance for which a prototype is added
+MIN_GAIN = 2e-4  # A prototype is added if it lowers the mean distance by this much.
 SIDE, COLOURS = MAX_SIDE + 2, 64
 
 

@@ -19,8 +19,8 @@ MARGIN = (4, 8)  # pixels that are read around a tile
 TRAINED_TILES = 256  # in each update
 TILE_WEIGHT = 20.0
 PASSES = 3
-MIN_CHANCE = 0.45  # of a replacement. It is below a half, since a change may be due in either of two steps.
-MIN_SCROLL = 0.3  # as from `scrolling`
+MIN_CHANCE = 0.45  # the probability from which a tile is replaced: below 0.5, since either of two steps may change it
+MIN_SCROLL = 0.3  # the score of `tiles.scrolling` from which a row or a column counts as scrolling
 WIDTH, EVENT_WIDTH, KEY = 96, 32, 16
 
 

@@ -29,7 +29,7 @@ MAX_COMPARED = 1024  # changed regions in a pair of frames
 
 COVER_LEVELS = 2  # by colour, and by colour and rough size
 COVER_ROWS = 12  # rows above and below a region
-# On average a sprite's colour fills less than this share of those rows: if it never moves, and if it always does.
+# The largest share of those rows that a sprite's colour may fill, at a move rate of 0 and at a rate of 1.
 RESTING_COVER, MOVING_COVER = 0.04, 0.24
 PRIOR_REGIONS = 3.0
 MIN_RATE = 0.03  # the share of steps in which a sprite's region moves

@@ -93,7 +93,7 @@ def _blocks(image: Tensor) -> Tensor:
 
 
 class SketchAutoencoder(nn.Module):
-    """The latent is [the standardised *plain* fields, which are all but the cameras, the code]. Absent ones are 0."""
+    """Encodes the fields that are not cameras (`plain`) by standardising, followed by one code for all cameras."""
 
     mean_picture = "each camera's mean frame, at a small size"
 

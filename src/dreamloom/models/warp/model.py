@@ -218,7 +218,7 @@ class WarpWorldModel(WorldModel, nn.Module):
         }
 
     def _path(self, state: State, noise: float = 0.0) -> Tensor:
-        """Return the renderer's features of the anchor and the actions since. `noise` hinders memorising episodes."""
+        """Return the anchor's vectors and the actions since, as the renderer's input. `noise` limits overfitting."""
         width, plain = self.spec.action.width, self.autoencoder.sizes[0]
         mean, std, unit = (snapshot(each)[:-1] for each in (self.levels.mean, self.levels.std, self.changes.std))
         start, age = state["anchor_action"], state["age"][:, None]

@@ -16,7 +16,6 @@ SOURCE_LOGITS = (1.0, 1.0, -1.0, -2.0, -1.0)  # at the start: copied, warped, bl
 OUTPUTS = (2, 1, 1, len(SOURCE_LOGITS), 3)  # flow, the shares of the affine and the observed flow, mix, detail
 LEVELS, ITERATIONS, WINDOW = 3, 2, 5
 DAMPING = 2e-4  # added to the squared image gradients, so that flat regions keep the coarser level's flow
-
 LEAST_CROP = 0.7  # of each side
 INVERTED_SHARE = 0.25
 
