@@ -75,9 +75,8 @@ class Simulator:
 
     def sample_initial(self, count: int) -> State:
         """Sample model states at the beginnings of episodes: stored ones, or else those of `eval.start`."""
-        if (stored := len(self.initial_states.latents)) and not self.ctx.config.eval.start:
-            chosen, width = torch.randint(stored, (count,)), self.ctx.spec.action.width
-            return self.model.start(self.initial_states.batch(chosen, self.model.info.context, width))
+        if len(self.initial_states.latents) and not self.ctx.config.eval.start:
+            return self.example_states(count)
         chosen = torch.randint(len(next(iter(self._given_starts.values()))), (count,))
         return self.agent.model_state_at({key: value[chosen] for key, value in self._given_starts.items()})
 
@@ -86,9 +85,10 @@ class Simulator:
         return given_starts(self.ctx)
 
     def example_states(self, count: int) -> State:
-        """Return states to trace or time the model on: initial ones, or without those the states at random inputs."""
-        if len(self.initial_states.latents):
-            return self.sample_initial(count)
+        """Sample stored initial states. Without any, return those at random inputs, to trace or time the model on."""
+        if stored := len(self.initial_states.latents):
+            chosen, width = torch.randint(stored, (count,)), self.ctx.spec.action.width
+            return self.model.start(self.initial_states.batch(chosen, self.model.info.context, width))
         observation = random_observation(self.ctx.spec, count)
         return self.agent.model_state_at({key: value.to(self.ctx.device) for key, value in observation.items()})
 
