@@ -37,9 +37,9 @@ class Reference:
     def __init__(self, path: str, key: str, width: int) -> None:
         self.path, self.source = Path(path).expanduser(), f"{key} ({path})"
         self.gaussian: tuple[Tensor, Tensor] | None = None
-        with as_unreadable(self.source, *NPZ_ERRORS), np.lib.npyio.NpzFile(self.path) as stored:
+        with as_unreadable(self.source, *NPZ_ERRORS), np.lib.npyio.NpzFile(self.path.open("rb"), True) as stored:
             self.has_images, statistics = "arr_0" in stored, [stored.get(name) for name in ("mu", "sigma")]
-        if list(map(np.shape, statistics)) == [(width,), (width, width)]:
+        if [getattr(each, "shape", None) for each in statistics] == [(width,), (width, width)]:
             mean, covariance = (torch.from_numpy(np.array(each, float)) for each in statistics)
             self.gaussian = mean, covariance
         elif self.has_images:

@@ -156,7 +156,7 @@ def _classes(config: Config, labels: list[str], numbered: bool, earlier: Sequenc
     limit = config.misc.num_classes
     if numbered:
         labels, highest = sorted(labels, key=int), (limit or MAX_CLASSES) - 1
-        for label in (label for label in (labels[0], labels[-1]) if not 0 <= int(label) <= highest):
+        if label := next((label for label in (labels[0], labels[-1]) if not 0 <= int(label) <= highest), None):
             fix = "Correct the data, or set conditioning.type=none" if int(label) < 0 else "Raise misc.num_classes"
             raise UserError(f"The label {label} is out of range: it must be 0 to {highest}. {fix}.")
     elif limit and len(labels) > limit:

@@ -71,9 +71,11 @@ class DecoderStage(Stage):
         self.view: Any = models.view
         if disc is not None:
             # With decay 0 the EMA is an up-to-date copy without gradients, for use in the decoder's loss.
-            own = {"optimizer": self.gan.optimizer, "scheduler": self.gan.scheduler, "ema_decay": 0}
+            updates = dataclasses.replace(
+                self.learner.config, optimizer=self.gan.optimizer, scheduler=self.gan.scheduler
+            )
             objective = Objective("discriminator", disc, self._gan_batch, disc.loss, self.learner.epoch_updates, False)
-            self.disc_learner = loop.add(objective, dataclasses.replace(self.learner.config, **own))
+            self.disc_learner = loop.add(objective, dataclasses.replace(updates, ema_decay=0))
         self._real: list[tuple[Tensor, Draws]] = []
         self._fake: list[Tensor] = []
         self._batches_used = 0

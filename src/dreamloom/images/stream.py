@@ -5,7 +5,6 @@ import logging
 import math
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -130,13 +129,14 @@ class TokenBatch(NamedTuple):
 class BatchStream:
     """One model's batches, of which each rank loads its own slice.
 
-    The state is the sample count of each data set in the mix, over all ranks. `workers` prefetch the next batch.
+    The state is the sample count of each data set in the mix, over all ranks. A pool's `map` prefetches a batch.
     """
 
-    def __init__(self, tokens: TokenLoader, dist: Distributed, workers: Executor | None, with_pictures: bool) -> None:
+    def __init__(
+        self, tokens: TokenLoader, dist: Distributed, map_samples: Callable[..., Any], with_pictures: bool
+    ) -> None:
         self.tokens, self.images, self.with_pictures, self.dist = tokens, tokens.images, with_pictures, dist
-        self.counts = [0] * len(self.images.parts)
-        self._map: Callable[..., Iterator[Loaded]] = workers.map if workers else map
+        self.counts, self._map = [0] * len(self.images.parts), map_samples
         self._next: tuple[object, list[Pick], Iterator[Loaded]] | None = None
 
     def draw(self, size: int) -> TokenBatch:

@@ -2,7 +2,6 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -84,14 +83,15 @@ def train_images(layers: ConfigLayers, folder: RunFolder, progress: Progress) ->
         _check_resume(folder, state, images, discriminator)
     words = {"label": f" in {len(info.classes)} classes", "text": " with captions", "nwm": " after a move"}
     subject = f"{len(images):,} pictures{words.get(info.condition, '')} at {info.size[0]}×{info.size[1]}"
-    with folder.training(config, models.named(), subject) as loop, ExitStack() as stack:
+    workers = config.training.num_workers
+    with folder.training(config, models.named(), subject) as loop, ThreadPoolExecutor(workers or 1) as pool:
         if loop.dist.is_main:
             images.log_inventory()
             if discriminator and config.gan.loss.disc_start >= (epochs := update_config(config, "stage_1").epochs):
                 logger.warning("Stage 1 has %d epoch(s), so its GAN loss (gan.loss.disc_start) never starts.", epochs)
-        workers = config.training.num_workers
-        pool = stack.enter_context(ThreadPoolExecutor(workers)) if workers else None
-        trainer = ImageTrainer(models, images, evaluator, discriminator, repa_target, loop, progress, pool)
+        trainer = ImageTrainer(
+            models, images, evaluator, discriminator, repa_target, loop, progress, pool.map if workers else map
+        )
         if state:
             logger.info("Resuming from step %d", state["step"])
             trainer.restore(state)

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable
-from concurrent.futures import Executor
 from typing import Any
 
 from dreamloom.datasets.images.sets import ImageSet
@@ -35,12 +34,12 @@ class ImageTrainer:
         repa_target: Tokenizer | None,
         loop: Loop,
         progress: Progress,
-        workers: Executor | None,
+        map_samples: Callable[..., Any],
     ) -> None:
         self.config, self.models, self.evaluator = models.config, models, evaluator
         self.loop, self.progress = loop, progress
         self.tokens = TokenLoader(images, models)
-        stream = functools.partial(BatchStream, self.tokens, loop.dist, workers)
+        stream = functools.partial(BatchStream, self.tokens, loop.dist, map_samples)
         decoder = DecoderStage(models, stream(with_pictures=True), loop, evaluator.features.perceptual, discriminator)
         self.stages: list[Stage] = [decoder]
         if models.generator is not None:

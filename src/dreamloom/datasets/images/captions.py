@@ -57,7 +57,8 @@ def read_sidecars(
     own: Mapping[str, str], read: Callable[[str], bytes], params: DatasetParams, account: Inventory
 ) -> tuple[Annotation, dict[str, str]]:
     """Return what an image's `.json` and `.cls` state, and by name why either cannot be read."""
-    annotation, damaged = {}, {}
+    annotation: Annotation = {}
+    damaged = {}
     for role in filter(own.get, ("json", "label")):
         try:
             content = read(own[role])

@@ -12,15 +12,15 @@ import numpy as np
 from dreamloom.config.schema import DatasetParams
 from dreamloom.datasets import tables
 from dreamloom.datasets.account import kind_of
-from dreamloom.datasets.files import Unreadable, check_fetched, is_lfs_pointer
+from dreamloom.datasets.files import Unreadable, check_fetched, is_lfs_pointer, read_text
 from dreamloom.datasets.folders import SPLITS, natural_order, split_in
 from dreamloom.datasets.images import captions
 from dreamloom.datasets.images.decode import SUFFIXES, CorruptError
 from dreamloom.datasets.images.source import OTHER_SPLITS, ImageSource
-from dreamloom.datasets.pairing import match_table
+from dreamloom.datasets.pairing import NameIndex, match_table
 
 MAX_UNNAMED_TABLES = 50  # More files of one kind are taken for stray sidecars, unless their names say otherwise.
-SPLIT_COLUMNS = ("split", "subset", "partition")
+SPLIT_COLUMNS = ("split", "subset", "partition", "set", "phase")
 _TABLE_NAME = re.compile(r"metadata|caption|label|annotation|prompt", re.IGNORECASE)
 
 
@@ -93,7 +93,7 @@ class FolderSource(ImageSource):
                     self.account.skip_file(path, captions.skip_reason(name))
                 elif kinds[kind] > MAX_UNNAMED_TABLES and not named:
                     self.account.skip_file(path, "with no picture of its name")
-                elif not self._read_table(path, *_scope(name, pictures)):
+                elif not (self._read_list(path, *(scope := _scope(name, pictures))) or self._read_table(path, *scope)):
                     self.account.skip_file(path, "naming no picture")
             except (Unreadable, CorruptError) as error:
                 reason = getattr(error, "reason", str(error))
@@ -102,6 +102,25 @@ class FolderSource(ImageSource):
                 if named:
                     self.damaged[str(path)] = reason
                 self.account.skip_file(path, "not a readable table" if named else "naming no picture")
+
+    def _read_list(self, path: Path, base: str, scope: list[str]) -> bool:
+        """Read a list such as `val.txt`, whose lines start with an image's name. Returns whether the file is one."""
+        split = _stated_split(path.name) if kind_of(path) in (".txt", ".csv") else None
+        if not split or re.search("[,;\t|]", text := read_text(path)):
+            return False
+        index = NameIndex(each.removeprefix(base) for each in scope)
+        lines = [line.strip() for line in text.split("\n") if line.strip()]
+        found = [name for line in lines if (name := index.find(line) or index.find(line.split()[0]))]
+        if 2 * len(found) <= len(lines):
+            return False
+        for name in found:
+            self._assign(base + name, split)
+        self.account.use("files", "lists of splits", path)
+        return True
+
+    def _assign(self, picture: str, split: str) -> None:
+        if self.splits.get(picture, "train") == "train":  # An image in two splits is not trained on.
+            self.splits[picture] = split
 
     def _read_table(self, path: Path, base: str, scope: list[str]) -> bool:
         """Annotate the images of `scope` that the table names, and return whether it names any."""
@@ -120,12 +139,14 @@ class FolderSource(ImageSource):
         for row, where, listed, found in matches:
             picture, own = base + (found or ""), captions.annotation_of(row.get(label or ""), row.get(text or ""))
             stated = _stated_split(str(row.get(split)) if split else path.name)
-            if found and stated and self.splits.get(picture, "train") == "train":
-                self.splits[picture] = stated
+            if found and stated:
+                self._assign(picture, stated)
             if found is None:
                 self.account.skip("rows", "naming no picture, or several", f"{where}: {listed[:80]}")
             elif picture not in self._stated:
                 self.unselected.skip("rows", "for pictures of other splits or subsets", where)
+            elif not own and stated:
+                self.account.use("rows", "splits")
             elif not own:
                 self.account.skip("rows", "with no caption or label", where)
             elif own.keys() <= self._stated[picture].keys():

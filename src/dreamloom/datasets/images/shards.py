@@ -91,7 +91,7 @@ def _build_index(path: Path, members: list[tarfile.TarInfo], damage: str | None,
 
     `spans` [N, 3, 2] has the offset and size of the image, its caption file, and a JSON file with a caption, or zeros.
     """
-    account, damaged, used = Inventory(), {}, set()
+    account, damaged, used = Inventory(), dict[str, str](), set()
     names, labels, spans = [], [], []
     for segment in _without_repeats([member for member in members if member.isfile()]):
         span = {name: (member.offset_data, member.size) for name, member in segment.items()}
@@ -110,7 +110,7 @@ def _build_index(path: Path, members: list[tarfile.TarInfo], damage: str | None,
             account.skip("files", f"{kind} in a shard, {reason or 'not read'}", f"{member.name} in {path}")
     table = np.array(spans, np.int64).reshape(-1, 3, 2)
     account.use("files", "members of shards", count=len(used))
-    captions.account_for_samples(account, map(bool, labels), table[:, 1:].any((1, 2)).tolist())
+    captions.account_for_samples(account, map(bool, labels), (bool(each.any()) for each in table[:, 1:]))
     damaged |= account_for_shard(account, path, len(names), damage)
     notes = np.array(json.dumps([account.to_json(), damaged]))
     return {"names": np.array(names, bytes), "labels": np.array(labels, str), "spans": table, "notes": notes}

@@ -158,11 +158,8 @@ class RepresentationAutoencoder(nn.Module):
         self.latent_shape = (sum(self._counts), self.encoder.width)
         parts, start = {}, 0
         for key, part in (self.views | self.others).items():
-            parts[key] = (
-                FieldSlice(start, part.mean.numel(), part.grid)
-                if isinstance(part, View)
-                else FieldSlice(start, part.size)
-            )
+            size, cells = (part.mean.numel(), part.grid) if isinstance(part, View) else (part.size, (1, 1))
+            parts[key] = FieldSlice(start, size, cells)
             start += parts[key].size
         self.layout = LatentLayout(spec, self.latent_shape, parts)
         self.register_buffer("calibrated", torch.tensor(False))

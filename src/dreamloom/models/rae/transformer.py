@@ -89,7 +89,7 @@ class FlowTransformer(FlowGenerator):
     def forward(self, x_t: Tensor, t: Tensor, condition: Condition) -> Outputs:
         time, time_tokens = self.time(t)
         trunk, early, aligned = self.run_trunk(self.embed(x_t) + self.positions, time_tokens, condition)
-        early = None if self.early is None else self.early(rms_norm(early))
+        early = None if self.early is None or early is None else self.early(rms_norm(early))
         modulation, hidden, rotation = F.silu(trunk + time), self.head_embed(x_t).float(), self.head_rope(x_t.shape[1])
         for block in self.head:
             hidden = block(hidden, modulation, rotation)

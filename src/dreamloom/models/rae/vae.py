@@ -56,7 +56,7 @@ class FrozenVae(Frozen):
 
     @functools.cached_property
     def model(self) -> Any:
-        options = {"subfolder": self._subfolder, "use_safetensors": True, "low_cpu_mem_usage": False}
+        options: dict[str, Any] = {"subfolder": self._subfolder, "use_safetensors": True, "low_cpu_mem_usage": False}
         with fetching(self.name, KEY, "vae"):
             return load_model(self._class, self.name, KEY, **options).float()
 
