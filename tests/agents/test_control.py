@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import final_scores, train_brief, train_control, window_model, window_state
+from helpers import final_scores, train_control, train_joint, window_model, window_state
 
 import dreamloom
 from dreamloom.agents.planner import Planner
@@ -100,7 +100,7 @@ def test_the_vector_environment_keeps_the_time_limit_and_restarts_afresh(slider)
 
 
 def test_a_misused_simulator_says_so(tmp_path):
-    env = train_brief(tmp_path).make_env()
+    env = train_joint(tmp_path, {"env.id": "toys:Dot-v0"}).make_env()
     with pytest.raises(gym.error.ResetNeeded):
         env.step(0)
     env.reset()

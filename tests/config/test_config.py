@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 import yaml
-from helpers import last_state, train_brief
+from helpers import last_state, train_brief, train_joint
 
 import dreamloom
 from dreamloom import UserError
@@ -193,10 +193,10 @@ def test_numpys_numbers_are_numbers():
 
 
 def test_the_stored_config_is_complete_and_trains_again(tmp_path):
-    run = train_brief(tmp_path / "a")
+    run = train_joint(tmp_path / "a")
     stored = yaml.safe_load((tmp_path / "a" / "config.yaml").read_text())
     assert stored.keys() == dataclasses.asdict(Config()).keys()
-    assert stored["stage_2"]["params"]["context"] == run.world_model.context
+    assert stored["stage_2"]["params"]["steps"] == run.world_model.steps
     assert dreamloom.train(tmp_path / "a" / "config.yaml", out=tmp_path / "b", progress=False).config == run.config
 
 
@@ -221,12 +221,12 @@ class TestOwnClasses:
         assert not (tmp_path / "imported").exists()
 
     def test_a_stored_config_does_not_read_the_environment(self, tmp_path, monkeypatch):
-        train_brief(tmp_path)
+        train_joint(tmp_path)
         monkeypatch.setenv("SECRET", "hidden")
         config = tmp_path / "config.yaml"
         config.write_text(config.read_text().replace("split: train", "split: ${oc.env:SECRET}"))
         assert dreamloom.load(tmp_path).config.dataset.split == "${oc.env:SECRET}"
-        assert train_brief(tmp_path).config.dataset.split == "${oc.env:SECRET}"
+        assert train_joint(tmp_path).config.dataset.split == "${oc.env:SECRET}"
 
     @pytest.mark.parametrize("form", ["run", "weights.safetensors", "weights.pt"])
     def test_ckpt_gives_the_first_weights(self, tmp_path, form):

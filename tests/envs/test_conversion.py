@@ -59,6 +59,14 @@ def test_a_reordered_run_and_its_environment_keep_the_order_of_its_own_data():
             assert spaces.decode_action(np.float32([[1, 0, -1]])).tolist() == [[1, 0, -3]]
 
 
+def test_reordered_classes_come_back_in_the_order_of_the_data():
+    action = MultiDiscrete([2, 3], start=[5, 0])
+    spec = aligned(recorded(action), recorded(MultiDiscrete([3, 2], start=[0, 5]), YX))
+    (env := Spaces(Dict(state=STATE), action)).adopt(spec, "The run")
+    for spaces in (reopened(spec), env):
+        assert spaces.action_space == action and spaces.decode_action(np.array([[2, 1]])).tolist() == [[6, 2]]
+
+
 def test_an_action_that_never_varied_keeps_its_value_and_gains_a_scale():
     new = recorded(Box(-1, 1, (2,)))
     codec = reopened(aligned(new, recorded(Box(np.float32([-1, 0]), np.float32([1, 0]))))).action

@@ -108,10 +108,15 @@ def test_a_mask_that_does_not_fit_is_refused(source, vector):
         configured_env(lambda: SyncVectorEnv([lambda: Wider(source)]) if vector else Wider(source))
 
 
-@pytest.mark.parametrize("settings", [{}, {"agent.model_free": True}, {"eval.actor": "planner"}])
+@pytest.mark.parametrize("settings", [{}, {"agent.model_free": True}])
 def test_the_other_agents_take_only_allowed_actions(tmp_path, settings):
-    small = {"planner": {"samples": 8, "elites": 2, "horizon": 2}, "env.id": "toys:Turnstile-v0"}
-    assert final_scores(train_tiny(tmp_path, BRIEF | small | settings, "control-imagination"))["returns"] == [5, 5]
+    settings = BRIEF | settings | {"env.id": "toys:Turnstile-v0"}
+    assert final_scores(train_tiny(tmp_path, settings, "control-imagination"))["returns"] == [5, 5]
+
+
+def test_the_planner_takes_only_allowed_actions(tmp_path):
+    planner = {"planner": {"samples": 8, "elites": 2, "horizon": 2}, "eval.actor": "planner"}
+    assert final_scores(train_joint(tmp_path, planner | {"env.id": "toys:Turnstile-v0"}))["returns"] == [5, 5]
 
 
 def test_a_run_obeys_and_stores_the_mask_and_its_simulator_returns_it_in_info(tmp_path):

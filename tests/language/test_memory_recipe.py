@@ -7,7 +7,7 @@ import statistics
 import pytest
 import safetensors.torch
 import torch
-from helpers import Crash, cli, final_scores, last_state, learned, metrics, train_brief
+from helpers import Crash, cli, final_scores, last_state, learned, metrics, train_joint
 from talking import language_settings, train_language, write_lines, write_model
 
 import dreamloom
@@ -183,7 +183,7 @@ def test_an_export_and_the_report_hold_no_prompt_answer_or_path(language_model, 
 
 
 def test_it_trains_in_a_world_model_and_is_scored_in_the_real_environment(language_model, tmp_path, monkeypatch):
-    world, steps = train_brief(tmp_path / "world"), []
+    world, steps = train_joint(tmp_path / "world", {"env.id": "toys:Dot-v0"}), []
     monkeypatch.setattr(
         "toys.Dot.step", lambda self, action: steps.append(action) or (self.frame(), 0, True, False, {})
     )

@@ -15,6 +15,7 @@ from dreamloom.agents.offline import READER_KEYS, Dataset, open_dataset, prepare
 from dreamloom.agents.run import AgentRun
 from dreamloom.agents.simulator import check_planner
 from dreamloom.agents.trainer import AgentTrainer
+from dreamloom.config.checks import check_resumable
 from dreamloom.config.layers import merge, section_of
 from dreamloom.config.registry import ALGORITHMS, WORLD_MODELS
 from dreamloom.config.resolve import ConfigLayers, only_origin, origin_of
@@ -58,6 +59,8 @@ def train_agent(
     if source and not folder.stored:
         explicit = "image_size" in section_of(layers.asked, "training")
         config.training.image_size = stored_image_size(source, config.training.image_size, explicit)
+    if folder.stored:  # Name a changed key, which is the cause of any difference in the spaces.
+        check_resumable(folder.stored, dataclasses.replace(folder.stored, env=config.env), folder.path, FIXED)
     stored_spec = spec_to_train(config, folder.path, found)
     _resolve_conditioning(config, metadata, resumed=folder.stored is not None)
     resolve_models(config)
