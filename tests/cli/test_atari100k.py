@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from dreamloom import UserError
-from dreamloom.cli.benchmarks.atari100k import aggregate, departures, report, run_suite
+from dreamloom.cli.benchmarks.atari100k import _score, aggregate, departures, report, run_suite
 from dreamloom.cli.benchmarks.suite import Entry, run_jobs
 from dreamloom.config.resolve import read_request, resolve
 from dreamloom.envs.atari import PUBLISHED, find_rom
@@ -111,3 +111,7 @@ def test_stopping_sends_the_runs_a_signal_that_they_can_handle(tmp_path, monkeyp
     with pytest.raises(KeyboardInterrupt):
         run_jobs({entry: [sys.executable, "-uc", script]}, 1)
     assert entry.log.read_text().split() == ["ready", "saved"]
+
+
+def test_a_small_score_keeps_its_digits():
+    assert [_score(each) for each in (0.0015, 0, 12.14)] == ["0.0015", "0.0", "12.1"]

@@ -134,9 +134,9 @@ def test_a_recurrent_policy_acts_in_the_environments_units_and_comes_from_the_hu
     (repository / "refs" / "main").write_text(revision)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    np.testing.assert_equal(rollout(dreamloom.load("someone/slider")), rollout(slider))
+    np.testing.assert_equal(rollout(dreamloom.load("hf://someone/slider")), rollout(slider))
     with pytest.raises(UserError, match="cannot be fetched from Hugging Face"):
-        dreamloom.load("someone/else")
+        dreamloom.load("hf://someone/else")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
     with pytest.raises(UserError, match="--trust-code"):
         dreamloom.load("hf://someone/slider")

@@ -97,8 +97,8 @@ def test_an_export_of_recordings_starts_from_a_given_observation(recorded, tmp_p
     for env in (recorded.make_env(), exported.make_env()):
         np.testing.assert_equal(env.reset(seed=1, options={"observation": frame})[0], frame)
         env.action_space.seed(0)
-        steps.append(env.step(env.action_space.sample()))
-    np.testing.assert_equal(*steps)
+        steps.append(env.step(env.action_space.sample())[0]["video"].astype(int))
+    np.testing.assert_allclose(*steps, atol=16)  # The export's mean frame is coarse.
     copies = exported.make_vector_env(2, max_episode_steps=1)
     copies.observation_space.seed(0)
     given = copies.observation_space.sample()

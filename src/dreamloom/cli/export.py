@@ -121,7 +121,7 @@ def _mean_shows_scene(frames: Tensor) -> bool:
     """Return whether the mean frame explains a fifth of the frames' detail, as it does for up to four still scenes."""
     small = shrunk(frames, (64, 64))
     details = small - scaled(scaled(small, (8, 8)), (64, 64))
-    return bool(details.mean(0).square().mean() > max(details.square().mean() / 5, 1e-5))
+    return bool(details.mean(0).square().mean() > (details.square().mean() / 5).clamp(min=1e-5))
 
 
 def _checkpoint(run: StoredRun) -> dict[str, Any]:

@@ -52,7 +52,8 @@ def _save(path: Path, picture: Image.Image) -> None:
 
 def write_grid(path: Path, rows: Sequence[tuple[str, np.ndarray]]) -> None:
     """Write a grid whose rows are a label and images [B, H, W, C]."""
-    _save(path, _sheet([list(itertools.zip_longest([label], row, fillvalue="")) for label, row in rows], GRID_HEIGHT))
+    labelled = [[("" if column else label, each) for column, each in enumerate(row)] for label, row in rows]
+    _save(path, _sheet(labelled, GRID_HEIGHT))
 
 
 def write_still(path: Path, views: Views) -> None:
