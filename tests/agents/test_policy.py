@@ -175,3 +175,22 @@ def test_the_target_critic_lags_in_its_normalisers_too():
     for network, value, feature in ((policy, 100, 1 - 50), (target.module, 10, 1 - 5)):
         hidden = network(observation, network.initial_state(1))[0]
         assert (network.value(hidden).item(), hidden[0, 0].item()) == pytest.approx((value, feature))
+
+
+@pytest.mark.parametrize("head", ["tanh_normal", "normal"])
+@pytest.mark.parametrize("reinforce", [False, True])
+def test_either_gradient_widens_a_policy_whose_limits_pass_its_scale(head, reinforce):
+    policy = ActorCritic(Spec({}, Field("vector", (1,), limits=((-5.0,), (5.0,)))), (1, 1), frames=1, head=head)
+    distribution = policy.distribution(torch.zeros(20_000, 1))
+    action = distribution.sample() if reinforce else distribution.rsample()
+    reward = action.square().sum(1)
+    gain = distribution.log_prob(action) * (reward - reward.mean()) if reinforce else reward
+    (gain + distribution.entropy()).mean().backward()
+    assert policy.head.log_gain.grad.item() == pytest.approx(2 * reward.mean().item(), rel=0.5)
+
+
+def test_a_saturated_action_gives_the_gain_a_bounded_gradient():
+    head = ActorCritic(Spec({}, Field("vector", (1,), limits=((-5.0,), (5.0,)))), (1, 1)).head
+    distribution = head(torch.tensor([6.0, 0.0]).expand(1000, 2))
+    distribution.log_prob(distribution.sample()).abs().mean().backward()
+    assert head.log_gain.grad.abs().item() < 300

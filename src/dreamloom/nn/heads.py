@@ -104,6 +104,13 @@ class _Scaled(TransformedDistribution):
     def mode(self) -> Tensor:
         return self.gain * self.base_dist.mode
 
+    def log_prob(self, value: Tensor) -> Tensor:
+        unit = value / self.gain
+        if isinstance(self.base_dist, TanhNormal) and not value.requires_grad:
+            # Near ±1 the gain's gradient grows as 1 / (1 − u²), and would drown all others. This caps it at 100.
+            unit = unit.detach().lerp(unit, (100 * (1 - unit.detach().square())).clamp(0, 1))
+        return self.base_dist.log_prob(unit) - self.gain.log().sum()
+
     def entropy(self) -> Tensor:
         return self.base_dist.entropy()
 
