@@ -114,11 +114,13 @@ def _from_json(path: Path) -> Table:
 
 
 def _from_objects(path: Path, numbered: Iterable[tuple[int, Any]], unit: str) -> Table:
-    table = Table(path)
+    """Keys that differ only in letter case are one column, unless they stand in one row."""
+    table, spellings = Table(path), dict[str, str]()
     for number, row in numbered:
         if not isinstance(row, dict):
             raise Unreadable(path, f'{unit} {number} must be an object with named columns, such as {{"name": "…"}}')
-        table.rows.append(row)
+        cells = {spellings.setdefault(name.strip().casefold(), name): cell for name, cell in row.items()}
+        table.rows.append(cells if len(cells) == len(row) else row)
         table.locations.append(f"{unit} {number}")
     table.columns = list(dict.fromkeys(name for row in table.rows for name in row))
     return table
