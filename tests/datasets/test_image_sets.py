@@ -166,7 +166,7 @@ class TestFolders:
         "tables",
         [
             {"metadata.csv": "file_name,Split\n0.png,train\n1.png,Validation\n2.png,test\n"},
-            {"train.txt": "images/0.png\n", "val.txt": "./images/1.png\n", "sets/test.txt": "2 1\n"},
+            {"train.txt": "images/0.png\n", "val.csv": '"./images/1.png";\n', "sets/test.txt": "2 1\n"},
             {"train.csv": "id,label\n0.png,a\n1.png,a\n", "val.csv": "id,label\n1.png,a\n", "test.csv": "id\n2.png\n"},
         ],
     )

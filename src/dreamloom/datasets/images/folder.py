@@ -106,11 +106,11 @@ class FolderSource(ImageSource):
     def _read_list(self, path: Path, base: str, scope: list[str]) -> bool:
         """Read a list such as `val.txt`, whose lines start with an image's name. Returns whether the file is one."""
         split = _stated_split(path.name) if kind_of(path) in (".txt", ".csv") else None
-        if not split or re.search("[,;\t|]", text := read_text(path)):
+        lines = [line for each in read_text(path).split("\n") if (line := each.strip(' \t",;'))] if split else []
+        if not split or re.search("[,;\t|]", "".join(lines)):  # It has columns.
             return False
         index = NameIndex(each.removeprefix(base) for each in scope)
-        lines = [line.strip() for line in text.split("\n") if line.strip()]
-        found = [name for line in lines if (name := index.find(line) or index.find(line.split()[0]))]
+        found = [name for line in lines if (name := index.find(line) or index.find(line.partition(" ")[0]))]
         if 2 * len(found) <= len(lines):
             return False
         for name in found:
