@@ -79,7 +79,7 @@ def test_a_panning_camera_is_predicted_in_scenes_that_were_never_seen(encoder, t
         scene = (255 * texture(random, (16, 96))[0].movedim(0, 2)).byte().numpy()
         moves = random.choice([-1, 2], 16)  # No two cancel, which would give the baseline a perfect frame.
         write_video(tmp_path / f"data/{number}.mp4", [scene[:, x : x + 32] for x in 32 + moves.cumsum() - moves])
-        write_json(tmp_path / f"data/{number}.json", {"pan": (moves / 2).tolist()})
+        write_json(tmp_path / f"data/{number}.json", {"action_pan": (moves / 2).tolist()})
     learn = {"agent.world_model_updates": 75, "training.scheduler.base_lr": 0.02, "dataset.heldout": 0.3}
     scores = final_scores(train_warp(tmp_path / "run", tmp_path / "data", encoder, learn | {"eval.windows": 32}))
     assert scores["psnr"] > max(scores["psnr_repeat_last"], scores["psnr_shuffled_actions"]) + 3

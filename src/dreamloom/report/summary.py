@@ -121,7 +121,7 @@ def _holds(run: Path, file: Path) -> bool:
 
 def inferred_labels(run: Path) -> list[str]:
     """Return which of "action" and "reward" `data label` inferred in some training episode."""
-    with contextlib.suppress(UserError):  # An export has no store.
+    with contextlib.suppress(UserError, NotADirectoryError):  # An export has no store, nor has a YAML file.
         episodes = EpisodeStore(run / "episodes").all_metadata()
         return sorted({name for metadata in episodes for name in metadata.get("model_labelled", ())})
     return []
