@@ -68,7 +68,7 @@ def test_sprites_follow_an_object_and_their_change_is_in_the_latent(mixed):
         frame[:, 6:14, column : column + 8] = 255
         latent, state = encoder.step(state, first | {"camera": frame}, torch.zeros(1, encoder.action_size))
         values = encoder.vectors.moments.restore(KNEE * (latent[:, : encoder.sizes[0]] / KNEE).sinh())
-        tracks.append(values[0, encoder.observed :].view(2, encoder.cameras, -1, 2))
+        tracks.append(values[0, encoder.observed :].view(2, len(encoder.cameras), -1, 2))
     (before, at_rest), (after, change) = tracks
     torch.testing.assert_close(change, after - before, atol=1e-3, rtol=0)
     own = list(encoder.learned).index(camera)

@@ -78,7 +78,7 @@ class JointEncoder(nn.Module):
         self.learned: Any = nn.ModuleList([*self.cameras, *self.grids])
         vectors, categories = (part.size if part else 0 for part in (self.vectors, self.categories))
         self.observed = vectors - tracks
-        summaries = sum(part.summary_size for part in self.learned)
+        summaries = sum(part.summary_size for part in self.cameras) + sum(part.summary_size for part in self.grids)
         self.summary_size = self.observed + categories + summaries + spec.action.width
         self.memory = FrameAttention(self.summary_size, memory, memory_size) if memory > 1 else None
         self.camera_size, self.action_size = code * len(cameras), spec.action.width

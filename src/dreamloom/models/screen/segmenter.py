@@ -275,7 +275,7 @@ def moving_regions(boxes: np.ndarray, rates: np.ndarray, covers: np.ndarray) -> 
     for region in np.flatnonzero(moves):
         cover = 0.0
         for level in range(COVER_LEVELS):
-            index = bucket_at(boxes, region, level)
+            index = bucket_at(boxes, int(region), level)
             cover = (covers[level, index, 0] + PRIOR_REGIONS * cover) / (covers[level, index, 1] + PRIOR_REGIONS)
         moves[region] = cover <= RESTING_COVER + rates[region] * (MOVING_COVER - RESTING_COVER)
     return np.flatnonzero(moves)[:MAX_MOVING]
