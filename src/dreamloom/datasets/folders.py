@@ -13,8 +13,9 @@ MAX_FOLDER_DEPTH = 16
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("test", "testing", "holdout", "heldout"), "test"),
 }
+_WORD = re.compile(r"[A-Z]?[a-z]+?(?=(set|data)?(?![a-z]))|[A-Z]+(?![a-z])")  # as in `testA`, `TestSet` and `testset`
 
 
 def natural_order(name: str) -> str:
@@ -30,10 +31,10 @@ def folder_splits(folders: Iterable[str]) -> dict[str, str | None]:
 
     def candidates(folder: str) -> Iterator[tuple[str, str, bool]]:
         for part in re.finditer(r"[^/]+", folder):
-            for word in re.finditer(r"[a-z]+", part[0].lower()):
-                if word[0] in SPLITS:
+            for word in _WORD.finditer(part[0]):
+                if word[0].lower() in SPLITS:
                     rest = f"{part[0][: word.start()]}*{part[0][word.end() :]}"
-                    yield SPLITS[word[0]], folder[: part.start()] + rest, bool(re.fullmatch(r"\*\d*", rest))
+                    yield SPLITS[word[0].lower()], folder[: part.start()] + rest, bool(re.fullmatch(r"\*\d*", rest))
 
     found, siblings = {folder: list(candidates(folder)) for folder in folders}, defaultdict(set)
     for split, pattern, _ in itertools.chain(*found.values()):
