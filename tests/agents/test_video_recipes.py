@@ -39,7 +39,11 @@ def robots(tmp_path_factory):
 
 
 def test_mixed_robots_are_learnt_scored_sampled_and_played(robots, encoder, tmp_path):
-    run = train_recordings(tmp_path / "run", robots, encoder, LEARN | {"dataset.heldout": 0.2})
+    data = shutil.copytree(robots, tmp_path / "data")
+    (data / "val").mkdir()
+    for number in (1, 5, 9, 13):  # A split by content would change with the video encoder's version.
+        shutil.move(data / f"run{number}", data / "val")
+    run = train_recordings(tmp_path / "run", data, encoder, LEARN)
     scores = final_scores(run)
     assert scores["psnr"] > max(scores["psnr_repeat_last"], scores["psnr_shuffled_actions"]) + 3
     assert scores["ssim"] > scores["ssim_repeat_last"] and set(scores["cameras"]) == {"front", "side"}
