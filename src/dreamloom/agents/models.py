@@ -14,7 +14,7 @@ from dreamloom.config.checks import check_latent_size
 from dreamloom.config.registry import ALGORITHMS, AUTOENCODERS, POLICIES, WORLD_MODELS
 from dreamloom.config.resolve import pin_networks
 from dreamloom.config.schema import Config, navigates
-from dreamloom.config.targets import require_attributes
+from dreamloom.config.targets import Targets, require_attributes
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import ModelInfo, WorldModel
 from dreamloom.core.spec import Field, Spec
@@ -33,7 +33,7 @@ def resolve_models(config: Config) -> None:
         AUTOENCODERS.resolve(config)
     WORLD_MODELS.resolve(config, *_also_offered(config))
     if config.policy.target or not config.dataset.is_set:
-        POLICIES.resolve(config)
+        POLICIES.resolve(config, *_image_size(POLICIES, config))
     ALGORITHMS.resolve(config)
 
 
@@ -66,7 +66,7 @@ def build_agent(config: Config, spec: Spec, device: torch.device) -> Agent:
     if config.policy.target:
         stack = None if info.feature_shape else encoder_info.policy_stack
         offered = {"latent_shape": info.feature_shape or shape, "objects": stack is not None, "policy_stack": stack}
-        modules["policy"] = POLICIES.build(config, spec=spec, image_size=config.training.image_size, **offered)
+        modules["policy"] = POLICIES.build(config, spec=spec, **offered, **_image_size(POLICIES, config))
         require_attributes(modules["policy"], "policy", ("reads_latents", "initial_state", "distribution", "value"))
         _check_policy(config, modules["policy"], dynamics, info)
     if config.agent.model_free:
@@ -79,8 +79,13 @@ def build_agent(config: Config, spec: Spec, device: torch.device) -> Agent:
 def _also_offered(config: Config) -> dict[str, Any]:
     """Return the world model's arguments that come from other sections in some runs only."""
     offered = {"context": config.dataset.params.context_size} if navigates(config) else {}
-    reads_size = getattr(WORLD_MODELS.find(config), "reads_image_size", False)
-    return offered | ({"image_size": config.training.image_size} if reads_size else {})
+    return offered | _image_size(WORLD_MODELS, config)
+
+
+def _image_size(targets: Targets, config: Config) -> dict[str, int]:
+    """Offer `training.image_size` only to a class that asks, since a user's may have a parameter of that name."""
+    asks = getattr(targets.find(config), "reads_image_size", False)
+    return {"image_size": config.training.image_size} if asks else {}
 
 
 def _build_dynamics(config: Config, spec: Spec, shape: tuple[int, ...], encoder: EncoderInfo, text_width: int) -> Any:

@@ -40,7 +40,7 @@ POLICIES = Targets(
         "flow": "dreamloom.agents.policies.flow:FlowPolicy",
         "diamond": "dreamloom.models.diamond.policy:DiamondActorCritic",
     },
-    offered=("spec", "image_size", "latent_shape", "objects", "policy_stack"),
+    offered=("spec", "latent_shape", "objects", "policy_stack"),
 )
 ALGORITHMS = Targets(
     "agent",

@@ -31,7 +31,7 @@ class PooledBlock(nn.Module):
 
 
 class DiamondActorCritic(nn.Module):
-    reads_latents = True
+    reads_latents = reads_image_size = True
     latent_format = "diamond"
 
     def __init__(
