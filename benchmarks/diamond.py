@@ -31,7 +31,7 @@ GAMES = {"doom": ("diamond:Maze-v0", []), "boxing": ("Boxing", ["agent.longest_h
 RECORDING = ["env.steps=22000", "agent.warmup_hold=4", "training.image_size=64"]
 SCORING = ["agent.policy_updates=0", "eval.kind=static", "eval.perceptual=true", "eval.windows=256"]
 SCORING += ["eval.long_horizon=null", "training.checkpoint_seconds=300"]
-VIDEO_EPOCHS = 60  # The recipe `video` then takes about as much processor time as `diamond-small`.
+VIDEO_EPOCHS = 50  # The recipe `video` then takes about as much processor time as `diamond-small`.
 AHEAD, CLIP_STEPS, MAZE_SIZE = 8, 100, (64, 48)
 
 

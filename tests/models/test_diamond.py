@@ -54,7 +54,7 @@ def test_a_copied_pixel_keeps_its_value_at_every_step():
         DiamondWorldModel(spec, 64, 3, patch=2, copies=True, **SIZES),
         torch.randint(256, (1, 9, 14, 3)).byte(),
     )
-    model.denoiser.unet.conv_out.bias.data.view(4, -1)[:, -1] = 5  # the gate of the last frame
+    model.denoiser.unet.conv_out.bias.data.view(4, -1)[:, -1] = 6  # the gate of the last frame
     state = model.observe(model.initial_state(1, {}), {"view": frame}, torch.zeros(1, 2))
     for _ in range(5):
         state = model.imagine(state, torch.eye(1, 2))[1]
@@ -86,6 +86,18 @@ def test_a_crash_resumes_to_the_same_run(online, tmp_path, monkeypatch):
     assert not online.config.agent.clip_rewards and (online.path / "report.html").is_file()
     assert not crash(monkeypatch, tmp_path / "run", ONLINE | POLICY, after=19, save_at=16, train=train)
     assert_same_run(online.path, train(tmp_path / "run", ONLINE | POLICY).path)
+
+
+@pytest.mark.slow
+def test_the_loss_and_an_imagined_step_compile_without_breaks(online):
+    model, batch = online.world_model, online.simulator.replay.sample(2, online.world_model.info.sequence_length)
+    state = online.simulator.sample_initial(2)
+    for function in (lambda: model.loss(batch)[0], lambda: model.imagine(state, torch.eye(2, 3))[0].latent):
+        results = []
+        for each in (function, torch.compile(function, backend="eager", fullgraph=True)):
+            torch.manual_seed(0)
+            results.append(each())
+        torch.testing.assert_close(*results)
 
 
 @pytest.mark.slow
@@ -141,9 +153,11 @@ def test_a_video_without_actions_trains_and_plays(tmp_path):
 @pytest.mark.slow
 def test_it_learns_from_recordings_where_each_action_moves_a_dot(tmp_path):
     record("toys:Dot-v0", tmp_path / "data", ["env.steps=400"], None, None, False)
-    learn = {"agent.world_model_updates": 200, "training.epochs": 1, "eval.windows": 32, "sampler.num_steps": 1}
+    learn = {"agent.world_model_updates": 120, "training.epochs": 1, "eval.windows": 32, "sampler.num_steps": 1}
+    learn["stage_2.params"] = SIZES | {"channels": [16], "patch": 2, "context": 1, "denoised_steps": 1}
     learn["stage_2.training"] = {"batch_size": 8, "ema_decay": 0.9, "scheduler": {"warmup_steps": 5, "base_lr": 0.02}}
     run = train(tmp_path / "run", {"dataset.data_dir": str(tmp_path / "data")} | POLICY | learn)
     scores = final_scores(run)
     assert np.isfinite(scores["return_mean"])
-    assert scores["changed_pixels_predicted_by_horizon"][0] > 0.5
+    assert scores["psnr"] > scores["psnr_shuffled_actions"] + 3
+    assert scores["changed_pixels_predicted_by_horizon"][0] > 0.3

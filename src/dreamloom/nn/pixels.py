@@ -82,5 +82,5 @@ def _resampling(old: int, new: int, device: torch.device) -> Tensor:
     return weights / weights.sum(1, keepdim=True)
 
 
-def warp(images: Tensor, flow: Tensor) -> Tensor:
-    return F.grid_sample(images, (coordinates(flow) + flow).movedim(1, 3), padding_mode="border", align_corners=False)
+def warp(images: Tensor, flow: Tensor, mode: str = "bilinear") -> Tensor:
+    return F.grid_sample(images, (coordinates(flow) + flow).movedim(1, 3), mode, "border", align_corners=False)

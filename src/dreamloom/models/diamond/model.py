@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dreamloom.config.typed import Bounds, Length, Parts, Weight
+from dreamloom.config.typed import Bounds, Length, Parts, Positive, Weight
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import (
     LATENT,
@@ -22,7 +22,7 @@ from dreamloom.core.interfaces import (
     rows_where,
 )
 from dreamloom.core.spec import Spec
-from dreamloom.models.diamond.denoiser import Denoiser
+from dreamloom.models.diamond.denoiser import Denoiser, Noise
 from dreamloom.models.diamond.latent import PixelLayout
 from dreamloom.models.diamond.outcomes import OutcomeModel, Signs
 from dreamloom.models.diamond.released import ACTOR, load_part
@@ -54,6 +54,8 @@ class DiamondWorldModel(WorldModel, nn.Module):
         copies: bool = False,
         offset_noise: Weight = 0.3,
         log_sigma_mean: Annotated[float, Bounds("between -6 and 3", -6, 3)] = -0.4,
+        sigmas: tuple[Positive, Positive] = (5.0, 0.002),
+        start_noise: Weight = 1.0,
         denoised_steps: Length = 2,
         outcome_channels: tuple[Length, ...] = (32, 32, 32, 32),
         outcome_patch: Parts = 1,
@@ -68,13 +70,13 @@ class DiamondWorldModel(WorldModel, nn.Module):
         self.denoised_frames, self.outcome_steps = context + denoised_steps, outcome_steps
         self.moments = RunningMoments((self.layout.vector_size,), MOMENTS_RATE, shared_floor=False)
         self.controls = max(spec.action.width + self.layout.vector_size, 1)
+        noise, colours = Noise(offset_noise, log_sigma_mean, sigmas, start_noise), self.layout.colours
         self.denoiser = Denoiser(
-            *(self.layout.colours, self.controls, context, channels, depth, condition, patch, copies),
-            *(offset_noise, log_sigma_mean, denoising_steps),
+            colours, self.controls, context, channels, depth, condition, patch, copies, noise, denoising_steps
         )
+        half = max(condition // 2, 1)
         self.outcomes = OutcomeModel(
-            *(self.layout, self.controls, outcome_channels, depth, max(condition // 2, 1)),
-            *(outcome_patch, outcome_width, reward_signs),
+            self.layout, self.controls, outcome_channels, depth, half, outcome_patch, outcome_width, reward_signs
         )
         self.info = ModelInfo(
             context=context,

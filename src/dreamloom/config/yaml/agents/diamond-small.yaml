@@ -7,7 +7,7 @@ agent:
   warmup_steps: 11000
   warmup_hold: 4
   round_steps: 1000
-  world_model_updates: 800
+  world_model_updates: 600
   catch_up: 1
   policy_updates: 10
   recency: 0
@@ -15,15 +15,19 @@ agent:
 
 stage_2:
   params:
-    channels: [32, 48, 64]
+    channels: [64, 96]
     depth: 1
     condition: 128
-    patch: 2
+    patch: 4
     copies: true
+    offset_noise: 0.05
+    log_sigma_mean: 0.3
+    sigmas: [5.0, 0.05]
+    denoised_steps: 3
     outcome_channels: [16, 32]
     outcome_patch: 8
     outcome_width: 128
-    outcome_steps: 5
+    outcome_steps: 6
   training:
     batch_size: 8
     ema_decay: 0.995
