@@ -16,28 +16,27 @@ def derive_seed(seed: int, *purpose: object) -> int:
     return int.from_bytes(digest[:4], "big") >> 2
 
 
-class RandomState:
-    """Saves and restores the global generators of torch, NumPy and Python, since users' classes may use any."""
+def random_state() -> dict[str, Any]:
+    """Return the state of the global generators of torch, NumPy and Python, since users' classes may use any."""
+    state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(), "python": random.getstate()}
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state()
+    if torch.backends.mps.is_available():
+        state["mps"] = torch.mps.get_rng_state()
+    return state
 
-    def state_dict(self) -> dict[str, Any]:
-        state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(), "python": random.getstate()}
-        if torch.cuda.is_initialized():
-            state["cuda"] = torch.cuda.get_rng_state()
-        if torch.backends.mps.is_available():
-            state["mps"] = torch.mps.get_rng_state()
-        return state
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        torch.set_rng_state(state["torch"])
-        np.random.set_state(tuple(state["numpy"]))
-        version, words, gauss = state["python"]
-        random.setstate((version, tuple(words), gauss))
-        if "cuda" in state and torch.cuda.is_available():
-            torch.cuda.set_rng_state(state["cuda"])
-        elif torch.cuda.is_available():  # CUDA had not started, so all its state was the seed that it was given.
-            torch.cuda.manual_seed_all(torch.initial_seed())
-        if "mps" in state and torch.backends.mps.is_available():
-            torch.mps.set_rng_state(state["mps"])
+def set_random_state(state: dict[str, Any]) -> None:
+    torch.set_rng_state(state["torch"])
+    np.random.set_state(tuple(state["numpy"]))
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words), gauss))
+    if "cuda" in state and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])
+    elif torch.cuda.is_available():  # CUDA had not started, so all its state was the seed that it was given.
+        torch.cuda.manual_seed_all(torch.initial_seed())
+    if "mps" in state and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(state["mps"])
 
 
 def set_seed(seed: int) -> None:
@@ -63,12 +62,12 @@ class Draws:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators within the block, and restore their state after it."""
-    before = RandomState().state_dict()
+    before = random_state()
     set_seed(seed)
     try:
         yield
     finally:
-        RandomState().load_state_dict(before)
+        set_random_state(before)
 
 
 @contextmanager

@@ -36,7 +36,7 @@ class ChunkLog:
         self.damage: list[str] = []
         self.read_index()
         self.warnings = self._find_damage(verify_from)  # the damage, and signs of it that cost no chunk
-        self.chunks = self._whole_chunks()
+        self.chunks: list[Chunk] = self._whole_chunks()
 
     @property
     def intact(self) -> int:
@@ -55,7 +55,7 @@ class ChunkLog:
                 if chunk and expected is not None and chunk["offset"] > expected:  # Lines before it are missing.
                     damaged.append(number)
                     self._add(None, 0)
-                elif (
+                elif (  # The line is unreadable or repeated, continues an ended episode, or skips an episode's number.
                     chunk is None
                     or chunk["offset"] < (expected or 0)
                     or self._has_ended.get(chunk["episode"])

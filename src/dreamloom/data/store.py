@@ -60,8 +60,8 @@ class EpisodeStore:
         names = {*map(observation_name, self.spec.observations), "action", "reward", POSE, LIFE_LOST}
         self.log = ChunkLog(path, names, verify_from)
         self.damage, self.warnings = self.log.damage, self.log.warnings
-        if not (checksum := Checksum(path / "store.json")).matches():
-            self.warnings.append(f"{checksum.file} has changed. If you edited it, delete {checksum.path.name}.")
+        if not Checksum(path / "store.json").matches():
+            self.warnings.append(f"{path / 'store.json'} has changed since dreamloom wrote it.")
         self.undo_rewind()
         for warning in self.warnings:
             logger.warning("%s", warning)

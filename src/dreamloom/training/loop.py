@@ -17,7 +17,7 @@ from torch import nn
 from dreamloom.config.schema import TrainingConfig, UpdateConfig
 from dreamloom.core.devices import Distributed, choose_device, choose_precision, keep_freed_memory
 from dreamloom.core.errors import UserError
-from dreamloom.core.seeds import RandomState, derive_seed, set_seed
+from dreamloom.core.seeds import derive_seed, random_state, set_random_state, set_seed
 from dreamloom.training.checkpoints import Checkpoints
 from dreamloom.training.learner import Learner, Objective
 from dreamloom.training.logs import MetricsLog
@@ -106,7 +106,7 @@ class Loop:
         self._last_save = time.monotonic()
         state = self._metadata() | {name: part.state_dict() for name, part in self._tracked.items()}
         if self.dist.is_main:
-            state |= {"seconds": self.seconds, "random": RandomState().state_dict()}
+            state |= {"seconds": self.seconds, "random": random_state()}
             self.checkpoints.save(state, keep_as, self.config.keep_checkpoints)
         self.dist.wait()
 
@@ -114,7 +114,7 @@ class Loop:
         for name, part in self._tracked.items():
             part.load_state_dict(state[name])
         # Last, since restoring an environment may draw random numbers.
-        RandomState().load_state_dict(state["random"])
+        set_random_state(state["random"])
         self._reseed_ranks()
         self.dist.wait()
         self._last_save = time.monotonic()
