@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import SMALL_CONTROL, Crash, assert_same_run, last_state, metrics, without_models
+from helpers import SMALL_CONTROL, Crash, assert_same_run, last_state, metrics, train_joint, without_models
 from serving import client, serving
 
 import dreamloom
@@ -167,3 +167,5 @@ def test_the_manuals_examples_train(tmp_path, monkeypatch):
     settings = {"stage_2.target": "mine.Linear", "agent.algorithm": "mine.Clone", "agent.world_model_updates": 60}
     scores = train(tmp_path / "run", BRIEF | settings).evaluate()
     assert scores["mse"] < scores["mse_repeat_last"] / 4
+    with pytest.raises(UserError, match=r"latents, which are empty.*'control-imagination'"):
+        train_joint(tmp_path / "joint", {"agent.algorithm": "mine.Clone"})

@@ -23,6 +23,8 @@ from dreamloom.models.adapters import EncoderInfo, as_world_model
 from dreamloom.nn.flow import make_flow
 from dreamloom.nn.pretrained.hub import TextEncoder
 
+OTHER_MODELS = "Set both, or use the recipe 'atari-objects' for other models."
+
 
 def resolve_models(config: Config) -> None:
     """Check the parameters of the models and of the algorithm, and add their defaults and absolute paths."""
@@ -61,7 +63,8 @@ def build_agent(config: Config, spec: Spec, device: torch.device) -> Agent:
     dynamics = _build_dynamics(config, spec, shape, encoder_info, text_encoder.width if text_encoder else 0)
     info = ModelInfo() if config.agent.model_free else as_world_model(dynamics, autoencoder, spec).info
     if autoencoder is None and not info.trains_encoder:
-        raise UserError(f"{config.stage_2.target} reads the latents of an autoencoder. Set stage_1.target=small.")
+        advice = "Set stage_1.target=small, or use the recipe 'video-transformer' or 'control-imagination'"
+        raise UserError(f"{config.stage_2.target} reads the latents of an autoencoder. {advice}.")
     modules = {"autoencoder": autoencoder, "world_model": dynamics}
     if config.policy.target:
         stack = None if info.feature_shape else encoder_info.policy_stack
@@ -91,12 +94,13 @@ def _image_size(targets: Targets, config: Config) -> dict[str, int]:
 def _build_dynamics(config: Config, spec: Spec, shape: tuple[int, ...], encoder: EncoderInfo, text_width: int) -> Any:
     cls, target = WORLD_MODELS.find(config), config.stage_2.target
     if hasattr(cls, "prefill") and encoder.layout is None:
-        raise UserError(f"stage_1.target lacks layout, which {target} needs. docs/config.md describes it.")
+        advice = "docs/config.md describes it, and the recipe 'video-transformer' has such an autoencoder"
+        raise UserError(f"stage_1.target lacks layout, which {target} needs. {advice}.")
     needed, offered = getattr(cls, "latent_format", None), encoder.latent_format
     if config.stage_1.target and needed not in (None, offered):
         raise UserError(f"stage_2.target={target} needs stage_1.target={needed}. Set that, or stage_2.target=mlp.")
     if encoder.compact_shape and needed != offered:
-        raise UserError(f"Only stage_2.target={offered} reads the latents of this stage_1. Set both, or neither.")
+        raise UserError(f"Only stage_2.target={offered} reads the latents of this stage_1. {OTHER_MODELS}")
     if encoder.compact_shape and config.agent.model_free:
         raise UserError(f"agent.model_free cannot read {offered} latents. Use the recipe 'atari-objects'.")
     dynamics = WORLD_MODELS.build(
@@ -122,7 +126,7 @@ def _check_policy(config: Config, policy: Any, dynamics: nn.Module, info: ModelI
         raise UserError(f"{config.stage_2.target} gives the policy its features. Set policy.params.input=latent.")
     target, needed = config.policy.target, getattr(policy, "latent_format", None)
     if needed not in (None, getattr(dynamics, "latent_format", None)):
-        raise UserError(f"policy.target={target} reads the features of stage_2.target={needed}. Set both, or neither.")
+        raise UserError(f"policy.target={target} reads the features of stage_2.target={needed}. {OTHER_MODELS}")
     # A user's `predict` may return an uncertainty without declaring it.
     declares = config.stage_2.target in WORLD_MODELS.builtin or isinstance(dynamics, WorldModel)
     if config.agent.uncertainty_penalty and declares and not (info.has_uncertainty or config.agent.model_free):

@@ -179,6 +179,7 @@ def unused_keys(config: Config, agent: Agent, imports: bool = False) -> list[str
         # The `ckpt` of a whole run loads the world model's own encoder.
         (model is not None and config.stage_1.ckpt == config.stage_2.ckpt, ["!stage_1.ckpt"]),
         (reads_text, ["!conditioning.*", "conditioning.arch.*", "!dataset.condition_type"]),
+        (config.conditioning.type == "none", ["!conditioning.type"]),
         (navigates(config), ["!conditioning.type", "!dataset.condition_type", "!dataset.params.context_size"]),
         (navigates(config), ["!dataset.params.len_traj_pred", "!dataset.params.waypoint_spacing"]),
         (not config.eval.perceptual, ["features.*"]),

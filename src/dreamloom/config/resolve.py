@@ -112,7 +112,8 @@ class ConfigLayers:
         if recorded := [key for key in unused if self._is_record and above[key] == with_file.get(key)]:
             logger.warning("The recipe '%s' does not use %s.", config.recipe, ", ".join(recorded))
         if refused := [key for key in unused if key not in recorded]:
-            advice = name_recipe_with(refused[0], near=config.recipe) or suggest(refused[0], values.keys() - unused)
+            spelling = "" if refused[0] in below else suggest(refused[0], values.keys() - unused)
+            advice = name_recipe_with(refused[0], near=config.recipe) or spelling
             subject = f"With these settings and this data, the recipe '{config.recipe}'"
             raise UserError(f"{subject} does not use {', '.join(refused)}. Drop that.{advice}")
 
@@ -183,11 +184,13 @@ def name_recipe_with(key: str, *values: Any, near: str) -> str:
 
     The variants of the recipe `near` come first. The sentence is empty if no other recipe has the key, or `near` has.
     """
-    stated = {name: dict(flatten(functools.reduce(merge, _chain(name)))) for name in recipes()}
+    layers = {name: functools.reduce(merge, _chain(name)) for name in recipes()}
+    stated = {name: dict(flatten(merge(layer.get("with_cameras", {}), layer))) for name, layer in layers.items()}
     if values:
         owners = [name for name in stated if stated[name].get(key) in values]
+    elif key == (target := f"{key.partition('.')[0]}.target"):
+        owners = [name for name in stated if stated[name].get(key)]
     else:  # A recipe has all keys of a model that it names.
-        target = f"{key.partition('.')[0]}.target"
         owners = [
             name for name in stated if key not in stated[near] and (key in stated[name] or stated[name].get(target))
         ]

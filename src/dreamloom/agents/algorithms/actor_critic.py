@@ -26,7 +26,8 @@ from dreamloom.training.learner import Objective
 
 def _check_policy(policy: object, uses_reinforce: bool) -> None:
     if other := getattr(policy, "trained_by", None):
-        raise UserError(f"This policy.target needs agent.algorithm={other}. Set that, or policy.target=actor_critic.")
+        advice = "Set that or policy.target=actor_critic, or use the recipe 'control-imagination'"
+        raise UserError(f"This policy.target needs agent.algorithm={other}. {advice}.")
     require_attributes(policy, "policy", ["adapt"])
     if uses_reinforce and isinstance(policy, ActorCritic) and policy.head.kind == "delta":
         raise UserError(

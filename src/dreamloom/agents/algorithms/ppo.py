@@ -46,7 +46,7 @@ class Ppo(Pooled):
         if not hasattr(agent.policy, "unit") or agent.policy.initial_state(1).numel():
             raise UserError(
                 "agent.algorithm=ppo needs a policy without memory, whose critic has a `unit`, such as sprites. "
-                "Set that, or agent.algorithm=imagination."
+                "Set that or agent.algorithm=imagination, or use the recipe 'atari-objects'."
             )
 
     def _sample(self, size: int) -> Transitions:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dreamloom.config.typed import Fraction, Length, Parts
+from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import LATENT, Observation
 from dreamloom.core.spec import Spec
 from dreamloom.nn.blocks import mlp, normalised, zeroed
@@ -63,6 +64,11 @@ class SoftActorCritic(nn.Module):
         return torch.zeros(batch, 0, device=self.reward_scale.device)
 
     def forward(self, observation: Observation, state: Tensor) -> tuple[Tensor, Tensor]:
+        if not observation[LATENT].shape[-1]:
+            raise UserError(
+                "The policy was given a batch's latents, which are empty since stage_2 trains its own encoder. "
+                "Give it the world model's features, or use the recipe 'control-imagination'."
+            )
         return observation[LATENT].flatten(1).float(), state
 
     def distribution(self, hidden: Tensor) -> Any:
