@@ -21,6 +21,7 @@ import dreamloom
 
 SIZES = {"front": (96, 128), "side": (72, 128), "top": (42, 42)}
 EPISODES, FRAMES, FPS = 100, 60, 10
+ACTIONS = "action_shoulder,action_elbow,action_wrist"
 SCENE = """
 <mujoco>
   <option timestep="0.01" gravity="0 0 0" integrator="implicitfast"/>
@@ -90,7 +91,7 @@ def record(folder: Path, seed: int) -> None:
             mujoco.mj_step(model, data, round(1 / FPS / model.opt.timestep))
         path = folder / f"episode{episode}"
         path.mkdir(parents=True, exist_ok=True)
-        np.savetxt(path / "actions.csv", actions, "%.4f", ",", header="shoulder,elbow,wrist", comments="")
+        np.savetxt(path / "actions.csv", actions, "%.4f", ",", header=ACTIONS, comments="")
         for name in cameras:
             write_video(path / f"{name}.mp4", frames[name])
     calibration = {}
@@ -107,16 +108,19 @@ def record(folder: Path, seed: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1], help="each has its own recordings")
+    parser.add_argument("--recipe", default="video", choices=["video", "video-transformer"])
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, default=Path("runs/arm"))
     args = parser.parse_args()
     for seed in args.seeds:
-        data, folder = args.out / f"data{seed}", args.out / "-".join([*args.set, f"seed{seed}"]).replace("/", "_")
+        name = "-".join([args.recipe, *args.set, f"seed{seed}"]).replace("/", "_")
+        data, folder = args.out / f"data{seed}", args.out / name
         if not (data / "calibration.json").exists():
             record(data, seed)
         if not (path := folder / "eval" / "benchmark.json").exists():
             began = time.monotonic()
-            dreamloom.train("video", [f"dataset.data_dir={data}", f"training.global_seed={seed}", *args.set], folder)
+            settings = [f"dataset.data_dir={data}", f"training.global_seed={seed}", *args.set]
+            dreamloom.train(args.recipe, settings, folder)
             path.write_text(
                 json.dumps({"minutes": (time.monotonic() - began) / 60, "threads": torch.get_num_threads()})
             )
