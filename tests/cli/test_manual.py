@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import shlex
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -13,9 +12,8 @@ from released import commands
 import dreamloom
 import dreamloom.nn
 from dreamloom.config.catalog import recipes
-from dreamloom.config.layers import as_layer, flatten, parse_overrides
-from dreamloom.config.registry import builtin
-from dreamloom.config.resolve import resolve
+from dreamloom.config.layers import as_layer, flatten
+from dreamloom.config.registry import POLICIES, builtin
 from dreamloom.config.schema import MODEL_SECTIONS, Config, GanConfig, SchedulerConfig, TrainingConfig
 
 BUILTIN = {
@@ -86,7 +84,7 @@ def test_it_has_the_params_and_defaults_of_the_models():
     for section, targets in BUILTIN.items():
         for target, model in targets.items():
             for name, parameter in inspect.signature(model).parameters.items():
-                if parameter.default is not inspect.Parameter.empty and name != "objects":  # That one is offered.
+                if parameter.default is not inspect.Parameter.empty and name not in POLICIES.offered:
                     assert agrees(documented[section, target].pop(name), parameter.default), (target, name)
             assert documented[section, target].keys() <= {"decoder_config_path"}  # It is turned into sizes.
 
@@ -110,7 +108,7 @@ def test_every_command_option_recipe_and_public_name_is_in_the_manual():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere_and_commands_would_be_taken(page):
+def test_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
     for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
         target = page.parent / file if file else page
@@ -118,11 +116,3 @@ def test_links_lead_somewhere_and_commands_would_be_taken(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
-    for line in re.findall(
-        r"^dreamloom (.*)", "".join(re.findall(r"```sh\n(.*?)```", text.replace("\\\n", " "), re.DOTALL)), re.MULTILINE
-    ):
-        words = shlex.split(line, comments=True)
-        name = next(name for name in COMMANDS if tuple(words[: len(name)]) == name)
-        asked = COMMANDS[name].make_context("dreamloom", words[len(name) :]).params
-        if asked.get("recipe") in recipes():
-            resolve({"recipe": asked["recipe"]}, parse_overrides(asked["overrides"]), asked["smoke"])

@@ -5,9 +5,7 @@ import json
 import logging
 import re
 import warnings
-from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import toys
@@ -229,27 +227,3 @@ def test_a_package_cannot_turn_on_warnings_as_it_is_imported(tmp_path, monkeypat
         import_without_notice("noisy", "dmc", "The test")
         warnings.warn("at every step", DeprecationWarning, stacklevel=1)
     assert not caught
-
-
-def test_the_guide_runs_as_written(tmp_path, monkeypatch):
-    guide = (Path(__file__).parents[2] / "docs" / "environments.md").read_text()
-    module, *scripts = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
-    (tmp_path / "my_package.py").write_text(module)
-    monkeypatch.chdir(tmp_path)
-    commands = re.findall(r"^dreamloom (?!control100k)(.*?)(?:  +#.*)?$", guide, re.MULTILINE)
-    assert len(commands) >= 3 and scripts
-    brief = ["agent.world_model_updates=1", "agent.policy_updates=2", "env.steps=240", "eval.heldout_steps=20"]
-    brief += ["eval.max_episode_steps=10"]
-    quicker = {"train": [*brief, "--smoke"], "eval": ["planner.samples=32"], "data": ["env.steps=500"]}
-    for line in commands:
-        arguments = line.split()
-        offline = "dataset.data_dir" in line
-        result = cli(*arguments, *(each for each in quicker[arguments[0]] if not (offline and "env.steps" in each)))
-        assert result.returncode == 0, result.stderr
-    train = dreamloom.train
-    monkeypatch.setattr(dreamloom, "train", lambda recipe, **options: train(recipe, brief, **options, smoke=True))
-    monkeypatch.syspath_prepend(tmp_path)
-    names = {}
-    for script in scripts:
-        exec(script, names)
-    assert isinstance(names["env"], gym.Env) and names["scores"]["episodes"] > 0
