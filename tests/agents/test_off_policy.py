@@ -93,7 +93,7 @@ def test_fine_tuning_takes_the_sizes_and_plays_well_from_its_first_step(slider, 
     assert run.config.stage_2.params == slider.config.stage_2.params
     played = [row["return"] for row in metrics(run.path, "episode")]
     assert len(played) == 8 and np.mean(played) > final_scores(slider)["random_return_mean"]  # at twice the cost
-    with pytest.raises(UserError, match=r"stage_2\.ckpt .* shape"):
+    with pytest.raises(UserError, match=r"stage_2\.ckpt .* vector 1, against vector 2"):
         dreamloom.train("control", settings | {"env.id": "toys:Cue-v0"}, tmp_path / "other")
 
 

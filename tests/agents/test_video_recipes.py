@@ -112,9 +112,8 @@ def test_a_text_steers_where_there_are_no_actions(encoder, tmp_path):
         write_video(tmp_path / f"data/{number}.mp4", [bar(place, (16, 16)) for place in places])
         write(tmp_path / f"data/{number}.txt", b"green" if number % 2 else b"red")
     text = {"conditioning.text_encoder.model_name": write_text_encoder(tmp_path / "text")}
-    run = train_recordings(
-        tmp_path / "run", tmp_path / "data", encoder, text | LEARN | {"agent.world_model_updates": 50}
-    )
+    short = {"agent.world_model_updates": 50, "dataset.heldout": 0}  # Holding out one clip would take its copies too.
+    run = train_recordings(tmp_path / "run", tmp_path / "data", encoder, text | LEARN | short)
     red, green = (run.sample(text=word)[0, -1, :, 16:].mean((0, 2)).argmax() for word in ("red", "green"))
     assert red > 10 and green < 5
 
@@ -148,10 +147,10 @@ def test_navigation_plans_toward_a_goal_picture(encoder, tmp_path):
 @pytest.mark.parametrize(
     ("recipe", "overrides", "message"),
     [
-        ("video", {"dataset.data_dir": None}, "data_dir is not set"),
-        ("video", {"dataset.mix": [{"data_dir": "a"}]}, "either a data_dir, or a mix"),
-        ("video", {"policy.target": "actor_critic"}, "No episode .* has actions and rewards"),
-        ("video", {"stage_2.params.num_heads": [3, 3]}, "does not suit 3 heads"),
+        ("video-transformer", {"dataset.data_dir": None}, "data_dir is not set"),
+        ("video-transformer", {"dataset.mix": [{"data_dir": "a"}]}, "either a data_dir, or a mix"),
+        ("video-transformer", {"policy.target": "actor_critic"}, "No episode .* has actions and rewards"),
+        ("video-transformer", {"stage_2.params.num_heads": [3, 3]}, "does not suit 3 heads"),
         ("navigation", {}, "needs the position and yaw"),
     ],
 )
