@@ -183,7 +183,7 @@ def load(
         stored.env.id = FROM_PYTHON
     config = checked(apply_layer(as_layer(stored), parse_overrides(overrides)))
     product = product_of(stored.recipe)
-    settable = {"agents": AgentRun, "images": ImageRun, "language": LanguageRun}[product].SETTABLE
+    settable = {"agents": AgentRun.SETTABLE, "images": ImageRun.SETTABLE, "language": LanguageRun.SETTABLE}[product]
     withheld = [pattern for key in left_out(stored) for pattern in (key, f"{key}.*")]
     check_settable(stored, config, (*settable, *withheld), "A trained run cannot change")
     require_given(config, "*", "!task.*", "!dataset.*", "!repa.*", "!agent.*")

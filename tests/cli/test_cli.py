@@ -96,7 +96,7 @@ def test_a_wheel_and_a_git_url_install_and_train_outside_the_checkout(tmp_path):
         "--smoke",
     )
     assert result.returncode == 0, result.stderr
-    assert "Real score" in result.stdout and "random play" in result.stdout and " left" in result.stderr
+    assert "Real score" in result.stdout and "random play" in result.stdout and "round 0" in result.stderr
     (run,) = (work / "runs").iterdir()
     assert len(Image.open(run / "media" / "learning_curve.png").getcolors(1 << 24)) > 10
     with av.open(run / "media" / "prediction.mp4") as video:

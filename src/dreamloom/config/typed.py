@@ -5,7 +5,7 @@ import functools
 import math
 import numbers
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, TypeVar, cast, get_args, get_type_hints
 
 import pydantic
 from pydantic_core import CoreSchema, ErrorDetails, PydanticCustomError, PydanticKnownError, core_schema
@@ -87,7 +87,7 @@ _EXPECTED = {  # by the first word of pydantic's error type
 def structure(hint: type[T], values: object, key: str = "") -> T:
     """Convert plain values to `hint`, such as a section of the schema. `key` is their place in the config."""
     try:
-        return _adapter(hint).validate_python([values])[0]
+        return _adapter(cast(Any, hint)).validate_python([values])[0]
     except pydantic.ValidationError as error:
         # A union gives one error for each member. A member that fails only by its type is the least informative.
         worst = min(error.errors(), key=lambda each: each["type"].endswith("_type"))
