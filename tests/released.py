@@ -106,7 +106,9 @@ def whole_latent(run, observation):
 @torch.no_grad()
 def default_behaviour(path):
     """As `behaviour`, for the runs and exports in `v1-defaults.zip`."""
-    run = dreamloom.load(path, trust_code=True)
+    run = dreamloom.load(
+        path, {"dataset.data_dir": "questions.jsonl"} if "kv_weaver" in path.name else None, trust_code=True
+    )
     if run.config.recipe not in ("memory", "generate"):
         return {name: summary(values) for name, values in agent_outputs(run).items()}
     found = behaviour(path)

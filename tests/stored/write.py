@@ -71,14 +71,10 @@ def train(recipe, *layers, out=None):
 
 def tidy():
     for config in Path().glob("*/config.yaml"):  # A run pins its paths, and these must hold in any checkout.
-        if f"{Path.cwd()}/" in config.read_text():
-            config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
-            config.with_name(".config.crc32").unlink(missing_ok=True)
+        config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
         for path in [*sorted(config.parent.glob("checkpoints/*"))[:-1], *config.parent.glob("report.html")]:
             path.unlink()
         shutil.rmtree(config.parent / "media", ignore_errors=True)
-    for lock in Path().glob("*/.lock"):
-        lock.unlink()
 
 
 def write():
@@ -100,10 +96,10 @@ def write():
     )
     questions = write_lines(Path("questions.jsonl"), [{"question": f"say {n}", "answer": "a"} for n in range(20)])
     train("memory", language_settings(write_model("llama")), {"task.target": "table", "dataset.data_dir": questions})
-    cli("export", "control", "--out", "export", "--no-onnx", check=True)
+    cli("export", "control", "--out", "export", "--no-onnx", "--starting-frames", check=True)
     sprites = {"env.id": "toys:Dot-v0", "stage_1.params": {"sprites": 1, "code": 1}, "agent.autoencoder_updates": 2}
     train("control-imagination", AGENT, sprites, {"stage_2.params.head_width": 8}, out="pixels")
-    cli("export", "pixels", "--out", "export-of-pixels", "--no-onnx", check=True)
+    cli("export", "pixels", "--out", "export-of-pixels", "--no-onnx", "--starting-frames", check=True)
     shutil.rmtree("pixels")  # With its optimiser's state it would be large.
     tidy()
     stored = [path.parent for name in ("config.yaml", "store.json") for path in sorted(Path().glob(f"*/{name}"))]
@@ -151,7 +147,7 @@ def write_defaults():
     train("memory", language_settings("llama"), table, {"weaver.target": "kv_weaver"}, out="kv_weaver")
     runs = ["joint", "joint-pixels", "warp", "clone", "student", "ddt", "kv_weaver"]
     for name in [*runs, "screen"]:
-        cli("export", name, "--out", f"export-of-{name}", "--no-onnx", "--trust-code", check=True)
+        cli("export", name, "--out", f"export-of-{name}", "--no-onnx", "--starting-frames", "--trust-code", check=True)
     names = [*runs, *(f"export-of-{name}" for name in [*runs, "screen"])]
     expected = {name: default_behaviour(Path(name)) for name in names}
     Path("expected-defaults.json").write_text(json.dumps(expected) + "\n")

@@ -181,7 +181,8 @@ def _sample(scores: Mapping[str, Any], key: str) -> str:
 
 
 def _scope(scores: Mapping[str, Any], key: str) -> str:
-    cameras = ", ".join(scores.get("cameras", ()))
+    names = list(scores.get("cameras", ()))
+    cameras = f"camera{'s' * (len(names) > 1)} {', '.join(names)}" if names else "frames"
     if not (f"{key}_repeat_last" in scores and "horizons" in scores):
         return cameras if key == "reconstruction_psnr" else ""
     steps = sum(step == index for index, step in enumerate(scores["horizons"], 1))  # Later ones are only for curves.
