@@ -33,6 +33,7 @@ def behaviour(path):
         return {name: summary(values) for name, values in flatten(episodes)}
     run = dreamloom.load(path, trust_code=True)
     if run.config.recipe == "memory":
+        run = dreamloom.load(path, {"dataset.data_dir": "questions.jsonl"}, trust_code=True)  # Exports leave it out.
         return {"loss": [run.evaluate()["loss"]]}
     if run.config.recipe == "generate":
         models = run.sampling_models()
@@ -106,9 +107,7 @@ def whole_latent(run, observation):
 @torch.no_grad()
 def default_behaviour(path):
     """As `behaviour`, for the runs and exports in `v1-defaults.zip`."""
-    run = dreamloom.load(
-        path, {"dataset.data_dir": "questions.jsonl"} if "kv_weaver" in path.name else None, trust_code=True
-    )
+    run = dreamloom.load(path, trust_code=True)
     if run.config.recipe not in ("memory", "generate"):
         return {name: summary(values) for name, values in agent_outputs(run).items()}
     found = behaviour(path)
