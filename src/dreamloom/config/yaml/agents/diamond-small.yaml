@@ -1,4 +1,4 @@
-# A small DIAMOND, which learns a sharp, playable simulator in half an hour on a CPU.
+# A small DIAMOND, which learns a playable simulator in half an hour on a CPU.
 recipe: diamond
 
 env: {steps: 20000, num_envs: 4}
@@ -22,7 +22,8 @@ stage_2:
     copies: true
     offset_noise: 0.05
     log_sigma_mean: 0.3
-    sigmas: [5.0, 0.05]
+    sigmas: [20.0, 0.3] # From a lower level, the denoiser takes the mean of the noise for a grey frame.
+    start_noise: 6.0
     denoised_steps: 3
     outcome_channels: [16, 32]
     outcome_patch: 8
