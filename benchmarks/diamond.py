@@ -31,7 +31,6 @@ GAMES = {"doom": ("diamond:Maze-v0", []), "boxing": ("Boxing", ["agent.longest_h
 RECORDING = ["env.steps=22000", "agent.warmup_hold=4", "training.image_size=64"]
 SCORING = ["agent.policy_updates=0", "eval.kind=static", "eval.perceptual=true", "eval.windows=256"]
 SCORING += ["eval.long_horizon=null", "training.checkpoint_seconds=300"]
-VIDEO_EPOCHS = 50  # The recipe `video` then takes about as much processor time as `diamond-small`.
 AHEAD, CLIP_STEPS, MAZE_SIZE = 8, 100, (64, 48)
 
 
@@ -113,6 +112,7 @@ def main() -> None:
     parser.add_argument("part", choices=["simulate", "play", "updates"])
     parser.add_argument("games", nargs="*", help=" or ".join(GAMES))
     parser.add_argument("--recipes", nargs="+", default=["diamond-small", "video"])
+    parser.add_argument("--video-epochs", type=int, default=36)
     parser.add_argument("--updates", type=int, default=40)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, default=Path("runs/diamond"))
@@ -125,7 +125,7 @@ def main() -> None:
         else:
             for game in args.games or GAMES:
                 for recipe in args.recipes:
-                    own = [f"training.epochs={VIDEO_EPOCHS}"] if recipe == "video" else args.set
+                    own = [f"training.epochs={args.video_epochs}"] if recipe == "video" else args.set
                     simulate(game, recipe, own, args.out)
 
 
