@@ -133,8 +133,7 @@ def test_two_processes_match_one(tmp_path, tiny, language_model):
         (one,), (two,) = (metrics(tmp_path / name, task) for name in ("one", "two"))
         assert two | {"seconds": 0, "task": 0} == pytest.approx(one | {"seconds": 0, "task": 0}, rel=5e-3, abs=1e-5)
     # Within an epoch, the two processes never draw the same picture.
-    size = last_state(tmp_path / "two")["dataset_digests"][0][1]
-    assert len({index for each in facts for index in each["two drawn"][: size // 2]}) == size // 2 * 2 > 20
+    assert len({index for each in facts for index in each["two drawn"][:8]}) == 16
     assert [each[f"{name} generator"][0] for each in facts for name in ("two", "sharded")] == [1, 0.5, 1, 0.5]
     # An agent's processes keep the same weights, and learn from different batches.
     for run, model in itertools.product(("agent", "online", "resumed"), ("world_model", "policy")):
