@@ -141,11 +141,14 @@ def _models_of_runs(asked: Layer, trust_code: bool) -> Layer:
     inherited = {}
     for name in ("stage_1", "stage_2", "policy", "weaver", "trigger"):
         folder = Path(str(section_of(asked, name).get("ckpt"))).expanduser()
-        if (folder / "config.yaml").is_file() and (theirs := getattr(read_config(folder, trust_code), name)).target:
+        if not (folder / "config.yaml").is_file():
+            continue
+        stored = read_config(folder, trust_code)
+        if (theirs := getattr(stored, name)).target:
             params = {key: value for key, value in theirs.params.items() if not key.endswith("_path")}
             inherited[name] = {"target": theirs.target, "params": params}
             if name in ("weaver", "trigger"):  # An adapter fits only the model that it was trained on.
-                inherited["reasoner"] = {"model_name": read_config(folder, trust_code).reasoner.model_name}
+                inherited["reasoner"] = {"model_name": stored.reasoner.model_name}
     return inherited
 
 
