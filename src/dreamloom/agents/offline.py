@@ -159,7 +159,7 @@ def _compare_source(config: Config, run: Path, progress: Progress) -> None:
     except UserError as error:
         change = str(error).rstrip(".")
     advice = f"To train on the new data, use a new --out, where stage_2.ckpt={run} carries the weights over"
-    name = config.dataset.data_dir or "dataset.mix"
+    name = config.dataset.source
     logger.warning("%s has changed: %s. The run goes on with its own copy. %s.", name, change or EDITED, advice)
 
 

@@ -76,7 +76,7 @@ def train_agent(
     unused = unused_keys(config, agent, imports=not (folder.stored is None and isinstance(source, EpisodeStore)))
     layers.refuse_unused(config, [*unused, *(f"agent.{name}" for name in foreign)])
     _check(ctx, agent, metadata, state)
-    subject = f"the episodes of {config.dataset.data_dir or 'dataset.mix'}" if source else config.env.id
+    subject = f"the episodes of {config.dataset.source}" if source else config.env.id
     with folder.training(config, agent.modules, subject) as loop, ExitStack() as stack:
         env = None
         if loop.dist.is_main and source:
@@ -194,7 +194,7 @@ def _check(ctx: RunContext, agent: Agent, metadata: list[dict[str, Any]], state:
     usable = [each for each in metadata if each.get("rewarded", True) or not algorithm.needs_rewards]
     if metadata and agent.policy is not None and not any(each.get("actions", True) for each in usable):
         raise UserError(
-            f"No episode of {config.dataset.data_dir or 'dataset.mix'} has actions"
+            f"No episode of {config.dataset.source} has actions"
             f"{' and rewards' * algorithm.needs_rewards} for the policy to learn from. The recipe 'video' trains a "
             "world model without them, 'clone' needs no rewards, and 'dreamloom data label' infers both."
         )

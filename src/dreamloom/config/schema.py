@@ -319,6 +319,11 @@ class DatasetConfig(Section):
     def is_set(self) -> bool:
         return bool(self.data_dir or self.mix)
 
+    @property
+    def source(self) -> str:
+        """What messages call the data: its folder, or the key of a mix, which has none."""
+        return self.data_dir or "dataset.mix"
+
 
 def leaves(config: DatasetConfig, key: str, share: float = 1.0) -> Iterator[tuple[DatasetConfig, str, float]]:
     """Yield each set of a mix with its config key and share of draws."""

@@ -64,7 +64,7 @@ class DatasetScan:
     def __init__(
         self, config: DatasetConfig, image_size: int, tick: Callable[[int, int], None], quiet: bool = False
     ) -> None:
-        self.path, self.image_size = Path(config.data_dir or "dataset.mix").expanduser(), image_size
+        self.path, self.image_size = Path(config.source).expanduser(), image_size
         self._quiet, self._tick = quiet, tick
         self.warnings: dict[str, None] = {}
         self.skipped: dict[str, str] = {}
