@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from dreamloom import UserError
 from dreamloom.core.spec import Field, Spec
-from dreamloom.data.cache import LatentCache
+from dreamloom.data.latent_cache import LatentCache
 from dreamloom.data.replay import ReplayBuffer
 from dreamloom.data.store import EpisodeStore
 

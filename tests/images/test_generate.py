@@ -119,7 +119,7 @@ class TestPieces:
 
 def test_bfloat16_and_a_compiled_loss_follow_float32(tiny, tmp_path, monkeypatch):
     compile = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend="eager", fullgraph=True))
+    monkeypatch.setattr(torch, "compile", lambda f, **_: compile(f, backend="eager", fullgraph=True))
     monkeypatch.setattr("dreamloom.images.run.ImageRun.conclude", lambda *_: ({}, []))
     losses = {}
     for name, settings in (("plain", {}), ("bf16", {"precision": "bf16"}), ("compiled", {"compile": True})):

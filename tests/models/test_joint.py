@@ -12,9 +12,8 @@ from helpers import final_scores, train_joint
 
 import dreamloom
 from dreamloom.core.interfaces import WorldModel
-from dreamloom.data import cache
+from dreamloom.models.codecs import KNEE
 from dreamloom.models.joint.camera import shifted
-from dreamloom.models.joint.fields import KNEE
 from dreamloom.models.joint.model import JointWorldModel
 
 EVERY_KIND = spaces.Dict(
@@ -142,14 +141,6 @@ def test_an_episodes_last_transition_is_counted_as_often_as_the_others(cue):
     assert not batch.counted[:, :2].any()
     stored = cue.simulator.replay.outcomes()[1].mean()
     assert batch.terminated[batch.counted].float().mean() == pytest.approx(stored, rel=0.1)
-
-
-def test_the_row_cache_equals_the_store_on_both_sides_of_its_limit(cue, monkeypatch):
-    store, name = cue.simulator.replay.store, "observation/observation"
-    monkeypatch.setattr(cache, "MAX_BYTES", 30 * store.spec.observation_bytes)
-    cached = cache.RowCache(store)
-    for rows in ([1, 1], [[3, 0], [29, 30]], [40, 41], range(store.rows)):
-        np.testing.assert_array_equal(cached.read(name, np.array(rows)), store.read(name, np.array(rows)))
 
 
 def test_the_planner_and_the_speed_benchmark_use_it(cue):

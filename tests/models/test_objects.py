@@ -200,21 +200,20 @@ def test_an_agent_learns_to_catch_and_its_export_agrees(tmp_path, caplog):
 
 
 def test_the_rollout_and_the_updates_compile_without_a_break(tmp_path, monkeypatch):
-    graphs, modes, compile = [], [], torch.compile
+    graphs, compile = [], torch.compile
 
     def backend(graph, inputs):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)  # It traces the backward pass too.
 
-    def whole(function, mode, **options):
-        modes.append(mode)
+    def whole(function, **options):
         return compile(function, backend=backend, fullgraph=True, **options)
 
     monkeypatch.setattr(torch, "compile", whole)
     for name, on in (("plain", False), ("graphs", True)):
         overrides = CATCH | BRIEF | {"training.cuda_graphs": on}
         dreamloom.train("atari-objects-gpu", overrides, tmp_path / name, progress=False)
-    assert len(graphs) == 2 and set(modes) == {"reduce-overhead"}
+    assert len(graphs) == 2
     torch.testing.assert_close(learned(tmp_path / "graphs"), learned(tmp_path / "plain"))
 
 

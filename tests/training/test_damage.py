@@ -20,7 +20,7 @@ from dreamloom.cli.datasets import import_dataset, inspect
 from dreamloom.cli.export import export
 from dreamloom.cli.record import record
 from dreamloom.core.spec import Field, Spec
-from dreamloom.data.cache import LatentCache
+from dreamloom.data.latent_cache import LatentCache
 from dreamloom.data.store import EpisodeStore
 from dreamloom.report.page import write_report
 from dreamloom.report.summary import Summary

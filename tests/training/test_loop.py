@@ -64,7 +64,7 @@ def test_accumulation_equals_one_large_batch(tmp_path):
 @pytest.mark.slow
 def test_a_compiled_loss_learns_the_same(tmp_path, monkeypatch):
     graphs, compile = [], torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f: compile(f, backend=lambda graph, _: graphs.append(graph) or graph))
+    monkeypatch.setattr(torch, "compile", lambda f, **_: compile(f, backend=lambda gm, _: graphs.append(gm) or gm))
     torch.testing.assert_close(*(fit(tmp_path, batch_size=8, compile=on).state_dict() for on in (False, True)))
     assert len(graphs) == 1
 

@@ -10,7 +10,7 @@ import pytest
 import dreamloom
 from dreamloom import UserError
 from dreamloom.core.files import PARTIAL_PREFIX
-from dreamloom.data.cache import remove_caches
+from dreamloom.data.latent_cache import remove_caches
 from dreamloom.data.store import EpisodeStore
 from dreamloom.training.folders import (
     FILE,

@@ -14,9 +14,11 @@ from torch import Tensor
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.rollout import Carry, Trajectory, rollout
 from dreamloom.config.schema import AgentConfig
-from dreamloom.core.devices import to_device
+from dreamloom.core.devices import start_download, to_device
+from dreamloom.core.graphs import Graphed
 from dreamloom.core.interfaces import EnvStep, Observation, rows_where
 from dreamloom.core.seeds import derive_seed
+from dreamloom.core.turns import pass_turn
 from dreamloom.data.recorder import Recorder
 from dreamloom.envs.real import RealEnv
 
@@ -41,9 +43,11 @@ class Collector:
         agent: Agent,
         budget: float = math.inf,
         on_episode: Callable[[float, int], None] = lambda score, length: None,
+        graphed: bool = False,
     ) -> None:
         self.recorder, self.agent, self.budget, self.num_envs = recorder, agent, budget, env.num_envs
         self._on_episode, self._env, self._seed = on_episode, env, seed
+        self._act = Graphed(agent.act, agent.device) if graphed else agent.act
         self._actions, self._checksums = bytearray(), array("q")
         self.recent_scores: list[float] = []
         self._encode: Callable[[Observation], Observation] = dict
@@ -72,6 +76,13 @@ class Collector:
         self._live = True
 
     def step(self, action: Tensor) -> EnvStep:
+        """Take a step, and return it on the agent's device."""
+        step = self._record_step(action)
+        flags = self._upload({name: value for name, value in step._asdict().items() if isinstance(value, Tensor)})
+        return step._replace(**flags)
+
+    def _record_step(self, action: Tensor) -> EnvStep:
+        """Take a step. Only its observations are copied to the device."""
         action = self.agent.spec.action.clip(action.cpu())
         step = self._step_env(action)
         self._observation = self._encode(self._upload(step.observation))
@@ -85,8 +96,7 @@ class Collector:
             self._totals[:, row] = 0
             self.recent_scores = [*self.recent_scores, score][-RECENT_EPISODES:]
             self._on_episode(score, int(length))
-        flags = self._upload({name: value for name, value in step._asdict().items() if isinstance(value, Tensor)})
-        return step._replace(observation=self._observation, final=final, **flags)
+        return step._replace(observation=self._observation, final=final)
 
     def explore(self, config: AgentConfig) -> None:
         """Take one step with random actions, each repeated for a random duration to reach further states.
@@ -102,15 +112,18 @@ class Collector:
             change |= (spec.action.features(self._held) > allowed).any(1)
         self._held_for = self._held_for * ~change + 1
         self._held = rows_where(change, spec.action.random(self.num_envs, allowed), self._held)
-        step = self.step(self._held)
+        step = self._record_step(self._held)
         if config.reward_ends_hold and not self._terminates:
-            self._held_for *= (reward := step.reward.cpu()) == self._explored_reward
-            self._explored_reward, self._terminates = reward, bool(step.terminated.any())
+            self._held_for *= step.reward == self._explored_reward
+            self._explored_reward, self._terminates = step.reward, bool(step.terminated.any())
 
-    def act(self) -> None:
-        """Take one step with the agent."""
-        action, state = self.agent.act(self._observation, self._state)
-        self._state = self.agent.reset(state, self.step(action).first)
+    def act(self, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Take one step with the agent. What `meanwhile` queues on a GPU runs while the environment steps."""
+        action, state = self._act(self._observation, self._state)
+        chosen = start_download(action)
+        meanwhile()
+        pass_turn()
+        self._state = self.agent.reset(state, self._record_step(chosen()).first)
 
     def rollout(self, steps: int) -> Trajectory:
         """Take `steps` steps with the policy, and keep its graph for an on-policy update."""

@@ -53,7 +53,8 @@ class RunContext:
         if navigates(self.config):
             context = self.config.dataset.params.context_size
             return NavigationReplayBuffer(store, self.device, self.spec, context, **options)
-        return ReplayBuffer(store, self.device, cached=not self.config.dataset.is_set, **options)
+        cached = self.device.type == "cuda" or not self.config.dataset.is_set  # The system caches files on the host.
+        return ReplayBuffer(store, self.device, cached=cached, **options)
 
     def stored_replay(self, agent: Agent, folder: str = "episodes", **options: Any) -> ReplayBuffer:
         if self.exported:

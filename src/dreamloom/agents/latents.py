@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.core.devices import Distributed
-from dreamloom.data.cache import LatentCache, remove_caches
+from dreamloom.data.latent_cache import LatentCache, remove_caches
 from dreamloom.data.replay import ENCODE_BATCH, ReplayBuffer
 from dreamloom.data.store import EpisodeStore
 

@@ -184,7 +184,8 @@ def unused_keys(config: Config, agent: Agent, imports: bool = False) -> list[str
         (navigates(config), ["!dataset.params.len_traj_pred", "!dataset.params.waypoint_spacing"]),
         (not config.eval.perceptual, ["features.*"]),
     ]
-    return [*OTHER_PRODUCTS, *(pattern for applies, patterns in unused_if if applies for pattern in patterns)]
+    unused = (pattern for applies, patterns in unused_if if applies for pattern in patterns)
+    return [*OTHER_PRODUCTS, *unused, *ALGORITHMS.find(config).unused_keys]
 
 
 def _check(ctx: RunContext, agent: Agent, metadata: list[dict[str, Any]], state: dict[str, Any] | None) -> None:

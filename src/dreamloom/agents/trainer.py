@@ -1,6 +1,7 @@
 """Running an algorithm's stages, from wherever a run stands."""
 
 import dataclasses
+import functools
 import logging
 import math
 import statistics
@@ -14,9 +15,10 @@ from dreamloom.agents.context import RunContext
 from dreamloom.agents.evaluation.evaluator import Evaluator
 from dreamloom.agents.latents import LatentCacheWriter
 from dreamloom.config.registry import ALGORITHMS
-from dreamloom.config.schema import SECTIONS
+from dreamloom.config.schema import SECTIONS, UpdateConfig
 from dreamloom.config.updates import update_config
 from dreamloom.core.errors import UserError
+from dreamloom.core.graphs import uses_graph
 from dreamloom.core.seeds import derive_seed
 from dreamloom.core.spec import Spec
 from dreamloom.data.recorder import Recorder
@@ -24,6 +26,7 @@ from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.real import RealEnv
 from dreamloom.report.formatting import number
 from dreamloom.report.progress import Pace, Progress
+from dreamloom.training.learner import Learner, Objective, Part
 from dreamloom.training.loop import Loop
 from dreamloom.training.optim import frozen_copy
 
@@ -32,6 +35,7 @@ logger = logging.getLogger(__name__)
 LABELS = {
     "explore": "playing at random",
     "collect": "playing",
+    "learn": "playing and learning",
     "model_free": "learning in the real environment",
     "calibrate": "measuring the observations",
 }
@@ -58,21 +62,20 @@ class AgentTrainer:
         self.replay = ctx.make_replay(self.store, agent, latent_cache=self.latents.read, **options)
         self.collector, self._unwritten_steps = None, 0
         if env is not None:
-            behaviour = agent.with_modules(averages | {"policy": agent.policy})  # the online policy on EMA features
+            rule = ALGORITHMS.find(self.config)
+            behaviour = agent.with_modules(averages | {"policy": agent.policy}) if rule.acts_with_averages else agent
+            graphed = rule.is_capturable(agent) and uses_graph(self.config.training.cuda_graphs, loop.device, True)
             seed = derive_seed(self.config.training.global_seed, "training")
             recorder = Recorder(self.store, env.num_envs, self.latents.append)
-            self.collector = Collector(env, seed, recorder, behaviour, self.config.env.steps, self._log_episode)
+            self.collector = Collector(
+                env, seed, recorder, behaviour, self.config.env.steps, self._log_episode, graphed
+            )
             loop.track("collector", self.collector)
         self.algorithm: Algorithm = ALGORITHMS.build(
             self.config, self.config, agent, self.replay, collector=self.collector
         )
-        self.learners = {
-            each.name: loop.add(
-                each, update_config(self.config, SECTIONS.get(each.name, "policy")), self.algorithm.target_of(each)
-            )
-            for each in self.algorithm.objectives()
-        }
-        if missing := agent.modules.keys() - self.learners.keys():
+        self.learners = {each.name: self._add_learner(each) for each in self.algorithm.objectives()}
+        if missing := agent.modules.keys() - {part.name for each in self.learners.values() for part in each.parts}:
             raise UserError(f"agent.algorithm has no objective named {', '.join(sorted(missing))}. Add one for each.")
         self.position = self.algorithm.position
         self._round_ends: list[float] = []  # the times at which rounds ended in this process
@@ -83,6 +86,14 @@ class AgentTrainer:
     @property
     def steps(self) -> int:
         return self.collector.steps if self.collector else self.store.transitions + self._unwritten_steps
+
+    def _add_learner(self, objective: Objective) -> Learner:
+        def settings(name: str) -> UpdateConfig:
+            return update_config(self.config, SECTIONS.get(name, "policy"))
+
+        modules, targets = self.agent.modules, self.algorithm.targets
+        others = [Part(name, modules[name], settings(name), targets[name]) for name in objective.also_trains]
+        return self.loop.add(objective, settings(objective.name), self.algorithm.target_of(objective), others)
 
     def _resume(self, state: dict[str, Any]) -> None:
         if self.ctx.spec != Spec.from_json(state["spec"]):
@@ -119,11 +130,11 @@ class AgentTrainer:
 
     def _run_stage(self, stage: Stage) -> None:
         if self.position.stage_start is None:
-            self.position.stage_start = self._counter(stage)
+            self.position.stage_start, self.position.stage_chunks = self._counter(stage), self.store.chunks
             if stage.saves:
                 self.loop.save()
         goal = self.position.stage_start + stage.amount
-        self.replay.refresh()
+        self.replay.refresh(self.position.stage_chunks if stage.updates_per_step else None)
         if stage.call:
             stage.call()
             return
@@ -134,7 +145,8 @@ class AgentTrainer:
             return
         if self.collector:
             self._collect(self.collector, stage, min(goal, self.config.env.steps))
-        while self.loop.dist.gather(False)[0]:  # The other ranks tick once for each step of rank 0.
+        while (steps := self.loop.dist.gather(None)[0]) is not None:  # The other ranks follow each step of rank 0.
+            self._update_for_step(stage, steps)
             self.loop.tick()
         self._sync_store()
 
@@ -156,13 +168,21 @@ class AgentTrainer:
         if stage.collect == "loss":
             self._update(stage, more)
         while more():
+            steps = self.loop.dist.gather(collector.steps)[0]
             if stage.collect == "random":
                 collector.explore(self.config.agent)
             else:
-                collector.act()
-            self.loop.dist.gather(True)
+                collector.act(functools.partial(self._update_for_step, stage, steps))
             self.loop.tick()
         collector.recorder.flush()
+
+    def _update_for_step(self, stage: Stage, steps: int) -> None:
+        """Run the updates that are due while the environments take their next step after `steps` in all."""
+        env = self.config.env
+        before, after = (math.floor(each * stage.updates_per_step) for each in (steps, steps + env.num_envs))
+        goes_on = steps + 2 * env.num_envs <= env.steps
+        for name in stage.objectives * (after - before):
+            self.loop.update(self.learners[name], lambda: goes_on)
 
     def _encode(self) -> None:
         show, encoded = Pace(self.progress, "encoding frames", self.loop.seconds), False

@@ -46,7 +46,7 @@ def checked(values: Layer) -> Config:
         updates = update_config(config, section)
         micro_batch_size(updates)
         check_schedule(updates.scheduler, f"{section}.training.scheduler")
-        if config.training.cuda_graphs and (updates.grad_accum_steps > 1 or config.training.fsdp):
+        if config.training.cuda_graphs is True and (updates.grad_accum_steps > 1 or config.training.fsdp):
             raise UserError("training.cuda_graphs works with neither grad_accum_steps nor training.fsdp. Drop one.")
     return config
 

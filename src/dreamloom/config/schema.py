@@ -119,8 +119,8 @@ class TrainingConfig(UpdateConfig):
     global_seed: Seed = 0
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     precision: Literal["auto", "fastest", "fp32", "bf16"] = "auto"
-    compile: bool = False
-    cuda_graphs: bool = False
+    compile: bool | Literal["auto"] = False
+    cuda_graphs: bool | Literal["auto"] = False
     fsdp: bool = False
     log_interval: LargeNatural = 100
     checkpoint_seconds: Positive = 45.0
@@ -130,6 +130,10 @@ class TrainingConfig(UpdateConfig):
     checkpoint_interval: LargeNatural = 4
     keep_interval_checkpoints: bool = False
     sample_every: LargeNatural = 2500
+
+    def compiles(self, device: str) -> bool:
+        """Whether losses are compiled on this type of device. Asking for CUDA graphs implies it."""
+        return True in (self.compile, self.cuda_graphs) or (self.compile == "auto" and device == "cuda")
 
 
 @dataclass

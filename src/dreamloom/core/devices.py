@@ -3,7 +3,7 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar, cast
@@ -58,15 +58,35 @@ def tf32(device: torch.device) -> Iterator[None]:
         yield
 
 
+def is_recording() -> bool:
+    """Whether a CUDA graph is being recorded."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor to the device. From the CPU to CUDA this does not wait for the kernels that are queued."""
     if device.type == "cuda" and tensor.is_cpu and not torch.compiler.is_compiling():
+        if is_recording():
+            raise RuntimeError("it reads values from the host, which every replay would repeat")
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
+def start_download(tensor: Tensor) -> Callable[[], Tensor]:
+    """Begin to copy a tensor to the CPU. The result waits for that copy, and not for kernels that were queued later."""
+    if not tensor.is_cuda:
+        return tensor.cpu
+    copy, copied = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+
+    def finish() -> Tensor:
+        copied.synchronize()
+        return copy
+
+    return finish
+
+
 def constant(values: Sequence[float], like: Tensor) -> Tensor:
-    """Return `values` as floats on the device of `like`. Unlike `new_tensor`, this does not wait for that device."""
+    """Return `values` in the type and on the device of `like`. Unlike `new_tensor`, this never waits for it."""
     if like.device.type == "cpu":
         return like.new_tensor(values)
     return torch.stack([like.new_full((), value) for value in values])
@@ -117,6 +137,11 @@ class Distributed:
 
     def mean(self, values: Tensor) -> Tensor:
         return self.total(values) / self.size
+
+    def average(self, tensors: Sequence[Tensor]) -> None:
+        """Overwrite each tensor with its mean over the ranks, in one exchange."""
+        means = self.mean(torch.cat([each.flatten() for each in tensors])).split([each.numel() for each in tensors])
+        torch._foreach_copy_(list(tensors), [mean.view(each.shape) for mean, each in zip(means, tensors, strict=True)])
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite each tensor with rank 0's."""

@@ -98,6 +98,19 @@ class Batch(NamedTuple):
         return cls(latents, actions, zeros, zeros > 0, mask, scene)
 
 
+class Streams(NamedTuple):
+    """Unpadded sequences [T, B, ...] that run on into another episode. Each entry describes the arrival at a frame."""
+
+    observations: Observation
+    actions: Tensor  # the features of the action that led to the frame, or zeros at an episode's first
+    rewards: Tensor
+    terminated: Tensor
+    first: Tensor  # the frame begins an episode
+    rewarded: Tensor  # the reward is known
+    state: State  # [B, ...], the model's state before each sequence's first frame
+    slots: Tensor | None = None  # where the replay buffer keeps the new states
+
+
 class Prediction(NamedTuple):
     """One imagined transition."""
 
@@ -124,6 +137,7 @@ class ModelInfo:
     from_window: Callable[[Batch], State] | None = None  # the state, if `history` holds all that `imagine` reads
     sketches: bool = False  # `autoencoder` decodes only rough guides for `decode`, so their PSNR gets no verdict
     starts_at_zero: bool = False  # `initial_state` is all zeros, so an ONNX policy packs it into its one `state`
+    capturable: bool = False  # its methods follow the rules of `core.graphs.Graphed`, so CUDA graphs are the default
     large: bool = False  # bfloat16 speeds up its `imagine` even for one row, so the simulator uses that
     burn_in: int | None = None  # frames at the start of each of `loss`'s sequences that only give context
     autoencoder: Any = None  # with `trains_encoder`, the submodule that has `encode` and `decode`, if any

@@ -16,9 +16,14 @@ def derive_seed(seed: int, *purpose: object) -> int:
     return int.from_bytes(digest[:4], "big") >> 2
 
 
-def random_state() -> dict[str, Any]:
+def host_random_state() -> dict[str, Any]:
     """Return the state of the global generators of torch, NumPy and Python, since users' classes may use any."""
-    state = {"torch": torch.get_rng_state(), "numpy": np.random.get_state(), "python": random.getstate()}
+    return {"torch": torch.get_rng_state(), "numpy": np.random.get_state(), "python": random.getstate()}
+
+
+def random_state() -> dict[str, Any]:
+    """Return the state of the generators of the host and of the device."""
+    state = host_random_state()
     if torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state()
     if torch.backends.mps.is_available():
@@ -26,11 +31,15 @@ def random_state() -> dict[str, Any]:
     return state
 
 
-def set_random_state(state: dict[str, Any]) -> None:
+def set_host_random_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     np.random.set_state(tuple(state["numpy"]))
     version, words, gauss = state["python"]
     random.setstate((version, tuple(words), gauss))
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    set_host_random_state(state)
     if "cuda" in state and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"])
     elif torch.cuda.is_available():  # CUDA had not started, so all its state was the seed that it was given.

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dreamloom.core.devices import constant
+
 Bounds = tuple[np.ndarray, np.ndarray]
 BRIGHTNESS_RANGES = {(0, 1), (0, 255)}  # Both run from black to white.
 
@@ -59,7 +61,7 @@ class Field:
         if self.kind != "discrete":
             return values
         if len(self.classes) > 1:
-            values = values + values.new_tensor([0, *itertools.accumulate(self.classes[:-1])])
+            values = values + constant([0, *itertools.accumulate(self.classes[:-1])], values)
         return torch.zeros(*values.shape[:-1], self.width, device=values.device).scatter(-1, values, 1.0)
 
     def argmax(self, scores: Tensor) -> Tensor:
@@ -81,7 +83,7 @@ class Field:
     def clip(self, action: Tensor) -> Tensor:
         """Clip a continuous action [..., D] to its limits, and leave a discrete one."""
         if self.limits:
-            return action.clamp(*action.new_tensor(self.limits).unbind())
+            return action.clamp(*(constant(bound, action) for bound in self.limits))
         return action.clamp(-1, 1) if action.is_floating_point() else action
 
 

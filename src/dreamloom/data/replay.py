@@ -9,8 +9,8 @@ from torch import Tensor
 
 from dreamloom.core.devices import to_device
 from dreamloom.core.interfaces import Batch, Observation, State, real_key
-from dreamloom.data.cache import RowCache
 from dreamloom.data.collate import collate
+from dreamloom.data.ring import RingBuffer
 from dreamloom.data.store import EpisodeStore, observation_name
 
 EARLY_STEPS = 25
@@ -24,7 +24,7 @@ class ReplayBuffer:
     """Samples from the rows that the store held at the last `refresh`, with torch's global generator.
 
     A batch's latents come from `latent_cache`, or else from `encoder`. Without an encoder, batches hold observations,
-    which stay in memory if `cached`. `conditions` returns `Batch.scene` for episode numbers.
+    which stay on the device if `cached`. `conditions` returns `Batch.scene` for episode numbers.
     """
 
     def __init__(
@@ -46,15 +46,25 @@ class ReplayBuffer:
         self._clip_rewards, self._recency, self._early_share = clip_rewards, recency, early_share
         self._actions = np.zeros((0, *store.spec.action.shape), np.int8)
         self._rewards, self._life_ends, self._lost = np.zeros(0, np.float32), life_ends, np.zeros(0, bool)
-        self._chunks, self._cache = -1, RowCache(store) if cached and encoder is None else store
+        ringed = self.spec.observations if cached and encoder is None else ()
+        self._chunks, self._rings = -1, {key: RingBuffer(store, key, device) for key in ringed}
+        # A tensor that changes in place, since a compiled loss or a CUDA graph would keep a Python number.
+        self.largest_reward = torch.zeros((), device=device)
         self.refresh()
 
-    def refresh(self) -> None:
-        """Index the rows that were appended since the last call."""
-        if self._chunks == self.store.chunks:
-            return
+    def refresh(self, chunks: int | None = None) -> None:
+        """Index the rows that were appended since the last call, or only those in the store's first `chunks`."""
+        stored = self.store.chunks
+        if chunks not in (None, stored):
+            self.store.rewind(chunks or 0)
+            self.refresh()
+            self.store.rewind(stored)
+        elif self._chunks != stored:
+            self._index()
+
+    def _index(self) -> None:
         self._chunks = self.store.chunks
-        self._previous, self.episode_step, self._terminal = self.store.links()
+        self.previous_row, self.episode_step, self._terminal = self.store.links()
         self.episodes = self.store.episode_numbers()
         # Episodes of one kind have the same fields at the same sizes. Kind 0 has all fields of the spec.
         kinds = {tuple(sorted((key, field.shape) for key, field in self.spec.observations.items())): 0}
@@ -66,7 +76,7 @@ class ReplayBuffer:
         self.transition_rows = np.flatnonzero(self.episode_step > 0)  # the rows that an action led to
         self._early_rows = self.transition_rows[self.episode_step[self.transition_rows] <= EARLY_STEPS]
         self.next_row = np.full(self.store.rows + 1, -1)  # −1 at an episode's end, and at index −1
-        self.next_row[self._previous[self.transition_rows]] = self.transition_rows
+        self.next_row[self.previous_row[self.transition_rows]] = self.transition_rows
         self._last_rows = self.transition_rows[self.next_row[self.transition_rows] < 0]
         new = np.arange(len(self._rewards), self.store.rows)
         if len(new):
@@ -76,8 +86,7 @@ class ReplayBuffer:
         if self._life_ends:
             self._lost = np.concatenate([self._lost, self.store.lives_lost(new[0])]) if len(new) else self._lost
             self._terminal |= self._lost
-        # A tensor, since a compiled loss would recompile for each new Python number.
-        self.largest_reward = torch.tensor(np.abs(self._rewards).max(initial=0), device=self.device)
+        self.largest_reward.fill_(float(np.abs(self._rewards).max(initial=0)))
 
     def sample(
         self,
@@ -115,11 +124,11 @@ class ReplayBuffer:
 
     def sample_contexts(self, size: int, length: int) -> Batch:
         """Sample sequences to imagine from. Each ends where an action was taken, so never at an episode's end."""
-        return self.batch_at(self._previous[self.sample_indices(size)], length)
+        return self.batch_at(self.previous_row[self.sample_indices(size)], length)
 
     def sample_chunks(self, size: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """Sample rows [B, 1 + steps] from an action on, and the mask of the steps. An episode's last row repeats."""
-        rows = [self._previous[self.sample_indices(size)]]
+        rows = [self.previous_row[self.sample_indices(size)]]
         for _ in range(steps):
             rows.append(np.maximum(self.next_row[rows[-1]], rows[-1]))
         return np.stack(rows, 1), np.diff(rows, axis=0).T > 0
@@ -154,9 +163,9 @@ class ReplayBuffer:
         rows = np.empty((len(last), length), np.int64)
         rows[:, -1] = last
         for t in range(length - 1, 0, -1):
-            rows[:, t - 1] = self._previous[rows[:, t]]
+            rows[:, t - 1] = self.previous_row[rows[:, t]]
             for further in [] if gaps is None else gaps[:, t - 1] > np.arange(1, gaps.max())[:, None]:
-                rows[further, t - 1] = self._previous[rows[further, t - 1]]
+                rows[further, t - 1] = self.previous_row[rows[further, t - 1]]
         mask = np.ones(rows.shape, bool)
         mask[:, :-1] = rows[:, :-1] != rows[:, 1:]
         return rows, mask
@@ -192,7 +201,8 @@ class ReplayBuffer:
         """Read observations in the spec's shapes. If episodes differ in fields or sizes, each field has a mask."""
         keys = self.spec.observations
         if not self._kind.any():
-            return {key: self._tensor(self._cache.read(observation_name(key), rows)) for key in keys}
+            held = {key: ring.read(rows) for key, ring in self._rings.items()}
+            return held or {key: self._tensor(self.store.read(observation_name(key), rows)) for key in keys}
         kinds = self._kind[self.episodes[rows.ravel()]]
         samples: list[dict[str, np.ndarray]] = [{} for _ in kinds]
         for kind in np.unique(kinds):
@@ -222,6 +232,13 @@ class ReplayBuffer:
     def actions_between(self, rows: np.ndarray) -> Tensor:
         """Return the features [B, T − 1, A] of the actions from each of the rows [B, T] to the next."""
         return self.spec.action.features(self._tensor(self._actions[rows[:, 1:]]))
+
+    def arrivals(self, rows: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the features of the action that led to each row, its reward, and whether it is terminal."""
+        actions, rewards, terminal = (
+            self._tensor(each[rows]) for each in (self._actions, self._rewards, self._terminal)
+        )
+        return self.spec.action.features(actions), rewards, terminal
 
     def known_actions(self, episode: int) -> np.ndarray:
         """Return the mask [A] of the action features that an episode has."""

@@ -12,7 +12,7 @@ from dreamloom.config.checks import check_latent_size
 from dreamloom.config.registry import GENERATORS, IMAGE_AUTOENCODERS
 from dreamloom.config.schema import Config
 from dreamloom.config.targets import require_attributes
-from dreamloom.core.devices import to_device
+from dreamloom.core.devices import choose_device, to_device
 from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import Draws
 from dreamloom.datasets.images.sets import ImageSample
@@ -120,7 +120,7 @@ def build_models(config: Config, info: DatasetInfo) -> ImageModels:
     require_attributes(autoencoder, "stage_1", ("latent_shape", "views", "encoder", "calibrated"))
     shape, grid, conditioning = tuple(autoencoder.latent_shape), autoencoder.views[CAMERA].grid, config.conditioning
     check_latent_size(config, shape, grid)
-    compiled = config.training.compile or config.training.cuda_graphs
+    compiled = config.training.compiles(choose_device(config.training.device).type)
     text_encoder = TextEncoder(conditioning.text_encoder, fixed_length=compiled)
     flow = make_flow(config, math.prod(shape))
     if not config.stage_2.target:

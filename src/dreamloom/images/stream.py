@@ -18,7 +18,7 @@ from torch import Tensor
 from dreamloom.config.schema import DatasetConfig
 from dreamloom.core.devices import Distributed, to_device
 from dreamloom.core.errors import UserError
-from dreamloom.data.cache import LatentCache
+from dreamloom.data.latent_cache import LatentCache
 from dreamloom.datasets.images.find import cache_folder
 from dreamloom.datasets.images.sets import ImageSample, ImageSet, Pick, stack_images
 from dreamloom.images.models import ImageModels

@@ -4,7 +4,7 @@ import atexit
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Protocol
@@ -18,8 +18,9 @@ from dreamloom.config.schema import TrainingConfig, UpdateConfig
 from dreamloom.core.devices import Distributed, choose_device, choose_precision, keep_freed_memory
 from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import derive_seed, random_state, set_random_state, set_seed
+from dreamloom.core.turns import is_stopping
 from dreamloom.training.checkpoints import Checkpoints
-from dreamloom.training.learner import Learner, Objective
+from dreamloom.training.learner import Learner, Objective, Part
 from dreamloom.training.logs import MetricsLog
 
 
@@ -65,10 +66,16 @@ class Loop:
         """The training time, summed over all resumes."""
         return time.monotonic() - self._start_time
 
-    def add(self, objective: Objective, config: UpdateConfig, average: nn.Module | None = None) -> Learner:
-        """Return a tracked learner. `average` is the copy of the module that holds its EMA, by default a new one."""
-        learner = Learner(objective, config, self.accelerator, self.dist, self.config, average)
-        self.track(objective.name, learner)
+    def add(
+        self, objective: Objective, config: UpdateConfig, average: nn.Module | None = None, others: Sequence[Part] = ()
+    ) -> Learner:
+        """Return a tracked learner. `average` is the copy of the module that holds its EMA, by default a new one.
+
+        The objective's loss also trains the `others`.
+        """
+        learner = Learner(objective, config, self.accelerator, self.dist, self.config, average, others)
+        for part in learner.parts:
+            self.track(part.name, part)
         return learner
 
     def track(self, name: str, part: Stateful) -> None:
@@ -94,7 +101,7 @@ class Loop:
     def tick(self) -> None:
         """Save if a checkpoint is due, and stop if a signal came. Call it wherever the tracked state is consistent."""
         self._on_tick()
-        stop, due = self._stop, time.monotonic() - self._last_save >= self.config.checkpoint_seconds
+        stop, due = self._stop or is_stopping(), time.monotonic() - self._last_save >= self.config.checkpoint_seconds
         if self.dist.size > 1:  # Clocks and signals differ between ranks.
             stop, due = self.dist.total(torch.tensor([stop, due]).float()).bool().tolist()
         if stop or due:

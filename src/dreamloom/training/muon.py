@@ -98,7 +98,11 @@ class GMuon(torch.optim.AdamW):
                 stacked, gram = (stacked.bfloat16(), False) if self.bf16 else (stacked, None)
                 directions = orthogonalise(stacked, gram, self.coefficients).to(chunk[0].dtype)
                 for matrix, direction in zip(chunk, directions, strict=True):
-                    matrix.mul_(1 - group["lr"] * group["weight_decay"]).sub_(shard_like(direction, matrix), alpha=lr)
+                    matrix.mul_(1 - group["lr"] * group["weight_decay"])
+                    if isinstance(lr, Tensor):  # In a CUDA graph. As `alpha`, it would be read from the device.
+                        matrix.addcmul_(direction, lr, value=-1)
+                    else:
+                        matrix.sub_(shard_like(direction, matrix), alpha=lr)
         super().step()
 
     def _take_gradient(self, matrix: Tensor) -> Tensor:

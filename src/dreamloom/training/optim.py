@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -88,12 +89,19 @@ class Ema:
         return [(target, source) for target, source in pairs if source._buffers]
 
     @torch.no_grad()
-    def update(self, updates: int) -> None:
+    def update(self, updates: int | torch.Tensor) -> None:
         """Average the weights. With `warmup` the decay is min(`decay`, n / (n + 9)), so the initial ones fade fast."""
         limit = updates / (updates + 9) if self.warmup else 1
+
+        def weight_of(decay: float) -> Any:
+            return 1 - (limit.clamp(max=decay) if isinstance(limit, torch.Tensor) else min(decay, limit))
+
         for decay, (averages, current) in self._parameters.items():
-            weight = 1 - min(decay, limit)
-            if type(current[0]) is nn.Parameter:
+            if isinstance(weight := weight_of(decay), torch.Tensor):  # `_foreach_lerp_` takes no such weight.
+                steps = torch._foreach_sub(current, averages)
+                torch._foreach_mul_(steps, weight)
+                torch._foreach_add_(averages, steps)
+            elif type(current[0]) is nn.Parameter:
                 torch._foreach_lerp_(averages, current, weight)
             else:  # Sharded weights are gathered one at a time.
                 for average, parameter in zip(averages, current, strict=True):
@@ -101,7 +109,7 @@ class Ema:
         for target, source in self._with_buffers:
             averaged = getattr(source, "averaged_in_ema", False)
             for old, new in zip(target.buffers(recurse=False), source.buffers(recurse=False), strict=True):
-                old.copy_(old.lerp(new, 1 - min(self.decay, limit)) if averaged else new)
+                old.copy_(old.lerp(new, weight_of(self.decay)) if averaged else new)
 
     def copy_buffers(self) -> None:
         for target, source in zip(self.module.buffers(), self._source.buffers(), strict=True):

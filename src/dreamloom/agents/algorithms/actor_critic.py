@@ -120,7 +120,9 @@ class Imagination(OnPolicy):
         training = self.config.training
         imagine = penalised(self.target.world_model.imagine, self.config.agent.uncertainty_penalty)
         # With CUDA graphs, the model's step is compiled as a part of the whole loss instead of on its own.
-        self._imagine: Imagine = torch.compile(imagine) if training.compile and not training.cuda_graphs else imagine
+        self._whole = training.cuda_graphs is True
+        alone = training.compiles(self.agent.device.type) and not self._whole
+        self._imagine: Imagine = torch.compile(imagine) if alone else imagine
 
     @classmethod
     def check(cls, config: Config, agent: Agent) -> None:
@@ -131,7 +133,7 @@ class Imagination(OnPolicy):
     def objectives(self) -> list[Objective]:
         if self.agent.policy is None:
             return super().objectives()
-        policy = self._policy_objective(self._sample_starts, self._loss, compilable=self.config.training.cuda_graphs)
+        policy = self._policy_objective(self._sample_starts, self._loss, compilable=self._whole)
         return [*super().objectives(), policy]
 
     @torch.no_grad()

@@ -32,6 +32,7 @@ class Stage(NamedTuple):
     call: Callable[[], None] | None = None  # runs once, in place of updates
     reads_latents: bool = True  # bring the latent cache up to date first
     saves: bool = True  # write a checkpoint when it begins
+    updates_per_step: float = 0.0  # while the agent collects: of each objective, for each environment step
 
 
 @dataclass
@@ -43,6 +44,7 @@ class TrainerState:
     round_rows: int = 0  # stored rows when the round began
     stage: int = 0
     stage_start: int | None = None  # the stage's counter when it began
+    stage_chunks: int | None = None  # the store's chunks then, which are all that a stage's updates see
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -63,6 +65,9 @@ class Algorithm:
     replay: ReplayBuffer
     needs_world_model: ClassVar[bool] = False
     needs_rewards: ClassVar[bool] = True  # in recordings, beside their actions
+    acts_with_averages: ClassVar[bool] = True  # the policy reads the EMAs of the other models while it collects
+    capturable: ClassVar[bool] = False  # its policy and its own losses follow the rules of `core.graphs.Graphed`
+    unused_keys: ClassVar[tuple[str, ...]] = ()  # glob patterns of shared keys that it does not read
 
     def __post_init__(self) -> None:
         assert self.agent.target is not None
@@ -75,11 +80,17 @@ class Algorithm:
         """Raise `UserError` if the algorithm cannot train this agent, before the run's folder is written."""
         if cls.needs_world_model and agent.world_model is None:
             raise UserError(f"agent.algorithm={config.agent.target} needs a world model. Drop agent.model_free.")
-        if config.training.cuda_graphs and agent.world_model is not None and agent.world_model.info.batch_scale:
+        graphs = config.training.cuda_graphs is True
+        if graphs and agent.world_model is not None and agent.world_model.info.batch_scale:
             raise UserError(
                 f"training.cuda_graphs needs batches of a fixed size, and those of stage_2.target="
                 f"{config.stage_2.target} depend on the data. Drop it, or use the recipe 'atari-objects-gpu'."
             )
+
+    @classmethod
+    def is_capturable(cls, agent: Agent) -> bool:
+        """Whether the policy's update and the agent's step can each be a CUDA graph."""
+        return cls.capturable and agent.world_model is not None and agent.world_model.info.capturable
 
     def target_of(self, objective: Objective) -> nn.Module:
         """Return the module that holds an objective's EMA."""
@@ -109,8 +120,17 @@ class Algorithm:
                 )
             )
         if agent.world_model is not None:
-            module, updates = agent.modules["world_model"], settings.world_model_updates
-            objectives.append(Objective("world_model", module, self._sample_sequences, agent.world_model.loss, updates))
+            model = agent.world_model
+            objectives.append(
+                Objective(
+                    "world_model",
+                    agent.modules["world_model"],
+                    self._sample_sequences,
+                    model.loss,
+                    settings.world_model_updates,
+                    capturable=model.info.capturable,
+                )
+            )
         return objectives
 
     def stages(self, round: int, env_steps: int) -> list[Stage]:
@@ -146,8 +166,8 @@ class Algorithm:
         return {}
 
     def _policy_objective(self, sample: Callable[[int], Any], loss: Loss, compilable: bool = True) -> Objective:
-        updates = self.config.agent.policy_updates
-        return Objective("policy", self.agent.policy, sample, loss, updates, compilable, shardable=False)
+        updates, capturable = self.config.agent.policy_updates, self.is_capturable(self.agent)
+        return Objective("policy", self.agent.policy, sample, loss, updates, compilable, False, capturable)
 
     def _can_play_from_start(self) -> bool:
         """Whether the policy is loaded, and so are the models whose latents it reads."""

@@ -30,7 +30,7 @@ def bench(simulator: Simulator) -> Scores:
     keep_freed_memory()
     with seeded(0):
         starts = itertools.cycle([simulator.sample_starts(batch) for _ in range(4)])
-        compiled = torch.compile(imagine) if config.training.compile else imagine
+        compiled = torch.compile(imagine) if config.training.compiles(device.type) else imagine
         env = simulator.agent.imagined_env(compiled, lambda: next(starts), horizon)
 
         @torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16")

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from dreamloom.core.interfaces import Observation, State
 from dreamloom.core.spec import Field, Spec
+from dreamloom.models.codecs import CategoriesCodec, GridCodec, VectorsCodec
 from dreamloom.models.joint.camera import CameraCodec
-from dreamloom.models.joint.fields import CategoriesCodec, GridCodec, VectorsCodec
 
 HEADS, HEAD_WIDTH = 4, 8
 SLOPES = (1.0, 0.25, 0.05, 0.0)  # Each head's score has the bias −slope × the frame's age.

@@ -1,4 +1,4 @@
-"""The joint model's codecs for fields other than cameras: vectors, discrete values and grids of category codes."""
+"""Codecs for fields other than cameras: vectors, discrete values and grids of category codes."""
 
 import math
 

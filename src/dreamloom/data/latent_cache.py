@@ -1,4 +1,4 @@
-"""Caches with a value for each row of a store: observations in memory, and latents on disk."""
+"""The latent of each row of an episode store, cached on disk."""
 
 import logging
 import math
@@ -12,41 +12,10 @@ from torch import Tensor
 
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import Checksum, sync
-from dreamloom.data.store import EpisodeStore
 
 logger = logging.getLogger(__name__)
 
-MAX_BYTES = 1_500_000_000
 LARGE_ROW_BYTES = 4096
-
-
-class RowCache:
-    """Keeps each row that was read from the store's first `MAX_BYTES` of observations. Later rows stay on disk."""
-
-    def __init__(self, store: EpisodeStore) -> None:
-        self._store, self._limit = store, MAX_BYTES // max(store.spec.observation_bytes, 1)
-        self._arrays: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # the values, and which rows are filled
-
-    def read(self, name: str, rows: np.ndarray) -> np.ndarray:
-        inside = rows < self._limit
-        if not inside.any():
-            return self._store.read(name, rows)
-        values, filled = self._grown(name, int(rows[inside].max()) + 1)
-        if len(missing := np.unique(rows[inside][~filled[rows[inside]]])):
-            values[missing], filled[missing] = self._store.read(name, missing), True
-        found = values.take(rows, 0, mode="clip")
-        if not inside.all():
-            found[~inside] = self._store.read(name, rows[~inside])
-        return found
-
-    def _grown(self, name: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
-        """Grow an array eightfold if it has under `rows` rows. Memory is only taken where a row is written."""
-        old, filled = self._arrays.get(name) or (self._store.read(name, np.zeros(1, int)), np.ones(1, bool))
-        if len(old) < rows or name not in self._arrays:
-            values = np.empty((min(8 * rows, self._limit), *old.shape[1:]), old.dtype)
-            values[: len(old)] = old
-            self._arrays[name] = values, np.pad(filled, (0, len(values) - len(old)))
-        return self._arrays[name]
 
 
 class LatentCache:
