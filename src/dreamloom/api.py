@@ -46,6 +46,7 @@ from dreamloom.report.scores import describe_scores
 from dreamloom.report.summary import MEDIA, Summary
 from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, Checkpoints, is_export
 from dreamloom.training.folders import RUN, explaining_failures, is_run, replacing, writing
+from dreamloom.training.logs import Callback
 from dreamloom.training.migrations import read_stored_config, upgrade_config
 from dreamloom.training.run import Run, StoredRun
 from dreamloom.training.run_folder import RunFolder
@@ -60,6 +61,7 @@ def train(
     out: str | Path | None = None,
     *,
     env: Factory | None = None,
+    callback: Callback | None = None,
     smoke: bool = False,
     trust_code: bool = False,
     progress: bool = True,
@@ -68,12 +70,15 @@ def train(
 
     `overrides` is a list such as `["env.steps=50000"]`, or a dict. An `out` that holds a run is resumed; the default
     is a new folder under `runs/`. `env` is a function that returns a new Gymnasium environment, in place of `env.id`.
-    `smoke` shrinks every stage to seconds. `progress=False` prints nothing.
+    `callback` is called with each row of metrics, as a dict. If it returns True, the run is saved and evaluated as
+    it stands. `smoke` shrinks every stage to seconds. `progress=False` prints nothing.
     """
     if launched_processes() > 1 and not out:
         raise UserError("Several processes need one folder to share. Give --out.")
     if env is not None and not callable(env):
         raise UserError("env must be a function that makes an environment, such as env=lambda: MyEnv().")
+    if callback is not None and not callable(callback):
+        raise UserError("callback must be a function that takes a row of metrics, such as callback=print.")
     progress = progress and launched_rank() == 0
     with showing(progress) as display, limiting_memory():
         file, layer = upgrade_config(read_request(recipe)), parse_overrides(overrides)
@@ -88,7 +93,7 @@ def train(
             if stored and stored.recipe != layers.recipe:
                 raise UserError(f"The run in {path} cannot change recipe from {stored.recipe}. Train into a new --out.")
             # Training seeds the global generators, and `seeded` restores the caller's afterwards.
-            with RunFolder(path, stored) as folder, seeded(0), _explaining_stops(path):
+            with RunFolder(path, stored, callback) as folder, seeded(0), _explaining_stops(path):
                 match product_of(layers.recipe):
                     case "images":
                         run: StoredRun = train_images(layers, folder, display)
@@ -100,16 +105,19 @@ def train(
                 display.close()
                 scores, files = _conclude(run, folder)
     if progress:
-        print(describe_scores(scores, path), f"The run is in {path}:", *(f"  {file}" for file in files), sep="\n")
+        verdict = describe_scores(scores, path) if scores else "The run was not evaluated."
+        print(verdict, f"The run is in {path}:", *(f"  {file}" for file in files), sep="\n")
     return run
 
 
 def _conclude(run: StoredRun, folder: RunFolder) -> tuple[dict[str, Any], list[Path]]:
     """Evaluate a run that has finished training, and write its pictures and its report."""
-    logger.info("Evaluating")
-    pictures = [run.path / "media" / name for name in (*MEDIA, "learning_curve.png")]
-    with replacing(pictures if folder.dist.is_main else [], run.path):
-        scores, files = run.conclude(folder.dist)
+    scores, files = dict[str, Any](), list[Path]()
+    if run.config.eval.kind != "none":
+        logger.info("Evaluating")
+        pictures = [run.path / "media" / name for name in (*MEDIA, "learning_curve.png")]
+        with replacing(pictures if folder.dist.is_main else [], run.path):
+            scores, files = run.conclude(folder.dist)
     if folder.dist.is_main:
         summary = Summary.read(run.path, scores)
         files.append(write_report([summary], run.path / "report.html"))
@@ -169,6 +177,7 @@ def load(
 ) -> StoredRun:
     """Open a run folder, an export, or a Hugging Face repository that holds one, such as "hf://owner/name".
 
+    A file in a run's `checkpoints` opens the run with those weights, as `eval.checkpoint=NAME` does.
     A YAML file of an image recipe, such as RAEv2's sampling configs, opens too if it names weights for every model.
     So does a released agent's `.pt` file, which may be "hf://owner/name/path".
     `overrides` may set how it is evaluated and sampled, and the device.
@@ -177,6 +186,9 @@ def load(
     """
     if (file := Path(run).expanduser()).suffix.lower() in (".yaml", ".yml") and not file.is_dir():
         return _pretrained_run(file, parse_overrides(overrides), trust_code)
+    if file.is_file() and file.resolve().parent.name == "checkpoints" and file.suffix == ".safetensors":
+        chosen = merge({"eval": {"checkpoint": file.resolve().stem}}, parse_overrides(overrides))
+        return load(file.resolve().parents[1], chosen, env=env, trust_code=trust_code)
     released = file.suffix.lower() in (".pt", ".pth") and not file.is_dir()
     path = local_file(str(run)) if released else _find(str(run))
     stored = released_config(path) if released else read_config(path, trust_code)

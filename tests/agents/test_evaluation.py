@@ -1,3 +1,4 @@
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,10 +22,10 @@ from dreamloom.envs.atari import AtariGame
 
 def test_each_row_counts_one_whole_episode_whatever_its_length():
     def returns(limit):
-        scores, cut = first_returns(
+        scores, cut, _ = first_returns(
             real_env(SyncVectorEnv([lambda: Counting(2), lambda: Counting(6)])), random_player, limit
         )
-        return scores.tolist(), cut
+        return scores.tolist(), cut.sum()
 
     assert returns(100) == ([3, 21], 0)
     assert returns(4) == ([3, 10], 1)
@@ -148,7 +149,7 @@ def test_the_real_return_stops_at_a_lost_life_as_the_imagined_one_does(tmp_path)
 
 def test_progress_goes_on_through_waves_and_baselines(monkeypatch, caplog):
     def make_env(count):
-        return real_env(SyncVectorEnv([lambda: Counting(2)] * count))
+        return closing(real_env(SyncVectorEnv([lambda: Counting(2)] * count)))
 
     monkeypatch.setattr(episodes, "QUIET_SECONDS", 0)
     with caplog.at_level("INFO", "dreamloom"):

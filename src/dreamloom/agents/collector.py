@@ -4,7 +4,8 @@ import logging
 import math
 import zlib
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,13 @@ from dreamloom.agents.agent import Agent
 from dreamloom.agents.rollout import Carry, Trajectory, rollout
 from dreamloom.config.schema import AgentConfig
 from dreamloom.core.devices import start_download, to_device
+from dreamloom.core.errors import UserError
 from dreamloom.core.graphs import Graphed
 from dreamloom.core.interfaces import EnvStep, Observation, rows_where
 from dreamloom.core.seeds import derive_seed
 from dreamloom.core.turns import pass_turn
 from dreamloom.data.recorder import Recorder
-from dreamloom.envs.real import RealEnv
+from dreamloom.envs.real import NO_RANDOM_ACTIONS, RealEnv
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +44,7 @@ class Collector:
         recorder: Recorder,
         agent: Agent,
         budget: float = math.inf,
-        on_episode: Callable[[float, int], None] = lambda score, length: None,
+        on_episode: Callable[[dict[str, float]], None] = lambda values: None,
         graphed: bool = False,
     ) -> None:
         self.recorder, self.agent, self.budget, self.num_envs = recorder, agent, budget, env.num_envs
@@ -95,7 +97,8 @@ class Collector:
             score, length = self._totals[:, row].tolist()
             self._totals[:, row] = 0
             self.recent_scores = [*self.recent_scores, score][-RECENT_EPISODES:]
-            self._on_episode(score, int(length))
+            success = {} if step.success is None else {"success": float(step.success[row])}
+            self._on_episode({"return": score, "length": int(length)} | success)
         return step._replace(observation=self._observation, final=final)
 
     def explore(self, config: AgentConfig) -> None:
@@ -105,6 +108,8 @@ class Collector:
         With `reward_ends_hold`, only a constant reward lets an action last, until an episode has terminated. A dense
         reward guides the agent anyway, and held torques would throw over a body that then stays down.
         """
+        if self._env.hardware:
+            raise UserError(NO_RANDOM_ACTIONS)
         hold = config.warmup_hold if config.longest_hold is None else 1 + self._held_for % config.longest_hold
         change = (torch.rand(self.num_envs) * hold < 1) | (self._totals[1] == 0) | (self._held_for == 0)
         spec = self.agent.spec
@@ -157,15 +162,25 @@ class Collector:
         self._totals, self.recent_scores = state["totals"], state["recent_scores"]
         if not self._checksums or self.steps + self.num_envs > self.budget:
             return
-        logger.info("Replaying the stored actions to restore the environment")
-        self._live = self._replay()
+        if not self._env.hardware:
+            logger.info("Replaying the stored actions to restore the environment")
+            self._live = self._replay()
         if not self._live:
-            logger.warning(
-                "The environment does not replay the same from its seed, so new episodes begin here. "
-                "All that was stored is kept."
-            )
+            cause = "is real hardware" if self._env.hardware else "does not replay the same from its seed"
+            logger.warning("The environment %s, so new episodes begin here. All that was stored is kept.", cause)
             self.recorder.abandon()
-            self._seed, self._actions, self._checksums = derive_seed(self._seed, self.steps), bytearray(), array("q")
+            self._start_over()
+
+    @contextmanager
+    def lending(self) -> Iterator[RealEnv]:
+        """Yield the environment for other use between stages. The running episodes end, unfinished."""
+        self.recorder.flush()
+        yield self._env
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._seed, self._actions, self._checksums = derive_seed(self._seed, self.steps), bytearray(), array("q")
+        self._live = False
 
     def _reset_env(self) -> None:
         self._raw = self._env.reset(self._seed)

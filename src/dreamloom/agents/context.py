@@ -1,6 +1,7 @@
 """A run's folder, config and spaces, with access to its real environment and its stored episodes."""
 
 import functools
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from dreamloom.core.spec import Spec
 from dreamloom.data.navigation import NavigationReplayBuffer
 from dreamloom.data.replay import ReplayBuffer
 from dreamloom.data.store import EpisodeStore
+from dreamloom.envs.atari import find_rom
 from dreamloom.envs.real import RealEnv, make_real_env
 from dreamloom.envs.single import Factory
 from dreamloom.envs.spaces import Spaces
@@ -28,14 +30,25 @@ class RunContext:
     device: torch.device
     factory: Factory | None = None
     exported: dict[str, Any] | None = None  # the checkpoint of an export, which has no episodes
+    lent: RealEnv | None = None  # the training environment, where no second copy may be opened
 
     @functools.cached_property
     def spaces(self) -> Spaces:
         return Spaces.from_spec(self.spec)
 
+    @property
+    def has_one_copy(self) -> bool:
+        """Whether only one copy of the environment may be open at a time. dreamloom's own emulators do not count."""
+        env = self.config.env
+        return env.num_envs == 1 and not (self.factory is None and env.atari_protocol and find_rom(env.id))
+
+    def open_env(self, num_envs: int = 1) -> AbstractContextManager[RealEnv]:
+        """Return the environment for a `with` block, with up to `num_envs` copies."""
+        return nullcontext(self.lent) if self.lent else closing(self.make_env(num_envs))
+
     def make_env(self, num_envs: int = 1) -> RealEnv:
-        if self.config.env.parallel:
-            num_envs = min(num_envs, self.config.env.num_envs)  # Each copy is a process.
+        if self.config.env.parallel or self.has_one_copy:  # With `parallel`, each copy is a process.
+            num_envs = min(num_envs, self.config.env.num_envs)
         env = make_real_env(self.config, num_envs, self.factory, self.spec.spaces.get("info_mask", False))
         try:
             env.spaces.adopt(self.spec, "The run")

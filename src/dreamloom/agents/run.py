@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -30,6 +31,8 @@ from dreamloom.report.pictures import CLIP_SUFFIXES, Views, check_destination, s
 from dreamloom.report.plots import draw_charts
 from dreamloom.training.run import StoredRun
 
+logger = logging.getLogger(__name__)
+
 
 class AgentRun(StoredRun):
     SETTABLE = (
@@ -47,6 +50,7 @@ class AgentRun(StoredRun):
         exported = state if "starts" in state else None
         self.ctx = RunContext(path, self.config, Spec.from_json(state["spec"]), device, factory, exported)
         self._progress = {"env_steps": state["env_steps"], "train_seconds": state["seconds"]}
+        self._progress |= {"selected_by": next(iter(state["selected_by"]))} if "selected_by" in state else {}
         self.agent = self._load_agent(state, "ema")
         self._raw_agent = self._load_agent(state, "model") if config.eval.eval_model else None
         self.autoencoder, self.policy = self.agent.autoencoder, self.agent.policy
@@ -143,6 +147,8 @@ class AgentRun(StoredRun):
 
     def _evaluate(self, evaluator: Evaluator) -> dict[str, Any]:
         scores = evaluator.evaluate() | self._progress
+        if (metric := scores.get("selected_by", "return_mean")) != "return_mean":
+            logger.warning("This checkpoint was selected by %s, so its held-out scores are optimistic.", metric)
         if self.world_model is not None and self.agent.world_model.info.sketches:
             scores["sketches"] = True
         if self._raw_agent:

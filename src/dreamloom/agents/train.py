@@ -26,7 +26,7 @@ from dreamloom.core.seeds import set_seed
 from dreamloom.core.spec import Spec
 from dreamloom.data.store import EpisodeStore, is_store
 from dreamloom.envs.atari import find_rom
-from dreamloom.envs.real import check_copies, make_real_env
+from dreamloom.envs.real import NO_RANDOM_ACTIONS, check_copies, make_real_env
 from dreamloom.envs.single import FROM_PYTHON, Factory
 from dreamloom.envs.spaces import Spaces
 from dreamloom.nn.pretrained.features import Features
@@ -43,7 +43,15 @@ OTHER_PRODUCTS = (  # keys that only images or language read
 )
 SIZES = ("target", "params.*width", "params.*depth", "training.*batch_size")
 FIXED = (  # on resuming
-    *("env.*", "!env.steps", "!env.parallel", "!env.autoreset", "conditioning.type", "conditioning.text_encoder.*"),
+    *(
+        "env.*",
+        "!env.steps",
+        "!env.parallel",
+        "!env.autoreset",
+        "!env.hardware",
+        "conditioning.type",
+        "conditioning.text_encoder.*",
+    ),
     *(f"dataset.{key}" for key in ("data_dir", "mix", "params.*", "heldout", "condition_type")),
     *(f"agent.{key}" for key in ("algorithm", "model_free", "clip_rewards", "life_ends")),
 )
@@ -68,7 +76,7 @@ def train_agent(
     folder.check(config, FIXED)
     spec = navigation_spec(stored_spec, config) if navigates(config) else stored_spec
     ctx = RunContext(folder.path, config, spec, choose_device(config.training.device), factory)
-    if source and config.env.id:
+    if source and config.env.id and config.eval.kind != "none":
         ctx.make_env().close()
     set_seed(config.training.global_seed)  # The initial weights must not depend on what an environment drew.
     agent, state = build_agent(config, spec, ctx.device), folder.state
@@ -165,7 +173,7 @@ def unused_keys(config: Config, agent: Agent, imports: bool = False) -> list[str
         (offline, ["env.steps", "agent.warmup_*", "agent.round_steps", "agent.*_hold"]),
         (offline, [f"!dataset.{key}" for key in ("data_dir", "mix", "heldout", "strict")]),
         (offline and imports, [f"!{key}" for key in READER_KEYS]),
-        (not config.env.id, ["env.*", "!env.id", "!env.num_envs", "!env.parallel"]),
+        (not config.env.id, ["env.*", "!env.id", "!env.num_envs", "!env.parallel", "!env.hardware"]),
         (encoder is None, ["stage_1.*", "misc.latent_size"]),
         (not trains_encoder, ["stage_1.training.*", "agent.autoencoder_updates", "agent.refit_updates"]),
         (not (trains_encoder or fits_encoder), ["agent.refit_rounds"]),
@@ -208,6 +216,8 @@ def _check(ctx: RunContext, agent: Agent, metadata: list[dict[str, Any]], state:
         if not ctx.spec.action.width and state is None:
             logger.info("The recordings have no actions to play with. 'dreamloom data label' learns some.")
         return
+    if config.env.hardware and not (state or config.policy.ckpt):
+        raise UserError(NO_RANDOM_ACTIONS)
     check_copies(config.env, config.env.num_envs)
     if config.env.steps < config.env.num_envs:
         raise UserError(f"env.steps ({config.env.steps}) must be at least env.num_envs ({config.env.num_envs}).")

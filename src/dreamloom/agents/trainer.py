@@ -6,6 +6,7 @@ import logging
 import math
 import statistics
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from dreamloom.agents.agent import Agent
@@ -208,19 +209,35 @@ class AgentTrainer:
     def _end_round(self) -> None:
         position, clock = self.position, self._clock()
         self.replay.refresh()
+        metrics: dict[str, float] = {}
         if self.agent.policy is not None:
             real = self.replay.mean_return(position.round_rows, self.config.agent.horizon) if self.collector else None
             if self.agent.world_model is not None:
                 self.latents.update(self.algorithm.target, self.replay)
-            self._log("round", ({} if real is None else {"real_return": real}) | self.algorithm.round_metrics())
-        interval = self.config.eval.eval_interval
-        due = interval and position.round_steps // interval < clock // interval
-        if due and self.loop.dist.is_main and self.algorithm.stages(position.round + 1, clock):
-            scores = Evaluator(self.ctx, self.algorithm.target).evaluate()
+            metrics = self.algorithm.round_metrics()
+            self._log("round", ({} if real is None else {"real_return": real}) | metrics)
+        interval, scores = self.config.eval.eval_interval, dict[str, Any]()
+        plays = interval and Evaluator.plays(self.config, self.agent)
+        if self.algorithm.stages(position.round + 1, clock):
+            due = interval and position.round_steps // interval < clock // interval
+        else:  # The last weights compete for the best checkpoint too.
+            due = plays and clock >= (interval or 0)
+        if due and self.loop.dist.is_main:
+            scores = self._validate()
             self._log("eval", {name: value for name, value in scores.items() if isinstance(value, int | float)})
             self.loop.end_stage("evaluation", clock)
         self._round_ends.append(self.loop.seconds)
         position.load_state_dict(vars(TrainerState(position.round + 1, clock, self.store.rows)))
+        if plays and due:
+            self.loop.keep_best("return_mean", scores.get("return_mean", 0.0), 1)
+        elif not plays and (name := self.algorithm.validation_metric or "") in metrics:
+            self.loop.keep_best(name, metrics[name], -1)
+
+    def _validate(self) -> dict[str, Any]:
+        """Evaluate on other seeds than the final evaluation's. If only one copy may be open, use the collector's."""
+        lends = self.collector.lending() if self.collector and self.ctx.has_one_copy else nullcontext()
+        with lends as env:
+            return Evaluator(dataclasses.replace(self.ctx, lent=env), self.algorithm.target, "validation").evaluate()
 
     def _counter(self, stage: Stage) -> int:
         """Return the count that a stage's amount adds to: environment steps, or its first objective's updates."""
@@ -235,8 +252,8 @@ class AgentTrainer:
     def _log(self, task: str, values: dict[str, float]) -> None:
         self.loop.log.write(task, self._clock(), values | {"seconds": self.loop.seconds})
 
-    def _log_episode(self, score: float, length: int) -> None:
-        self._log("episode", {"return": score, "length": length})
+    def _log_episode(self, values: dict[str, float]) -> None:
+        self._log("episode", values)
 
     def _show(self) -> None:
         position, ends = self.position, self._round_ends

@@ -32,7 +32,7 @@ from dreamloom.training.trust import mark_trusted
 logger = logging.getLogger(__name__)
 
 SAMPLED_FRAMES = 512
-SHARED_TEXTS = ("split", "condition", "model_labelled")  # among the scores
+SHARED_TEXTS = ("split", "condition", "model_labelled", "selected_by")  # among the scores
 KEPT = ("spec", "env_steps", "seconds", "dataset_info", "step", "dataset_digests", "image_ids", "problem_sampler")
 
 
@@ -147,7 +147,7 @@ def _scores(run: StoredRun, seconds: float) -> dict[str, Any]:
     """Return the scores of the exported weights, without text from the data, such as the captions of samples."""
     scores, problem = read_scores(run.path)
     if scores and abs(scores["train_seconds"] - seconds) > 1e-6:
-        problem = "The run has trained on since it was scored."
+        problem = "The run's scores are those of another checkpoint."
     if problem:
         logger.warning("%s The export has no scores.", problem)
         return {}

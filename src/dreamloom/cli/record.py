@@ -40,6 +40,8 @@ def record(
     layer: Layer = apply_layer({"env": {"id": env_id, "num_envs": 1}}, interpolate(parse_overrides(overrides)))
     config: Config = checked(apply_layer(dataclasses.asdict(base), layer))
     check_settable(base, config, SETTABLE + ("agent.*_hold",) * (run is None), "Recording does not use")
+    if config.env.hardware and run is None:
+        raise UserError("env.hardware=true allows no random actions. Give --policy RUN.")
     if config.agent.longest_hold is not None and config.agent.warmup_hold != base.agent.warmup_hold:
         raise UserError("agent.longest_hold takes the place of agent.warmup_hold. Add agent.longest_hold=null.")
     with (
@@ -59,7 +61,7 @@ def record(
         agent = run.agent if run else Agent(store.spec, choose_device("cpu"), {})
         scores: list[float] = []
         recorder, before = Recorder(store, env.num_envs), store.transitions
-        collector = Collector(env, seed, recorder, agent, on_episode=lambda score, length: scores.append(score))
+        collector = Collector(env, seed, recorder, agent, on_episode=lambda values: scores.append(values["return"]))
         pace = Pace(progress, "recording episodes" if episodes else "recording steps")
         goal = episodes or config.env.steps
         try:

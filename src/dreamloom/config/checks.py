@@ -41,6 +41,10 @@ def checked(values: Layer) -> Config:
     config.format_version = FORMAT_VERSION
     translate_params(config)
     config.agent.model_free |= config.agent.algorithm == "model_free"
+    if config.env.hardware:
+        config.env.num_envs = 1
+    if config.eval.kind == "none":
+        config.eval.eval_interval = None
     check_schedule(config.gan.scheduler, "gan.scheduler")
     for section in TRAINED_SECTIONS:
         updates = update_config(config, section)

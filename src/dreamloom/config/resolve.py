@@ -31,7 +31,10 @@ from dreamloom.core.errors import UserError, suggest
 
 logger = logging.getLogger(__name__)
 
-ORIGIN = {"env": ("id", "kwargs", "keys", "pixels", "action_repeat", "atari_protocol"), "training": ("image_size",)}
+ORIGIN = {
+    "env": ("id", "kwargs", "keys", "pixels", "action_repeat", "atari_protocol", "hardware"),
+    "training": ("image_size",),
+}
 TRAITS = (
     "with_cameras",
     "without_cameras",
@@ -93,6 +96,8 @@ class ConfigLayers:
     def resolve(self) -> Config:
         config = checked(interpolate(self._merged(self.file, self.overrides)))
         require_given(config, "*")  # An export's config, or the params of a `ckpt` that names one.
+        if config.env.hardware and section_of(self.overrides, "env").get("num_envs", 1) != 1:
+            raise UserError("env.hardware=true opens one copy of the environment. Drop env.num_envs.")
         own = [self.overrides] if self._is_record else [self.file, self.overrides]
         set_peak_rates(config, [each for layer in own for each in self._with_traits(layer)])
         return config
@@ -210,7 +215,10 @@ def _chain(name: str) -> list[Layer]:
 
 
 def origin_of(config: Config) -> Layer:
-    return json.loads(json.dumps(only_origin(as_layer(config))))
+    origin = json.loads(json.dumps(only_origin(as_layer(config))))
+    if not config.env.hardware:  # Only `true` is recorded, so that a run may turn it on later.
+        del origin["env"]["hardware"]
+    return origin
 
 
 def only_origin(layer: Layer) -> Layer:

@@ -352,7 +352,8 @@ class EvalDatasetConfig(DatasetConfig):
 
 @dataclass
 class EvalConfig(Section):
-    kind: Literal["all", "dynamic", "static"] = "all"
+    kind: Literal["all", "dynamic", "static", "none"] = "all"
+    checkpoint: str | None = None
     actor: Literal["policy", "planner"] = "policy"
     episodes: Count = 32
     max_seconds: Positive | None = None
@@ -391,6 +392,7 @@ class EnvConfig(Section):
     read_as: dict[str, Any] = field(default_factory=dict)
     pixels: bool = False
     parallel: bool = False
+    hardware: bool = False
     autoreset: Literal["next_step", "same_step", "disabled"] | None = None
 
 

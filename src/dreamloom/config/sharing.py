@@ -30,7 +30,7 @@ NAMES = (  # of recipes, classes, environments, fields and columns
 )
 PRETRAINED = ("*.encoder_name", "*.model_name", "*.vae_type", "repa.target_encoder")  # a Hub name, or a folder
 UNNEEDED = (  # inputs and outputs of training that trained weights do without
-    *("*.ckpt", "features.*_weights", "eval.eval_dir", "eval.start", "dataset.shared_tmpdir"),
+    *("*.ckpt", "features.*_weights", "eval.eval_dir", "eval.start", "eval.checkpoint", "dataset.shared_tmpdir"),
     *("stage_1.params.pretrained_decoder_path", "stage_1.params.normalization_stat_path"),
     *("stage_1.params.encoder_dir", "conditioning.class_names", "conditioning.prompt_template"),
 )

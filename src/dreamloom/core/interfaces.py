@@ -64,6 +64,7 @@ class EnvStep(NamedTuple):
     valid: Tensor  # the action was carried out
     final: Observation | None = None  # what the action led to, where that differs from `observation` in some row
     life_lost: Tensor | None = None  # in a game that counts lives
+    success: Tensor | None = None  # the step's `info["is_success"]`, once the environment has given any
 
     @property
     def done(self) -> Tensor:

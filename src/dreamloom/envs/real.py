@@ -19,7 +19,7 @@ from dreamloom.core.interfaces import EnvStep, Observation
 from dreamloom.core.memory import machine_memory, require_memory
 from dreamloom.envs import atari, layout
 from dreamloom.envs.masks import INFO_KEYS, MASK, mask_width, masks_of, misfit_error
-from dreamloom.envs.single import Factory, make_in_worker, make_raw, wrap
+from dreamloom.envs.single import SUCCESS, Factory, make_in_worker, make_raw, wrap
 from dreamloom.envs.spaces import Spaces
 from dreamloom.envs.vector import ISAAC_LAB, VectorAdapter, is_batched, is_from
 from dreamloom.envs.workers import WorkerEnv
@@ -27,6 +27,10 @@ from dreamloom.envs.workers import WorkerEnv
 logger = logging.getLogger(__name__)
 
 EMULATOR_BYTES, WORKER_BYTES = 2**19, 2**25  # lower bounds for each copy
+NO_RANDOM_ACTIONS = (
+    "env.hardware=true allows no random actions, and an untrained policy has no others. Give "
+    "dataset.demonstrations=PATH, or a trained run as both policy.ckpt and stage_2.ckpt."
+)
 
 
 class RealEnv:
@@ -36,8 +40,9 @@ class RealEnv:
     into a termination is kept for its reward, and repeats the observation before it.
     """
 
-    def __init__(self, env: VectorEnv, spaces: Spaces) -> None:
-        self.env, self.spaces, self.num_envs = env, spaces, env.num_envs
+    def __init__(self, env: VectorEnv, spaces: Spaces, hardware: bool = False) -> None:
+        self.env, self.spaces, self.num_envs, self.hardware = env, spaces, env.num_envs, hardware
+        self._tells_success = False
         self._masked = False  # whether `reset` gave an action mask
         self._mode = AutoresetMode(env.metadata["autoreset_mode"])
         self._restarting = np.zeros(self.num_envs, bool)
@@ -83,7 +88,9 @@ class RealEnv:
         flags = map(torch.tensor, (reward, terminated, truncated, first, valid))
         before, self._lives = self._lives, _lives_in(info)
         lost = None if before is None or self._lives is None else torch.tensor((self._lives < before) & ~first)
-        return EnvStep._make([_tensors(observation), *flags, final and _tensors(final), lost])
+        return EnvStep._make(
+            [_tensors(observation), *flags, final and _tensors(final), lost, self._success(info, done)]
+        )
 
     @property
     def overrides(self) -> dict[str, Any]:
@@ -95,6 +102,14 @@ class RealEnv:
 
     def close(self) -> None:
         self.env.close()
+
+    def _success(self, info: dict[str, Any], done: np.ndarray) -> Tensor | None:
+        """Return each row's success at this step. After a same-step reset, `info` is already the next episode's."""
+        last = info.get("final_info") or info
+        self._tells_success |= SUCCESS in info or SUCCESS in last
+        if not self._tells_success:
+            return None
+        return torch.from_numpy(np.where(done, np.ravel(last.get(SUCCESS, 0)), np.ravel(info.get(SUCCESS, 0))) > 0)
 
     def _encode(self, raw: Any, info: dict[str, Any]) -> dict[str, np.ndarray]:
         if MASK in info and not self._masked:
@@ -147,30 +162,30 @@ def make_real_env(
         declared = game.single_observation_space, game.single_action_space
         return RealEnv(game, Spaces(*declared, settings.keys, None, settings.read_as))
     first = make_raw(settings, image_size, factory)
-    limit = getattr(getattr(first, "spec", None), "max_episode_steps", None)
-    limit = limit and math.ceil(limit / settings.action_repeat)
-    if batched := is_batched(first):
-        if settings.action_repeat > 1 or settings.pixels:
-            raise UserError("env.action_repeat and env.pixels need a factory of single environments.")
-        first = VectorAdapter(first, settings.autoreset)
-        declared = first.single_observation_space, first.single_action_space
-    else:
-        if settings.autoreset:
-            raise UserError("env.autoreset describes a vector environment, and this is a single one. Drop the key.")
-        first = wrap(first, settings, image_size)
-        declared = first.observation_space, first.action_space
     try:
+        limit = getattr(getattr(first, "spec", None), "max_episode_steps", None)
+        limit = limit and math.ceil(limit / settings.action_repeat)
+        if batched := is_batched(first):
+            if settings.action_repeat > 1 or settings.pixels:
+                raise UserError("env.action_repeat and env.pixels need a factory of single environments.")
+            first = VectorAdapter(first, settings.autoreset)
+            declared = first.single_observation_space, first.single_action_space
+        else:
+            if settings.autoreset:
+                raise UserError("env.autoreset describes a vector environment, and this is a single one. Drop the key.")
+            first = wrap(first, settings, image_size)
+            declared = first.observation_space, first.action_space
         maskable = mask_width(declared[1]) > 0
         info_mask = maskable and (MASK in first.reset(seed=0)[1] if info_mask is None else info_mask)
         spaces = Spaces(*declared, settings.keys, limit, settings.read_as, info_mask)
         for name, part in spaces.parts.items():
             if maskable and part.path and part.path[-1] in INFO_KEYS and not (spaces.spec.mask_key or settings.read_as):
                 raise misfit_error(f"the observation '{name}' is a {part.space}", declared[1])
-    except Exception:
-        first.close()
+    except BaseException:
+        getattr(first, "close", lambda: None)()
         raise
     make_copy = functools.partial(make_in_worker, settings, image_size, factory, os.getpid())
-    return RealEnv(first if batched else _vectorise(first, make_copy, num_envs, settings), spaces)
+    return RealEnv(first if batched else _vectorise(first, make_copy, num_envs, settings), spaces, settings.hardware)
 
 
 def _vectorise(first: gym.Env, make_copy: Callable[[], gym.Env], count: int, settings: EnvConfig) -> VectorEnv:

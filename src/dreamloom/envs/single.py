@@ -22,6 +22,8 @@ from dreamloom.envs.masks import MASK, flat_mask, is_allowed, mask_in, mask_meth
 
 Factory = Callable[..., Any]  # takes `env.kwargs` and returns a single or vector Gymnasium environment
 FROM_PYTHON = "(factory)"  # the `env.id` of a run whose environment came from a factory
+SUCCESS = "is_success"  # in `info`. ManiSkill and Meta-World name it "success".
+NUMBERS = (int, float, np.generic, np.ndarray)
 RECALL = "dreamloom/Recall-v0"
 OLD_GYM = (
     "Port it to Gymnasium, where reset(seed=None, options=None) returns (observation, info) and step returns "
@@ -145,7 +147,7 @@ def _import_dm_control() -> None:
 class ValidatedEnv(gym.Wrapper):
     """Validates what `reset` and `step` return. A vector environment would fail in `np.stack`, or cast silently.
 
-    `info` keeps only the lives and the action mask, wherever the environment gives that.
+    `info` keeps only the lives, the success and the action mask, wherever the environment gives that.
     """
 
     def __init__(self, env: gym.Env) -> None:
@@ -163,7 +165,7 @@ class ValidatedEnv(gym.Wrapper):
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise UserError(f"The environment's reset has the old gym interface. {OLD_GYM}")
         observation = self._conform(result[0])
-        return observation, _lives(result[1]) | self._mask(observation, result[1])
+        return observation, _numbers(result[1]) | self._mask(observation, result[1])
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         try:
@@ -175,7 +177,7 @@ class ValidatedEnv(gym.Wrapper):
         if (reward := np.asarray(reward)).size != 1:
             raise UserError(f"The environment's reward has shape {reward.shape}. Return one number.")
         observation = self._conform(observation)
-        info = _lives(info) | self._mask(observation, info)
+        info = _numbers(info) | self._mask(observation, info)
         return observation, float(reward.item()), bool(terminated), bool(truncated), info
 
     def _mask(self, observation: Any, info: Any) -> dict[str, Any]:
@@ -231,7 +233,9 @@ class PixelObservation(gym.ObservationWrapper):
         return np.array(picture)
 
 
-def _lives(info: Any) -> dict[str, float]:
-    """Keep only `info["lives"]`. The rest is unused, and a vector environment fails on entries whose types vary."""
-    lives = info.get("lives") if isinstance(info, dict) else None
-    return {"lives": float(lives)} if isinstance(lives, int | float | np.integer | np.floating) else {}
+def _numbers(info: Any) -> dict[str, float]:
+    """Keep the lives and the success. The rest is unused, and a vector environment fails on entries of varying type."""
+    info = info if isinstance(info, dict) else {}
+    kept = {"lives": info.get("lives"), SUCCESS: info.get(SUCCESS, info.get("success"))}
+    arrays = {key: np.asarray(value) for key, value in kept.items() if isinstance(value, NUMBERS)}
+    return {key: float(value.item()) for key, value in arrays.items() if value.size == 1 and value.dtype.kind in "biuf"}

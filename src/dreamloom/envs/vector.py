@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from dreamloom.core.errors import UserError
 from dreamloom.envs import layout
 from dreamloom.envs.masks import INFO_KEYS, MASK, METHOD, flat_mask
+from dreamloom.envs.single import SUCCESS
 
 MANISKILL, ISAAC_LAB = ("mani_skill.",), ("isaaclab.", "omni.isaac.lab.")  # the modules of their base classes
 
@@ -46,7 +47,7 @@ def autoreset_mode(env: Any, choice: str | None) -> AutoresetMode:
 
 
 class VectorAdapter(VectorEnv):
-    """Converts tensors to arrays and back, and keeps of `info` the lives, the final observations and a flat mask."""
+    """Converts tensors to arrays and back, and keeps of `info` what `RealEnv` reads."""
 
     def __init__(self, env: Any, autoreset: str | None) -> None:
         self.env, self.metadata = env, {"autoreset_mode": autoreset_mode(env, autoreset)}
@@ -76,6 +77,8 @@ class VectorAdapter(VectorEnv):
     def _info(self, info: Any, current: bool = True) -> dict[str, Any]:
         info, rows = info if isinstance(info, Mapping) else {}, range(self.num_envs)
         kept = {key: self._arrays(info[key]) for key in ("lives", "_lives") if key in info}
+        if (success := info.get(SUCCESS, info.get("success"))) is not None:
+            kept[SUCCESS] = self._arrays(success)
         if key := next((key for key in INFO_KEYS if key in info), None):
             masks = [self._arrays(_row(info[key], row)) if info.get(f"_{key}", {row: 1})[row] else None for row in rows]
         else:

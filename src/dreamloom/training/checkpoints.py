@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 EXPORTED_WEIGHTS = "model.safetensors"
 NEWEST = ".newest"  # holds the name of the last checkpoint that was saved
+BEST = "best"
 NUMBERED = "[0-9]{6}|[1-9][0-9]{6,}"
 
 
@@ -115,6 +116,25 @@ class Checkpoints:
         for path in [*whole, newest][:-keep]:
             path.unlink()
 
+    def named(self, name: str) -> Path:
+        """Return the file of the checkpoint `name`, which may be a number."""
+        files = {path.stem: path for path in sorted(self.folder.glob("[!.]*.safetensors"))}
+        if (stem := name.removesuffix(".safetensors").zfill(6 * name.isdigit())) not in files:
+            advice = " A run keeps its best if eval.eval_interval is set." * (name == BEST)
+            raise UserError(f"{self.folder} has no checkpoint '{name}', only: {', '.join(files) or 'none'}.{advice}")
+        return files[stem]
+
+    @functools.cached_property
+    def best(self) -> dict[str, float]:
+        """The metric that selected the best checkpoint, and its value. Empty if there is no intact one."""
+        with suppress(OSError, DamagedError):
+            return read_checkpoint(self.folder / f"{BEST}.safetensors").get("selected_by", {})
+        return {}
+
+    def save_best(self, state: Mapping[str, Any], score: dict[str, float]) -> None:
+        write_checkpoint(self.folder / f"{BEST}.safetensors", {**state, "selected_by": score})
+        self.best = score
+
     def newest(self) -> dict[str, Any] | None:
         """Return the state in the newest undamaged checkpoint, or None if the folder has no checkpoint."""
         paths = self.paths()
@@ -155,7 +175,7 @@ def newest_state(path: Path) -> dict[str, Any] | None:
         if file.is_file():
             return read_checkpoint(file)
     except DamagedError:
-        raise UserError(f"{file} is damaged. Fetch or export it again.") from None
+        raise UserError(f"{file} is damaged. Fetch, export or restore it again.") from None
     return Checkpoints(path / "checkpoints").newest()
 
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -21,20 +23,26 @@ logger = logging.getLogger(__name__)
 METRICS = "metrics.jsonl"
 EVENTS = Path("tensorboard", "events.out.tfevents.dreamloom")
 
+Callback = Callable[[dict[str, Any]], object]
+
 
 class MetricsLog:
     """Appends metrics to both files synchronously, without a writer thread. Resuming can therefore truncate them to
     their size at the checkpoint, so no step is logged twice, and a full disk raises an ordinary error.
 
-    A damaged line stays in the file, and readers skip it.
+    A damaged line stays in the file, and readers skip it. `callback` gets each row, and sets `stop` by returning True.
     """
 
     def __init__(
-        self, run: Path, writes: bool = True, on_write: Callable[[str, int, Mapping[str, float]], None] | None = None
+        self,
+        run: Path,
+        writes: bool = True,
+        on_write: Callable[[str, int, Mapping[str, float]], None] | None = None,
+        callback: Callback | None = None,
     ) -> None:
         self._run = run
         self._files = {"lines": run / METRICS, "events": run / EVENTS} if writes else {}
-        self._on_write = on_write
+        self._on_write, self._callback, self.stop = on_write, callback if writes else None, False
         for path in self._files.values():
             path.parent.mkdir(exist_ok=True)
             path.touch()
@@ -47,6 +55,10 @@ class MetricsLog:
                 file.write(line.encode() if name == "lines" else _record(task, step, values))
         if self._on_write:
             self._on_write(task, step, values)
+        if self._callback and not self.stop:
+            with torch.random.fork_rng([]):  # What it draws must not change training.
+                answer = self._callback({"task": task, "step": step, **values})
+            self.stop = answer is True or answer is np.True_
 
     def state_dict(self) -> dict[str, Any]:
         return {name: path.stat().st_size for name, path in self._files.items()}

@@ -1,6 +1,7 @@
 """The training loop, which runs objectives and depends on no model."""
 
 import atexit
+import math
 import signal
 import threading
 import time
@@ -32,6 +33,10 @@ class Stateful(Protocol):
 
 class Interrupted(KeyboardInterrupt):
     """Training stopped on a signal, after saving."""
+
+
+class Stopped(Exception):
+    """The user's callback ended training, and a checkpoint was saved."""
 
 
 def is_due(count: int, interval: int | None) -> bool:
@@ -101,20 +106,29 @@ class Loop:
     def tick(self) -> None:
         """Save if a checkpoint is due, and stop if a signal came. Call it wherever the tracked state is consistent."""
         self._on_tick()
-        stop, due = self._stop or is_stopping(), time.monotonic() - self._last_save >= self.config.checkpoint_seconds
-        if self.dist.size > 1:  # Clocks and signals differ between ranks.
-            stop, due = self.dist.total(torch.tensor([stop, due]).float()).bool().tolist()
-        if stop or due:
+        due = time.monotonic() - self._last_save >= self.config.checkpoint_seconds
+        flags = [self._stop or is_stopping(), self.log.stop, due]
+        if self.dist.size > 1:  # Clocks, signals and callbacks differ between ranks.
+            flags = self.dist.total(torch.tensor(flags).float()).bool().tolist()
+        if any(flags):
             self.save()
-        if stop:
-            raise Interrupted
+        if flags[0] or flags[1]:
+            raise Interrupted if flags[0] else Stopped
 
     def save(self, keep_as: str | None = None) -> None:
         self._last_save = time.monotonic()
+        self._write(lambda state: self.checkpoints.save(state, keep_as, self.config.keep_checkpoints))
+
+    def keep_best(self, metric: str, value: float, sign: int) -> None:
+        """Save the best checkpoint if rank 0's sign × value is the highest so far. Call it where `tick` may be."""
+        best = self.checkpoints.best.get(metric, -sign * math.inf) if self.dist.is_main else 0
+        if self.dist.gather(sign * value > sign * best)[0]:
+            self._write(lambda state: self.checkpoints.save_best(state, {metric: value}))
+
+    def _write(self, write: Callable[[dict[str, Any]], None]) -> None:
         state = self._metadata() | {name: part.state_dict() for name, part in self._tracked.items()}
         if self.dist.is_main:
-            state |= {"seconds": self.seconds, "random": random_state()}
-            self.checkpoints.save(state, keep_as, self.config.keep_checkpoints)
+            write(state | {"seconds": self.seconds, "random": random_state()})
         self.dist.wait()
 
     def restore(self, state: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NoReturn, Protocol
 
@@ -17,7 +18,7 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
 from dreamloom.core.seeds import derive_seed, seeded
 from dreamloom.core.weights import load_weights
-from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, is_export, newest_state
+from dreamloom.training.checkpoints import EXPORTED_WEIGHTS, Checkpoints, is_export, newest_state
 from dreamloom.training.folders import SCORES, check_eval_dir, writing
 
 Scores = dict[str, Any]
@@ -25,7 +26,7 @@ QUIET_SECONDS = 10  # between a benchmark's progress messages
 
 
 class Run:
-    """The EMA weights of an export, or of a run's newest whole checkpoint. Made by `load` and `train`.
+    """The EMA weights of an export, or of a run's newest whole checkpoint or `eval.checkpoint`.
 
     `autoencoder`, `world_model` (stage 2) and `policy` are None where the run has none. A method that
     does not apply to the run's recipe raises `UserError`.
@@ -40,6 +41,11 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
+
+    @property
+    def scores(self) -> dict[str, Any]:
+        """The stored result of the evaluation after training. Empty if there was none, or it was of other weights."""
+        raise NotImplementedError
 
     def evaluate(self) -> dict[str, Any]:
         """Return the scores and their baselines, as `dreamloom eval --json` prints them."""
@@ -106,6 +112,15 @@ class StoredRun(Run):
         self.path, self.is_export = path, is_export(path)
         self.config = structure(Config, dataclasses.asdict(config))  # an unfrozen copy, which users may edit
         check_eval_dir(config.eval.eval_dir, path)
+        self._seconds: float | None = None  # the training time of the checkpoint that was read
+        self._scores: Scores = {}
+
+    @property
+    def scores(self) -> Scores:
+        with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+            stored = self._scores or json.loads((self.path / "eval" / "scores.json").read_bytes())
+            return stored if self._scores or abs(stored["train_seconds"] - self._seconds) < 1e-6 else {}
+        return {}
 
     def conclude(self, dist: Distributed) -> tuple[dict[str, Any], list[Path]]:
         """Evaluate after training, and write the scores and the pictures. Every rank calls this."""
@@ -123,11 +138,13 @@ class StoredRun(Run):
     def read_checkpoint(self) -> dict[str, Any]:
         if self.is_export and self.config.eval.eval_model:
             raise UserError(f"{self.path} is an export, which has only EMA weights. Drop eval.eval_model.")
-        state = newest_state(self.path)
+        name = self.config.eval.checkpoint
+        state = newest_state(Checkpoints(self.path / "checkpoints").named(name) if name else self.path)
         if state is None:
             if not (self.path / "checkpoints").is_dir():
                 raise UserError(f"{self.path} has no checkpoint: it lacks checkpoints/ and {EXPORTED_WEIGHTS}.")
             raise UserError(f"The run in {self.path} has no checkpoint yet. Train it first.")
+        self._seconds = state.get("seconds")
         return state
 
     def _restore(self, modules: dict[str, nn.Module], state: dict[str, Any], weights: str, device: Any) -> None:
@@ -139,6 +156,7 @@ class StoredRun(Run):
         path = Path(self.config.eval.eval_dir or self.path / "eval").expanduser() / "scores.json"
         with writing(path.parent, SCORES, "eval.eval_dir"):
             write_text(path, json.dumps(scores, indent=2) + "\n")
+        self._scores = scores
         return path
 
 
@@ -157,7 +175,7 @@ def evaluate(benchmarks: Iterable[Benchmark], kind: str, seed: int) -> Scores:
     """Run the benchmarks of one kind, or `all`. Each has its own random stream, so training's is unchanged."""
     scores: Scores = {}
     for benchmark in benchmarks:
-        if kind in ("all", benchmark.kind):
+        if kind in ("all", "none", benchmark.kind):  # `none` only keeps `train` from asking.
             with seeded(derive_seed(seed, "evaluation", benchmark.kind)), torch.no_grad():
                 scores |= benchmark.run()
     return scores

@@ -13,11 +13,12 @@ from dreamloom.config.checks import check_resumable
 from dreamloom.config.layers import to_yaml
 from dreamloom.config.schema import Config
 from dreamloom.core.devices import Distributed, choose_device, tf32
+from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
 from dreamloom.training.checkpoints import Checkpoints, load_initial_weights
 from dreamloom.training.folders import check_eval_dir
-from dreamloom.training.logs import MetricsLog
-from dreamloom.training.loop import Loop, init_distributed
+from dreamloom.training.logs import Callback, MetricsLog
+from dreamloom.training.loop import Loop, Stopped, init_distributed
 from dreamloom.training.migrations import with_newer_params
 from dreamloom.training.tracking import Tracker, import_wandb, tracking
 from dreamloom.training.trust import mark_trusted
@@ -31,9 +32,10 @@ class RunFolder(ExitStack):
     Weights & Biases stays open until the block ends, so that it also gets the final scores.
     """
 
-    def __init__(self, path: Path, stored: Config | None) -> None:
+    def __init__(self, path: Path, stored: Config | None, callback: Callback | None = None) -> None:
         super().__init__()
         self.path, self.stored, self.dist = path, stored, Distributed()
+        self._callback = callback
         self.tracker: Tracker | None = None
         self._checkpoints = Checkpoints(path / "checkpoints")
         self._changes: dict[str, tuple[object, object]] = {}
@@ -47,6 +49,8 @@ class RunFolder(ExitStack):
         """Refuse a config that cannot train here. `fixed` are the product's keys that resuming cannot change."""
         if self.stored:
             self._changes = check_resumable(with_newer_params(self.stored, config), config, self.path, fixed)
+        if config.eval.checkpoint:
+            raise UserError("eval.checkpoint chooses the weights that a trained run opens with. Drop it to train.")
         check_eval_dir(config.eval.eval_dir, self.path)
         if config.wandb.enabled:
             import_wandb()
@@ -70,9 +74,12 @@ class RunFolder(ExitStack):
         dist.wait()
         if config.wandb.enabled and dist.is_main:
             self.tracker = self.enter_context(tracking(config, self.path))
-        log = MetricsLog(self.path, dist.is_main, self.tracker.write if self.tracker else None)
+        log = MetricsLog(self.path, dist.is_main, self.tracker.write if self.tracker else None, self._callback)
         if state is None:
             log.start_over()
         loop = Loop(config.training, log, self._checkpoints)
         with tf32(loop.device):
-            yield loop
+            try:
+                yield loop
+            except Stopped:
+                logger.info("The callback returned True, so training stops here. The same call resumes it.")

@@ -68,6 +68,7 @@ class Algorithm:
     acts_with_averages: ClassVar[bool] = True  # the policy reads the EMAs of the other models while it collects
     capturable: ClassVar[bool] = False  # its policy and its own losses follow the rules of `core.graphs.Graphed`
     unused_keys: ClassVar[tuple[str, ...]] = ()  # glob patterns of shared keys that it does not read
+    validation_metric: ClassVar[str | None] = None  # the key of `round_metrics` whose lowest value marks the best round
 
     def __post_init__(self) -> None:
         assert self.agent.target is not None

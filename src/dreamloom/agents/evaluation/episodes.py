@@ -4,9 +4,9 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,34 +65,43 @@ def agent_player(agent: Agent, deterministic: bool) -> Player:
     return player
 
 
+class Outcomes(NamedTuple):
+    """One entry for each episode."""
+
+    returns: Tensor
+    cut: Tensor  # at the limit of steps
+    successes: Tensor  # at the last step; NaN if the environment has not reported any
+
+
 def first_returns(
     env: RealEnv, player: Player, limit: int, seed: int = 0, report: Callable[[int, int], None] | None = None
-) -> tuple[Tensor, int]:
-    """Return each row's first episode return, and how many episodes were cut at `limit`.
+) -> Outcomes:
+    """Return the outcome of each row's first episode.
 
     Later episodes do not count, since taking the first to finish would favour short ones. After each step, `report`
     gets the numbers of steps and of episodes that have ended.
     """
-    returns = torch.zeros(env.num_envs, dtype=torch.float64)
+    returns, successes = torch.zeros(env.num_envs, dtype=torch.float64), torch.full([env.num_envs], math.nan)
     policy, observation = player(env), env.reset(seed)
     first = torch.zeros(env.num_envs, dtype=torch.bool)  # A new policy needs no reset.
     for number in range(limit):
-        step = env.step(policy(observation, first))
+        step, running = env.step(policy(observation, first)), torch.from_numpy(env.running)
         observation, first = step.observation, step.first
-        returns += step.reward * torch.from_numpy(env.running)
+        returns += step.reward * running
+        successes = successes if step.success is None else step.success.float().where(running, successes)
         env.running &= ~step.done.numpy()
         if not env.running.any():
             break
         if report:
             report(number + 1, env.num_envs - int(env.running.sum()))
-    return returns, int(env.running.sum())
+    return Outcomes(returns, torch.tensor(env.running), successes)
 
 
 @dataclass
 class EpisodeBenchmark:
-    """Plays the agent, a random policy and a no-op policy from the same seeds."""
+    """Plays the agent and, except on real hardware, a random policy and a no-op policy from the same seeds."""
 
-    make_env: Callable[[int], RealEnv]  # from the number of copies
+    open_env: Callable[[int], AbstractContextManager[RealEnv]]  # from the number of copies
     agent: Player
     config: EvalConfig
     seed: int
@@ -100,40 +109,43 @@ class EpisodeBenchmark:
     kind: ClassVar[Literal["static", "dynamic"]] = "dynamic"
 
     def __post_init__(self) -> None:
-        self._logged = time.monotonic()
+        self._logged, self._hardware = time.monotonic(), False
 
     def run(self) -> Scores:
-        returns, cut = self.play("agent", self.agent, self.config.episodes)
-        if cut:
+        config = self.config
+        played = {"": (own := self.play("agent", self.agent, config.episodes))}
+        if cut := int(own.cut.sum()):
             logger.warning("%d evaluation episode(s) were cut at eval.max_episode_steps.", cut)
-        random = self.play("random policy", random_player, self.config.random_episodes or len(returns))[0]
-        noop = self.play("no-op policy", noop_player, min(self.config.episodes, self.config.noop_episodes))[0]
-        whole_games = not cut or self.config.max_episode_steps >= EvalConfig.max_episode_steps
-        return {
-            "return_mean": returns.mean().item(),
-            "return_std": returns.std(correction=0).item(),
-            "episodes": len(returns),
-            "returns": returns.tolist(),
-            "random_return_mean": random.mean().item(),
-            "random_returns": random.tolist(),
-            "noop_return_mean": noop.mean().item(),
-            "noop_returns": noop.tolist(),
-        } | ({"human_return_mean": self.human} if self.human is not None and whole_games else {})
+        if not self._hardware:
+            played["random_"] = self.play("random policy", random_player, config.random_episodes or len(own.returns))
+            played["noop_"] = self.play("no-op policy", noop_player, min(config.episodes, config.noop_episodes))
+        scores: Scores = {"return_std": own.returns.std(correction=0).item(), "episodes": len(own.returns)}
+        tells_success = not all(each.successes.isnan().all() for each in played.values())
+        for prefix, (returns, _, successes) in played.items():
+            scores |= {f"{prefix}return_mean": returns.mean().item(), f"{prefix}returns": returns.tolist()}
+            if tells_success:
+                flags = (successes > 0).tolist()
+                scores |= {f"{prefix}success_rate": sum(flags) / len(flags), f"{prefix}successes": flags}
+        whole_games = not cut or config.max_episode_steps >= EvalConfig.max_episode_steps
+        return scores | ({"human_return_mean": self.human} if self.human is not None and whole_games else {})
 
-    def play(self, name: str, player: Player, episodes: int) -> tuple[Tensor, int]:
-        """Return the returns, and how many episodes were cut."""
+    def play(self, name: str, player: Player, episodes: int) -> Outcomes:
+        """Play in waves. The environment stays open for as long as the next wave needs all its copies."""
 
         def report(steps: int, ended: int) -> None:
             if time.monotonic() - self._logged >= QUIET_SECONDS:
                 logger.info("  evaluating the %s · %d/%d episodes · step %d", name, played + ended, episodes, steps)
                 self._logged = time.monotonic()
 
-        returns, cut = torch.zeros(0, dtype=torch.float64), 0
+        waves, played, env = list[Outcomes](), 0, None
         started, limit = time.monotonic(), self.config.max_seconds or math.inf
-        while (played := len(returns)) < episodes:
-            if played and (time.monotonic() - started) * min(played + PARALLEL_EPISODES, episodes) / played > limit:
-                break
-            with closing(self.make_env(min(PARALLEL_EPISODES, episodes - played))) as env:
-                wave, unfinished = first_returns(env, player, self.config.max_episode_steps, self.seed + played, report)
-            returns, cut = torch.cat([returns, wave]), cut + unfinished
-        return returns[:episodes], cut
+        with ExitStack() as stack:
+            while played < episodes:
+                if env and (time.monotonic() - started) * min(played + env.num_envs, episodes) / played > limit:
+                    break
+                if env is None or env.num_envs > episodes - played:
+                    stack.close()
+                    env = stack.enter_context(self.open_env(min(PARALLEL_EPISODES, episodes - played)))
+                waves.append(first_returns(env, player, self.config.max_episode_steps, self.seed + played, report))
+                played, self._hardware = played + env.num_envs, env.hardware
+        return Outcomes(*(torch.cat(each)[:episodes] for each in zip(*waves, strict=True)))

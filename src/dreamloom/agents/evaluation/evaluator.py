@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import logging
 import tempfile
-from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,23 +61,30 @@ def check_evaluation(config: Config, agent: Agent) -> None:
 class Evaluator:
     """Uses seeds that training never does, and its steps never enter the replay buffer."""
 
-    def __init__(self, ctx: RunContext, agent: Agent) -> None:
+    def __init__(self, ctx: RunContext, agent: Agent, purpose: str = "evaluation") -> None:
+        """Each `purpose` has seeds of its own, so that the episodes which select a checkpoint do not score it."""
         self.ctx, self.agent, self.settings = ctx, agent, ctx.config.eval
-        self.seed = derive_seed(ctx.config.training.global_seed, "evaluation", self.settings.seed)
-        self._can_play = bool(ctx.config.env.id) and (agent.policy is not None or self.settings.actor == "planner")
-        has_heldout = (ctx.path / "heldout").exists() or (self._can_play and agent.policy is not None)
+        self.seed = derive_seed(ctx.config.training.global_seed, purpose, self.settings.seed)
+        collects = ctx.config.env.id and agent.policy is not None and not ctx.config.env.hardware
+        has_heldout = (ctx.path / "heldout").exists() or collects
         dataset = ctx.config.dataset
         if dataset.is_set and dataset.heldout and not (ctx.exported or (ctx.path / "heldout").exists()):
             logger.warning("%s is missing, so other episodes take the held-out ones' place.", ctx.path / "heldout")
         self.split = self.settings.split if has_heldout else "training"
 
+    @staticmethod
+    def plays(config: Config, agent: Agent) -> bool:
+        """Whether an evaluation includes episodes in the real environment."""
+        acts = agent.policy is not None or config.eval.actor == "planner"
+        return bool(config.env.id) and acts and config.eval.kind != "static"
+
     def evaluate(self) -> Scores:
         ctx, settings, agent = self.ctx, self.settings, self.agent
         check_evaluation(ctx.config, agent)
         benchmarks: list[Benchmark] = []
-        if self._can_play and settings.kind != "static":
+        if self.plays(ctx.config, agent):
             player = agent_player(self._acting_agent(), settings.deterministic)
-            benchmarks.append(EpisodeBenchmark(ctx.make_env, player, settings, self.seed, human_score(ctx.config.env)))
+            benchmarks.append(EpisodeBenchmark(ctx.open_env, player, settings, self.seed, human_score(ctx.config.env)))
         decodes = agent.autoencoder is not None or agent.world_model is not None
         if decodes:
             horizons = (settings.horizon, settings.windows, settings.long_horizon)
@@ -134,7 +140,7 @@ class Evaluator:
             return self.ctx.stored_replay(self.agent, "episodes" if self.split == "training" else "heldout")
         self._folder = tempfile.TemporaryDirectory(prefix="dreamloom-")  # Removed with this object.
         store, seed = EpisodeStore.create(Path(self._folder.name), self.ctx.spec), derive_seed(self.seed, "held out")
-        with seeded(seed), closing(self.ctx.make_env()) as env:
+        with seeded(seed), self.ctx.open_env() as env:
             collector = Collector(env, seed, Recorder(store, env.num_envs), self.agent)
             collector.prepare()
             # Each of a vector environment's copies takes enough steps for the horizon, however many there are.

@@ -33,7 +33,7 @@ def run_suite(
     layer, known = suite.read_overrides(overrides, "--games", "Boxing,Pong"), {game: [game] for game in PUBLISHED}
     names = known if games is None else suite.read_tasks(games, known, "--games", game_name)
     config = suite.resolve_run(ConfigLayers(upgrade_config(read_request(recipe)), layer, smoke))
-    if not config.env.atari_protocol or config.dataset.is_set or config.eval.kind == "static":
+    if not config.env.atari_protocol or config.dataset.is_set or config.eval.kind in ("static", "none"):
         raise UserError("The benchmark needs a recipe that plays under env.atari_protocol, such as atari-full.")
     if off_protocol := departures(config):
         logger.warning(OFF_PROTOCOL, "; ".join(off_protocol))

@@ -92,7 +92,7 @@ def _resolve(overrides: Sequence[str], smoke: bool) -> Config:
     """Return a task's config, with the recipe's defaults for its kind of observation."""
     request, layer = read_request(RECIPE), parse_overrides(overrides)
     config = resolve(request, layer, smoke)
-    if config.recipe != RECIPE or config.dataset.is_set or config.eval.kind == "static":
+    if config.recipe != RECIPE or config.dataset.is_set or config.eval.kind in ("static", "none"):
         raise UserError("The benchmark trains and scores in the environment. Drop recipe, dataset.* and eval.kind.")
     traits = ["with_cameras" if config.env.pixels else "without_cameras", *["model_free"] * config.agent.model_free]
     return suite.resolve_run(ConfigLayers(request, layer, smoke, traits=[*traits, "with_rewards"]))

@@ -42,7 +42,7 @@ def run_baseline(task: str, seed: int, out: Path) -> None:
     ctx, settings, process = run.ctx, run.config.eval, psutil.Process()
     model = train_sb3(ctx.make_env, seed, ours["env_steps"], lambda: cpu_minutes(process) < ours["cpu_minutes"])
     minutes, player = cpu_minutes(process), sb3_player(model, settings.deterministic)
-    benchmark = EpisodeBenchmark(ctx.make_env, player, settings, Evaluator(ctx, run.agent).seed)
+    benchmark = EpisodeBenchmark(ctx.open_env, player, settings, Evaluator(ctx, run.agent).seed)
     returns = benchmark.play("baseline", player, settings.episodes)[0]
     result = {"task": task, "seed": seed, "algorithm": type(model).__name__, "score": returns.mean().item()}
     entry.baseline.write_result(result | {"env_steps": model.num_timesteps, "cpu_minutes": minutes})
