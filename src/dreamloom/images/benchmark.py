@@ -93,9 +93,12 @@ class ImageBenchmark:
                 raise UserError(f"{key}.metrics: {metric} scores a generator, and there is none. Use r{metric}.")
         self.reference = self._open_reference(settings, f"{key}.reference_npz")
 
-    def run(self, models: ImageModels, dist: Distributed, generates: bool) -> dict[str, float]:
-        """Return the scores. Those of the generator are left out unless it `generates`."""
-        count, mean_image = self._mean_image(dist, models.device)
+    def run(self, models: ImageModels, dist: Distributed, generates: bool, trial: int = 0) -> dict[str, float]:
+        """Return the scores. Those of the generator are left out unless it `generates`.
+
+        A `trial` of that many samples serves for timing, and computes no distance between distributions.
+        """
+        count, mean_image = self._mean_image(trial or self.count, dist, models.device)
         if not count:  # Every image was unreadable, and has been reported.
             return {"samples": 0}
         embed, paired = self.features.embedding, bool({"psnr", "ssim", "perceptual"} & set(self.metrics))
@@ -103,7 +106,7 @@ class ImageBenchmark:
         predict = generates and paired and models.info.condition == "nwm"  # Each sample's own image is generated.
         sums: dict[str, float] = defaultdict(float)
         real, reconstructed, generated, baseline = (Moments(embed.width) for _ in range(4))
-        for samples, numbers in self._batches(self.images, self.count, dist):
+        for samples, numbers in self._batches(self.images, trial or self.count, dist):
             stored = stack_images(samples).to(models.device)
             targets = outputs = as_floats(stored)
             if reconstruct or (paired and not predict):
@@ -122,7 +125,7 @@ class ImageBenchmark:
                     sums[name + suffix] += values.cpu().double().sum().item()
         by_rank = dist.gather(dict(sums))
         scores = {name: sum(each.get(name, 0) for each in by_rank) / count for name in max(by_rank, key=len)}
-        if count > 1 and (generate or reconstruct):
+        if count > 1 and (generate or reconstruct) and not trial:
             for samples, _ in self._batches(self.training, count, dist) if self.training else ():
                 baseline.add(embed(as_floats(stack_images(samples).to(models.device))))
             target = self._target(real, dist, models.device)
@@ -168,10 +171,10 @@ class ImageBenchmark:
         if "perceptual" in self.metrics:
             yield self.features.perceptual.name, self.features.perceptual(predictions, targets)
 
-    def _mean_image(self, dist: Distributed, device: torch.device) -> tuple[int, Tensor]:
+    def _mean_image(self, asked: int, dist: Distributed, device: torch.device) -> tuple[int, Tensor]:
         """Return the number of readable images, and their mean."""
         count, total = 0, torch.zeros(*self.size, 3, dtype=torch.int64)
-        for samples, _ in self._batches(self.images, self.count, dist):
+        for samples, _ in self._batches(self.images, asked, dist):
             count, total = count + len(samples), total + stack_images(samples).sum(0)
         count = sum(dist.gather(count))
         return count, as_floats(dist.total(total)[None].to(device) / count)

@@ -1,5 +1,7 @@
 """Evaluating an image run, and drawing its reconstructions and samples."""
 
+import functools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from dreamloom.images.benchmark import ImageBenchmark
 from dreamloom.images.models import ImageModels
 from dreamloom.nn.pretrained.features import Features
 from dreamloom.report.pictures import write_grid
+from dreamloom.report.progress import TRIAL_SHARE, seconds_of
 from dreamloom.report.scores import add_rows
 from dreamloom.training.folders import SCORES, writing
 from dreamloom.training.run import Scores
@@ -43,6 +46,18 @@ class ImageEvaluator:
         """Return the scores of each evaluation set. Training's random numbers stay unchanged."""
         with seeded(derive_seed(self.config.eval.seed, "evaluation", "static")):
             return {name: each.run(models, dist, generates) for name, each in self._benchmarks.items()}
+
+    @torch.no_grad()
+    def estimate_seconds(self, models: ImageModels) -> float:
+        """Return the time that `evaluate` takes in one process, from that of a trial on a few samples of each set."""
+        seconds = 0.0
+        for each in self._benchmarks.values():
+            count = min(each.count, len(each.images))
+            trial = min(math.ceil(count / TRIAL_SHARE), self.config.eval.batch_size)
+            run = functools.partial(each.run, models, Distributed(), models.generator is not None, trial)
+            with seeded(0):
+                seconds += seconds_of(run) * count / trial
+        return seconds
 
     def write_table(self, weights: str, step: int, scores: dict[str, Scores]) -> Path:
         """Append the scores to a CSV file. In an `eval_dir`, which runs may share, its name includes the run's."""

@@ -1,9 +1,11 @@
 """The training objectives of the decoder, the discriminator, the generator and its student."""
 
+import bisect
 import dataclasses
+import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +33,7 @@ class Stage(ABC):
 
     name: str
     compilable = True
+    _phase_starts: Sequence[int] = ()  # the updates at which terms join the loss
 
     def __init__(self, models: ImageModels, stream: BatchStream, loop: Loop, trains: bool = True) -> None:
         self.models, self.config, self.stream, self.loop = models, models.config, stream, loop
@@ -44,6 +47,15 @@ class Stage(ABC):
     @property
     def pending(self) -> bool:
         return self.learner.updates < self.budget
+
+    def phase(self, update: int) -> str:
+        """Name the part of the stage that an update is in. The updates of one phase take equally long."""
+        return f"{self.name} {bisect.bisect(self._phase_starts, update)}"
+
+    def work_left(self) -> dict[str, int]:
+        """Return the updates that are left in each phase."""
+        bounds = [min(max(each, self.learner.updates), self.budget) for each in (0, *self._phase_starts, self.budget)]
+        return {self.phase(start): end - start for start, end in itertools.pairwise(bounds) if end > start}
 
     def after_update(self) -> None:  # noqa: B027
         """Do what follows each update."""
@@ -76,6 +88,9 @@ class DecoderStage(Stage):
             )
             objective = Objective("discriminator", disc, self._gan_batch, disc.loss, self.learner.epoch_updates, False)
             self.disc_learner = loop.add(objective, dataclasses.replace(updates, ema_decay=0))
+        loss = self.gan.loss
+        epochs = [loss.lpips_start] * bool(loss.perceptual_weight) + [loss.disc_upd_start, loss.disc_start] * bool(disc)
+        self._phase_starts = sorted(math.ceil(epoch * self.learner.epoch_updates) for epoch in epochs)
         self._real: list[tuple[Tensor, Draws]] = []
         self._fake: list[Tensor] = []
         self._batches_used = 0

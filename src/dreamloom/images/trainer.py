@@ -14,7 +14,7 @@ from dreamloom.images.objectives import DecoderStage, GeneratorStage, Stage, Stu
 from dreamloom.images.stream import BatchStream, TokenLoader
 from dreamloom.models.rae.autoencoder import Tokenizer, View
 from dreamloom.models.rae.losses import Discriminator
-from dreamloom.report.progress import Pace, Progress
+from dreamloom.report.progress import Pace, Progress, TimeLeft
 from dreamloom.training.loop import Loop, is_due
 
 logger = logging.getLogger(__name__)
@@ -47,6 +47,7 @@ class ImageTrainer:
         if models.student is not None:
             teacher = self.stages[1].learner.ema.module
             self.stages.append(StudentStage(models, stream(with_pictures=False), loop, teacher))
+        self._time_left = TimeLeft(lambda: evaluator.estimate_seconds(self._models("ema")) / loop.dist.size)
         loop.track("skipped", self)
         split = {"dataset_digests": images.listing, "image_ids": evaluator.datasets.ids}
         self._metadata = split | {"dataset_info": dataclasses.asdict(models.info)}
@@ -95,7 +96,7 @@ class ImageTrainer:
 
     def _ticker(self, title: str) -> Callable[[int, int], None]:
         """Return a function of (done, total) that shows the progress, and lets the loop save or stop."""
-        pace = Pace(self.progress, title, self.loop.seconds)
+        pace = Pace(self.progress, title, self.loop.seconds, self._time_left, {"training": 1})
 
         def tick(done: int, total: int) -> None:
             pace(done, total)
@@ -113,7 +114,6 @@ class ImageTrainer:
     def _fit(self, stage: Stage) -> None:
         learner, training, loop, generates = stage.learner, self.config.training, self.loop, stage is not self.stages[0]
         title = f"stage {self.stages.index(stage) + 1}/{len(self.stages)}: training the {stage.name}"
-        pace = Pace(self.progress, title, loop.seconds)
 
         def after() -> None:
             stage.after_update()
@@ -127,7 +127,10 @@ class ImageTrainer:
                     loop.save(f"{stage.name}-epoch-{learner.updates // learner.epoch_updates:04d}")
                 elif goes_on:
                     loop.save()
-            pace(learner.updates, stage.budget)
+            self._time_left.record(stage.phase(learner.updates - 1), learner.updates)
+            if self.progress.due:
+                left = self._time_left.estimate({key: n for each in self.stages for key, n in each.work_left().items()})
+                self.progress.show(f"{title} · {learner.updates:,}/{stage.budget:,}", loop.seconds, *left)
 
         loop.fit(learner, lambda: stage.pending, after)
 

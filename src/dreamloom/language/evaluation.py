@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import random
 import time
 from collections import Counter
@@ -9,13 +10,16 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, pstdev
 from typing import Any, TypeVar
 
+import torch
+
 from dreamloom.config.schema import Config
 from dreamloom.core.devices import Distributed
 from dreamloom.core.errors import UserError
-from dreamloom.core.seeds import derive_seed
+from dreamloom.core.seeds import derive_seed, seeded
 from dreamloom.language.agent import BatchGenerator, GenerationConfig
 from dreamloom.language.dialogue import DialogueRunner, Episode, Turn
 from dreamloom.language.tasks.base import Questions
+from dreamloom.report.progress import TRIAL_SHARE, seconds_of
 from dreamloom.training.run import QUIET_SECONDS, Scores
 
 logger = logging.getLogger(__name__)
@@ -38,6 +42,7 @@ class LanguageBenchmark:
         first = config.eval.seed % HELDOUT_STARTS
         self.seeds = range(first, first + min(count, runner.task.heldout_episodes or count))
         self.transcripts: list[dict[str, Any]] = []
+        self.quiet = not dist.is_main
 
     def run(self) -> Scores:
         """Run the agent and its baselines. The agent's metrics are keyed NAME, and a baseline's NAME_BASELINE."""
@@ -101,7 +106,7 @@ class LanguageBenchmark:
             generator = BatchGenerator(self.runner.agent, decoding, [derive_seed(seed, "luck") for seed in seeds])
             return self.runner.play(seeds, "heldout", generator)
 
-        if self.dist.is_main:
+        if not self.quiet:
             logger.info("  %d held-out problems, with %s", len(self.seeds), name.replace("_", " "))
         episodes = self._map_seeds(play, self.config.eval.batch_size)
         self.transcripts += [self._transcript(name, episode) for episode in episodes]
@@ -112,7 +117,7 @@ class LanguageBenchmark:
         local, last_log = self.seeds[self.dist.rank :: self.dist.size], time.monotonic()
         results: list[T] = []
         for start in range(0, len(local), size):
-            if self.dist.is_main and time.monotonic() - last_log > QUIET_SECONDS:
+            if not self.quiet and time.monotonic() - last_log > QUIET_SECONDS:
                 logger.info("    %d%% done", 100 * start // len(local))
                 last_log = time.monotonic()
             results += work(local[start : start + size])
@@ -140,3 +145,14 @@ class LanguageBenchmark:
             "invalid": turn.step.invalid,
             "reward": turn.step.reward,
         }
+
+
+@torch.no_grad()
+def estimate_seconds(runner: DialogueRunner, config: Config) -> float:
+    """Return the time that the benchmark takes in one process, from that of a trial on a few of its problems."""
+    triggered = runner.agent.trigger and (config.trigger.ckpt or config.memory.trigger_updates)
+    benchmark = LanguageBenchmark(runner, GenerationConfig("trigger" if triggered else 1.0), config, Distributed())
+    count = len(benchmark.seeds)
+    benchmark.seeds, benchmark.quiet = benchmark.seeds[: math.ceil(count / TRIAL_SHARE)], True
+    with seeded(0):
+        return seconds_of(benchmark.run) * count / len(benchmark.seeds)

@@ -17,10 +17,11 @@ from dreamloom.core.seeds import set_seed
 from dreamloom.envs.single import Factory
 from dreamloom.language.agent import LanguageAgent
 from dreamloom.language.dialogue import DialogueRunner, open_task
+from dreamloom.language.evaluation import estimate_seconds
 from dreamloom.language.objectives import Grpo, ProblemSampler, Supervised
 from dreamloom.language.run import LanguageRun
 from dreamloom.language.tasks.base import Questions
-from dreamloom.report.progress import Pace, Progress
+from dreamloom.report.progress import Pace, Progress, TimeLeft
 from dreamloom.training.checkpoints import is_checkpoint, newest_state
 from dreamloom.training.learner import Learner, Objective
 from dreamloom.training.loop import Loop
@@ -135,13 +136,15 @@ def _train_stages(sampler: ProblemSampler, loop: Loop, state: dict[str, Any] | N
         logger.info("Resuming from step %d", state["step"])
         loop.restore(state)
     stages = [name for name, budget in budgets.items() if learners[name].updates < budget]
+    time_left = TimeLeft(lambda: estimate_seconds(sampler.runner, config) / loop.dist.size)
     with loop.running(lambda: {"step": sum(each.updates for each in learners.values())}):
         for number, name in enumerate(stages, 1):
             if name == "weaver":  # GRPO's reference is the result of supervised training, also of a longer one.
                 grpo.reference.clear()
             if name == "trigger":  # Train the trigger with the weaver's EMA weights, which evaluation uses.
                 grpo.module.load_state_dict(learners["weaver"].ema.module.state_dict())
-            pace = Pace(progress, f"stage {number}/{len(stages)}: {STAGES[name]}", loop.seconds)
+            later = {each: budgets[each] for each in stages[number:]}
+            pace = Pace(progress, f"stage {number}/{len(stages)}: {STAGES[name]}", loop.seconds, time_left, later)
             _fit(loop, learners[name], objectives[name], budgets[name], pace)
             loop.end_stage(name, sum(each.updates for each in learners.values()))
             loop.save()
