@@ -10,6 +10,7 @@ from dreamloom.core.errors import NonFiniteError, UserError
 
 if TYPE_CHECKING:
     from dreamloom.agents.algorithms.base import Algorithm, Stage
+    from dreamloom.agents.episodes import Episodes
     from dreamloom.api import load, train
     from dreamloom.core.interfaces import ModelInfo, Prediction, WorldModel
     from dreamloom.data.collate import collate
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Algorithm",
     "DynamicTask",
+    "Episodes",
     "ModelInfo",
     "NonFiniteError",
     "Objective",
@@ -40,6 +42,7 @@ __all__ = [
 _LAZY = {"Run": "training.run", "collate": "data.collate", "load": "api", "train": "api"}
 _LAZY |= dict.fromkeys(("DynamicTask", "Problem", "StaticTask", "Step"), "language.tasks.base")
 _LAZY |= dict.fromkeys(("ModelInfo", "Prediction", "WorldModel"), "core.interfaces")
+_LAZY |= {"Episodes": "agents.episodes"}
 _LAZY |= {"Algorithm": "agents.algorithms.base", "Objective": "training.learner", "Stage": "agents.algorithms.base"}
 
 

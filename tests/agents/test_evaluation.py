@@ -115,7 +115,7 @@ def test_errors_are_shares_of_the_whole_variance_where_all_episodes_end_alike(tm
 
 def test_evaluating_on_the_way_does_not_change_training(tmp_path):
     train_joint(tmp_path / "watched", {"env.steps": 80, "eval.eval_interval": 20})
-    assert [row["step"] for row in metrics(tmp_path / "watched", "eval")] == [40, 60]
+    assert [row["step"] for row in metrics(tmp_path / "watched", "eval")] == [40, 60, 80]
     assert_same_run(tmp_path / "watched", train_joint(tmp_path / "plain", {"env.steps": 80}).path)
 
 

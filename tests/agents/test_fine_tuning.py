@@ -167,6 +167,7 @@ def test_a_reordered_and_wider_run_acts_in_its_own_order_in_python_in_its_simula
         reached.append(env.step(np.float32([0.5, 8])[order])[0]["state"][order])
     np.testing.assert_allclose(*reached, atol=1e-5)
     write_graph(step := PolicyStep(tuned.agent, tuned.ctx.spaces), tmp_path)
-    inputs = {"observation/state": state[None, ::-1].copy(), "state": 0 * step.example["state"][:1].numpy()}
+    inputs = dict(zip(step.observed, state[::-1, None, None].copy(), strict=True))
+    inputs |= {"state": 0 * step.example["state"][:1].numpy()}
     exported = onnxruntime.InferenceSession(str(tmp_path / "policy.onnx")).run(["action"], inputs)[0]
     np.testing.assert_allclose(exported[0], action[::-1], atol=1e-4)

@@ -73,10 +73,10 @@ def rollout(run):
 def test_an_export_of_pixels_plays_scores_and_runs_in_onnx_without_its_run(tmp_path):
     run = train_brief(tmp_path / "run")
     files = export(run.path, tmp_path / "out", starting_frames=True)
-    names = ["README.md", "config.yaml", "scores.json", "model.safetensors", "policy.onnx", "trained.json"]
-    names.append("world_model.onnx")
+    names = ["README.md", "config.yaml", "scores.json", "initial_state.npz", "model.safetensors", "policy.onnx"]
+    names += ["trained.json", "world_model.onnx"]
     assert [file.name for file in files] == names and "random play" in files[0].read_text()
-    assert files[3].stat().st_size < max(each.stat().st_size for each in (run.path / "checkpoints").iterdir()) / 3
+    assert files[4].stat().st_size < max(each.stat().st_size for each in (run.path / "checkpoints").iterdir()) / 3
     check_policy(run, tmp_path / "out", gym.make("toys:Dot-v0"))
     check_world_model(run, tmp_path / "out")
     expected = (rollout(run), run.evaluate())
@@ -87,7 +87,7 @@ def test_an_export_of_pixels_plays_scores_and_runs_in_onnx_without_its_run(tmp_p
         assert player.hello["episodes"] == 0 and player.ask("act", driver="agent")["step"] == 1
     with pytest.raises(UserError, match="holds files already"):
         export(tmp_path / "out", tmp_path / "out")
-    files[3].write_bytes(files[3].read_bytes()[:-9])
+    files[4].write_bytes(files[4].read_bytes()[:-9])
     with pytest.raises(UserError, match=r"model\.safetensors is damaged"):
         dreamloom.load(tmp_path / "out")
 

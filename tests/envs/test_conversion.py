@@ -133,7 +133,7 @@ def test_an_environment_that_means_something_else_is_refused(trained, observatio
 
 def test_a_policy_plays_in_a_simulator_with_another_order_and_scale():
     spec = recorded(Box(-1, 1, (2,)))
-    agent = SimpleNamespace(spec=spec, device=CPU, initial_state=lambda batch: {})
+    agent = SimpleNamespace(text_encoder=None, spec=spec, device=CPU, initial_state=lambda batch: {})
     agent.act = lambda observation, state, deterministic: (observation["state"] * torch.tensor([0.1, -0.1]), state)
     policy = Controller(agent, reopened(spec), True, 0).for_spaces(reopened(recorded(Box(-4, 4, (2,)), YX, YX)))
     assert policy({"state": np.float32([2, 1])}) == pytest.approx([-0.2, 0.1], abs=1e-6)
@@ -144,7 +144,7 @@ def test_float_frames_mean_what_their_bytes_do_or_are_refused():
     frame = np.arange(256, dtype=np.uint8).reshape(16, 16)
     for given in (frame / 255, np.float32(frame) / 255, np.float32(frame)):
         assert (as_batch(given, spaces, CPU)["observation"][0, ..., 0].numpy() == frame).all()
-    for given, cause in ((np.eye(16), "only 0.0 and 1.0"), (frame / 127.5 - 1, "holds -1")):
+    for given, cause in ((frame * np.nan, "holds nan"), (frame / 127.5 - 1, "holds -1")):
         with pytest.raises(UserError, match=cause):
             as_batch(given, spaces, CPU)
     with pytest.raises(UserError, match="holds float64 values"):

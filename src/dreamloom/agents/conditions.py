@@ -1,6 +1,8 @@
 """Per-episode conditions: which cameras and actions an episode has, its camera rays, and its instruction."""
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dreamloom.agents.agent import Agent
 from dreamloom.core.devices import to_device
+from dreamloom.core.errors import UserError
 from dreamloom.data.collate import collate
 from dreamloom.data.replay import ReplayBuffer
 from dreamloom.models.fields import LatentLayout
@@ -70,9 +74,27 @@ class EpisodeConditions:
         }
 
     def _embed(self, text: str, device: torch.device) -> Tensor:
-        """Return the layer-normed mean of the instruction's token embeddings, or zero without an instruction."""
-        if self.text_encoder is None:
-            return torch.zeros(0)
-        hidden, mask = self.text_encoder([text], device)
-        mean = hidden[0].where(mask[0, :, None], 0).sum(0) / mask[0].sum().clamp(min=1)
-        return F.layer_norm(mean, mean.shape).cpu() * bool(text)
+        return torch.zeros(0) if self.text_encoder is None else embed(self.text_encoder, text, device).cpu()
+
+
+def embed(encoder: TextEncoder, text: str, device: torch.device) -> Tensor:
+    """Return the layer-normed mean of the instruction's token embeddings, or zero without an instruction."""
+    hidden, mask = encoder([text], device)
+    mean = hidden[0].where(mask[0, :, None], 0).sum(0) / mask[0].sum().clamp(min=1)
+    return F.layer_norm(mean, mean.shape) * bool(text)
+
+
+def reads_text(agent: Agent) -> bool:
+    """Whether the agent's actions depend on an instruction."""
+    return agent.text_encoder is not None and bool(agent.planner or getattr(agent.policy, "text_width", 0))
+
+
+def with_text(agent: Agent, text: str | Sequence[str], rows: int = 1) -> Agent:
+    """Return the agent with one instruction for all episodes that it begins, or with one for each of `rows`."""
+    texts = [text] if isinstance(text, str) else text
+    if not (isinstance(texts, Sequence) and len(texts) in (1, rows) and all(isinstance(each, str) for each in texts)):
+        raise UserError(f"text must be a str{f', or a list of {rows}' * (rows > 1)}, but is {text!r}.")
+    if agent.text_encoder is None:
+        raise UserError("This run was trained without instructions, or with only one, so it takes no text.")
+    embedded = {each: embed(agent.text_encoder, " ".join(each.split()), agent.device) for each in set(texts)}
+    return dataclasses.replace(agent, scene=agent.scene | {"text": torch.stack([embedded[each] for each in texts])})

@@ -51,7 +51,7 @@ class RunContext:
             num_envs = min(num_envs, self.config.env.num_envs)
         env = make_real_env(self.config, num_envs, self.factory, self.spec.spaces.get("info_mask", False))
         try:
-            env.spaces.adopt(self.spec, "The run")
+            env.adopt(self.spec, "The run")
         except UserError:
             env.close()
             raise
@@ -67,6 +67,7 @@ class RunContext:
             context = self.config.dataset.params.context_size
             return NavigationReplayBuffer(store, self.device, self.spec, context, **options)
         cached = self.device.type == "cuda" or not self.config.dataset.is_set  # The system caches files on the host.
+        cached |= agent.policy is not None and not agent.policy.reads_latents  # Its updates are short.
         return ReplayBuffer(store, self.device, cached=cached, **options)
 
     def stored_replay(self, agent: Agent, folder: str = "episodes", **options: Any) -> ReplayBuffer:

@@ -10,14 +10,13 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
+from dreamloom.agents.agent import Agent
 from dreamloom.agents.controller import as_batch
 from dreamloom.agents.imagined_env import ImaginedEnv
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Observation, State
 from dreamloom.core.seeds import torch_seeded
 from dreamloom.envs import layout
-from dreamloom.envs.actions import CompositeActionCodec, action_parts
-from dreamloom.envs.codecs import Codec
 from dreamloom.envs.masks import MASK
 from dreamloom.envs.spaces import Spaces
 from dreamloom.report.pictures import draw
@@ -34,33 +33,40 @@ class LearnedVectorEnv(VectorEnv):
     def __init__(
         self,
         imagined: ImaginedEnv,
-        decode: Callable[[State], Observation],
-        state_at: Callable[[Observation], State],
+        agent: Agent,
+        starts: Callable[[Observation | None, Any], State],
         spaces: Spaces,
         num_envs: int,
-        device: torch.device,
         render_mode: str | None,
+        latents: bool = False,
     ) -> None:
+        """`starts` takes the observations and the text that `reset` got. With `latents`, nothing is decoded."""
         if render_mode not in (None, "rgb_array"):
             raise ValueError(f"render_mode must be None or 'rgb_array', but is {render_mode!r}.")
         self.metadata = _METADATA | {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self.num_envs, self.render_mode = num_envs, render_mode
         self.single_observation_space, self.single_action_space = spaces.observation_space, spaces.action_space
-        self.observation_space = batch_space(spaces.observation_space, num_envs)
+        if latents:
+            shape = imagined.model.info.feature_shape or agent.autoencoder.latent_shape
+            self.single_observation_space = gym.spaces.Box(-np.inf, np.inf, tuple(shape))
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(spaces.action_space, num_envs)
-        self.imagined, self._decode, self._spaces, self._device = imagined, decode, spaces, device
-        self._state_at, self._sample_starts = state_at, imagined.sample_starts
+        self.imagined, self._decode, self._spaces, self._device = imagined, agent.render, spaces, agent.device
+        self._starts, self._latents = starts, latents
         self._started = self._restarting = False
 
-    @torch.no_grad()
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        """With `options["observation"]`, one for each copy, episodes begin at those until the next `reset`."""
-        if options and "reset_mask" in options:
+        """The options `observation` and `text`, one for each copy, hold for all episodes until the next `reset`."""
+        options = options or {}
+        if "reset_mask" in options:
             raise ValueError("The learned environment restarts its copies by itself and takes no reset_mask.")
+        given = self.fields(options["observation"], 1) if "observation" in options else None
+        return self.begin(seed, given, options.get("text"))
+
+    @torch.no_grad()
+    def begin(self, seed: int | None, given: Observation | None, text: Any) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self.imagined.sample_starts = self._sample_starts
-        if options and "observation" in options:
-            self.imagined.sample_starts = functools.partial(self._state_at, self._fields(options["observation"]))
+        self.imagined.sample_starts = functools.partial(self._starts, given, text)
         with self._seeded():
             self.imagined.reset()
         self._started, self._restarting = True, False
@@ -93,41 +99,33 @@ class LearnedVectorEnv(VectorEnv):
     def _seeded(self) -> Any:
         return torch_seeded(int(self.np_random.integers(2**62)), self._device)
 
-    def _fields(self, observations: Any) -> Observation:
+    def fields(self, observations: Any, axes: int) -> Observation:
         try:
-            each = [as_batch(one, self._spaces, self._device) for one in iterate(self.observation_space, observations)]
-        except (TypeError, ValueError, LookupError, UserError) as error:
-            raise UserError(f"options['observation'] does not fit {self.single_observation_space}: {error}") from None
-        if len(each) != self.num_envs:
+            given = as_batch(observations, self._spaces, self._device, axes)
+        except UserError as error:
+            raise UserError(f"options['observation'] does not fit {self._spaces.observation_space}: {error}") from None
+        if len(next(iter(given.values()))) != self.num_envs:
             raise UserError(f"options['observation'] must hold an observation for each of {self.num_envs} copies.")
-        return {key: torch.cat([one[key] for one in each]) for key in each[0]}
+        return given
 
     def _observe(self) -> tuple[Any, dict[str, Any]]:
         """Return the observations, and an info with the predicted action mask if the run has one."""
-        decoded = {key: value.cpu() for key, value in self._decode(self.imagined.state).items()}
+        state, decodes = self.imagined.state, not self._latents or self._spaces.spec.mask_key or self._spaces.info_mask
+        decoded = {key: value.cpu() for key, value in self._decode(state).items()} if decodes else {}
         allowed, name = self._spaces.spec.allowed(decoded), self._spaces.info_mask
         mask = decoded[name] > 0.5 if allowed is None and name else allowed
         info = {} if mask is None else {MASK: mask.numpy().astype(np.int8), f"_{MASK}": np.ones(self.num_envs, bool)}
+        if self._latents:
+            return self.imagined.model.features(state).float().numpy(force=True).copy(), info
         return self._spaces.decode({key: value.numpy() for key, value in decoded.items()}), info
 
     def _encode(self, actions: Any) -> np.ndarray:
-        """Check and encode actions. Continuous ones are clipped to their bounds, as most environments do."""
-        codec, order = self._spaces.action, self._spaces.spec.spaces.get("action_order")
         try:
-            actions = np.reshape(actions, (-1, len(order)))[:, order] if order else actions
-            batches = [self._check(part, layout.pick(actions, path)) for path, part in action_parts(codec).items()]
+            return self._spaces.encode_actions(actions, (self.num_envs,))
         except (TypeError, ValueError, UserError):
             raise ValueError(
                 f"Expected {self.num_envs} action(s) from {self.single_action_space}, but got {actions!r}."
             ) from None
-        return codec.join(batches) if isinstance(codec, CompositeActionCodec) else codec.encode(*batches)
-
-    def _check(self, codec: Codec, actions: Any) -> np.ndarray:
-        values = np.asarray(actions, np.float64).reshape(self.num_envs, *codec.shape)
-        whole = codec.field.kind == "vector" or np.array_equal(values, np.rint(values.clip(codec.low, codec.high)))
-        if not (whole and np.isfinite(values).all()):
-            raise ValueError("An action lies outside its space.")
-        return values
 
 
 class LearnedEnv(gym.Env):
@@ -141,9 +139,9 @@ class LearnedEnv(gym.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self._copies.np_random = self.np_random
-        if options and "observation" in options:
-            options = {"observation": layout.stack(self.observation_space, [options["observation"]])}
-        return self._single(*self._copies.reset(options=options))
+        options = options or {}
+        given = self._copies.fields(options["observation"], 0) if "observation" in options else None
+        return self._single(*self._copies.begin(None, given, options.get("text")))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         try:

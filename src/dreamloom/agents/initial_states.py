@@ -22,7 +22,6 @@ from dreamloom.core.seeds import seeded
 from dreamloom.data.navigation import NavigationReplayBuffer
 from dreamloom.data.replay import ReplayBuffer
 from dreamloom.datasets.images.decode import CorruptError, decode_picture
-from dreamloom.envs import layout
 from dreamloom.report.summary import is_known_simulator
 
 MAX_STATES, MAX_VALUES, REAL_RESETS = 1000, 2**19, 16
@@ -110,12 +109,7 @@ def _read_start(file: Path, ctx: RunContext) -> Observation:
     """Read an .npz with an array for each field, or a picture, which is resized and cropped to the camera's size."""
     (key, field), *others = ctx.spec.observations.items()
     if file.suffix.lower() == ".npz":
-        arrays = dict(np.load(file))
-        given = layout.assemble(ctx.spaces.observation_space, lambda path, _: arrays.get(layout.key_of(path)))
-        paths = [ctx.spaces.parts[name].path for name in ctx.spec.observations if name != ctx.spaces.info_mask]
-        if missing := sorted(set(map(layout.key_of, paths)) - arrays.keys()):
-            raise UserError(f"it lacks {', '.join(missing)}, and holds {', '.join(arrays)}.")
-        return as_batch(given, ctx.spaces, ctx.device)
+        return as_batch(dict(np.load(file)), ctx.spaces, ctx.device)
     if others or field.kind != "image" or field.shape[2] not in (1, 3):
         raise UserError(f"the model needs an .npz with the fields {ctx.spec.describe()}.")
     picture = torch.tensor(decode_picture(file.read_bytes(), field.shape[:2]), device=ctx.device)[None]

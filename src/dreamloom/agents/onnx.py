@@ -20,10 +20,12 @@ from dreamloom.core.interfaces import LATENT, Batch
 from dreamloom.data.store import observation_name
 from dreamloom.envs.actions import BoxActionCodec, CompositeActionCodec, action_parts
 from dreamloom.envs.codecs import Codec
+from dreamloom.envs.observations import ObservationReader, resized, state_parts
 from dreamloom.envs.spaces import Spaces
 
 logger = logging.getLogger(__name__)
 
+INITIAL_STATE = "initial_state.npz"
 TRACED_BATCH, TOLERANCE = 2, 1e-4
 
 
@@ -36,12 +38,24 @@ class Graph(NamedTuple):
     difference: float | None  # from torch, where ONNX Runtime is installed
 
 
+class Frames(NamedTuple):
+    """The form in which `policy.onnx` takes pictures."""
+
+    sizes: dict[str, tuple[int, int]]  # the source's, of the cameras that the import resized. They take any size.
+    floats: bool = False  # from 0 to 1, in place of uint8
+    channels_first: bool = False
+
+
+AS_STORED = Frames({})
+
+
 class Exportable(nn.Module):
     """A function of named tensors, each with the batch first."""
 
     file: str
     outputs: tuple[str, ...]
     example: dict[str, Tensor]
+    free_axes: dict[str, dict[int, str]]  # of inputs, beside the batch
 
     def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
         return self.compute(dict(zip(self.example, values, strict=True)))
@@ -54,31 +68,58 @@ class PolicyStep(Exportable):
     file = "policy.onnx"
     outputs: tuple[str, ...] = ("action", "value", "next_state")
 
-    def __init__(self, agent: Agent, spaces: Spaces) -> None:
+    def __init__(self, agent: Agent, spaces: Spaces, frames: Frames = AS_STORED) -> None:
         super().__init__()
-        self.agent, self.codec, self.parts = agent, spaces.action, nn.ModuleDict(agent.modules)
-        self.example = {
-            observation_name(key): value for key, value in random_observation(agent.spec, TRACED_BATCH).items()
-        }
+        self.agent, self.codec, self.parts, self.frames = agent, spaces.action, nn.ModuleDict(agent.modules), frames
+        self.example, self.free_axes, self.sources, reader = {}, {}, {}, ObservationReader(spaces)
+        self.cameras = [key for key in agent.spec.cameras if reader.is_camera(key)]
+        for key, value in random_observation(agent.spec, TRACED_BATCH).items():
+            parts = state_parts(agent.spec, key)
+            self.sources[key] = names = [observation_name(each) for each in parts or [key]]
+            if key in self.cameras:
+                size = frames.sizes.get(key, value.shape[1:3])
+                value = torch.randint(256, (TRACED_BATCH, *size, value.shape[3]), dtype=torch.uint8)
+                value = value.movedim(3, 1).contiguous() if frames.channels_first else value
+                value = value / 255 if frames.floats else value
+                axes = {1 + frames.channels_first: "height", 2 + frames.channels_first: "width"}
+                self.free_axes[names[0]] = {
+                    n: f"{each}_{len(self.example)}" for n, each in axes.items() if key in frames.sizes
+                }
+            values = [each.contiguous() for each in value.split(list(parts.values()), 1)] if parts else [value]
+            self.example |= zip(names, values, strict=True)
         compact = agent.encoder_info.compact_shape
         if compact or (agent.policy.reads_latents and not agent.encoder_info.traceable):
             self.example = {"latent": torch.rand(TRACED_BATCH, *(compact or agent.autoencoder.latent_shape)).round()}
-        state = agent.initial_state(TRACED_BATCH)
+        self.observed = list(self.example)
         self.packed = {}  # the shape of each tensor that is flattened into `state`
         if agent.world_model is not None and agent.world_model.info.starts_at_zero:
-            self.packed = {name: value.shape[1:] for name, value in state.items() if value.numel()}
-            state = {"policy": torch.cat([state[name].flatten(1) for name in self.packed], 1)}
-        self.example |= {"state": state.pop("policy")} | state
-        self.model_keys = list(state)
+            self.packed = {name: value.shape[1:] for name, value in agent.initial_state(1).items() if value.numel()}
+        self.example |= (state := self.initial_state(agent, TRACED_BATCH))
+        self.model_keys = list(state)[1:]
         actions = (".".join(map(str, ("action", *path))) for path in action_parts(self.codec))
-        self.outputs = (*actions, *self.outputs[1:], *(f"next_{name}" for name in state))
+        self.outputs = (*actions, *self.outputs[1:], *(f"next_{name}" for name in self.model_keys))
+
+    def initial_state(self, agent: Agent, batch: int) -> dict[str, Tensor]:
+        """Return the inputs that carry state, as they are at an episode's start."""
+        state = {name: value.contiguous() for name, value in agent.initial_state(batch).items()}
+        if self.packed:
+            return {"state": torch.cat([state[name].flatten(1) for name in self.packed], 1)}
+        return {"state": state.pop("policy")} | state
+
+    def _field(self, key: str, inputs: dict[str, Tensor]) -> Tensor:
+        first, *others = (inputs[name] for name in self.sources[key])
+        if key not in self.cameras:
+            return torch.cat([first, *others], 1) if others else first
+        frames = (first * 255).round().clamp(0, 255).to(torch.uint8) if self.frames.floats else first
+        frames = frames.movedim(1, 3) if self.frames.channels_first else frames
+        return resized(frames, *self.agent.spec.observations[key].shape[:2]) if key in self.frames.sizes else frames
 
     def compute(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         agent, policy, codec = self.agent, self.agent.policy, self.codec
         if "latent" in inputs:
             observation = {LATENT: inputs["latent"]}
         else:
-            observation = agent.spec.reordered({key: inputs[observation_name(key)] for key in agent.spec.observations})
+            observation = agent.spec.reordered({key: self._field(key, inputs) for key in self.sources})
         state = inputs["state"]
         if self.packed:
             parts = zip(
@@ -86,7 +127,7 @@ class PolicyStep(Exportable):
             )
             inputs = {name: part.reshape(-1, *shape) for (name, shape), part in parts}
             state = inputs.get("policy", state)
-        features, model_state = agent.observe(observation, inputs) if policy.reads_latents else (observation, {})
+        features, model_state = agent.observe(observation, inputs)
         hidden, state = policy(features, state)
         action = masked(policy.distribution(hidden), agent.spec.allowed(observation)).mode
         carried = agent.next_state({"policy": state}, model_state, action)
@@ -122,7 +163,7 @@ class ModelStep(Exportable):
         state = simulator.example_states(TRACED_BATCH)
         shape = self.model.info.noise_shape
         noise = {"noise": torch.randn(TRACED_BATCH, *shape)} if shape else {}
-        self.scene, self.empty = list(agent.scene), {}  # Tensors without entries cannot be inputs.
+        self.scene, self.free_axes, self.empty = list(agent.scene), {}, {}  # Tensors without entries cannot be inputs.
         if self.model.info.from_window is None:
             self.outputs += tuple(f"next_{MODEL}{name}" for name in state)
             inputs = {MODEL + name: value for name, value in state.items()}
@@ -155,7 +196,7 @@ class ModelStep(Exportable):
 def write_graph(step: Exportable, folder: Path) -> Graph | None:
     """Export with a dynamic batch size, and compare with ONNX Runtime. A model that cannot be converted gives None."""
     names, values = list(step.example), tuple(step.example.values())
-    shapes = (tuple({0: "batch"} for _ in values),)
+    shapes = (tuple({0: "batch"} | step.free_axes.get(name, {}) for name in names),)
     inputs = {name: torch.cat([value, value[:1]]) for name, value in step.example.items()}  # another batch size
     try:
         outputs = dict(zip(step.outputs, step.eval()(*inputs.values()), strict=True))  # Frozen networks load now.

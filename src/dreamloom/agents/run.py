@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from dreamloom.agents.evaluation.speed import bench
 from dreamloom.agents.gym_env import LearnedEnv
 from dreamloom.agents.models import build_agent
 from dreamloom.agents.simulator import Simulator
+from dreamloom.agents.tensors import Encoding, Rollout, encode, rollout
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import check_counts
 from dreamloom.core.devices import Distributed, choose_device
@@ -78,9 +79,15 @@ class AgentRun(StoredRun):
         return env
 
     def make_vector_env(
-        self, n: int, render_mode: str | None = None, max_episode_steps: int | None = None
+        self, n: int, render_mode: str | None = None, max_episode_steps: int | None = None, *, latents: bool = False
     ) -> gym.vector.VectorEnv:
-        return self.simulator.vector_env(n, render_mode, max_episode_steps)
+        return self.simulator.vector_env(n, render_mode, max_episode_steps, latents)
+
+    def encode(self, clips: Any, actions: Any = None, *, text: str | Sequence[str] | None = None) -> Encoding:
+        return encode(self.simulator.agent, self.ctx.spaces, clips, actions, text)
+
+    def rollout(self, start: Encoding | Rollout, actions: Any, *, decode: bool = True) -> Rollout:
+        return rollout(self.simulator.agent, self.ctx.spaces, start, actions, decode)
 
     def score(self, policy: Callable[[Any], Any], episodes: int = 16, seed: int = 0) -> dict[str, Any]:
         check_counts(episodes=episodes)

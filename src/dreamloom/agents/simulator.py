@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import torch
 
 from dreamloom.agents.agent import Agent
+from dreamloom.agents.conditions import with_text
 from dreamloom.agents.context import RunContext
 from dreamloom.agents.gym_env import LearnedVectorEnv
 from dreamloom.agents.imagined_env import ImaginedEnv, penalised
@@ -16,7 +18,7 @@ from dreamloom.config.schema import Config, navigates
 from dreamloom.config.typed import check_counts
 from dreamloom.core.devices import choose_precision, device_memory
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import LATENT, Imagine, Observation, State, WorldModel
+from dreamloom.core.interfaces import LATENT, Batch, Imagine, Observation, State, WorldModel
 from dreamloom.core.memory import require_memory
 from dreamloom.core.spec import Spec
 from dreamloom.data.replay import ReplayBuffer
@@ -73,12 +75,29 @@ class Simulator:
             return InitialStates.from_state_dict(self.ctx.exported["starts"], self.ctx.device)
         return InitialStates.of(self.ctx.stored_replay(self.agent), self.agent)
 
-    def sample_initial(self, count: int) -> State:
-        """Sample model states at the beginnings of episodes: stored ones, or else those of `eval.start`."""
-        if len(self.initial_states.latents) and not self.ctx.config.eval.start:
-            return self.example_states(count)
-        chosen = torch.randint(len(next(iter(self._given_starts.values()))), (count,))
-        return self.agent.model_state_at({key: value[chosen] for key, value in self._given_starts.items()})
+    def sample_initial(
+        self, count: int, given: Observation | None = None, text: Any = None, compact: bool = False
+    ) -> State:
+        """Return model states at the beginnings of episodes: the `given` ones, stored ones, or those of `eval.start`.
+
+        `text` replaces their instruction. `compact` states advance faster where a model has them, and cannot be drawn.
+        """
+        agent = self.agent if text is None else with_text(self.agent, text, count)
+        if given is None and len(self.initial_states.latents) and not self.ctx.config.eval.start:
+            batch, shape = self._stored_starts(count), agent.encoder_info.compact_shape
+            if text is not None:
+                batch.scene["text"] = agent.scene["text"].expand(count, -1)
+            return self.model.start(
+                batch._replace(latents=batch.latents[:, :, : shape[0] if compact and shape else None])
+            )
+        if given is None:
+            chosen = torch.randint(len(next(iter(self._given_starts.values()))), (count,))
+            given = {key: value[chosen] for key, value in self._given_starts.items()}
+        return agent.model_state_at(agent.encode(given, full=not compact))
+
+    def _stored_starts(self, count: int) -> Batch:
+        chosen = torch.randint(len(self.initial_states.latents), (count,))
+        return self.initial_states.batch(chosen, self.model.info.context, self.ctx.spec.action.width)
 
     @functools.cached_property
     def _given_starts(self) -> Observation:
@@ -86,9 +105,8 @@ class Simulator:
 
     def example_states(self, count: int) -> State:
         """Sample stored initial states. Without any, return those at random inputs, to trace or time the model on."""
-        if stored := len(self.initial_states.latents):
-            chosen, width = torch.randint(stored, (count,)), self.ctx.spec.action.width
-            return self.model.start(self.initial_states.batch(chosen, self.model.info.context, width))
+        if len(self.initial_states.latents):
+            return self.model.start(self._stored_starts(count))
         observation = random_observation(self.ctx.spec, count)
         return self.agent.model_state_at({key: value.to(self.ctx.device) for key, value in observation.items()})
 
@@ -104,7 +122,9 @@ class Simulator:
             return self.example_states(count)
         return self.model.start(self._training_replay.sample_contexts(count, self.model.info.context))
 
-    def vector_env(self, copies: int, render_mode: str | None, limit: int | None) -> LearnedVectorEnv:
+    def vector_env(
+        self, copies: int, render_mode: str | None, limit: int | None, latents: bool = False
+    ) -> LearnedVectorEnv:
         ctx, longest = self.ctx, self.initial_states.longest
         limit = (ctx.spec.max_episode_steps or longest) if limit is None else limit
         check_counts(math.inf, max_episode_steps=limit)
@@ -116,10 +136,11 @@ class Simulator:
                 mean = torch.zeros(1, *self.initial_states.latents.shape[1:], device=ctx.device)
                 typical = self.agent.decode({LATENT: mean})
             ctx.spaces.open_bounds_for({key: value.numpy(force=True) for key, value in typical.items()})
-        imagined = ImaginedEnv(self.model, self.imagine, ctx.spec.action, lambda: self.sample_initial(copies), limit)
-        return LearnedVectorEnv(
-            imagined, self.agent.render, self.agent.model_state_at, ctx.spaces, copies, ctx.device, render_mode
-        )
+        if latents and render_mode:
+            raise UserError("With latents=True nothing is drawn. Drop render_mode.")
+        starts = functools.partial(self.sample_initial, copies, compact=latents)
+        imagined = ImaginedEnv(self.model, self.imagine, ctx.spec.action, starts, limit)
+        return LearnedVectorEnv(imagined, self.agent, starts, ctx.spaces, copies, render_mode, latents)
 
     def planner(self, goal: Observation | None = None) -> Planner:
         """Return a CEM planner for reward, or toward the observation `goal`."""

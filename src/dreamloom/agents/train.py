@@ -8,6 +8,7 @@ from typing import Any
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.context import RunContext
+from dreamloom.agents.demonstrations import Demonstrations
 from dreamloom.agents.evaluation.evaluator import check_evaluation
 from dreamloom.agents.fine_tuning import spec_to_train
 from dreamloom.agents.models import build_agent, navigation_spec, resolve_models
@@ -52,7 +53,7 @@ FIXED = (  # on resuming
         "conditioning.type",
         "conditioning.text_encoder.*",
     ),
-    *(f"dataset.{key}" for key in ("data_dir", "mix", "params.*", "heldout", "condition_type")),
+    *(f"dataset.{key}" for key in ("data_dir", "mix", "demonstrations", "params.*", "heldout", "condition_type")),
     *(f"agent.{key}" for key in ("algorithm", "model_free", "clip_rewards", "life_ends")),
 )
 
@@ -84,6 +85,9 @@ def train_agent(
     unused = unused_keys(config, agent, imports=not (folder.stored is None and isinstance(source, EpisodeStore)))
     layers.refuse_unused(config, [*unused, *(f"agent.{name}" for name in foreign)])
     _check(ctx, agent, metadata, state)
+    demonstrations = None
+    if config.dataset.demonstrations and not is_store(folder.path / "episodes"):
+        demonstrations = Demonstrations(config, spec, progress, launched_rank() > 0)
     subject = f"the episodes of {config.dataset.source}" if source else config.env.id
     with folder.training(config, agent.modules, subject) as loop, ExitStack() as stack:
         env = None
@@ -92,6 +96,8 @@ def train_agent(
         elif loop.dist.is_main:
             env = stack.enter_context(closing(ctx.make_env(config.env.num_envs)))
             env.spaces.announce()
+            if demonstrations:
+                demonstrations.store(folder.path)
             # `_check` found no damage up to the checkpoint, and later steps are collected again.
             saved = state["collector"]["recorder"]["chunks"] if state else 0
             EpisodeStore.create(folder.path / "episodes", spec, origin_of(config), saved).repair()
@@ -165,6 +171,7 @@ def unused_keys(config: Config, agent: Agent, imports: bool = False) -> list[str
     """
     offline, encoder, model = config.dataset.is_set, agent.autoencoder, agent.world_model
     trains_encoder, fits_encoder = hasattr(encoder, "loss"), hasattr(encoder, "fit")
+    shown = bool(config.dataset.demonstrations)
     offered = ("flow", "denoising_steps", "text_width")
     reads_flow, reads_steps, reads_text = (model is not None and WORLD_MODELS.takes(config, each) for each in offered)
     unused_if = [
@@ -173,6 +180,9 @@ def unused_keys(config: Config, agent: Agent, imports: bool = False) -> list[str
         (offline, ["env.steps", "agent.warmup_*", "agent.round_steps", "agent.*_hold"]),
         (offline, [f"!dataset.{key}" for key in ("data_dir", "mix", "heldout", "strict")]),
         (offline and imports, [f"!{key}" for key in READER_KEYS]),
+        (not offline, ["!dataset.demonstrations"]),
+        (shown, ["agent.warmup_*", "agent.*_hold", "!dataset.strict", *(f"!{key}" for key in READER_KEYS)]),
+        (not shown, ["agent.imitation_weight"]),
         (not config.env.id, ["env.*", "!env.id", "!env.num_envs", "!env.parallel", "!env.hardware"]),
         (encoder is None, ["stage_1.*", "misc.latent_size"]),
         (not trains_encoder, ["stage_1.training.*", "agent.autoencoder_updates", "agent.refit_updates"]),
@@ -216,7 +226,7 @@ def _check(ctx: RunContext, agent: Agent, metadata: list[dict[str, Any]], state:
         if not ctx.spec.action.width and state is None:
             logger.info("The recordings have no actions to play with. 'dreamloom data label' learns some.")
         return
-    if config.env.hardware and not (state or config.policy.ckpt):
+    if config.env.hardware and not (state or config.policy.ckpt or config.dataset.demonstrations):
         raise UserError(NO_RANDOM_ACTIONS)
     check_copies(config.env, config.env.num_envs)
     if config.env.steps < config.env.num_envs:

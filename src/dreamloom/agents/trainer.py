@@ -52,7 +52,7 @@ class AgentTrainer:
         self.ctx, self.config, self.loop, self.progress = ctx, ctx.config, loop, progress
         self.store, self.online = EpisodeStore(ctx.path / "episodes"), not self.config.dataset.is_set
         if self.online:
-            self.store.rewind(0)
+            self.store.rewind(self.store.demonstrated.chunks)
         options = {
             key: getattr(self.config.agent, key) for key in ("clip_rewards", "recency", "early_share", "life_ends")
         }
@@ -61,7 +61,7 @@ class AgentTrainer:
         self.agent = agent = dataclasses.replace(agent, target=agent.with_modules(averages))
         self.latents = LatentCacheWriter(agent, self.store, loop.dist)
         self.replay = ctx.make_replay(self.store, agent, latent_cache=self.latents.read, **options)
-        self.collector, self._unwritten_steps = None, 0
+        self.collector, self._unwritten_steps = None, -self.store.demonstrated.transitions
         if env is not None:
             rule = ALGORITHMS.find(self.config)
             behaviour = agent.with_modules(averages | {"policy": agent.policy}) if rule.acts_with_averages else agent

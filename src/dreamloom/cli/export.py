@@ -3,14 +3,18 @@
 import json
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from dreamloom import api
+from dreamloom.agents.conditions import reads_text, with_text
+from dreamloom.agents.controller import NO_TEXT
 from dreamloom.agents.offline import write_trained
-from dreamloom.agents.onnx import ModelStep, PolicyStep, write_graph
+from dreamloom.agents.onnx import INITIAL_STATE, Frames, ModelStep, PolicyStep, write_graph
 from dreamloom.agents.run import AgentRun
 from dreamloom.config.layers import to_yaml
 from dreamloom.config.registry import class_of
@@ -21,6 +25,7 @@ from dreamloom.core.files import write_text
 from dreamloom.core.interfaces import without_padding
 from dreamloom.core.seeds import seeded
 from dreamloom.data.replay import spread
+from dreamloom.data.store import EpisodeStore
 from dreamloom.nn.pixels import scaled, shrunk
 from dreamloom.report.formatting import render
 from dreamloom.report.summary import Summary, inferred_labels, is_public, read_scores
@@ -37,15 +42,29 @@ KEPT = ("spec", "env_steps", "seconds", "dataset_info", "step", "dataset_digests
 
 
 def export(
-    path: str | Path, out: Path, onnx: bool = True, trust_code: bool = False, starting_frames: bool = False
+    path: str | Path,
+    out: Path,
+    onnx: bool = True,
+    trust_code: bool = False,
+    starting_frames: bool = False,
+    texts: Sequence[str] = (),
+    float_frames: bool = False,
+    channels_first: bool = False,
 ) -> list[Path]:
     """Write an export, log what is inside, and return its files. None appears in `out` until all are written."""
     with writing(out, NEW) as folder:
         run = api.load(path, ["training.device=cpu"], trust_code=trust_code)
         if onnx and isinstance(run, AgentRun):
             import_extra("onnxscript", "export", "Writing ONNX (--no-onnx does without)")
+        step, acts = None, isinstance(run, AgentRun) and run.policy is not None
+        if (texts or float_frames or channels_first) and not (onnx and acts):
+            raise UserError("--text, --float-frames and --channels-first shape policy.onnx, and none is written here.")
         with seeded(0):
-            contents = _write(run, folder, onnx, starting_frames)
+            if acts and isinstance(run, AgentRun):
+                if texts and not reads_text(run.agent):
+                    raise UserError(f"{NO_TEXT}. Drop --text.")
+                step = PolicyStep(run.agent, run.ctx.spaces, Frames(_source_sizes(run), float_frames, channels_first))
+            contents = _write(run, folder, onnx, starting_frames, step, texts)
         files = [out / file.relative_to(folder) for file in folder.rglob("*") if file.is_file()]
     if not trust_code:  # The export names the code that the run named, without its private arguments.
         mark_trusted(api.read_config(out, trust_code=True))
@@ -53,11 +72,25 @@ def export(
     return sorted(files)
 
 
-def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> str:
+def _source_sizes(run: AgentRun) -> dict[str, tuple[int, int]]:
+    """Return the size in the recordings of each camera that the import could resize. An export has only the stored."""
+    spec = run.ctx.spec
+    sizes: dict[str, Any] = {
+        key: spec.observations[key].shape[:2] for key in spec.cameras if "action_names" in spec.spaces
+    }
+    for metadata in () if run.is_export or not sizes else EpisodeStore(run.path / "episodes").all_metadata():
+        sizes |= metadata.get("source_sizes", {})
+    return sizes
+
+
+def _write(
+    run: StoredRun, folder: Path, onnx: bool, starting_frames: bool, step: PolicyStep | None, texts: Sequence[str]
+) -> str:
     """Write the files, and return the list of what they hold."""
     models = [each for each in (run.autoencoder, run.world_model, run.policy) if isinstance(each, nn.Module)]
     modules = list(nn.ModuleList(models).modules())
-    coarse = [] if starting_frames or not run.config.dataset.is_set else _remove_pictures(run, modules)
+    recorded = run.config.dataset.is_set or run.config.dataset.demonstrations
+    coarse = [] if starting_frames or not recorded else _remove_pictures(run, modules)
     kept, config, starts, graphs = _checkpoint(run), _config(run), None, []
     if isinstance(run, AgentRun):
         for name, module in run.agent.modules.items():
@@ -67,8 +100,11 @@ def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> s
             starts = starts if starting_frames or is_public(run.config) else starts.without_frames()
             kept["starts"] = starts.state_dict()
             graphs += [write_graph(ModelStep(run.simulator), folder)] if onnx else []
-        if onnx and run.policy is not None:
-            graphs.append(write_graph(PolicyStep(run.agent, run.ctx.spaces), folder))
+        if onnx and step and (graph := write_graph(step, folder)):
+            graphs.append(graph)
+            rows = len(texts) or 1
+            state = step.initial_state(with_text(run.agent, texts, rows) if texts else run.agent, rows)
+            np.savez(folder / INITIAL_STATE, allow_pickle=False, **{name: each.numpy() for name, each in state.items()})
         write_trained(run.path, folder)
     write_checkpoint(folder / EXPORTED_WEIGHTS, kept)
     write_text(folder / "config.yaml", to_yaml(config))
@@ -86,6 +122,10 @@ def _write(run: StoredRun, folder: Path, onnx: bool, starting_frames: bool) -> s
         "compact": hasattr(run.autoencoder, "encode_compact"),
         "inferred": inferred_labels(run.path),
         "needed": [*(f"env.kwargs.{name}" for name in config.env.required_kwargs), *left_out(config)],
+        "step": step,
+        "follows_text": step is not None and reads_text(step.agent),
+        "texts": list(texts),
+        "literal": ascii,
         "graphs": list(filter(None, graphs)),
     }
     write_text(folder / "README.md", render("card.md", card) + "\n")

@@ -195,12 +195,15 @@ def export(
     starting_frames: Annotated[
         bool, typer.Option("--starting-frames", help="Include episodes' first frames and states, which may be private.")
     ] = False,
+    text: Annotated[list[str] | None, typer.Option(help="An instruction for policy.onnx. Repeat it for more.")] = None,
+    floats: Annotated[bool, typer.Option("--float-frames", help="policy.onnx takes frames from 0 to 1.")] = False,
+    channels_first: Annotated[bool, typer.Option("--channels-first", help="policy.onnx takes C×H×W frames.")] = False,
     trust_code: TrustCode = False,
 ) -> None:
     """Write a small folder to share: weights, config, model card and ONNX files."""
     from dreamloom.cli.export import export
 
-    print(*export(run, out, onnx, trust_code, starting_frames), sep="\n")
+    print(*export(run, out, onnx, trust_code, starting_frames, text or (), floats, channels_first), sep="\n")
 
 
 @app.command()

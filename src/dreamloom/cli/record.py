@@ -50,7 +50,7 @@ def record(
         closing(make_real_env(config, config.env.num_envs)) as env,
     ):
         if run:
-            env.spaces.adopt(run.ctx.spec, f"The policy in {policy}")
+            env.adopt(run.ctx.spec, f"The policy in {policy}")
         elif (out / "store.json").exists():
             env.spaces.read_as(EpisodeStore(out).spec)
         store = EpisodeStore.create(out, env.spaces.spec, origin_of(config))

@@ -293,6 +293,7 @@ class DatasetConfig(Section):
     target: str | None = None
     type: Literal["folder", "hf", "wds"] | None = None
     data_dir: str | None = None
+    demonstrations: str | None = None
     split: str = "train"
     condition_type: Literal["label", "text", "nwm"] | None = None
     shared_tmpdir: str | None = None
@@ -420,6 +421,7 @@ class AgentConfig(Section):
     horizon: Length = 15
     gamma: Fraction = 0.985
     uncertainty_penalty: Weight = 0.0
+    imitation_weight: Weight = 1.0
     params: dict[str, Any] = field(default_factory=dict)
 
     @classmethod

@@ -37,7 +37,8 @@ class Recorder:
         beginnings = sum(
             episode is None and bool(rows) for episode, rows in zip(self._episodes, self._pending, strict=True)
         )
-        return self.store.transitions + sum(map(len, self._pending)) - beginnings
+        stored = self.store.transitions - self.store.demonstrated.transitions
+        return stored + sum(map(len, self._pending)) - beginnings
 
     def begin(self, observation: Observation, rows: list[int] | None = None) -> None:
         """Start a new episode in the given rows, or in all."""

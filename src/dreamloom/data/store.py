@@ -7,7 +7,7 @@ import logging
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,15 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 POSE = "pose"  # an array of (x, y, yaw), in episodes of navigation
 LIFE_LOST = "life_lost"  # a bool array, stored only in chunks where a life is lost
+DEMONSTRATION = "demonstration"  # the `source` of the chunks with which an online run's store may begin
 
 End = Literal["terminated", "truncated"]
+
+
+class Extent(NamedTuple):
+    chunks: int
+    episodes: int
+    transitions: int
 
 
 def observation_name(key: str) -> str:
@@ -62,6 +69,9 @@ class EpisodeStore:
         self.damage, self.warnings = self.log.damage, self.log.warnings
         if not Checksum(path / "store.json").matches():
             self.warnings.append(f"{path / 'store.json'} has changed since dreamloom wrote it.")
+        given = list(itertools.takewhile(lambda chunk: chunk["source"] == DEMONSTRATION, self.log.chunks))
+        self.rewind(len(given))
+        self.demonstrated = Extent(self.chunks, len(self), self.transitions)
         self.undo_rewind()
         for warning in self.warnings:
             logger.warning("%s", warning)

@@ -33,10 +33,19 @@ class BoxActionCodec(Codec):
         self._cases = [has_low & has_high, has_low, has_high]
 
     def encode(self, values: np.ndarray) -> np.ndarray:
-        x, low, high = values.reshape(len(values), len(self._low)), self._low, self._high
-        x, span = x.clip(self.low.ravel(), self.high.ravel()), high - low
-        unit = [2 * (x - low) / np.where(span > 0, span, 1) - 1, 2 * np.tanh(x - low) - 1, 1 - 2 * np.tanh(high - x)]
-        return np.select(self._cases, unit, np.tanh(x)).astype(np.float32)
+        return self.from_units(values.reshape(len(values), len(self._low)).astype(np.float64)).astype(np.float32)
+
+    def from_units(self, x: Any) -> Any:
+        """Invert `in_units`. Also takes tensors, and keeps their gradient."""
+        xp: Any = np if isinstance(x, np.ndarray) else torch
+        ends = self._low, self._high, self.low.ravel(), self.high.ravel()
+        low, high, lowest, highest = (xp.asarray(end, dtype=x.dtype, device=x.device) for end in ends)
+        x, span = x.clip(lowest, highest), high - low
+        ranged = [2 * (x - low) / xp.where(span > 0, span, 1) - 1, 2 * xp.tanh(x - low) - 1, 1 - 2 * xp.tanh(high - x)]
+        result = xp.tanh(x)
+        for case, value in zip(self._cases[::-1], ranged[::-1], strict=True):
+            result = xp.where(xp.asarray(case, device=x.device), value, result)
+        return result
 
     def decode(self, values: np.ndarray) -> np.ndarray:
         return self._project(self.in_units(values.astype(np.float64)))

@@ -58,6 +58,13 @@ def pick(observation: Any, path: Path) -> Any:
     return observation
 
 
+def as_array(value: Any) -> np.ndarray:
+    """Also takes a tensor on any device, with or without a gradient."""
+    if hasattr(value, "detach"):
+        return (value.float() if value.is_floating_point() and value.itemsize < 4 else value).numpy(force=True)
+    return np.asarray(value)
+
+
 def checked_part(observation: Any, path: Path, space: spaces.Space, batched: bool = False) -> Any:
     """Return a leaf of an observation in its space's shape and dtype. Raises `UserError` if that would alter it."""
     if space.shape is None:

@@ -11,15 +11,18 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import create_empty_array
 from torch import Tensor
 
 from dreamloom.config.schema import Config, EnvConfig
 from dreamloom.core.errors import NonFiniteError, UserError
 from dreamloom.core.interfaces import EnvStep, Observation
 from dreamloom.core.memory import machine_memory, require_memory
+from dreamloom.core.spec import Spec
 from dreamloom.envs import atari, layout
 from dreamloom.envs.masks import INFO_KEYS, MASK, mask_width, masks_of, misfit_error
-from dreamloom.envs.single import SUCCESS, Factory, make_in_worker, make_raw, wrap
+from dreamloom.envs.observations import ObservationReader
+from dreamloom.envs.single import SUCCESS, TEXT, Factory, make_in_worker, make_raw, wrap
 from dreamloom.envs.spaces import Spaces
 from dreamloom.envs.vector import ISAAC_LAB, VectorAdapter, is_batched, is_from
 from dreamloom.envs.workers import WorkerEnv
@@ -42,7 +45,8 @@ class RealEnv:
 
     def __init__(self, env: VectorEnv, spaces: Spaces, hardware: bool = False) -> None:
         self.env, self.spaces, self.num_envs, self.hardware = env, spaces, env.num_envs, hardware
-        self._tells_success = False
+        self._tells_success, self._read = False, cast(Callable[[Any], Any], lambda batch: batch)
+        self.texts: list[str] | None = None  # the instructions that `reset` gave
         self._masked = False  # whether `reset` gave an action mask
         self._mode = AutoresetMode(env.metadata["autoreset_mode"])
         self._restarting = np.zeros(self.num_envs, bool)
@@ -51,10 +55,24 @@ class RealEnv:
         self.running = env.running if isinstance(env, atari.AtariGame) else np.ones(self.num_envs, bool)
         """Set a row to False once its results are no longer needed. Atari then stops stepping it."""
 
+    def adopt(self, trained: Spec, whose: str) -> None:
+        """Take a trained run's fields and action scale. Those of recordings are matched to the environment's own."""
+        if "action_names" in trained.spaces:
+            own, theirs = self.spaces, Spaces.from_spec(trained)
+            paths = {own.parts[name].path for name in own.codecs if name != own.info_mask}
+            reader = ObservationReader(theirs)
+            self._read = lambda batch: reader({layout.key_of(path): layout.pick(batch, path) for path in paths}, 1)
+            try:
+                self._read(create_empty_array(own.observation_space, 1))
+            except UserError as error:
+                raise UserError(f"{whose} has other observations than the environment. {error}") from None
+            self.spaces = Spaces(theirs.observation_space, own.action_space, None, own.spec.max_episode_steps)
+        self.spaces.adopt(trained, whose)
+
     def reset(self, seed: int = 0) -> Observation:
         self._restarting[:], self.running[:] = False, True
         raw, info = self.env.reset(seed=seed)
-        self._masked = MASK in info
+        self._masked, self.texts = MASK in info, [each or "" for each in info[TEXT]] if TEXT in info else None
         if self._masked and not isinstance(self.env, VectorAdapter):  # A run may ignore the mask.
             cast(SyncVectorEnv, self.env).set_attr("obeys_mask", bool(self.spaces.spec.mask_key))
         self._previous, self._lives = self._encode(raw, info), _lives_in(info)
@@ -114,7 +132,7 @@ class RealEnv:
     def _encode(self, raw: Any, info: dict[str, Any]) -> dict[str, np.ndarray]:
         if MASK in info and not self._masked:
             raise UserError(f"The environment gives an {MASK} from step() and none from reset(). Give it from both.")
-        return self.spaces.encode(raw, masks=masks_of(info) if self.spaces.info_mask else None)
+        return self.spaces.encode(self._read(raw), masks=masks_of(info) if self.spaces.info_mask else None)
 
     def _with_final_rows(
         self, observation: dict[str, np.ndarray], info: dict[str, Any], done: np.ndarray
@@ -123,9 +141,9 @@ class RealEnv:
         if "final_obs" in info:
             masks = masks_of(info.get("final_info", {})) if self.spaces.info_mask else None
             finals = layout.stack(
-                self.spaces.observation_space, [info["final_obs"][row] for row in np.flatnonzero(done)]
+                self.env.single_observation_space, [info["final_obs"][row] for row in np.flatnonzero(done)]
             )
-            encoded = self.spaces.encode(finals, masks=None if masks is None else masks[done])
+            encoded = self.spaces.encode(self._read(finals), masks=None if masks is None else masks[done])
         else:
             _warn_of_hidden_observations()
             encoded = {key: value[done] for key, value in self._previous.items()}

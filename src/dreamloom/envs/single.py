@@ -6,7 +6,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -23,6 +23,8 @@ from dreamloom.envs.masks import MASK, flat_mask, is_allowed, mask_in, mask_meth
 Factory = Callable[..., Any]  # takes `env.kwargs` and returns a single or vector Gymnasium environment
 FROM_PYTHON = "(factory)"  # the `env.id` of a run whose environment came from a factory
 SUCCESS = "is_success"  # in `info`. ManiSkill and Meta-World name it "success".
+TEXT = "instruction"
+TEXT_KEYS = (TEXT, "task", "text", "language_instruction", "task_description", "prompt")
 NUMBERS = (int, float, np.generic, np.ndarray)
 RECALL = "dreamloom/Recall-v0"
 OLD_GYM = (
@@ -147,7 +149,7 @@ def _import_dm_control() -> None:
 class ValidatedEnv(gym.Wrapper):
     """Validates what `reset` and `step` return. A vector environment would fail in `np.stack`, or cast silently.
 
-    `info` keeps only the lives, the success and the action mask, wherever the environment gives that.
+    `info` keeps only the lives, the success, the instruction and the action mask, wherever the environment gives that.
     """
 
     def __init__(self, env: gym.Env) -> None:
@@ -165,7 +167,8 @@ class ValidatedEnv(gym.Wrapper):
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise UserError(f"The environment's reset has the old gym interface. {OLD_GYM}")
         observation = self._conform(result[0])
-        return observation, _numbers(result[1]) | self._mask(observation, result[1])
+        text = text_in(*result)
+        return observation, _numbers(result[1]) | self._mask(observation, result[1]) | ({TEXT: text} if text else {})
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         try:
@@ -231,6 +234,13 @@ class PixelObservation(gym.ObservationWrapper):
         picture = Image.fromarray(frame[..., 0] if frame.shape[2:] == (1,) else frame)
         picture.thumbnail((self.size, self.size), Image.Resampling.BOX)
         return np.array(picture)
+
+
+def text_in(*sources: Any) -> str | None:
+    """Return the instruction in an observation or an info, if there is one."""
+    values = (each.get(key) for each in sources if isinstance(each, Mapping) for key in TEXT_KEYS)
+    texts = (each[0] if isinstance(each, list | tuple) and len(each) == 1 else each for each in values)
+    return next((each for each in texts if isinstance(each, str)), None)
 
 
 def _numbers(info: Any) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from dreamloom.config.layers import flatten
 from dreamloom.core.errors import NonFiniteError, UserError, suggest
 from dreamloom.core.spec import Field, Spec
 from dreamloom.envs import codecs, layout
-from dreamloom.envs.actions import action_codec, action_misfit, stored_action_codec
+from dreamloom.envs.actions import CompositeActionCodec, action_codec, action_misfit, action_parts, stored_action_codec
 from dreamloom.envs.codecs import Codec
 from dreamloom.envs.masks import MASK, mask_width, observed_mask
 
@@ -198,6 +199,29 @@ class Spaces:
             shape = len(next(iter(fields.values()))), self.action.field.width
             fields[name] = self.codecs[name].encode(np.ones(shape, np.int8) if masks is None else masks)
         return self.spec.reordered(fields)
+
+    def encode_actions(self, actions: Any, leading: tuple[int, ...], clip: bool = True) -> np.ndarray:
+        """Convert a caller's actions, with `leading` axes in each part, to a flat batch of the action's field.
+
+        Raises `ValueError` for one outside its space. With `clip`, continuous ones are clipped, as environments do.
+        """
+        order, batches = self.spec.spaces.get("action_order"), []
+        for path, codec in action_parts(self.action).items():
+            values = layout.as_array(layout.pick(actions, path)).astype(np.float64)
+            values = values.reshape(math.prod(leading), *codec.shape)
+            values = values.reshape(len(values), -1)[:, order].reshape(values.shape) if order else values
+            nearest = values.clip(codec.low, codec.high)
+            fits = (
+                np.array_equal(values, np.rint(nearest))
+                if codec.field.classes
+                else clip or np.allclose(values, nearest)
+            )
+            if not (fits and np.isfinite(values).all()):
+                raise ValueError("an action lies outside its space.")
+            batches.append(values)
+        return (
+            self.action.join(batches) if isinstance(self.action, CompositeActionCodec) else self.action.encode(*batches)
+        )
 
     def decode_action(self, values: np.ndarray) -> np.ndarray:
         """Convert a batch of the action's field to one member of `action_space` for each row."""

@@ -36,7 +36,7 @@ class LanguageBenchmark:
     def __init__(self, runner: DialogueRunner, decoding: GenerationConfig, config: Config, dist: Distributed) -> None:
         self.runner, self.decoding, self.config, self.dist = runner, decoding, config, dist
         self.kind = "static" if runner.questions else "dynamic"
-        if config.eval.kind not in ("all", self.kind):
+        if config.eval.kind not in ("all", "none", self.kind):
             raise UserError(f"eval.kind is {config.eval.kind}, but the task is {self.kind}. Drop eval.kind.")
         count = config.eval.num_samples if runner.questions else config.eval.episodes
         first = config.eval.seed % HELDOUT_STARTS

@@ -15,6 +15,7 @@ from dreamloom.studio.controls import describe_controls, natural_rate
 from dreamloom.studio.demonstrations import Demonstrations
 from dreamloom.studio.game import FullError, Game
 from dreamloom.studio.messages import Reply, Session, check_range, image_url
+from dreamloom.studio.real_env import RewindableEnv
 from dreamloom.studio.recordings import Recording
 from dreamloom.studio.steps import MAX_CURVES, Driver, Start, Stepper
 
@@ -28,10 +29,16 @@ Action = list[int | float] | None
 class Player(Session):
     """A handler that returns nothing is answered with the view of the game."""
 
-    def __init__(self, simulator: Simulator, recordings: list[Recording], demonstrations: Demonstrations) -> None:
+    def __init__(
+        self,
+        simulator: Simulator,
+        recordings: list[Recording],
+        demonstrations: Demonstrations,
+        env: RewindableEnv | None,
+    ) -> None:
         self.simulator, self.recordings, self.demonstrations = simulator, recordings, demonstrations
         self.config, self.spec = simulator.ctx.config, simulator.ctx.spec
-        self.stepper = Stepper(simulator, recordings)
+        self.stepper = Stepper(simulator, recordings, env)
         self.game = Game(self.stepper)
         self.rate = natural_rate(self.config, simulator.initial_states.fps)
         names = entry_names(self.spec, self.config.env.id)

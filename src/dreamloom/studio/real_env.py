@@ -85,9 +85,9 @@ class RewindableEnv:
         return self._at
 
     def step(self, real: RealStep, action: Tensor) -> RealStep | None:
-        """Apply the action after `real`. Returns None if the environment, being random, cannot get back there."""
+        """Apply the action after `real`. Returns None if the environment is random or real, and cannot get back."""
         at, self._at = self._at, None  # If the environment raises, its state is unknown.
-        if real is not at and _compress(self._replay(real)) != real.fields:
+        if real is not at and (self._ctx.config.env.hardware or _compress(self._replay(real)) != real.fields):
             return None
         step = self.env.step(action)
         self._at = RealStep(
@@ -104,8 +104,9 @@ class RewindableEnv:
         return self._at
 
     def close(self) -> None:
-        if "env" in vars(self):
-            self.env.close()
+        self._at = None
+        if env := vars(self).pop("env", None):
+            env.close()
 
     def _replay(self, real: RealStep) -> Observation:
         actions = []

@@ -31,6 +31,7 @@ from dreamloom.studio.demonstrations import Demonstrations
 from dreamloom.studio.generator import GeneratorSession
 from dreamloom.studio.messages import Reply, Session
 from dreamloom.studio.player import Player
+from dreamloom.studio.real_env import RewindableEnv
 from dreamloom.studio.recordings import stored_recordings
 from dreamloom.training.run import Run
 
@@ -77,7 +78,8 @@ def listen(host: str, port: int) -> socket.socket:
 def session_factory(run: Run, demonstrations: Path | None) -> Callable[[], Session]:
     if isinstance(run, AgentRun):
         saved = Demonstrations(run.ctx, demonstrations)
-        return functools.partial(Player, run.simulator, stored_recordings(run.simulator), saved)
+        shared = RewindableEnv(run.ctx) if run.ctx.has_one_copy else None
+        return functools.partial(Player, run.simulator, stored_recordings(run.simulator), saved, shared)
     if isinstance(run, ImageRun):
         return functools.partial(GeneratorSession, run)
     raise UserError(f"A language agent has nothing to play in. Ask it with: dreamloom sample {run.path} --text …")

@@ -98,11 +98,12 @@ class Snapshot(NamedTuple):
 class Stepper:
     """Computes one player's steps. Players share the models, so the settings here are applied at each step."""
 
-    def __init__(self, simulator: Simulator, recordings: list[Recording]) -> None:
+    def __init__(self, simulator: Simulator, recordings: list[Recording], env: RewindableEnv | None) -> None:
+        """`env` is the real environment, if all players share one copy."""
         self.simulator, self.recordings = simulator, recordings
         self.config, self.spec = simulator.ctx.config, simulator.ctx.spec
         self.agent, self.model = simulator.agent, simulator.model
-        self.env = RewindableEnv(simulator.ctx)
+        self.env = env or RewindableEnv(simulator.ctx)
         self.denoising = self.config.sampler.num_steps
         self.measures_spread = sum(each.nbytes for each in simulator.sample_initial(1).values()) <= SMALL_STATE
         # Without a stored termination, the model's small probability would only end games by chance.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NoReturn, Protocol
@@ -69,10 +69,28 @@ class Run:
         self._lacks("simulator")
 
     def make_vector_env(
-        self, n: int, render_mode: str | None = None, max_episode_steps: int | None = None
+        self, n: int, render_mode: str | None = None, max_episode_steps: int | None = None, *, latents: bool = False
     ) -> gym.vector.VectorEnv:
-        """Return `n` copies of the learned simulator, which advance in one pass of the model."""
+        """Return `n` copies of the learned simulator, which advance in one pass of the model.
+
+        With `latents`, the observations are the policy's input [N, C], and no frame is drawn.
+        """
         self._lacks("simulator")
+
+    def encode(self, clips: Any, actions: Any = None, *, text: str | Sequence[str] | None = None) -> Any:
+        """Return the `latents` [B, T, N, C] of observations [B, T, ...], and the model's `state` after them.
+
+        `actions` [B, T − 1, ...] lie between the frames. `text` is the instruction, or one for each clip.
+        """
+        self._lacks("world model")
+
+    def rollout(self, start: Any, actions: Any, *, decode: bool = True) -> Any:
+        """Return the `latents`, `rewards`, `terminations` and `observations` after each of the actions [B, S, ...].
+
+        `start` is a result of `encode` or `rollout`, with B rows or one. Gradients reach the actions where the model
+        has them. Without `decode`, no observations are drawn.
+        """
+        self._lacks("world model")
 
     def score(self, policy: Callable[[Any], Any], episodes: int = 16, seed: int = 0) -> dict[str, Any]:
         """Return the episode returns of a function from observation to action, in the learned simulator.
@@ -82,7 +100,7 @@ class Run:
         self._lacks("simulator")
 
     def make_policy(self, deterministic: bool | None = None, seed: int | None = None) -> Any:
-        """Return the policy as a function from observation to action. Call its `reset()` at each episode's start."""
+        """Return the policy as a function from observation to action. Call `reset(text=None)` as episodes begin."""
         self._lacks("policy")
 
     def make_planner(self, goal: Any = None, seed: int | None = None) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from dreamloom.agents.agent import Agent
+from dreamloom.agents.algorithms.imitation import Imitation
 from dreamloom.config.schema import Config
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import UserError
@@ -138,14 +139,16 @@ class Algorithm:
         """Return the stages of a round that begins after `env_steps` steps, or none when training is over.
 
         Round 0 collects with random actions and fits every model. Later rounds collect with the agent and update.
-        Offline nothing is collected, and there are `training.epochs` rounds. Checkpoints index into this list.
+        Demonstrations take the place of round 0's steps. Offline nothing is collected, and there are `training.epochs`
+        rounds. Checkpoints index into this list.
         """
         config, settings, info, modules = self.config, self.config.agent, self.agent.encoder_info, self.agent.modules
         offline, left, num_envs = config.dataset.is_set, config.env.steps - env_steps, config.env.num_envs
         if round >= config.training.epochs if offline else left < num_envs:
             return []
         wanted = settings.round_steps if round else settings.warmup_steps
-        steps = 0 if offline else min(max(wanted, num_envs), left) // num_envs * num_envs
+        given = offline or (round == 0 and config.dataset.demonstrations)
+        steps = 0 if given else min(max(wanted, num_envs), left) // num_envs * num_envs
         refits = round in settings.refit_rounds
         updates = info.has_loss * (settings.refit_updates * refits if round else settings.autoencoder_updates)
         calibrates = round == 0 or (info.fits and refits)
@@ -168,6 +171,8 @@ class Algorithm:
 
     def _policy_objective(self, sample: Callable[[int], Any], loss: Loss, compilable: bool = True) -> Objective:
         updates, capturable = self.config.agent.policy_updates, self.is_capturable(self.agent)
+        if self.replay.store.demonstrated.transitions and (weight := self.config.agent.imitation_weight):
+            sample, loss = Imitation(self.agent, self.replay, weight).added_to(sample, loss)
         return Objective("policy", self.agent.policy, sample, loss, updates, compilable, False, capturable)
 
     def _can_play_from_start(self) -> bool:

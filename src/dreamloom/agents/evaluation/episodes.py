@@ -1,5 +1,6 @@
 """Playing policies in a real environment, and the dynamic benchmark: whole episodes with unclipped rewards."""
 
+import functools
 import logging
 import math
 import time
@@ -12,10 +13,12 @@ import torch
 from torch import Tensor
 
 from dreamloom.agents.agent import Agent
+from dreamloom.agents.conditions import reads_text, with_text
 from dreamloom.config.schema import EvalConfig
 from dreamloom.core.devices import to_device
 from dreamloom.core.interfaces import Observation
 from dreamloom.envs.real import RealEnv
+from dreamloom.envs.single import TEXT
 from dreamloom.training.run import QUIET_SECONDS, Scores
 
 logger = logging.getLogger(__name__)
@@ -46,7 +49,10 @@ def noop_player(env: RealEnv) -> Policy:
 
 def agent_player(agent: Agent, deterministic: bool) -> Player:
     def player(env: RealEnv) -> Policy:
-        state, encoded = agent.initial_state(env.num_envs), Observation()
+        if reads_text(agent) and not env.texts:
+            _warn_of_missing_text()
+        told = with_text(agent, env.texts, env.num_envs) if reads_text(agent) and env.texts else agent
+        state, encoded = told.initial_state(env.num_envs), Observation()
 
         def act(observation: Observation, first: Tensor) -> Tensor:
             nonlocal state, encoded
@@ -57,12 +63,17 @@ def agent_player(agent: Agent, deterministic: bool) -> Player:
                 rows = torch.from_numpy(env.running).nonzero()[:, 0].to(agent.device)
                 running = agent.encode({key: value[rows] for key, value in observation.items()})
                 encoded = {key: value.index_copy_(0, rows, running[key]) for key, value in encoded.items()}
-            action, state = agent.act(encoded, agent.reset(state, first), deterministic)
+            action, state = agent.act(encoded, told.reset(state, first), deterministic)
             return action
 
         return act
 
     return player
+
+
+@functools.cache
+def _warn_of_missing_text() -> None:
+    logger.warning("The policy follows instructions, and gets none. Have reset() return one as info['%s'].", TEXT)
 
 
 class Outcomes(NamedTuple):
@@ -82,7 +93,7 @@ def first_returns(
     gets the numbers of steps and of episodes that have ended.
     """
     returns, successes = torch.zeros(env.num_envs, dtype=torch.float64), torch.full([env.num_envs], math.nan)
-    policy, observation = player(env), env.reset(seed)
+    observation, policy = env.reset(seed), player(env)
     first = torch.zeros(env.num_envs, dtype=torch.bool)  # A new policy needs no reset.
     for number in range(limit):
         step, running = env.step(policy(observation, first)), torch.from_numpy(env.running)
