@@ -171,9 +171,14 @@ class Algorithm:
 
     def _policy_objective(self, sample: Callable[[int], Any], loss: Loss, compilable: bool = True) -> Objective:
         updates, capturable = self.config.agent.policy_updates, self.is_capturable(self.agent)
-        if self.replay.store.demonstrated.transitions and (weight := self.config.agent.imitation_weight):
-            sample, loss = Imitation(self.agent, self.replay, weight).added_to(sample, loss)
+        sample, loss = self._with_imitation(sample, loss)
         return Objective("policy", self.agent.policy, sample, loss, updates, compilable, False, capturable)
+
+    def _with_imitation(self, sample: Callable[[int], Any], loss: Loss) -> tuple[Callable[[int], Any], Loss]:
+        """Add the imitation of a run's demonstrations, if it has any, to a loss that trains the policy."""
+        if self.replay.store.demonstrated.transitions and (weight := self.config.agent.imitation_weight):
+            return Imitation(self.agent, self.replay, weight).added_to(sample, loss)
+        return sample, loss
 
     def _can_play_from_start(self) -> bool:
         """Whether the policy is loaded, and so are the models whose latents it reads."""
