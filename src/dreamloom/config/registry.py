@@ -28,6 +28,7 @@ WORLD_MODELS = Targets(
         "video_transformer": "dreamloom.models.video.model:VideoTransformer",
         "warp": "dreamloom.models.warp.model:WarpWorldModel",
         "diamond": "dreamloom.models.diamond.model:DiamondWorldModel",
+        "rssm": "dreamloom.models.rssm.model:Rssm",
     },
     offered=("spec", "latent_shape", "layout", "flow", "denoising_steps", "text_width", "text_dropout"),
 )
@@ -39,6 +40,7 @@ POLICIES = Targets(
         "soft_actor_critic": "dreamloom.agents.policies.soft_actor_critic:SoftActorCritic",
         "flow": "dreamloom.agents.policies.flow:FlowPolicy",
         "diamond": "dreamloom.models.diamond.policy:DiamondActorCritic",
+        "dreamer": "dreamloom.models.rssm.policy:DreamerActorCritic",
     },
     offered=("spec", "latent_shape", "objects", "policy_stack"),
 )
@@ -50,6 +52,7 @@ ALGORITHMS = Targets(
         "off_policy": "dreamloom.agents.algorithms.off_policy:OffPolicy",
         "ppo": "dreamloom.agents.algorithms.ppo:Ppo",
         "cloning": "dreamloom.agents.algorithms.cloning:Cloning",
+        "dreamer": "dreamloom.agents.algorithms.dreamer:Dreamer",
     },
     offered=("config", "agent", "replay", "collector"),
     bases=("dreamloom:Algorithm",),

@@ -93,6 +93,12 @@ class AddStateIndependentNormalScale(nn.Module):
         return loc, self._map(self.state_independent_scale).clamp(min=self.scale_lb).expand_as(loc), *others
 
 
+class _Normal(Normal):
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        """Avoid `torch.normal`, which reads the scale back from the device to check its sign."""
+        return self.rsample(sample_shape).detach()
+
+
 class _Scaled(TransformedDistribution):
     """`gain` × a distribution's samples. The entropy is the unscaled one, so that a bonus cannot inflate the gain."""
 
@@ -146,7 +152,7 @@ class ActionHead(nn.Module):
         if self.kind == "tanh_normal":
             distribution: Any = TanhNormal(loc, scale)
         else:
-            distribution = Independent(Normal(loc.tanh(), scale, validate_args=False), 1, validate_args=False)
+            distribution = Independent(_Normal(loc.tanh(), scale, validate_args=False), 1, validate_args=False)
         return distribution if gain is None else _Scaled(distribution, gain)
 
     def _load_from_state_dict(self, weights: dict[str, Any], prefix: str, *others: Any) -> None:

@@ -22,19 +22,22 @@ class TwoHot(nn.Module):
 
     Bins lie at ±(2ᵘ − 1) units for evenly spaced u. The unit is the mean magnitude of the first nonzero targets, which
     makes learning the same at any scale, and puts sign-clipped targets exactly on bins. A target beyond the last bin
-    sets the unit anew.
+    sets the unit anew. A given `unit` takes the place of the first targets'.
     """
 
-    def __init__(self, octaves: int = 12, per_octave: int = 2) -> None:
+    def __init__(self, octaves: int = 12, per_octave: int = 2, unit: float = 0.0) -> None:
         super().__init__()
         u = torch.arange(-octaves * per_octave, octaves * per_octave + 1) / per_octave
         self.size = len(u)
         self.bins = nn.Buffer(u.sign() * (2 ** u.abs() - 1))
-        self.unit = nn.Buffer(torch.zeros(()))
+        self.unit = nn.Buffer(torch.tensor(unit))
         self.seen = nn.Buffer(torch.zeros(len(u), dtype=torch.bool))
 
     def loss(self, logits: Tensor, target: Tensor) -> Tensor:
-        """Return each target's cross-entropy. In training, also updates `unit` and marks the used bins in `seen`."""
+        """Return each target's cross-entropy. In training, also updates `unit` and marks the used bins in `seen`.
+
+        `target` may have a further last dimension, for several targets of the same logits.
+        """
         if self.training:
             typical = target.abs().sum() / target.count_nonzero().clamp(min=1)
             least = target.abs().max() / self.bins[-1]  # the smallest unit at which no target is clipped
@@ -43,7 +46,8 @@ class TwoHot(nn.Module):
         pair, weights = split_between(self.bins, target / self.unit.where(self.unit > 0, 1.0), -1)
         if self.training:
             self.seen.logical_or_(torch.zeros_like(self.bins).index_add(0, pair.flatten(), weights.flatten()) > 0)
-        return -(F.log_softmax(logits.float(), -1).gather(-1, pair) * weights).sum(-1)
+        chosen = F.log_softmax(logits.float(), -1).gather(-1, pair.flatten(logits.ndim - 1))
+        return -(chosen.view_as(weights) * weights).sum(-1)
 
     def mean(self, logits: Tensor) -> Tensor:
         """Return the expectation over the `seen` bins. A probability of 1e-5 on a far bin would dominate it."""

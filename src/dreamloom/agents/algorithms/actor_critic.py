@@ -41,8 +41,9 @@ def lambda_returns(
     """Return the λ-return G of each of [T, B] steps, with v′ the value of the true next observation.
 
     G = r where terminated; r + γv′ where truncated or at the last step; else r + γ((1 − λ)v′ + λG_next).
+    `terminated` may also hold probabilities.
     """
-    discount = gamma * ~terminated
+    discount = gamma * (1 - terminated.float())
     carried = lambda_ * discount * ~truncated
     own = reward + (discount - carried) * next_value
     returns = [next_value[-1]]

@@ -1,0 +1,17 @@
+# The recipe dreamer with small networks and batches, to try it on a CPU.
+recipe: dreamer
+
+agent: {replay_ratio: 25.6}
+
+stage_2:
+  params: {size: 3m, length: 16}
+  training:
+    optimizer: {lr: 8.0e-4}
+
+training: {batch_size: 16, precision: fastest}
+
+with_atari:
+  agent: {replay_ratio: 25.6}
+
+offline:
+  training: {epochs: 6}
