@@ -157,6 +157,28 @@ def train_joint(out, overrides=None, **options):
     return dreamloom.train("control", TINY_JOINT | (overrides or {}), out, progress=False, **options)
 
 
+TINY_DREAMER = {
+    "env.id": "toys:Dot-v0",
+    "env.steps": 80,
+    "agent.warmup_steps": 40,
+    "agent.round_steps": 20,
+    "agent.replay_ratio": 6,
+    "agent.horizon": 2,
+    "stage_2.params": {"size": "1m", "width": 16, "recurrent": 8, "classes": 2, "channels": 4, "length": 6},
+    "policy.params.width": 16,
+    "training.batch_size": 4,
+    "training.device": "cpu",
+    "eval.episodes": 1,
+    "eval.noop_episodes": 1,
+    "eval.heldout_steps": 10,
+    "eval.horizon": 2,
+}
+
+
+def train_dreamer(out, overrides=None, **options):
+    return dreamloom.train("dreamer", TINY_DREAMER | (overrides or {}), out, progress=False, **options)
+
+
 def final_scores(run):
     """The scores that training ended with, which saves evaluating again."""
     return json.loads((run.path / "eval" / "scores.json").read_text())

@@ -2,7 +2,7 @@
 
 import numpy as np
 from clips import bar, recording_settings, warp_settings, write_robots, write_trajectory
-from helpers import TINY, TINY_JOINT
+from helpers import TINY, TINY_DREAMER, TINY_JOINT
 from pictures import GENERATOR, write_squares, write_text_encoder
 from talking import language_settings
 
@@ -37,9 +37,22 @@ SCREEN = AGENT | {
 }
 PLANNER = {"planner": {"samples": 4, "elites": 2, "horizon": 2, "iterations": 1}}
 NAMES = (
-    *("atari", "objects", "pixels", "control", "joint", "joint pixels"),
+    *("atari", "objects", "pixels", "control", "joint", "joint pixels", "dreamer", "dreamer mixed"),
     *("warp", "video", "navigation", "rae", "generate", "memory"),
 )
+
+# The number of CUDA graphs in a run, and the settings with which each is replayed. Some have graphs by default.
+UPDATES, ASKED = {"agent.world_model_updates": 5, "agent.policy_updates": 5}, {"training.cuda_graphs": True}
+GRAPHED = {
+    "dreamer": (2, {}),
+    "dreamer mixed": (2, {}),
+    "joint": (3, UPDATES | {"env.steps": 80}),
+    "joint pixels": (3, UPDATES | {"env.steps": 80}),
+    "objects": (2, UPDATES | ASKED),
+    "control": (2, UPDATES | ASKED),
+    "video": (1, {"agent.world_model_updates": 5} | ASKED),
+    "generate": (1, {"training.epochs": 3} | ASKED),
+}
 
 
 def tiny_run(name, folder, tiny, language_model):
@@ -68,6 +81,9 @@ def tiny_run(name, folder, tiny, language_model):
         case "joint" | "joint pixels":
             settings = {key: value for key, value in TINY_JOINT.items() if key != "training.device"}
             return "control", settings | ({"env.id": "toys:Dot-v0"} if name == "joint pixels" else {})
+        case "dreamer" | "dreamer mixed":
+            settings = {key: value for key, value in TINY_DREAMER.items() if key != "training.device"}
+            return "dreamer", settings | ({"env.id": "toys:EveryKind-v0"} if name == "dreamer mixed" else {})
         case "warp":
             return "video", warp_settings(write_robots(folder, episodes=4, length=7), encoder) | {"training.epochs": 1}
         case "video":
@@ -104,9 +120,9 @@ def watch_steps(monkeypatch, events):
     def watch(cls, method, name):
         original = getattr(cls, method)
 
-        def watched(self):
+        def watched(self, *arguments):
             before = len(events)
-            original(self)
+            original(self, *arguments)
             added[name(self)] = events[before:]
 
         monkeypatch.setattr(cls, method, watched)
@@ -121,6 +137,7 @@ def watch_steps(monkeypatch, events):
 MOST_WAITS = {("atari", "step"): 3, ("pixels", "step"): 2, ("control", "step"): 2, ("generate", "generator"): 2}
 MOST_WAITS |= {("atari", "world_model"): 2}  # The scenery model chooses frames, which are then encoded on the CPU.
 MOST_WAITS |= {("objects", "step"): 3, ("joint", "step"): 1, ("joint pixels", "step"): 1}
+MOST_WAITS |= {("dreamer", "step"): 1, ("dreamer mixed", "step"): 1}
 
 
 def too_many_waits(name, waits):

@@ -203,6 +203,40 @@ class Sampled(gym.Env):
         return self.observation_space.sample(), 1.0, False, self.t == 9, {}
 
 
+EVERY_KIND = spaces.Dict(
+    arm=spaces.Box(-2, 2, (3,)),
+    mode=spaces.MultiDiscrete([2, 3]),
+    camera=spaces.Box(0, 255, (20, 36, 3), np.uint8),
+    depth=spaces.Box(0.1, 9, (16, 16)),
+    stack=spaces.Box(0, 255, (2, 16, 16, 3), np.uint8),
+    view=spaces.Box(0, 255, (3, 3, 3), np.uint8),
+    window=spaces.Box(-1, 1, (4, 2)),
+)
+MIXED_ACTION = spaces.Dict(gear=spaces.Discrete(3), push=spaces.Box(2, 3, (2,)))
+
+
+class Bands(gym.Env):
+    """Lights one of three bands of the screen. Naming it pays 1, by its number or by the largest of three values."""
+
+    observation_space = spaces.Box(0, 255, (16, 16, 3), np.uint8)
+
+    def __init__(self, continuous=False):
+        self.action_space = spaces.Box(-1, 1, (3,)) if continuous else spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.frame(), {}
+
+    def step(self, action):
+        reward = float(self.band == (np.argmax(action) if np.ndim(action) else action))
+        return self.frame(), reward, False, False, {}
+
+    def frame(self):
+        self.band, frame = self.np_random.integers(3), np.zeros((16, 16, 3), np.uint8)
+        frame[5 * self.band : 5 * self.band + 5] = 255
+        return frame
+
+
 class Turnstile(gym.Env):
     """Shows the step t, forbids the action t % 3 and pays 1 a step. `source` says where the mask is given."""
 
@@ -266,3 +300,5 @@ gym.register("Unrepeatable-v0", Unrepeatable, max_episode_steps=7)
 gym.register("NanObservation-v0", Poisoned, max_episode_steps=10, kwargs={"where": "observation"})
 gym.register("NanReward-v0", Poisoned, max_episode_steps=10, kwargs={"where": "reward"})
 gym.register("StandStill-v0", StandStill, max_episode_steps=10)
+gym.register("Bands-v0", Bands, max_episode_steps=10)
+gym.register("EveryKind-v0", lambda: Sampled(EVERY_KIND, MIXED_ACTION))

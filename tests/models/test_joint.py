@@ -7,25 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 import toys
-from gymnasium import spaces
 from helpers import final_scores, train_joint
+from toys import EVERY_KIND, MIXED_ACTION
 
 import dreamloom
 from dreamloom.core.interfaces import WorldModel
 from dreamloom.models.codecs import KNEE
 from dreamloom.models.joint.camera import shifted
 from dreamloom.models.joint.model import JointWorldModel
-
-EVERY_KIND = spaces.Dict(
-    arm=spaces.Box(-2, 2, (3,)),
-    mode=spaces.MultiDiscrete([2, 3]),
-    camera=spaces.Box(0, 255, (20, 36, 3), np.uint8),
-    depth=spaces.Box(0.1, 9, (16, 16)),
-    stack=spaces.Box(0, 255, (2, 16, 16, 3), np.uint8),
-    view=spaces.Box(0, 255, (3, 3, 3), np.uint8),
-    window=spaces.Box(-1, 1, (4, 2)),
-)
-MIXED_ACTION = spaces.Dict(gear=spaces.Discrete(3), push=spaces.Box(2, 3, (2,)))
 
 
 @pytest.fixture(scope="module")

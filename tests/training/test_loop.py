@@ -30,8 +30,8 @@ def error(model, batch):
     return (model(batch[:, :3]) - batch[:, 3:]).square().mean()
 
 
-def fit(path, updates=4, loss=error, **settings):
-    """Regression on DATA, taken in order."""
+def fit(path, updates=4, loss=error, whole=False, **settings):
+    """Regression on DATA, taken in order. Returns the model, or with `whole` the learner's state."""
     config, model, rows = TrainingConfig(device="cpu", **settings), line(), iter(DATA)
     loop = Loop(config, MetricsLog(path), Checkpoints(path / "checkpoints"))
 
@@ -40,7 +40,7 @@ def fit(path, updates=4, loss=error, **settings):
 
     learner = loop.add(Objective("line", model, batch, lambda batch: (loss(model, batch), {})), config)
     loop.fit(learner, lambda: learner.updates < updates)
-    return model
+    return learner.state_dict() if whole else model
 
 
 def test_updates_equal_plain_adamw_with_clipping(tmp_path):

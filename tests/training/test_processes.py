@@ -80,10 +80,10 @@ def assert_close_runs(one, other):
 def crash_while_playing(folder):
     act = Collector.act
 
-    def acting(self):
+    def acting(self, *meanwhile):
         if self.steps == 250:
             raise Crash
-        act(self)
+        act(self, *meanwhile)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
         patch.setattr(Collector, "act", acting)

@@ -20,7 +20,6 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.graphs import Graphed
 from dreamloom.core.interfaces import EnvStep, Observation, rows_where
 from dreamloom.core.seeds import derive_seed
-from dreamloom.core.turns import pass_turn
 from dreamloom.data.recorder import Recorder
 from dreamloom.envs.real import NO_RANDOM_ACTIONS, RealEnv
 
@@ -127,7 +126,6 @@ class Collector:
         action, state = self._act(self._observation, self._state)
         chosen = start_download(action)
         meanwhile()
-        pass_turn()
         self._state = self.agent.reset(state, self._record_step(chosen()).first)
 
     def rollout(self, steps: int) -> Trajectory:

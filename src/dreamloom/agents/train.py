@@ -203,7 +203,7 @@ def unused_keys(config: Config, agent: Agent, imports: bool = False) -> list[str
         (not config.eval.perceptual, ["features.*"]),
     ]
     unused = (pattern for applies, patterns in unused_if if applies for pattern in patterns)
-    return [*OTHER_PRODUCTS, *unused, *ALGORITHMS.find(config).unused_keys]
+    return [*OTHER_PRODUCTS, *unused, *ALGORITHMS.find(config).unused_keys(config)]
 
 
 def _check(ctx: RunContext, agent: Agent, metadata: list[dict[str, Any]], state: dict[str, Any] | None) -> None:

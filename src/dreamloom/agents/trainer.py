@@ -22,6 +22,7 @@ from dreamloom.core.errors import UserError
 from dreamloom.core.graphs import uses_graph
 from dreamloom.core.seeds import derive_seed
 from dreamloom.core.spec import Spec
+from dreamloom.core.turns import pass_turn
 from dreamloom.data.recorder import Recorder
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.real import RealEnv
@@ -184,6 +185,7 @@ class AgentTrainer:
         goes_on = steps + 2 * env.num_envs <= env.steps
         for name in stage.objectives * (after - before):
             self.loop.update(self.learners[name], lambda: goes_on)
+        pass_turn()
 
     def _encode(self) -> None:
         show, encoded = Pace(self.progress, "encoding frames", self.loop.seconds), False

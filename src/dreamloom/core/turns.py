@@ -51,7 +51,10 @@ class _Turns:
 
 
 def pass_turn() -> None:
-    """Let the other jobs of `take_turns` run. Call it before waiting for the device. Elsewhere it does nothing."""
+    """Let the other jobs of `take_turns` run. Outside such a job it does nothing.
+
+    Call it before waiting for the device, and never while holding a lock that another job may need.
+    """
     if (turns := getattr(_thread, "turns", None)) and len(turns.queue) > 1:
         turns.pass_on()
 

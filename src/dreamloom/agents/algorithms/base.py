@@ -68,7 +68,6 @@ class Algorithm:
     needs_rewards: ClassVar[bool] = True  # in recordings, beside their actions
     acts_with_averages: ClassVar[bool] = True  # the policy reads the EMAs of the other models while it collects
     capturable: ClassVar[bool] = False  # its policy and its own losses follow the rules of `core.graphs.Graphed`
-    unused_keys: ClassVar[tuple[str, ...]] = ()  # glob patterns of shared keys that it does not read
     validation_metric: ClassVar[str | None] = None  # the key of `round_metrics` whose lowest value marks the best round
 
     def __post_init__(self) -> None:
@@ -88,6 +87,11 @@ class Algorithm:
                 f"training.cuda_graphs needs batches of a fixed size, and those of stage_2.target="
                 f"{config.stage_2.target} depend on the data. Drop it, or use the recipe 'atari-objects-gpu'."
             )
+
+    @classmethod
+    def unused_keys(cls, config: Config) -> list[str]:
+        """Return glob patterns of the shared keys that the algorithm does not read, which are then refused."""
+        return []
 
     @classmethod
     def is_capturable(cls, agent: Agent) -> bool:

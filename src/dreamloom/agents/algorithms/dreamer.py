@@ -35,7 +35,6 @@ class Dreamer(Algorithm):
     replayed_value_weight: Weight = 0.3
     cloning_weight: Weight = 0.0
     needs_world_model, acts_with_averages, capturable = True, False, True
-    unused_keys = ("agent.policy_updates", "agent.catch_up", "policy.training.*batch_size", "policy.training.grad_acc*")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,6 +52,12 @@ class Dreamer(Algorithm):
         trained_by = getattr(agent.policy, "trained_by", None) if agent.policy else "dreamer"
         if not hasattr(agent.world_model, "stream_loss") or trained_by != "dreamer":
             raise UserError("agent.algorithm=dreamer needs stage_2.target=rssm and policy.target=dreamer. Set both.")
+
+    @classmethod
+    def unused_keys(cls, config: Config) -> list[str]:
+        rounds = "agent.replay_ratio" if config.dataset.is_set else "agent.world_model_updates"
+        batches = ("policy.training.*batch_size", "policy.training.grad_accum_steps")  # The model's batch serves both.
+        return [rounds, "agent.policy_updates", "agent.catch_up", *batches]
 
     def objectives(self) -> list[Objective]:
         return [

@@ -55,6 +55,7 @@ class OffPolicy(Pooled):
     pessimism: Weight = 0.25
     action_spread: Share = 0.3  # sets the target entropy
     exploration_bonus: Weight = 0.0
+    capturable = True
 
     @classmethod
     def check(cls, config: Config, agent: Agent) -> None:

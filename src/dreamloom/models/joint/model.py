@@ -67,6 +67,7 @@ class JointWorldModel(WorldModel, nn.Module):
             trains_encoder=True,
             from_window=_state_from_window,
             starts_at_zero=True,
+            capturable=True,
             noise_shape=self.encoder.latent_shape,
             autoencoder=self.encoder,
         )

@@ -44,6 +44,7 @@ policy:
 
 training:
   image_size: 64
+  cuda_graphs: auto
   log_interval: 256
   optimizer: {betas: [0.9, 0.99]}
 
