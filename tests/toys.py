@@ -216,25 +216,19 @@ MIXED_ACTION = spaces.Dict(gear=spaces.Discrete(3), push=spaces.Box(2, 3, (2,)))
 
 
 class Bands(gym.Env):
-    """Lights one of three bands of the screen. Naming it pays 1, by its number or by the largest of three values."""
+    """Lights one of three bands for an episode. Naming it pays 1."""
 
+    action_space = spaces.Discrete(3)
     observation_space = spaces.Box(0, 255, (16, 16, 3), np.uint8)
-
-    def __init__(self, continuous=False):
-        self.action_space = spaces.Box(-1, 1, (3,)) if continuous else spaces.Discrete(3)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        return self.frame(), {}
+        self.band, self.frame = self.np_random.integers(3), np.zeros((16, 16, 3), np.uint8)
+        self.frame[5 * self.band : 5 * self.band + 5] = 255
+        return self.frame.copy(), {}
 
     def step(self, action):
-        reward = float(self.band == (np.argmax(action) if np.ndim(action) else action))
-        return self.frame(), reward, False, False, {}
-
-    def frame(self):
-        self.band, frame = self.np_random.integers(3), np.zeros((16, 16, 3), np.uint8)
-        frame[5 * self.band : 5 * self.band + 5] = 255
-        return frame
+        return self.frame.copy(), float(action == self.band), False, False, {}
 
 
 class Turnstile(gym.Env):

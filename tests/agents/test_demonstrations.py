@@ -65,7 +65,7 @@ def test_such_a_run_resumes_exactly_without_the_source(tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
-@pytest.mark.parametrize("name", ["atari", "pixels", "control", "joint pixels", "model-free"])
+@pytest.mark.parametrize("name", ["atari", "pixels", "control", "joint pixels", "dreamer", "model-free"])
 def test_every_algorithm_imitates_a_store(name, tmp_path, tiny):
     recipe, settings = tiny_run(name.replace("model-free", "control"), tmp_path, tiny, None)
     if name == "model-free":
@@ -73,7 +73,9 @@ def test_every_algorithm_imitates_a_store(name, tmp_path, tiny):
     cli("data", "record", settings["env.id"], "env.steps=60", "--out", tmp_path / "data", check=True)
     settings = without_warmup(settings) | {"dataset.demonstrations": str(tmp_path / "data"), "eval.kind": "none"}
     run = dreamloom.train(recipe, settings, tmp_path / "run", progress=False)
-    assert metrics(run.path, "policy")[-1]["imitation"] > 0 and not metrics(run.path, "stage/explore")
+    assert (metrics(run.path, "policy") or metrics(run.path, "world_model"))[-1]["imitation"] > 0 and not metrics(
+        run.path, "stage/explore"
+    )
 
 
 def test_demonstrations_that_do_not_fit_are_refused_before_anything_is_written(tmp_path):

@@ -19,14 +19,16 @@ from dreamloom.core.turns import take_turns
 from dreamloom.training.loop import Interrupted, Loop
 
 LEARNING = {
-    "stage_2.params": {"size": "1m", "width": 32, "recurrent": 16, "classes": 4, "channels": 8, "length": 8},
+    "stage_2.params": {"size": "1m", "width": 64, "recurrent": 64, "classes": 2, "channels": 4, "length": 4},
+    "stage_2.training.optimizer.lr": 8e-3,
     "policy.params.width": 32,
     "policy.training.optimizer.lr": 3e-3,
-    "stage_2.training.optimizer.lr": 5e-3,
-    "training.batch_size": 8,
-    "agent.gamma": 0.7,
-    "agent.horizon": 3,
-    "eval.episodes": 8,
+    "training.batch_size": 32,
+    "training.ema_decay": 0.8,
+    "agent.gamma": 0.5,
+    "agent.horizon": 1,
+    "agent.entropy_weight": 0.03,
+    "eval.episodes": 16,
 }
 OFFLINE = {key: value for key, value in TINY_DREAMER.items() if not key.startswith(("env.", "agent.warmup", "agent.r"))}
 
@@ -41,12 +43,11 @@ def mixed(tmp_path_factory):
     return train_dreamer(tmp_path_factory.mktemp("mixed"), {"env.id": "toys:EveryKind-v0"})
 
 
-@pytest.mark.parametrize("continuous", [False, True])
-def test_it_learns_from_pixels(tmp_path, continuous):
-    settings = {"env.id": "toys:Bands-v0", "env.kwargs.continuous": continuous, "env.steps": 2000}
-    settings |= {"agent.warmup_steps": 400, "agent.round_steps": 100, "agent.replay_ratio": 12}
-    scores = final_scores(train_dreamer(tmp_path, LEARNING | settings))
-    assert scores["random_return_mean"] < 5 and scores["return_mean"] > 8
+@pytest.mark.parametrize(("env", "random", "least"), [("Bands", 5, 8), ("Slider", -20, -10)])
+def test_it_learns_from_pixels_and_with_continuous_actions(tmp_path, env, random, least):
+    settings = {"env.id": f"toys:{env}-v0", "env.steps": 1300, "agent.warmup_steps": 800, "agent.round_steps": 100}
+    scores = final_scores(train_dreamer(tmp_path, LEARNING | settings | {"agent.replay_ratio": 56}))
+    assert scores["random_return_mean"] < random and scores["return_mean"] > least
 
 
 def test_each_step_is_replayed_at_the_ratio(dot):
@@ -127,9 +128,9 @@ def test_when_one_run_fails_the_other_saves_and_stops(dot, tmp_path):
     assert_same_run(dot.path, train_dreamer(tmp_path / "healthy").path)
 
 
-def test_it_learns_offline_and_stays_near_the_data_if_asked(tmp_path):
+def test_it_learns_offline_from_random_play(tmp_path):
     record("toys:Bands-v0", tmp_path / "episodes", ["env.steps=1000"], None, None, False)
-    settings = {"dataset.data_dir": str(tmp_path / "episodes"), "training.epochs": 1, "agent.world_model_updates": 300}
+    settings = {"dataset.data_dir": str(tmp_path / "episodes"), "training.epochs": 1, "agent.world_model_updates": 200}
     run = dreamloom.train("dreamer", OFFLINE | LEARNING | settings, tmp_path / "run", progress=False, trust_code=True)
     assert final_scores(run)["return_mean"] > 8
 

@@ -15,7 +15,7 @@ from dreamloom.envs import layout
 
 
 @pytest.mark.parametrize(
-    "name", ["atari", "objects", "control", "joint", "joint pixels", "warp", "video", "navigation"]
+    "name", ["atari", "objects", "control", "joint", "joint pixels", "dreamer", "warp", "video", "navigation"]
 )
 def test_every_world_model_encodes_clips_and_rolls_out_actions(name, tmp_path, tiny):
     recipe, settings = tiny_run(name, tmp_path / "data", tiny, None)

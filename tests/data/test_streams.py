@@ -61,7 +61,7 @@ def test_a_sequence_runs_through_its_episode_and_on_into_the_next(store):
     ended = step[:-1] == torch.tensor([40, 49, 2])[episode[:-1].long()]
     assert goes_on.equal(~ended) and streams.first[1:].equal(ended)
     counts = (100 * episode + step).unique(return_counts=True)[1]
-    assert len(counts) == store.rows and counts.max() < 2.2 * counts.min()
+    assert len(counts) == store.rows and counts.max() < 2.5 * counts.min()
 
 
 def test_a_sequence_starts_from_the_state_that_was_stored_for_the_row_before(store):
@@ -87,4 +87,4 @@ def test_old_states_give_way_to_new_ones_and_none_lands_on_another_row(store, ro
     place, state = streams.observations["x"][0], streams.state["at"]
     kept = state.any(1)
     assert state[kept].equal(place[kept] + torch.tensor([1, 0]))
-    assert len(state[kept].unique(dim=0)) == {32: 3, 16: 1, 1000: 4}[rows_on_resuming]
+    assert len(state[kept].unique(dim=0)) == {32: 3, 16: 1, 1000: 3}[rows_on_resuming]

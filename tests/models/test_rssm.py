@@ -18,7 +18,7 @@ CAMERA = Spec({"camera": Field("image", (64, 64, 3))}, Field("vector", (6,)))
 def test_a_size_is_named_after_its_parameters(size):
     with torch.device("meta"):
         model = Rssm(CAMERA, 64, size)
-        policy = DreamerActorCritic(CAMERA, model.info.feature_shape, size)
+        policy = DreamerActorCritic(CAMERA, model.info.feature_shape)
     count = sum(each.numel() for module in (model, policy) for each in module.parameters())
     assert count / 1e6 == pytest.approx(int(size[:-1]), rel=0.15)
 

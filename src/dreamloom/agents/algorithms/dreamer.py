@@ -33,7 +33,6 @@ class Dreamer(Algorithm):
     return_lambda: Fraction = 0.95
     entropy_weight: Weight = 3e-4
     replayed_value_weight: Weight = 0.3
-    cloning_weight: Weight = 0.0
     needs_world_model, acts_with_averages, capturable = True, False, True
 
     def __post_init__(self) -> None:
@@ -60,34 +59,38 @@ class Dreamer(Algorithm):
         return [rounds, "agent.policy_updates", "agent.catch_up", *batches]
 
     def objectives(self) -> list[Objective]:
-        return [
-            Objective(
-                "world_model",
-                self._model,
-                self._streams.sample,
-                self._loss,
-                self.config.agent.world_model_updates,
-                compilable=False,
-                shardable=False,
-                capturable=self.is_capturable(self.agent),
-                also_trains=("policy",) * bool(self._policy),
-            )
-        ]
+        objective = Objective(
+            "world_model",
+            self._model,
+            *self._with_imitation(self._streams.sample, self._loss),
+            self.config.agent.world_model_updates,
+            compilable=False,
+            shardable=False,
+            capturable=self.is_capturable(self.agent),
+            also_trains=("policy",) * bool(self._policy),
+        )
+        return [objective]
 
     def stages(self, round: int, env_steps: int) -> list[Stage]:
-        """Return a random warm-up and then rounds that play and learn. Offline, a round is `world_model_updates`."""
-        config, stages = self.config, super().stages(round, env_steps)
-        if stages and config.dataset.is_set:
-            return [Stage("world_model", config.agent.world_model_updates, ("world_model",), saves=False)]
-        if not stages or round == 0:
-            return stages[:1]
-        steps = min(max(stages[0].amount, int(ROUND_SHARE * env_steps)), config.env.steps - env_steps)
+        """Return a warm-up, and then rounds that play and learn. Offline, a round is `world_model_updates`."""
+        config, names = self.config, ("world_model",)
+        if not (stages := super().stages(round, env_steps)):
+            return []
+        if config.dataset.is_set:
+            return [Stage("world_model", config.agent.world_model_updates, names, saves=False)]
         frames = global_batch_size(update_config(config, "stage_2"), launched_processes()) * self._streams.length
         rate = self.replay_ratio / frames
-        return [Stage("learn", steps, ("world_model",), "agent", saves=round == 1, updates_per_step=rate)]
+        if round == 0:  # Demonstrations are replayed at the same ratio, before the agent first acts.
+            return [
+                stages[0],
+                Stage("world_model", math.ceil(rate * self.replay.store.demonstrated.transitions), names),
+            ]
+        steps = min(max(stages[0].amount, int(ROUND_SHARE * env_steps)), config.env.steps - env_steps)
+        return [Stage("learn", steps, names, "agent", saves=round == 1, updates_per_step=rate)]
 
     def round_metrics(self) -> dict[str, float]:
-        return {"imagined_return": self._imagined_return.item()} if self.position.round else {}
+        trained = self.position.round or self.config.dataset.is_set
+        return {"imagined_return": self._imagined_return.item()} if trained else {}
 
     def state_dict(self) -> dict[str, Any]:
         return {"streams": self._streams.state_dict(), "imagined_return": self._imagined_return}
@@ -112,7 +115,7 @@ class Dreamer(Algorithm):
             self._policy.return_range.lerp_(ordered[-1 - tail] - ordered[tail], RANGE_RATE)
             advantages = advantages / self._policy.return_range.clamp(min=1)
             self._imagined_return.copy_(rewards)
-        actor, entropy = compiled(self._actor_loss)(imagined[:-1], actions, allowed, advantages, weights, streams)
+        actor, entropy = compiled(self._actor_loss)(imagined[:-1], actions, allowed, advantages, weights)
         metrics |= {"critic": critic, "actor": actor, "return": ordered.mean(), "entropy_bits": entropy / math.log(2)}
         return loss + critic + actor, metrics
 
@@ -161,18 +164,10 @@ class Dreamer(Algorithm):
         return loss, returns, returns - value[:-1], weights, (alive * rewards).sum(0).mean()
 
     def _actor_loss(
-        self, imagined: Tensor, actions: Tensor, allowed: Any, advantages: Tensor, weights: Tensor, streams: Streams
+        self, imagined: Tensor, actions: Tensor, allowed: Any, advantages: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return REINFORCE's loss with an entropy bonus, and the mean entropy.
-
-        `cloning_weight` adds the log-likelihood of the replayed actions, which keeps the policy where the data is.
-        """
+        """Return REINFORCE's loss with an entropy bonus, and the mean entropy."""
         distribution = masked(self._policy.distribution(imagined), allowed)
         entropy = distribution.entropy()
         loss = -(weights * (distribution.log_prob(actions) * advantages + self.entropy_weight * entropy)).mean()
-        if self.cloning_weight:
-            field, before = self.agent.spec.action, imagined[0].unflatten(0, streams.first.shape)[:-1]
-            taken = field.argmax(streams.actions[1:]) if field.classes else streams.actions[1:]
-            likelihood = self._policy.distribution(before).log_prob(taken) * ~streams.first[1:]
-            loss = loss - self.cloning_weight * likelihood.mean()
         return loss, entropy.detach().mean()

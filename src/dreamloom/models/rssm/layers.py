@@ -18,9 +18,9 @@ SIZES: dict[str, Widths] = {  # The names count the parameters of the model and 
     "1m": Widths(128, 128, 8, 16),
     "3m": Widths(256, 256, 16, 16),
     "15m": Widths(512, 512, 32, 64),
-    "50m": Widths(768, 1536, 48, 96),
-    "100m": Widths(1024, 2560, 64, 128),
-    "200m": Widths(1536, 3072, 96, 192),
+    "50m": Widths(768, 1152, 48, 96),
+    "100m": Widths(1024, 2048, 56, 128),
+    "200m": Widths(1536, 3072, 72, 160),
 }
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dreamloom.config.typed import Length, Parts
 from dreamloom.core.interfaces import LATENT, Observation
 from dreamloom.core.spec import Spec
-from dreamloom.models.rssm.layers import SIZES, Size, normed_mlp
+from dreamloom.models.rssm.layers import normed_mlp
 from dreamloom.nn.blocks import zeroed
 from dreamloom.nn.heads import ActionHead
 from dreamloom.nn.outcomes import TwoHot
@@ -23,15 +23,11 @@ class DreamerActorCritic(nn.Module):
     reads_latents, trained_by = True, "dreamer"
 
     def __init__(
-        self,
-        spec: Spec,
-        latent_shape: tuple[int, int],
-        size: Size = "15m",
-        width: Length | None = None,
-        depth: Parts = 2,
+        self, spec: Spec, latent_shape: tuple[int, int], width: Length | None = None, depth: Parts = 2
     ) -> None:
         super().__init__()
-        features, width = math.prod(latent_shape), width or SIZES[size].hidden
+        features = math.prod(latent_shape)
+        width = width or features // 3  # So it follows the world model's size.
         self.head = ActionHead(spec.action, "normal", "state", "none")
         self.bins = TwoHot(octaves=16, per_octave=3, unit=1.0)
         self.actor = nn.Sequential(normed_mlp(features, width, depth), zeroed(nn.Linear(width, self.head.size)))

@@ -44,5 +44,4 @@ offline:
 with_rewards:
   policy:
     target: dreamer
-    params: {size: "${stage_2.params.size}"}
     training: {clip_grad: 100.0}
