@@ -38,7 +38,7 @@ COMMANDS = dict(commands())
 NOT_RUN = {
     "another program": r"^(make|pip|pytest|ssh|hf) ",
     "several processes": r"^(torchrun|accelerate) |^dreamloom (atari|control)100k ",
-    "a GPU": r"-gpu |=cuda|train diamond ",
+    "a GPU": r"-gpu |=cuda|train (diamond|dreamer) ",
     "the Hub": r"hf://",
     "hours, or a large simulator": r"^python benchmarks/|=dm_control/",
     "Inception's weights": r"inception_weights",
@@ -90,6 +90,7 @@ TINY = {
     "control": POLICY,
     "control-imagination": POLICY,
     "diamond-small": AGENT,
+    "dreamer-small": f"{PLAY} {PREDICT}",
     "video": VIDEO,
     "clone": f"{VIDEO} agent.policy_updates=1",
     "navigation": f"{VIDEO} agent.autoencoder_updates=1 eval.goals=1",

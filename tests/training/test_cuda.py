@@ -8,9 +8,11 @@ import warnings
 import pytest
 import torch
 from helpers import Crash, assert_same_run, learned, without_models
-from tiny_runs import NAMES, tiny_run, too_many_waits, watch_steps
+from tiny_runs import GRAPHED, NAMES, tiny_run, too_many_waits, watch_steps
 
 import dreamloom
+from dreamloom.core.devices import tf32
+from dreamloom.core.turns import take_turns
 from dreamloom.training.learner import Learner
 from dreamloom.training.loop import Loop
 
@@ -47,10 +49,35 @@ def test_a_recipe_trains_and_opens_on_a_cpu(train, name, precision):
 @pytest.mark.parametrize("option", ["compile", "cuda_graphs"])
 @pytest.mark.parametrize("name", ["objects", "control", "video", "generate"])
 def test_a_recipe_trains_compiled(train, name, option):
-    """A CUDA graph is recorded at the second call and replayed from the third."""
+    """A CUDA graph is recorded at the fourth call."""
     updates = {"agent.world_model_updates": 4} if name != "generate" else {}
     updates |= {"agent.policy_updates": 4} if name in ("objects", "control") else {}
     assert_trained(train(name, {f"training.{option}": True, "training.precision": "bf16"} | updates))
+
+
+@pytest.mark.parametrize("name", [name for name in GRAPHED if name != "generate"])
+def test_graphed_and_eager_updates_agree(train, name, monkeypatch):
+    """Both runs keep their rates on the device, and draw the same random numbers."""
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    replay, replays = torch.cuda.CUDAGraph.replay, set()
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (replays.add(graph), replay(graph)))
+    graphs, settings = GRAPHED[name]
+    graphed = train(name, settings, "graphed")
+    assert len(replays) == graphs
+    monkeypatch.setattr("dreamloom.core.graphs.WARMUP_CALLS", -1)
+    torch.testing.assert_close(learned(graphed), learned(train(name, settings, "eager")), atol=1e-3, rtol=1e-3)
+
+
+def test_runs_that_share_the_card_equal_those_alone(train, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+
+    def job(seed, out):
+        return lambda: train("dreamer", {"training.global_seed": seed, "training.compile": False}, out)
+
+    with tf32(torch.device("cuda")):
+        shared = take_turns([job(1, "first"), job(2, "second")], 2)
+    torch.testing.assert_close(learned(shared[1]), learned(job(2, "alone")()), atol=1e-3, rtol=1e-3)
 
 
 def test_a_model_free_agent_trains(train):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from clips import recording_settings, write_robots
-from helpers import ONLINE_KEYS, SMALL_CONTROL, TINY, Crash, last_state, learned, metrics, train_tiny
+from helpers import ONLINE_KEYS, SMALL_CONTROL, TINY, TINY_DREAMER, Crash, last_state, learned, metrics, train_tiny
 from pictures import GENERATOR, train_images
 from talking import language_settings
 
@@ -22,7 +22,8 @@ from dreamloom.cli.record import record
 from dreamloom.data.store import EpisodeStore
 
 SCRIPT = """
-import json, os, sys, dreamloom
+import contextlib, json, os, sys, dreamloom, dreamloom.core.graphs
+from simulated_graphs import simulated_graphs
 from dreamloom.images.stream import BatchStream
 from dreamloom.training.learner import Learner
 
@@ -40,9 +41,11 @@ def watched(self):
         facts[name, self.objective.name] = [held.numel() / weight.numel(), held.sum().item(), self._sums[-2].item()]
 
 Learner.update = watched
+dreamloom.core.graphs.WARMUP_CALLS = -1  # The update is the one that would be recorded, but is always called.
 for name, (recipe, overrides) in json.load(open("runs.json")).items():
     drawn.clear()
-    dreamloom.train(recipe, overrides, name, progress=False)
+    with simulated_graphs() if name == "graphed" else contextlib.nullcontext():
+        dreamloom.train(recipe, overrides, name, progress=False)
     facts[name, "drawn"] = [index for with_pictures, index in drawn if not with_pictures]
 json.dump({" ".join(key): value for key, value in facts.items()}, open(f"facts{os.environ['RANK']}.json", "w"))
 """
@@ -121,6 +124,7 @@ def test_two_processes_match_one(tmp_path, tiny, language_model):
             )
         }
         | dict.fromkeys(("online", "resumed"), ("atari-objects", TINY | ONLINE))
+        | dict.fromkeys(("dreamer", "graphed"), ("dreamer", TINY_DREAMER | {"training.optimizer.eps": 1e-3}))
         | {"video": ("video-transformer", recording_settings(robots, tiny["stage_1.params.encoder_name"]) | fsdp)}
         | {"language": ("memory", language_settings(language_model))},
     )
@@ -139,6 +143,10 @@ def test_two_processes_match_one(tmp_path, tiny, language_model):
     for run, model in itertools.product(("agent", "online", "resumed"), ("world_model", "policy")):
         (_, weights, loss), (_, other_weights, other_loss) = (each[f"{run} {model}"] for each in facts)
         assert weights == other_weights and loss != other_loss
+    (_, weights, loss), (_, other_weights, other_loss) = (each["graphed world_model"] for each in facts)
+    assert weights == other_weights and loss != other_loss
+    torch.testing.assert_close(learned(tmp_path / "graphed"), learned(tmp_path / "dreamer"), atol=1e-4, rtol=1e-3)
+    assert last_state(tmp_path / "dreamer")["policy"]["updates"] == 5  # half of one process's, on twice the batch
     # Online, they share one budget of steps, and each sees them all.
     for run in ("online", "resumed"):
         assert EpisodeStore(tmp_path / run / "episodes").transitions == last_state(tmp_path / run)["env_steps"] == 400
