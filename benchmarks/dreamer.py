@@ -5,7 +5,7 @@
 
 `speed` times the start, one update and a whole run, and then several runs that share the card. Run it twice: the
 second start has torch's compile cache. `compare` trains both recipes for the same CPU time where the camera moves.
-It needs crafter and vizdoom, and resumes. Further KEY=VALUE overrides go after --set.
+It needs crafter and vizdoom, and a new --out. Further KEY=VALUE overrides go after --set.
 """
 
 import argparse
@@ -66,14 +66,15 @@ def speed(recipe: str, overrides: list[str], together: int) -> None:
 
 
 def compare(game: str, recipe: str, overrides: list[str], minutes: float, out: Path) -> None:
-    """Train on one thread until the time is spent. On a machine that does nothing else, that is CPU time."""
+    """Train until the CPU time is spent, and then evaluate."""
+    began = time.process_time()
 
     def spent(row: dict[str, Any]) -> bool:
-        return row.get("seconds", 0) >= 60 * minutes
+        return time.process_time() - began >= 60 * minutes
 
     settings = [*GAMES[game], "env.steps=1000000", "eval.episodes=32", *overrides]
     scores = dreamloom.train(recipe, settings, out / f"{game}-{recipe}", callback=spent, progress=False).scores
-    names = ("env_steps", "return_mean", "random_return_mean", "psnr", "psnr_repeat")
+    names = ("env_steps", "return_mean", "random_return_mean", "psnr", "psnr_repeat_last")
     print(f"{game}, {recipe}:", ", ".join(f"{name} {scores[name]:.4g}" for name in names if name in scores), flush=True)
 
 
@@ -81,16 +82,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=["speed", "compare"])
     parser.add_argument("games", nargs="*", help=" or ".join(GAMES))
-    parser.add_argument("--recipe", default="dreamer", help="the recipe that `speed` times")
+    parser.add_argument(
+        "--recipes", nargs="+", help="by default dreamer for `speed`, and the two CPU recipes for `compare`"
+    )
     parser.add_argument("--together", type=int, default=1)
     parser.add_argument("--minutes", type=float, default=40)
     parser.add_argument("--out", type=Path, default=Path("runs/dreamer"))
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     if arguments.part == "speed":
-        speed(arguments.recipe, arguments.set, arguments.together)
+        speed((arguments.recipes or ["dreamer"])[0], arguments.set, arguments.together)
     for game in arguments.games:
-        for recipe in ("dreamer-small", "control"):
+        for recipe in arguments.recipes or ("dreamer-small", "control"):
             compare(game, recipe, arguments.set, arguments.minutes, arguments.out)
 
 
