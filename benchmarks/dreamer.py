@@ -72,7 +72,7 @@ def compare(game: str, recipe: str, overrides: list[str], minutes: float, out: P
     def spent(row: dict[str, Any]) -> bool:
         return time.process_time() - began >= 60 * minutes
 
-    settings = [*GAMES[game], "env.steps=1000000", "eval.episodes=32", *overrides]
+    settings = [*GAMES[game], "env.steps=100000", "eval.episodes=32", *overrides]
     scores = dreamloom.train(recipe, settings, out / f"{game}-{recipe}", callback=spent, progress=False).scores
     names = ("env_steps", "return_mean", "random_return_mean", "psnr", "psnr_repeat_last")
     print(f"{game}, {recipe}:", ", ".join(f"{name} {scores[name]:.4g}" for name in names if name in scores), flush=True)

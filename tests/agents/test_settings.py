@@ -71,13 +71,12 @@ def test_offline_keys_need_their_environment_or_their_policy(train, tmp_path, se
         train("control", {"dataset.data_dir": str(tmp_path / "data"), "env.id": ""} | settings)
 
 
-def test_the_progress_line_counts_rounds_and_estimates_only_from_timed_ones(tmp_path, monkeypatch):
+def test_the_progress_line_counts_rounds(tmp_path, monkeypatch):
     shown = []
     monkeypatch.setattr(training.Progress, "due", True)
-    monkeypatch.setattr(training.Progress, "show", lambda _, status, seconds, left: shown.append((status[:9], left)))
+    monkeypatch.setattr(training.Progress, "show", lambda _, status, *times: shown.append(status[:9]))
     train_joint(tmp_path, {"env.steps": 94})
-    rounds = {status: left is not None for status, left in shown if status.startswith("round")}
-    assert rounds == {"round 0/3": False, "round 1/3": False, "round 2/3": True, "round 3/3": True}
+    assert {status for status in shown if status.startswith("round")} == {f"round {number}/3" for number in range(4)}
 
 
 def test_a_loaded_run_refuses_a_key_of_another_model(tmp_path):

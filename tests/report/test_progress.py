@@ -46,7 +46,7 @@ def test_the_pace_follows_a_change(work):
     assert time_left.estimate({"model": 10})[0] == pytest.approx(20, rel=0.05)
 
 
-@pytest.mark.parametrize("name", ["generate", "memory"])
+@pytest.mark.parametrize("name", ["generate", "memory", "atari", "warp", "dreamer"])
 def test_the_trial_of_the_evaluation_changes_no_weight(tmp_path, monkeypatch, tiny, language_model, name):
     recipe, settings = tiny_run(name, tmp_path / "data", tiny, language_model)
     settings |= {"memory.trigger_updates": 3} if name == "memory" else {}

@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import statistics
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -13,6 +14,7 @@ from dreamloom.agents.agent import Agent
 from dreamloom.agents.algorithms.base import Algorithm, Stage, TrainerState
 from dreamloom.agents.collector import Collector
 from dreamloom.agents.context import RunContext
+from dreamloom.agents.evaluation.duration import estimate_seconds
 from dreamloom.agents.evaluation.evaluator import Evaluator
 from dreamloom.agents.latents import LatentCacheWriter
 from dreamloom.config.registry import ALGORITHMS
@@ -27,7 +29,7 @@ from dreamloom.data.recorder import Recorder
 from dreamloom.data.store import EpisodeStore
 from dreamloom.envs.real import RealEnv
 from dreamloom.report.formatting import number
-from dreamloom.report.progress import Pace, Progress
+from dreamloom.report.progress import Pace, Progress, TimeLeft
 from dreamloom.training.learner import Learner, Objective, Part
 from dreamloom.training.loop import Loop
 from dreamloom.training.optim import frozen_copy
@@ -80,7 +82,7 @@ class AgentTrainer:
         if missing := agent.modules.keys() - {part.name for each in self.learners.values() for part in each.parts}:
             raise UserError(f"agent.algorithm has no objective named {', '.join(sorted(missing))}. Add one for each.")
         self.position = self.algorithm.position
-        self._round_ends: list[float] = []  # the times at which rounds ended in this process
+        self._time_left, self._stage = TimeLeft(self._evaluation_seconds), Stage("", 0)
         loop.track("position", self.position)
         loop.track("latents", self.latents)
         loop.track("algorithm", self.algorithm)
@@ -131,6 +133,7 @@ class AgentTrainer:
         self.latents.remove_stale()
 
     def _run_stage(self, stage: Stage) -> None:
+        self._stage = stage
         if self.position.stage_start is None:
             self.position.stage_start, self.position.stage_chunks = self._counter(stage), self.store.chunks
             if stage.saves:
@@ -228,7 +231,6 @@ class AgentTrainer:
             scores = self._validate()
             self._log("eval", {name: value for name, value in scores.items() if isinstance(value, int | float)})
             self.loop.end_stage("evaluation", clock)
-        self._round_ends.append(self.loop.seconds)
         position.load_state_dict(vars(TrainerState(position.round + 1, clock, self.store.rows)))
         if plays and due:
             self.loop.keep_best("return_mean", scores.get("return_mean", 0.0), 1)
@@ -258,14 +260,13 @@ class AgentTrainer:
         self._log("episode", values)
 
     def _show(self) -> None:
-        position, ends = self.position, self._round_ends
-        if position.stage_start is None or not self.progress.due:
+        position, stage = self.position, self._stage
+        if position.stage_start is None:
             return
-        stage = self.algorithm.stages(position.round, position.round_steps)[position.stage]
-        last_round, seconds_left = self._last_round(), None
-        if len(ends) > 1:  # The first round is longer than the others, so it is not timed.
-            round_seconds = (ends[-1] - ends[0]) / (len(ends) - 1)
-            seconds_left = max(ends[-1] + round_seconds * (last_round + 1 - position.round) - self.loop.seconds, 0)
+        self._time_left.record(stage.name, self._counter(stage))
+        if not self.progress.due:
+            return
+        last_round = self._last_round()
         label = LABELS.get(stage.name, f"training the {stage.name.replace('_', ' ')}")
         status = f"round {position.round}/{last_round}: {label}"
         if self.collector:
@@ -274,7 +275,22 @@ class AgentTrainer:
             status += f" · {self.steps:,} steps · {score}"
         elif stage.objectives:
             status += f" · update {self._counter(stage):,}"
-        self.progress.show(status, self.loop.seconds, seconds_left)
+        self.progress.show(status, self.loop.seconds, *self._time_left.estimate(self._work_left(last_round)))
+
+    def _work_left(self, last_round: int) -> Counter[str]:
+        """Return the amount that is left of each kind of stage. Rounds beyond the next 100 count as the 100th."""
+        position, left, steps = self.position, Counter[str](), self.position.round_steps
+        left[self._stage.name] -= self._counter(self._stage) - (position.stage_start or 0)
+        for round in (rounds := range(position.round, min(last_round, position.round + 100) + 1)):
+            stages, repeats = self.algorithm.stages(round, steps), 1 + (round == rounds[-1]) * (last_round - round)
+            steps += sum(stage.amount for stage in stages if stage.collect)
+            for stage in stages[position.stage if round == position.round else 0 :]:
+                left[stage.name] += 0 if stage.call else repeats * stage.amount
+        return left
+
+    def _evaluation_seconds(self) -> float:
+        step = self._time_left.pace("explore") or self._time_left.pace("collect")
+        return estimate_seconds(Evaluator(self.ctx, self.algorithm.target), self.store, step)
 
     def _last_round(self) -> int:
         """Return the last round's number, if all later rounds collect as many steps as the next."""

@@ -22,7 +22,7 @@ from dreamloom.data.streams import StreamReplay
 from dreamloom.training.learner import Objective
 
 RANGE_RATE, PERCENTILE = 0.01, 0.05  # of the running range of returns, from that percentile to its mirror image
-ROUND_SHARE = 0.01  # A round is at least this share of the steps so far, since indexing the store grows with them.
+MAX_ROUNDS = 400  # Each indexes the whole store, so a long run has longer rounds.
 
 
 @dataclass(eq=False)
@@ -85,7 +85,7 @@ class Dreamer(Algorithm):
                 stages[0],
                 Stage("world_model", math.ceil(rate * self.replay.store.demonstrated.transitions), names),
             ]
-        steps = min(max(stages[0].amount, int(ROUND_SHARE * env_steps)), config.env.steps - env_steps)
+        steps = min(max(stages[0].amount, config.env.steps // MAX_ROUNDS), config.env.steps - env_steps)
         return [Stage("learn", steps, names, "agent", saves=round == 1, updates_per_step=rate)]
 
     def round_metrics(self) -> dict[str, float]:
