@@ -27,7 +27,7 @@ from talking import SIZES, write_lines, write_model
 from test_diamond_released import released_weights
 
 import dreamloom
-from dreamloom.config.layers import merge, parse_overrides
+from dreamloom.config.layers import merge, parse_overrides, section_of
 from dreamloom.config.resolve import read_request, resolve
 
 ROOT = Path(__file__).parents[2]
@@ -37,7 +37,7 @@ COMMANDS = dict(commands())
 # The arguments of the commands and benchmark scripts among these are still checked.
 NOT_RUN = {
     "another program": r"^(make|pip|pytest|ssh|hf) ",
-    "several processes": r"^(torchrun|accelerate) |^dreamloom (atari|control)100k ",
+    "several processes": r"^(torchrun|accelerate) |^dreamloom ((atari|control)100k|sweep) ",
     "a GPU": r"-gpu |=cuda|train (diamond|dreamer) ",
     "the Hub": r"hf://",
     "hours, or a large simulator": r"^python benchmarks/|=dm_control/",
@@ -101,10 +101,11 @@ TINY = {
 FURTHER_ARGUMENTS = {
     "^play ": "--port 0",
     "^score ": "--episodes 2",
-    "^export runs/": "--no-onnx",  # Converting takes many seconds, and has tests of its own.
+    "^export runs/(?!.*--text)": "--no-onnx",  # Converting takes many seconds, and has tests of its own.
     "--label 207": "--label 7",  # The stand-in has ten classes.
     "^eval Boxing.pt": f"{PLAY} eval.noop_episodes=1 eval.heldout_steps=4 eval.horizon=1 eval.windows=1",
     "^data label (?!.*--goal)": "training.epochs=1 agent.world_model_updates=1",
+    "^data record Pendulum": "env.kwargs.max_episode_steps=20",
     "^data record my_package": "env.steps=200",
     "^train generate": "stage_2.params.hidden_size=[32,32]",
     "distill.steps": "distill.trajectories=2",
@@ -117,6 +118,10 @@ def train_tiny(recipe, overrides=None, out=None, train=dreamloom.train, **option
     sizes = TINY[asked["recipe"]].split()
     if asked["recipe"].startswith(("atari", "control")) and "dataset" not in asked:
         sizes += ONLINE.split()
+    elif section_of(asked, "dataset").keys() == {"demonstrations"}:
+        sizes += ["env.steps=16", "agent.round_steps=16"]
+    if section_of(asked, "eval").get("eval_interval"):
+        sizes.append("eval.eval_interval=16")
     return train(recipe, merge(parse_overrides(overrides), parse_overrides(sizes)), out, **options | {"smoke": True})
 
 

@@ -118,3 +118,10 @@ def test_the_latent_cache_keeps_only_the_rows_it_is_told_to(tmp_path):
     cache.extend(-latents[:1])
     assert torch.equal(cache.read(np.array([2, 3])), torch.tensor(np.stack([latents[2], -latents[0]])))
     assert LatentCache(tmp_path, "b", (2, 3), rows=3).rows == 0
+
+
+def test_an_episode_has_life_lost_in_all_rows_if_one_chunk_has_it(tmp_path):
+    store = EpisodeStore.create(tmp_path, Spec({}, Field("vector", (1,))))
+    rows = {"action": np.zeros((2, 1), np.float32), "reward": np.zeros(2, np.float32)}
+    store.append(rows | {"life_lost": np.array([False, True])}, store.append(rows))
+    assert store.episode(0)["life_lost"].tolist() == [False, False, False, True]

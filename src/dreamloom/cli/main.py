@@ -248,6 +248,23 @@ def control100k(
     print(run_suite(overrides or [], tasks, seeds, out, jobs, baseline, smoke))
 
 
+@app.command()
+def sweep(
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE|FILE.yaml", help="See 'dreamloom recipes'.")],
+    out: Annotated[Path, _out("The folder of all the runs. One that holds some is resumed.")],
+    overrides: Overrides = None,
+    vary: Annotated[list[str] | None, typer.Option(metavar="KEY=A,B", help="Repeat it for a grid.")] = None,
+    seeds: Seeds = "1,2",
+    jobs: Annotated[int, typer.Option(min=1, help="Runs at a time, which share the cores.")] = 1,
+    metric: Annotated[str | None, typer.Option(help="The score to compare, such as success_rate.")] = None,
+    smoke: SmokeRuns = False,
+) -> None:
+    """Train a recipe on a grid of config values and seeds, and write the table of scores."""
+    from dreamloom.cli.benchmarks.sweep import run_sweep
+
+    print(run_sweep(recipe, overrides or [], vary or [], seeds, out, jobs, metric, smoke))
+
+
 Recordings = Annotated[Path, typer.Argument(metavar="PATH", help="Videos, or a data set in a format that is known.")]
 ReaderOverrides = Annotated[list[str] | None, _overrides("dataset.params.fps=10")]
 

@@ -90,11 +90,11 @@ class ConfigLayers:
 
     def peek(self, *sections: str) -> Config:
         """Return only these sections, to open the data with. The other defaults depend on what is found there."""
-        merged = interpolate(self._merged(self.file, self.overrides))
+        merged = interpolate(self._whole)
         return structure(Config, {name: merged[name] for name in ("recipe", *sections) if name in merged})
 
     def resolve(self) -> Config:
-        config = checked(interpolate(self._merged(self.file, self.overrides)))
+        config = checked(interpolate(self._whole))
         require_given(config, "*")  # An export's config, or the params of a `ckpt` that names one.
         if config.env.hardware and section_of(self.overrides, "env").get("num_envs", 1) != 1:
             raise UserError("env.hardware=true opens one copy of the environment. Drop env.num_envs.")
@@ -110,8 +110,8 @@ class ConfigLayers:
             patterns += [f"*optimizer.{key}" for key in MUON_KEYS]
         plain = {"recipe": self.file["recipe"]}
         below, with_file, above = (
-            dict(flatten(merge(as_layer(Config()), self._merged(*layers))))
-            for layers in ((plain, {}), (self.file, {}), (self.file, self.overrides))
+            dict(flatten(merge(as_layer(Config()), layer)))
+            for layer in (self._merged(plain, {}), self._merged(self.file, {}), self._whole)
         )
         unused = [key for key, value in above.items() if value != below.get(key) and matches(key, patterns)]
         if recorded := [key for key in unused if self._is_record and above[key] == with_file.get(key)]:
@@ -121,6 +121,10 @@ class ConfigLayers:
             advice = name_recipe_with(refused[0], near=config.recipe) or spelling
             subject = f"With these settings and this data, the recipe '{config.recipe}'"
             raise UserError(f"{subject} does not use {', '.join(refused)}. Drop that.{advice}")
+
+    @functools.cached_property
+    def _whole(self) -> Layer:
+        return self._merged(self.file, self.overrides)
 
     @property
     def _is_record(self) -> bool:

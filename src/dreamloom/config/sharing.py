@@ -4,7 +4,6 @@ Numbers and switches are shared. Text is shared only if it is a key's default, o
 value of a key that is listed here, so a key that is added later is private until it is listed.
 """
 
-import dataclasses
 import inspect
 import json
 import re
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dreamloom.config.checks import matches
-from dreamloom.config.layers import Layer, flatten, merge, parse_overrides
+from dreamloom.config.layers import Layer, as_layer, flatten, merge, parse_overrides
 from dreamloom.config.schema import MODEL_SECTIONS, Config, Section, WandbConfig
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import record_path, write_text
@@ -81,7 +80,7 @@ def shareable(config: Config, classes: Mapping[str, type] | None = None) -> Conf
 
 def left_out(config: Config) -> list[str]:
     """Return the keys whose values were left out and have not been given again."""
-    return [key for key, value in flatten(dataclasses.asdict(config)) if value in (LEFT_OUT, [LEFT_OUT])]
+    return [key for key, value in flatten(as_layer(config)) if value in (LEFT_OUT, [LEFT_OUT])]
 
 
 def require_given(config: Config, *patterns: str) -> None:
@@ -93,7 +92,7 @@ def require_given(config: Config, *patterns: str) -> None:
 
 def remember_folders(weights: Path, config: Config, shared: Config) -> None:
     """Record on this machine, for the export with these weights, the folders of its pretrained models."""
-    values = dict(flatten(dataclasses.asdict(config)))
+    values = dict(flatten(as_layer(config)))
     if folders := {key: values[key] for key in left_out(shared) if matches(key, PRETRAINED)}:
         write_text(record_path("exports", weights), json.dumps(folders))
 

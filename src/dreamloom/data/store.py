@@ -219,6 +219,8 @@ class EpisodeStore:
     def episode(self, number: int) -> dict[str, np.ndarray]:
         """Every array of one episode, with T + 1 rows for T actions."""
         pieces = [arrays for arrays, _ in self.pieces(number)]
+        if any(LIFE_LOST in piece for piece in pieces):
+            pieces = [{LIFE_LOST: np.zeros(len(piece["reward"]), bool)} | piece for piece in pieces]
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
     def pieces(self, number: int) -> Iterator[tuple[dict[str, np.ndarray], End | None]]:

@@ -164,6 +164,8 @@ class ImageCodec(Codec):
         return self._channels_last(values).astype(np.uint8, order="C")
 
     def decode(self, values: np.ndarray) -> np.ndarray:
+        if (values.dtype, self.dtype, self._unit) == (np.uint8, np.uint8, 1) and (self.high - self.low).min() == 255:
+            return self._own_order(values).copy().reshape(len(values), *self.shape)
         return self._project(self._own_order(values) * self._unit + self._zero)
 
 

@@ -31,8 +31,8 @@ SIGNATURES = {
     "metrics.jsonl": rb'\{"task": |\A\{.{0,8}\Z',
     "skipped.json": rb'\A\{\s+"[^\n]*": "',
     "transcripts.jsonl": rb'"agent": "(no_)?memory"',
-    "results.json": rb'\A(?=.*"runs": )(?=.*"(off_protocol|baselines)": )',
-    "table.md": rb"\| (Game|Task) \|",
+    "results.json": rb'\A(?=.*"runs": )(?=.*"(off_protocol|baselines)": )|\A\{\s+"metric": .*"points": ',
+    "table.md": rb"\| (Game|Task|By seed) \|",
 }
 
 

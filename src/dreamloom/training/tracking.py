@@ -1,12 +1,12 @@
 """Sending a run's metrics, scores and pictures to Weights & Biases."""
 
-import dataclasses
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from dreamloom.config.layers import as_layer
 from dreamloom.config.schema import Config
 from dreamloom.config.sharing import shareable
 from dreamloom.core.errors import UserError, import_extra
@@ -64,7 +64,7 @@ def tracking(config: Config, run: Path) -> Iterator[Tracker]:
             resume="allow",
             reinit="create_new",
             dir=run,
-            config=dataclasses.asdict(shareable(config)),
+            config=as_layer(shareable(config)),
             settings=wandb.Settings(quiet=True, **COLLECT_NOTHING),
         )
     except wandb.Error as error:

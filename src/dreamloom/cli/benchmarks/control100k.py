@@ -125,17 +125,13 @@ def _cells(task: Mapping[str, Any]) -> dict[str, str]:
     baseline = task["baseline"]
     return {
         "Score": number(task["score"]),
-        "By seed": _by_seed(task),
+        "By seed": suite.by_seed(task),
         "Random": number(task["random_score"]),
         "Steps": number(task["env_steps"]),
         "CPU minutes": f"{task['cpu_minutes']:.1f}",
         "Peak GB": f"{task['peak_gigabytes']:.2f}",
         "SB3": f"{baseline['algorithm']} {number(baseline['score'])}" if baseline else "",
-        "SB3 by seed": _by_seed(baseline) if baseline else "",
+        "SB3 by seed": suite.by_seed(baseline) if baseline else "",
         "SB3 steps": number(baseline["env_steps"]) if baseline else "",
         "Published": "; ".join(f"{name} {number(score)}" for name, score in task["peers"].items()),
     }
-
-
-def _by_seed(summary: Mapping[str, Any]) -> str:
-    return "; ".join(f"{seed}: {number(score)}" for seed, score in summary["by_seed"].items())

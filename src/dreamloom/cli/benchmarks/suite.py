@@ -24,6 +24,7 @@ from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError, suggest
 from dreamloom.core.files import set_aside_path, write_text
 from dreamloom.report.formatting import number
+from dreamloom.report.results import Result, results_of
 from dreamloom.training.checkpoints import Checkpoints
 from dreamloom.training.folders import Output, has_signature, writing
 from dreamloom.training.loop import stop_signals
@@ -153,6 +154,15 @@ def run_benchmark(
     return table
 
 
+def headline(scores: Mapping[str, Any]) -> Result:
+    """Return a run's real score, or else the first one of its verdict."""
+    return min(results_of(scores), key=lambda each: (each.key != "return_mean", not each.metric.subject))
+
+
+def by_seed(summary: Mapping[str, Any]) -> str:
+    return "; ".join(f"{seed}: {number(score)}" for seed, score in summary["by_seed"].items())
+
+
 def markdown_table(rows: Sequence[Mapping[str, str]]) -> str:
     """Format rows of cells by column name. A column that no row fills is left out."""
     columns = [column for column in rows[0] if any(row[column] for row in rows)]
@@ -160,15 +170,16 @@ def markdown_table(rows: Sequence[Mapping[str, str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def read_overrides(overrides: Sequence[str], option: str, example: str) -> Layer:
-    """Parse the overrides, and refuse the keys that the command sets. `option` is the one that lists the tasks."""
+def read_overrides(overrides: Sequence[str], option: str | None = None, example: str = "") -> Layer:
+    """Parse the overrides, and refuse the keys that the command sets. `option` lists the environments, if one does."""
     if stray := [word for word in overrides if "=" not in word]:
-        advice = f"List {option.lstrip('-')} and seeds with commas, as in {option} {example}."
+        listed = f"{option.lstrip('-')} and seeds" if option else "values and seeds"
+        advice = f"List {listed} with commas, as in {option or '--seeds'} {example or '1,2'}."
         raise UserError(f"'{stray[0]}' is no KEY=VALUE. {advice}")
     layer = parse_overrides(overrides)
     own_keys = (("env", "id", option), ("training", "global_seed", "--seeds"), ("eval", "eval_dir", "--out"))
     for section, key, setter in own_keys:
-        if isinstance(layer.get(section), dict) and key in layer[section]:
+        if setter and isinstance(layer.get(section), dict) and key in layer[section]:
             raise UserError(f"Drop {section}.{key}, which {setter} sets for each run.")
     return layer
 
@@ -244,9 +255,9 @@ def _train(entries: Sequence[Entry], arguments: Mapping[str, Sequence[str]], job
         """Write the result. Its minutes count training over all resumes, and the evaluation after it."""
         scores = json.loads((entry.path / "eval" / "scores.json").read_bytes())
         saved = Checkpoints(entry.path / "checkpoints").paths()[-1].stat().st_mtime
-        result = {"task": entry.task, "seed": entry.seed, "score": scores["return_mean"], "threads": threads}
-        result |= {"random_score": scores["random_return_mean"], "env_steps": scores["env_steps"]}
-        result |= {"episodes": scores["episodes"], "minutes": (scores["train_seconds"] + time.time() - saved) / 60}
+        result = {"task": entry.task, "seed": entry.seed, "score": headline(scores).estimate.value, "threads": threads}
+        result |= {"random_score": scores.get("random_return_mean"), "env_steps": scores.get("env_steps")}
+        result |= {"episodes": scores.get("episodes"), "minutes": (scores["train_seconds"] + time.time() - saved) / 60}
         entry.write_result(result | entry.read_usage())
 
     commands, threads = {}, max(cores // min(jobs, len(entries) or 1), 1)
