@@ -22,7 +22,7 @@ import vizdoom
 from PIL import Image, ImageOps
 
 import dreamloom
-from dreamloom.data.navigation import displacement, moved
+from dreamloom.data.poses import displacement, moved
 from dreamloom.report.pictures import write_grid
 
 WALKS, FRAMES, TICS = {"train": 130, "val": 20}, 100, 4

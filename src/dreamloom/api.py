@@ -28,8 +28,8 @@ from dreamloom.config.layers import (
 from dreamloom.config.resolve import ConfigLayers, read_request
 from dreamloom.config.schema import Config
 from dreamloom.config.sharing import left_out, recall_folders, require_given
-from dreamloom.core.devices import launched_processes, launched_rank
 from dreamloom.core.errors import NonFiniteError, UserError
+from dreamloom.core.launch import launched_processes, launched_rank
 from dreamloom.core.memory import limiting_memory
 from dreamloom.core.seeds import seeded
 from dreamloom.envs.single import FROM_PYTHON, Factory

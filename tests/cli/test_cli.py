@@ -14,9 +14,30 @@ from PIL import Image
 ROOT = Path(__file__).parents[2]
 
 
-def test_help_and_recipes_do_not_import_torch():
-    script = "import sys; import dreamloom.cli.main; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = None
+from dreamloom.cli.main import main
+main()
+"""
+
+
+def test_mistakes_in_a_config_and_inspecting_data_need_no_torch(tmp_path):
+    (tmp_path / "frames").mkdir()
+    for number in range(9):
+        Image.new("L", (16, 16), number).save(tmp_path / "frames" / f"{number}.png")
+    (tmp_path / "own.yaml").write_text("recipe: atari\nenv: {steps: many}")
+    for command, printed in {
+        "train own.yaml": "env.steps must be a whole number",
+        "eval run eval.episods=3": "Did you mean 'eval.episodes'?",
+        "data inspect frames --json": '"format"',
+    }.items():
+        arguments = [sys.executable, "-c", WITHOUT_TORCH, *command.split()]
+        result = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
+        assert printed in result.stdout + result.stderr
+
+
+def test_recipes_are_listed_and_printed():
     assert cli("recipes").stdout.startswith("atari ")
     assert yaml.safe_load(cli("recipes", "atari").stdout)["recipe"] == "atari"
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from dreamloom.config.layers import read_layer, section_of
 from dreamloom.config.schema import MODEL_SECTIONS, Config, leaves
-from dreamloom.core.devices import launched_rank
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import PARTIAL_PREFIX, write_text
+from dreamloom.core.launch import launched_rank
 from dreamloom.core.spec import Spec
 from dreamloom.data.split import TRAINED, Segment, copy_segments, copy_split, merge_trained, short_hash, trained_rows
 from dreamloom.data.store import EpisodeStore, is_store

@@ -21,8 +21,9 @@ from dreamloom.config.layers import merge, section_of
 from dreamloom.config.registry import ALGORITHMS, WORLD_MODELS
 from dreamloom.config.resolve import ConfigLayers, only_origin, origin_of
 from dreamloom.config.schema import LANGUAGE_SECTIONS, Config, freeze, navigates
-from dreamloom.core.devices import choose_device, launched_rank
+from dreamloom.core.devices import choose_device
 from dreamloom.core.errors import UserError
+from dreamloom.core.launch import launched_rank
 from dreamloom.core.seeds import set_seed
 from dreamloom.core.spec import Spec
 from dreamloom.data.store import EpisodeStore, is_store

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.metadata
 import json
+import logging
 import os
 import sys
 import traceback
@@ -93,6 +94,7 @@ def train(
     trust_code: TrustCode = False,
 ) -> None:
     """Train a recipe and evaluate the result."""
+    _check_keys(overrides, recipe)
     dreamloom.train(recipe, overrides, out, smoke=smoke, trust_code=trust_code)
 
 
@@ -103,7 +105,7 @@ def evaluate(
     """Score a run beside its baselines."""
     from dreamloom.report.scores import describe_scores
 
-    opened = functools.cache(lambda: dreamloom.load(run, overrides, trust_code=trust_code))
+    opened = functools.cache(lambda: _load(run, overrides, trust_code))
     _print(lambda: opened().evaluate(), lambda scores: describe_scores(scores, opened().path), as_json)
 
 
@@ -139,7 +141,7 @@ def sample(
     """Make pictures with a generator or clips with a world model, or have a language agent answer a prompt."""
 
     with writing(out, FILE) if out else contextlib.nullcontext():
-        opened = dreamloom.load(run, overrides, trust_code=trust_code)
+        opened = _load(run, overrides, trust_code)
         print(*opened.write_samples(out, count, label=label, text=text, seed=seed), sep="\n")
 
 
@@ -162,7 +164,7 @@ def play(
     from dreamloom.studio.serve import serve
 
     access = Access(host, token, allow_host or [])
-    serve(lambda: dreamloom.load(run, overrides, trust_code=trust_code), access, port, max_players, demonstrations)
+    serve(lambda: _load(run, overrides, trust_code), access, port, max_players, demonstrations)
 
 
 @app.command()
@@ -209,7 +211,7 @@ def export(
 @app.command()
 def bench(run: RunFolder, overrides: Overrides = None, as_json: AsJson = False, trust_code: TrustCode = False) -> None:
     """Measure the speed of imagination against this machine's matmul rate."""
-    _print(lambda: dreamloom.load(run, overrides, trust_code=trust_code).bench(), "speed.txt", as_json)
+    _print(lambda: _load(run, overrides, trust_code).bench(), "speed.txt", as_json)
 
 
 @app.command()
@@ -318,6 +320,25 @@ def record(
     from dreamloom.cli.record import record
 
     print(record(env, out, overrides, episodes, policy, trust_code))
+
+
+def _load(run: str, overrides: list[str] | None, trust_code: bool) -> Any:
+    _check_keys(overrides)
+    return dreamloom.load(run, overrides, trust_code=trust_code)
+
+
+def _check_keys(overrides: list[str] | None, recipe: str = "control") -> None:
+    """Refuse an unknown key or a bad value before torch is imported. Those do not depend on the recipe or the data."""
+    from dreamloom.config.layers import parse_overrides
+    from dreamloom.config.resolve import ConfigLayers, read_request
+    from dreamloom.training.migrations import upgrade_config
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(logging.disable, logging.NOTSET)
+        logging.disable()  # The config is read again, with its warnings.
+        layers = ConfigLayers(upgrade_config(read_request(recipe)), parse_overrides(overrides))
+    if "${" not in repr(layers.asked):  # It may refer to a key that only the data or a stored run supplies.
+        layers.peek(*layers.asked)
 
 
 def _print(measure: Callable[[], dict[str, Any]], describe: str | Callable[[Any], str], as_json: bool) -> None:

@@ -106,15 +106,6 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def launched_processes() -> int:
-    """Return the world size set by `torchrun` or `accelerate launch`. It needs no process group."""
-    return int(os.environ.get("WORLD_SIZE", 1))
-
-
-def launched_rank() -> int:
-    return int(os.environ.get("RANK", 0)) if launched_processes() > 1 else 0
-
-
 @dataclass(frozen=True)
 class Distributed:
     """Collective operations, which every rank must call in the same order. The default is a single process."""

@@ -1,15 +1,22 @@
-"""The shapes and types of an environment's observations and actions as tensors."""
+"""The shapes and types of an environment's observations and actions as tensors.
+
+The methods that need torch import it, so that `data inspect` does not wait for it.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-import torch
-from torch import Tensor
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 from dreamloom.core.devices import constant
 
@@ -44,6 +51,8 @@ class Field:
 
     @property
     def dtype(self) -> torch.dtype:
+        import torch
+
         image = torch.float32 if self.fractional else torch.uint8
         return {"image": image, "vector": torch.float32, "discrete": torch.int64}[self.kind]
 
@@ -58,6 +67,8 @@ class Field:
 
     def features(self, values: Tensor) -> Tensor:
         """Convert values [..., D] to a network's input: concatenated one-hot codes, or the vector itself."""
+        import torch
+
         if self.kind != "discrete":
             return values
         if len(self.classes) > 1:
@@ -66,12 +77,16 @@ class Field:
 
     def argmax(self, scores: Tensor) -> Tensor:
         """Return the discrete values [..., D] with the highest scores [..., width]. It inverts `features`."""
+        import torch
+
         if len(set(self.classes)) == 1:
             return scores.unflatten(-1, (len(self.classes), -1)).argmax(-1)
         return torch.stack([part.argmax(-1) for part in scores.split(list(self.classes), -1)], -1)
 
     def random(self, count: int, allowed: Tensor | None = None) -> Tensor:
         """Sample uniform actions, [count, D]. With `allowed` [count, width], only among those, and on its device."""
+        import torch
+
         if allowed is not None:
             return self.argmax(torch.rand(count, self.width, device=allowed.device) + allowed)
         uniform = torch.rand(count, *self.shape)
@@ -114,6 +129,8 @@ class Spec:
 
         An entry of the action with no allowed class allows all. Returns None if the observation has no mask.
         """
+        import torch
+
         key = self.mask_key
         if key is None or key not in observation:
             return None
@@ -134,7 +151,7 @@ class Spec:
         fields = self.observations | {"action": self.action}
         return ", ".join(f"{key} ({field.describe()})" for key, field in fields.items())
 
-    def difference(self, other: "Spec") -> str | None:
+    def difference(self, other: Spec) -> str | None:
         """Return why the same stored numbers would mean other things under the two specs, or None if they would not.
 
         The cause is a phrase such as "the action's range is [-5, 5], against [-1, 1]", with this spec's value first.
@@ -142,7 +159,7 @@ class Spec:
         found = self.observation_difference(other) or _first_difference(self._action_meaning(), other._action_meaning())
         return found or (None if self == other else "the numbers of classes differ")
 
-    def observation_difference(self, other: "Spec") -> str | None:
+    def observation_difference(self, other: Spec) -> str | None:
         return _first_difference(self._observation_meaning(), other._observation_meaning())
 
     def entry_names(self, key: str | None = None) -> list[str] | None:
@@ -189,7 +206,7 @@ class Spec:
         return dataclasses.asdict(self, dict_factory=stored)
 
     @classmethod
-    def from_json(cls, data: dict[str, Any]) -> "Spec":
+    def from_json(cls, data: dict[str, Any]) -> Spec:
         def field(entry: dict[str, Any]) -> Field:
             values = {"role" if key == "reading" else key: value for key, value in entry.items()}
             return Field(

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
 from dreamloom.core.errors import UserError
@@ -62,7 +61,7 @@ class BoxActionCodec(Codec):
 
     def in_units(self, u: Any) -> Any:
         """Map actions to the environment's units. Also takes tensors, for exported policies."""
-        xp: Any = np if isinstance(u, np.ndarray) else torch
+        xp = _library_of(u)
         ends = self._low, self._high, self.low.ravel(), self.high.ravel()
         low, high, lowest, highest = (xp.asarray(end, dtype=u.dtype) for end in ends)
 
@@ -128,7 +127,7 @@ class CompositeActionCodec(Codec):
             if self._mixed and part.field.classes:
                 ends = np.cumsum([start, *part.field.classes]).tolist()
                 chosen = [values[:, first:last].argmax(1) for first, last in itertools.pairwise(ends)]
-                split[path] = (np if isinstance(values, np.ndarray) else torch).stack(chosen, 1)
+                split[path] = _library_of(values).stack(chosen, 1)
         return split
 
     def _rows(self, batches: dict[layout.Path, np.ndarray]) -> np.ndarray:
@@ -186,3 +185,12 @@ def action_misfit(giver: Codec, taker: Codec, order: Any = slice(None)) -> str |
 def action_parts(codec: Codec) -> dict[layout.Path, Codec]:
     """Return the codec of each part of the action. A plain action is its own only part, at the empty path."""
     return codec.parts if isinstance(codec, CompositeActionCodec) else {(): codec}
+
+
+def _library_of(values: Any) -> Any:
+    """Return NumPy for an array and torch for a tensor. Reading recordings does not import torch."""
+    if isinstance(values, np.ndarray):
+        return np
+    import torch
+
+    return torch

@@ -18,8 +18,8 @@ from dreamloom.core.devices import Distributed, device_memory
 from dreamloom.core.errors import UserError
 from dreamloom.core.memory import require_memory
 from dreamloom.datasets.files import as_unreadable
-from dreamloom.datasets.images.sets import ImageSample, ImageSet, stack_images
-from dreamloom.images.models import ImageModels
+from dreamloom.datasets.images.sets import ImageSample, ImageSet
+from dreamloom.images.models import ImageModels, stack_images
 from dreamloom.nn.image_metrics import Moments, frechet_distance, psnr, ssim
 from dreamloom.nn.pretrained.features import Features
 from dreamloom.nn.pretrained.vision import as_floats

@@ -11,10 +11,10 @@ from torch import Tensor
 from dreamloom.core.devices import Distributed
 from dreamloom.core.errors import UserError
 from dreamloom.core.seeds import derive_seed, seeded
-from dreamloom.datasets.images.sets import ImageSample, stack_images
+from dreamloom.datasets.images.sets import ImageSample
 from dreamloom.datasets.images.splits import ImageSplits
 from dreamloom.images.benchmark import ImageBenchmark
-from dreamloom.images.models import ImageModels
+from dreamloom.images.models import ImageModels, stack_images
 from dreamloom.nn.pretrained.features import Features
 from dreamloom.report.pictures import write_grid
 from dreamloom.report.progress import TRIAL_SHARE, seconds_of

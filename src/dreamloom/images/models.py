@@ -26,6 +26,10 @@ from dreamloom.nn.pretrained.hub import TextEncoder
 from dreamloom.nn.pretrained.vision import VisionEncoder
 
 
+def stack_images(samples: Sequence[ImageSample]) -> Tensor:
+    return torch.from_numpy(np.stack([sample.picture for sample in samples if sample.picture is not None]))
+
+
 @dataclasses.dataclass(frozen=True)
 class ImageModels:
     config: Config

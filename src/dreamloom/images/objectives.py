@@ -16,8 +16,8 @@ from dreamloom.config.updates import global_batch_size, update_config
 from dreamloom.core.devices import to_device
 from dreamloom.core.interfaces import Metrics
 from dreamloom.core.seeds import Draws
-from dreamloom.datasets.images.sets import ImageSample, stack_images
-from dreamloom.images.models import ImageModels, trains_decoder
+from dreamloom.datasets.images.sets import ImageSample
+from dreamloom.images.models import ImageModels, stack_images, trains_decoder
 from dreamloom.images.stream import BatchStream
 from dreamloom.models.rae.autoencoder import Tokenizer
 from dreamloom.models.rae.generator import NoisyBatch

@@ -20,8 +20,8 @@ from dreamloom.core.devices import Distributed, to_device
 from dreamloom.core.errors import UserError
 from dreamloom.data.latent_cache import LatentCache
 from dreamloom.datasets.images.find import cache_folder
-from dreamloom.datasets.images.sets import ImageSample, ImageSet, Pick, stack_images
-from dreamloom.images.models import ImageModels
+from dreamloom.datasets.images.sets import ImageSample, ImageSet, Pick
+from dreamloom.images.models import ImageModels, stack_images
 
 logger = logging.getLogger(__name__)
 

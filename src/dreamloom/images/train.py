@@ -9,8 +9,8 @@ from dreamloom.config.layers import flatten
 from dreamloom.config.resolve import ConfigLayers, pin_networks, pinned
 from dreamloom.config.schema import LANGUAGE_SECTIONS, SECTIONS, Config, freeze
 from dreamloom.config.updates import micro_batch_size, update_config
-from dreamloom.core.devices import launched_processes
 from dreamloom.core.errors import UserError
+from dreamloom.core.launch import launched_processes
 from dreamloom.core.memory import require_memory
 from dreamloom.core.seeds import set_seed
 from dreamloom.datasets.images.sets import ImageSet

@@ -11,8 +11,8 @@ from dreamloom.config.registry import TASKS, TRIGGERS, WEAVERS
 from dreamloom.config.resolve import ConfigLayers, pinned
 from dreamloom.config.schema import Config, freeze
 from dreamloom.config.updates import micro_batch_size, update_config
-from dreamloom.core.devices import launched_processes
 from dreamloom.core.errors import UserError
+from dreamloom.core.launch import launched_processes
 from dreamloom.core.seeds import set_seed
 from dreamloom.envs.single import Factory
 from dreamloom.language.agent import LanguageAgent

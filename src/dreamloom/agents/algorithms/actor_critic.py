@@ -17,9 +17,9 @@ from dreamloom.config.schema import Config
 from dreamloom.config.targets import require_attributes
 from dreamloom.config.typed import Fraction, Weight
 from dreamloom.config.updates import micro_batch_size, update_config
-from dreamloom.core.devices import launched_processes
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Imagine, Metrics, State
+from dreamloom.core.launch import launched_processes
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.training.learner import Objective
 

@@ -13,7 +13,8 @@ from dreamloom.agents.agent import Agent
 from dreamloom.agents.imagined_env import open_loop
 from dreamloom.agents.simulator import Simulator
 from dreamloom.core.interfaces import Observation, real_key, without_padding
-from dreamloom.data.navigation import NavigationReplayBuffer, displacement, moved
+from dreamloom.data.navigation import NavigationReplayBuffer
+from dreamloom.data.poses import displacement, moved
 from dreamloom.data.replay import ReplayBuffer, spread
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.nn.image_metrics import psnr

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from dreamloom.config.schema import DatasetParams
-from dreamloom.data.navigation import POSE_COLUMNS, displacement
+from dreamloom.data.poses import POSE_COLUMNS, displacement
 from dreamloom.datasets.files import Unreadable, as_rows, as_unreadable, read_json
 from dreamloom.datasets.images.source import ImageSource, hash_bytes
 from dreamloom.datasets.images.tables import TableSource

@@ -16,8 +16,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from dreamloom.config.schema import DatasetConfig, leaves
 from dreamloom.core.errors import UserError
@@ -178,10 +176,6 @@ class ImageSet:
             logger.info("Read from %s: %s.", part.config.data_dir, part.source.account.describe("used"))
             if skipped := part.source.account.describe_skipped():
                 logger.warning("Passed over in %s: %s.", part.config.data_dir, skipped)
-
-
-def stack_images(samples: Sequence[ImageSample]) -> Tensor:
-    return torch.from_numpy(np.stack([sample.picture for sample in samples if sample.picture is not None]))
 
 
 class Shuffle:

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from dreamloom.config.schema import DatasetParams
-from dreamloom.core.devices import launched_processes, launched_rank
+from dreamloom.core.launch import launched_processes, launched_rank
 from dreamloom.datasets.account import Inventory, kind_of
 from dreamloom.datasets.folders import natural_order
 from dreamloom.datasets.images import captions

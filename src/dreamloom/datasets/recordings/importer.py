@@ -12,11 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from dreamloom.core.errors import UserError
 from dreamloom.core.files import write_text
-from dreamloom.data.recorder import CHUNK_ROWS
 from dreamloom.data.store import POSE, End, EpisodeStore, is_store, observation_name
 from dreamloom.datasets.files import Unreadable
 from dreamloom.datasets.recordings.scan import DatasetScan, EpisodeSummary, ScannedEpisode, fitted, observation_space
@@ -25,7 +23,7 @@ from dreamloom.envs import layout
 from dreamloom.envs.spaces import Spaces
 
 REPORT = "import.json"
-CHUNK_BYTES = 2**23
+CHUNK_BYTES, CHUNK_ROWS = 2**23, 64  # the most in one chunk
 EDITED = "episodes were edited, or are read with other settings"
 
 
@@ -77,6 +75,8 @@ class ImportedStore(EpisodeStore):
         return metadata
 
     def pieces(self, number: int) -> Iterator[tuple[dict[str, np.ndarray], End | None]]:
+        import torch
+
         for arrays, end in super().pieces(number):
             for key, (height, width, _) in self._sizes[number].items():
                 frames = torch.from_numpy(arrays[observation_name(key)]).movedim(3, 1).float()

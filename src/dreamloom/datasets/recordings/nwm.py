@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dreamloom.data.navigation import POSE_COLUMNS, displacement
+from dreamloom.data.poses import POSE_COLUMNS, displacement
 from dreamloom.datasets.files import Unreadable, as_rows, as_unreadable, inside, read_bytes, read_text
 from dreamloom.datasets.folders import natural_order, split_in
 from dreamloom.datasets.images.decode import SUFFIXES

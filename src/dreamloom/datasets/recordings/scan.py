@@ -15,7 +15,7 @@ from gymnasium import spaces
 
 from dreamloom.config.schema import DatasetConfig, leaves
 from dreamloom.core.errors import UserError
-from dreamloom.data.navigation import step_length_p90
+from dreamloom.data.poses import step_length_p90
 from dreamloom.data.split import short_hash
 from dreamloom.datasets.account import Inventory
 from dreamloom.datasets.files import Unreadable, as_unreadable

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from dreamloom.core.errors import UserError, import_extra
 from dreamloom.datasets.files import Unreadable, as_rows, as_unreadable, check_fetched, read_json
@@ -126,6 +125,8 @@ def _open_diamond(path: Path, context: ReaderContext) -> Recording:
 
     Without `info["final_observation"]`, the last action is dropped and its reward moves back.
     """
+    import torch
+
     context.files.add(path)
     with as_unreadable(path, Exception), warnings.catch_warnings(action="ignore"):
         try:
