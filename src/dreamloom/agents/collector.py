@@ -2,7 +2,6 @@
 
 import logging
 import math
-import zlib
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from zlib_ng import zlib_ng
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.rollout import Carry, Trajectory, rollout
@@ -210,4 +210,4 @@ class Collector:
 
 
 def _checksum(*tensors: Tensor) -> int:
-    return zlib.crc32(b"".join(tensor.numpy().tobytes() for tensor in tensors))
+    return zlib_ng.crc32(b"".join(tensor.numpy().tobytes() for tensor in tensors))

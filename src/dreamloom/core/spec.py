@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-from dreamloom.core.devices import constant
-
 Bounds = tuple[np.ndarray, np.ndarray]
 BRIGHTNESS_RANGES = {(0, 1), (0, 255)}  # Both run from black to white.
 
@@ -69,6 +67,8 @@ class Field:
         """Convert values [..., D] to a network's input: concatenated one-hot codes, or the vector itself."""
         import torch
 
+        from dreamloom.core.devices import constant
+
         if self.kind != "discrete":
             return values
         if len(self.classes) > 1:
@@ -98,6 +98,8 @@ class Field:
     def clip(self, action: Tensor) -> Tensor:
         """Clip a continuous action [..., D] to its limits, and leave a discrete one."""
         if self.limits:
+            from dreamloom.core.devices import constant
+
             return action.clamp(*(constant(bound, action) for bound in self.limits))
         return action.clamp(-1, 1) if action.is_floating_point() else action
 

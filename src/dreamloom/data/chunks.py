@@ -29,40 +29,40 @@ def pack(arrays: Mapping[str, np.ndarray]) -> tuple[Chunk, list[Any]]:
             entries[name]["ends"] = list(itertools.accumulate(map(len, payload[-len(array) :])))
         else:
             payload.append(np.ascontiguousarray(array).ravel().view(np.uint8))
-            entries[name]["checks"] = list(map(zlib.crc32, payload[-1].reshape(len(array), -1)))
+            entries[name]["checks"] = list(map(zlib_ng.crc32, payload[-1].reshape(len(array), -1)))
     plain = {name: array for name, array in arrays.items() if _is_plain(entries[name])}
-    sums = {"array_crc32": {name: zlib.crc32(array.tobytes()) for name, array in plain.items()}}
+    sums = {"array_crc32": {name: zlib_ng.crc32(array.tobytes()) for name, array in plain.items()}}
     checksum = 0
     for piece in payload:  # Frames that have their own checksums are not read again.
-        checksum = zlib.crc32(piece, checksum) if isinstance(piece, bytes) else checksum
+        checksum = zlib_ng.crc32(piece, checksum) if isinstance(piece, bytes) else checksum
     chunk = {"rows": lengths.pop(), "arrays": entries, "bytes": sum(map(len, payload)), "crc32": checksum}
     return chunk | sums, payload
 
 
 def read_rows(file: BinaryIO, chunk: Chunk, name: str, rows: list[int]) -> list[np.ndarray]:
-    """Read rows of one array, numbered within the chunk. Damage raises `zlib.error`."""
+    """Read rows of one array, numbered within the chunk. Damage raises `zlib_ng.error`."""
     array = chunk["arrays"][name]
     dtype, shape, start = np.dtype(array["dtype"]), array["shape"], chunk["offset"] + array["start"]
     size, ends = math.prod(shape) * dtype.itemsize, array.get("ends")
     if _is_plain(array):
         if "array_crc32" not in chunk and not is_intact(file, chunk, frames=False):
-            raise zlib.error
+            raise zlib_ng.error
         file.seek(start)
         content = file.read(chunk["rows"] * size)
         sums = chunk.setdefault("array_crc32", {})  # A chunk of an earlier release has none, and is checked once.
-        if name in sums and sums[name] != zlib.crc32(content):
-            raise zlib.error
+        if name in sums and sums[name] != zlib_ng.crc32(content):
+            raise zlib_ng.error
         return list(np.frombuffer(content, dtype).reshape(chunk["rows"], *shape)[rows])
     frames = []
     for row in rows:
         begin, end = (ends[row - 1] if row else 0, ends[row]) if ends else (row * size, (row + 1) * size)
         file.seek(start + begin)
         content = file.read(end - begin)
-        if "checks" in array and zlib.crc32(content) != array["checks"][row]:
-            raise zlib.error
-        content = zlib.decompress(content) if ends else content
+        if "checks" in array and zlib_ng.crc32(content) != array["checks"][row]:
+            raise zlib_ng.error
+        content = zlib_ng.decompress(content) if ends else content
         if len(content) != size:
-            raise zlib.error
+            raise zlib_ng.error
         frames.append(np.frombuffer(content, dtype).reshape(shape))
     return frames
 
@@ -74,8 +74,10 @@ def is_intact(file: BinaryIO, chunk: Chunk, frames: bool = True) -> bool:
     for array, (start, stop) in zip(arrays, bounds, strict=True):
         file.seek(chunk["offset"] + start)
         if "checks" not in array:
-            checksum = zlib.crc32(file.read(stop - start), checksum)
-        elif frames and any(zlib.crc32(file.read((stop - start) // chunk["rows"])) != own for own in array["checks"]):
+            checksum = zlib_ng.crc32(file.read(stop - start), checksum)
+        elif frames and any(
+            zlib_ng.crc32(file.read((stop - start) // chunk["rows"])) != own for own in array["checks"]
+        ):
             return False
     return checksum == chunk["crc32"]
 

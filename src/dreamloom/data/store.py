@@ -4,12 +4,12 @@ import bisect
 import itertools
 import json
 import logging
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from dreamloom.core.errors import UserError, check_version
 from dreamloom.core.files import Checksum, write_text
@@ -148,7 +148,7 @@ class EpisodeStore:
 
     def digest(self, chunks: int) -> int:
         """Return a checksum of the first `chunks` chunks, by which a checkpoint recognises its store."""
-        return zlib.crc32(np.array([chunk["crc32"] for chunk in self.log.chunks[:chunks]], "<u4").data)
+        return zlib_ng.crc32(np.array([chunk["crc32"] for chunk in self.log.chunks[:chunks]], "<u4").data)
 
     def require(self, chunks: int, digest: int | None = None) -> None:
         """Raise `UserError` unless the store holds the `chunks` chunks that a checkpoint was saved with."""
@@ -212,7 +212,7 @@ class EpisodeStore:
                 chunk = self.log.chunks[index]
                 try:
                     parts += read_rows(file, chunk, name, [row - self._starts[index] for row in group])
-                except zlib.error:
+                except zlib_ng.error:
                     raise self._refusal(f"{self.log.data} is damaged in episode {chunk['episode']}") from None
         return np.stack([parts[position] for position in inverse.ravel()]).reshape(*rows.shape, *parts[0].shape)
 

@@ -23,6 +23,11 @@ CALIBRATION_FRAMES, COST_FRAMES = 1024, 128
 FIT_CLIPS, FIT_CLIP_FRAMES = 200, 12
 
 
+def rounded_batch(size: float, most: int) -> int:
+    """Round up to a multiple of 32, but not past `most`. On a CPU, each new shape costs a bfloat16 kernel for good."""
+    return min(32 * math.ceil(size / 32), most)
+
+
 class Stage(NamedTuple):
     """A stretch of data collection or of updates. It is logged as `stage/NAME`, and skipped if its amount is 0."""
 
@@ -222,7 +227,7 @@ class Algorithm:
         share, replay = self.agent.world_model.info.batch_scale, self.replay
         if share is None or replay.encoder is None:
             return size
-        return math.ceil(size * share(replay.latents(spread(replay.transition_rows, COST_FRAMES))))
+        return rounded_batch(size * share(replay.latents(spread(replay.transition_rows, COST_FRAMES))), size)
 
     def _calibrate(self, round: int) -> None:
         autoencoder, info, replay = self.agent.autoencoder, self.agent.encoder_info, self.replay

@@ -15,9 +15,9 @@ from dreamloom.agents.rollout import masked
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import Fraction, Limit, Positive, Weight
 from dreamloom.config.updates import global_batch_size, update_config
-from dreamloom.core.devices import launched_processes
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Metrics, State, Streams
+from dreamloom.core.launch import launched_processes
 from dreamloom.data.streams import StreamReplay
 from dreamloom.training.learner import Objective
 

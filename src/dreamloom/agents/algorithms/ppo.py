@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.algorithms.actor_critic import lambda_returns
+from dreamloom.agents.algorithms.base import rounded_batch
 from dreamloom.agents.algorithms.transitions import (
     Pooled,
     Segments,
@@ -19,6 +20,7 @@ from dreamloom.agents.algorithms.transitions import (
 )
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import Fraction, Weight
+from dreamloom.core.devices import choose_precision
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Metrics
 
@@ -52,15 +54,17 @@ class Ppo(Pooled):
     def _sample(self, size: int) -> Transitions:
         batches = math.ceil(self.pool_size / size)
         if not self._batches_left:
-            self._pool = self._make_pool(self._scaled_batch(self.pool_size))
+            device = self.agent.device
+            bf16 = choose_precision(self.config.training.precision, device) == "bf16"
+            with torch.autocast(device.type, torch.bfloat16, enabled=bf16), torch.inference_mode():
+                self._pool = self._make_pool(self._scaled_batch(self.pool_size))
             self._batches_left = PASSES * batches
         self._batches_left -= 1
         order = self._pool["order"]
-        size = math.ceil(len(order) / (PASSES * batches))
+        size = rounded_batch(len(order) / (PASSES * batches), size)
         rows = order[(torch.arange(size, device=order.device) + size * self._batches_left) % len(order)]
         return {name: value.index_select(0, rows) for name, value in self._pool.items() if name != "order"}
 
-    @torch.no_grad()
     def _make_pool(self, size: int) -> Transitions:
         settings, agent = self.config.agent, self._behaviour
         replayed = min(round(size * self.replayed_share), size - 1)
