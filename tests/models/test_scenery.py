@@ -5,7 +5,7 @@ import torch
 
 from dreamloom.models.screen.latent import ScreenLayout
 from dreamloom.models.screen.scenery import SceneryDynamics, TileCondition, summarise
-from dreamloom.models.screen.tiles import SHIFTS, scrolling
+from dreamloom.models.screen.tiles import SHIFTS, changed, scrolling
 
 
 def noise(*shape):
@@ -29,14 +29,20 @@ def trained(earlier, planes, later, rewards, updates):
     return model.eval()
 
 
+def predicted(model, earlier, planes, rewards):
+    later, cells = model(earlier, planes, summarise(planes), condition(rewards))
+    assert torch.equal(cells, summarise(later))
+    return later
+
+
 def test_scrolling_goes_on_and_is_no_cut():
     planes = noise(8, 16, 32)
     earlier, later = (
         torch.stack([each.roll(sign * (3, -2)[index % 2], 1) for index, each in enumerate(planes)]) for sign in (-1, 1)
     )
-    assert SHIFTS[1 + scrolling(earlier, planes)[0, 0].argmax()] == (0, 3)
+    assert SHIFTS[1 + scrolling(earlier, planes, changed(earlier, planes))[0, 0].argmax()] == (0, 3)
     model = trained(earlier, planes, later, [0] * 8, 30)
-    assert torch.equal(model(earlier, planes, condition([0] * 8)), later) and not model.cuts.uses.any()
+    assert torch.equal(predicted(model, earlier, planes, [0] * 8), later) and not model.cuts.uses.any()
 
 
 @pytest.mark.parametrize("fixed_shapes", [False, True])
@@ -49,7 +55,7 @@ def test_a_digit_becomes_one_of_its_successors_and_not_a_mixture(monkeypatch, fi
     for frame, (left, right) in enumerate([(0, 2), (0, 2), (0, 3), (0, 4), (1, 5), (1, 5), (1, 5)]):
         later[frame, 8:16, 8:24] = torch.cat([tiles[left], tiles[right]], 1)
     model = trained(planes, planes, later, [1] * 7 + [0], 60)
-    counted, idle = model(planes[:2], planes[:2], condition([1, 0]))
+    counted, idle = predicted(model, planes[:2], planes[:2], [1, 0])
     assert any(torch.equal(counted, each) for each in later[:7]) and torch.equal(idle, planes[0])
 
 
@@ -59,4 +65,4 @@ def test_a_cut_draws_the_next_room_and_keeps_the_score():
     later = planes[[1, 0, 2, 3]]
     model = trained(planes, planes, later, [1, 1, 0, 0], 60)
     planes[:, :8] = later[:, :8] = noise(8, 48)
-    assert torch.equal(model(planes, planes, condition([1, 1, 0, 0])), later)
+    assert torch.equal(predicted(model, planes, planes, [1, 1, 0, 0]), later)

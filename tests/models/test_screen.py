@@ -19,6 +19,7 @@ from dreamloom.core.spec import Field, Spec
 from dreamloom.models.screen.autoencoder import ScreenAutoencoder
 from dreamloom.models.screen.latent import CHANNELS, POSITION, PROTOTYPE, SOURCE
 from dreamloom.models.screen.model import ScreenWorldModel
+from dreamloom.models.screen.packing import Packing
 from dreamloom.models.screen.scenery import summarise
 from dreamloom.models.screen.segmenter import CODES, COLOUR, find_regions
 from dreamloom.models.screen.tracks import HIDDEN, LAST_MOVE, MAX_HIDDEN, TRACK, advance, match
@@ -190,3 +191,16 @@ def test_an_agent_learns_to_catch_and_its_export_agrees(tmp_path, caplog, monkey
         packed = model.imagine(state, action, noise=noise)[1]
         monkeypatch.setattr("dreamloom.models.screen.packing.has_fixed_shapes", lambda tensor: True)
         torch.testing.assert_close(model.imagine(state, action, noise=noise)[1], packed)
+
+
+def test_rounding_up_a_packing_changes_no_sum_and_no_gradient():
+    mask, found = torch.rand(9, 5, generator=torch.Generator().manual_seed(0)) > 0.5, []
+    for rounds in (False, True):
+        values = torch.arange(90.0).view(9, 5, 2).requires_grad_()
+        with torch.autocast("cpu", enabled=rounds):
+            packing = Packing(mask)
+        packed = packing.take(values).square()
+        results = packing.sum(packed), packing.put(packed), packing.put_into(values, packed)
+        found.append((*results, *torch.autograd.grad(sum(each.sum() for each in results), values)))
+        assert len(packed) == (32 if rounds else mask.sum())
+    torch.testing.assert_close(*found)

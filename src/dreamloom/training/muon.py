@@ -41,6 +41,7 @@ PRESETS: dict[str, Coefficients] = {
 }
 # In units of rows³, five plain steps cost 20α + 10 and the Gram form 8α + 28, for α = columns / rows.
 GRAM_ASPECT = 1.5
+MIN_BF16_VALUES = 2**14  # Below this, the call of a bfloat16 matmul takes a CPU longer than the float32 product.
 MAX_STACKED_VALUES = 2**24  # bounds the memory of one batch of equally shaped matrices
 
 
@@ -93,12 +94,16 @@ class GMuon(torch.optim.AdamW):
             lr, count = group["lr"] * 0.2 * math.sqrt(max(shape)), max(MAX_STACKED_VALUES // shape.numel(), 1)
             for start in range(0, len(matrices), count):
                 chunk = matrices[start : start + count]
-                stacked = torch.stack([self._take_gradient(matrix) for matrix in chunk])
+                bf16 = self.bf16 and len(chunk) * shape.numel() >= MIN_BF16_VALUES
+                dtype = torch.bfloat16 if bf16 else chunk[0].dtype
+                stacked = torch.empty(len(chunk), *shape, dtype=dtype, device=chunk[0].device)
+                for matrix, place in zip(chunk, stacked, strict=True):
+                    place.copy_(self._take_gradient(matrix))
                 # The Gram form needs more precision than bfloat16 has.
-                stacked, gram = (stacked.bfloat16(), False) if self.bf16 else (stacked, None)
-                directions = orthogonalise(stacked, gram, self.coefficients).to(chunk[0].dtype)
+                directions = orthogonalise(stacked, False if bf16 else None, self.coefficients)
                 for matrix, direction in zip(chunk, directions, strict=True):
-                    matrix.mul_(1 - group["lr"] * group["weight_decay"])
+                    if group["weight_decay"]:
+                        matrix.mul_(1 - group["lr"] * group["weight_decay"])
                     if isinstance(lr, Tensor):  # In a CUDA graph. As `alpha`, it would be read from the device.
                         matrix.addcmul_(direction, lr, value=-1)
                     else:

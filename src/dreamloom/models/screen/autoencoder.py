@@ -59,12 +59,13 @@ class ScreenAutoencoder(nn.Module):
         sprites, _, scenery, sheet = self.screen.split(latents.detach().float().nan_to_num().int().cpu())
         if scenery is None or sheet is None:
             raise UserError("These latents are compact, and have no pixels to draw. Use those of `encode`.")
-        canvas, codebook = scenery.numpy() % CODES, self.looks.get()
+        canvas, codebook = scenery.numpy() & (CODES - 1), self.looks.get()
         for frame, rows, own in zip(canvas, sprites.contiguous().numpy(), sheet.contiguous().numpy(), strict=True):
             draw_sprites(frame, rows, own, codebook)
         height, width, channels = self.frame_shape
         frames = _rgb_of_codes().take(canvas[:, :height, :width], 0)[..., : 3 if channels >= 3 else 1]
-        frames = np.pad(frames, ((0, 0), (0, 0), (0, 0), (0, channels - frames.shape[3])), constant_values=255)
+        if missing := channels - frames.shape[3]:
+            frames = np.pad(frames, ((0, 0), (0, 0), (0, 0), (0, missing)), constant_values=255)
         return {self.key: torch.from_numpy(frames).to(latents.device)}
 
     def _encode(self, observation: Observation, full: bool) -> Tensor:

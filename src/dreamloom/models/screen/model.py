@@ -11,7 +11,7 @@ from dreamloom.models.screen import embed
 from dreamloom.models.screen.heads import PlayerFinder
 from dreamloom.models.screen.latent import BASE, CHANNELS, POSITION, SOURCE, ScreenLatent, ScreenLayout
 from dreamloom.models.screen.packing import occupied
-from dreamloom.models.screen.scenery import SceneryDynamics, TileCondition, summarise
+from dreamloom.models.screen.scenery import SceneryDynamics, TileCondition
 from dreamloom.models.screen.sprites import BIRTHS, DRAWS, EVENT, SpriteDynamics, SpriteEvents, TrackEncoding
 from dreamloom.models.screen.tracks import HIDDEN, TRACK, VIEW, ScreenFeatures, advance, match, recent_actions
 from dreamloom.nn.blocks import masked_mean, normal_cdf
@@ -99,10 +99,11 @@ class ScreenWorldModel(nn.Module, WorldModel):
         if "scenery" in state:
             unit = self.outcome.rewards.unit
             rewards = torch.cat([(reward * (reward.abs() > unit / 2))[:, None], state["reward"]], 1)
-            scenery = self.scenery(state["earlier"], state["scenery"], _tile_condition(encoding, events, rewards))
+            condition = _tile_condition(encoding, events, rewards)
+            scenery, cells = self.scenery(state["earlier"], state["scenery"], state["cells"], condition)
             planes = {"scenery": scenery, "sheet": state["sheet"], "earlier": state["scenery"]}
             planes["reward"] = rewards[:, :1]
-            cells, overview = summarise(scenery), None
+            overview = None
         tracks = advance(screen.tracks, matched, fresh)
         state = self._state(tracks, cells, screen.actions_after(action), overview) | planes
         return Prediction(state["features"], reward, termination), state

@@ -21,6 +21,9 @@ TILE_WEIGHT = 20.0
 PASSES = 3
 MIN_CHANCE = 0.45  # the probability from which a tile is replaced: below 0.5, since either of two steps may change it
 MIN_SCROLL = 0.3  # the score of `tiles.scrolling` from which a row or a column counts as scrolling
+# A tile is predicted if it was replaced in this share of its steps, or lies this many pixels from a sprite's centre.
+MIN_LEAVING_RATE, SPRITE_REACH = 0.002, 12
+SCOUT_SPACING, MIN_SCOUTED = 11, 0.05  # So is every 11th, and then all, if a frame has this chance of scrolling.
 WIDTH, EVENT_WIDTH, KEY = 96, 32, 16
 
 
@@ -37,6 +40,21 @@ class TileCondition(NamedTuple):
         """Return the features [B, S + 4] that apply to all of a frame's tiles."""
         rewards = 4 * torch.cat([self.rewards.sign(), (self.rewards != 0).float()], 1)
         return torch.cat([normalised(self.summary) / 2, rewards], 1)
+
+
+class _Frames(NamedTuple):
+    """What the network reads of B frames of scenery."""
+
+    windows: Tensor  # [B, R, C, height, width], the brightness around each tile
+    scrolls: Tensor  # [B, R + C, 24], as from `tiles.scrolling`, for the step that led here
+    changed: Tensor  # [B, R, C], in that step
+
+    @classmethod
+    def of(cls, earlier: Tensor, scenery: Tensor) -> "_Frames":
+        padded = F.pad(tiles.brightness(scenery), (MARGIN[1], MARGIN[1], MARGIN[0], MARGIN[0]))
+        windows = padded.unfold(1, CELL + 2 * MARGIN[0], CELL).unfold(2, CELL + 2 * MARGIN[1], CELL)
+        changed = tiles.changed(earlier, scenery)
+        return cls(windows, tiles.scrolling(earlier, scenery, changed), changed)
 
 
 def summarise(scenery: Tensor) -> Tensor:
@@ -69,30 +87,42 @@ class SceneryDynamics(nn.Module):
         self.memory, self.cuts = tiles.SuccessorTable(), Cuts(layout, summary + 4)
         self.shifts = nn.Buffer(torch.tensor(SHIFTS), persistent=False)
 
-    def forward(self, earlier: Tensor, scenery: Tensor, condition: TileCondition) -> Tensor:
-        """Return the likeliest next planes [B, H, W].
+    def forward(self, earlier: Tensor, scenery: Tensor, cells: Tensor, condition: TileCondition) -> tuple[Tensor, ...]:
+        """Return the likeliest next planes [B, H, W], and their cells. Only the `_candidates` can change.
 
         A replacement depends on those above it and to its left, or a digit would be a mixture of the likely ones.
         The tiles after a changed one are therefore predicted again, `PASSES` times.
         """
-        current = tiles.split(scenery)
-        everywhere = Packing(torch.ones_like(current[..., 0], dtype=torch.bool).flatten(1))
-        before, frame, cell = self.memory.fingerprint(current), everywhere.frame, everywhere.slot
-        hidden = self._encode(earlier, scenery, condition, frame, cell)
-        successors = self.memory.lookup(before, before, frame, cell)
-        logits = self._logits(hidden, successors)
-        shift = self.shifts[tiles.agreed_shifts(logits[:, :REPLACE].softmax(1).view(*before.shape, REPLACE))]
-        shifted = tiles.read(scenery, frame, cell, shift[:, None])[:, 0]
-        later = first = self._replaced(shifted, logits, successors).view_as(current)
-        hidden, shifted = (each.view(*everywhere.mask.shape, each.shape[1]) for each in (hidden, shifted))
+        frames, current = _Frames.of(earlier, scenery), tiles.split(scenery)
+        before = self.memory.fingerprint(current)
+
+        def predict(chosen: Packing) -> tuple[Tensor, Successors, Tensor]:
+            hidden = self._encode(frames, condition, chosen.frame, chosen.slot)
+            successors = self.memory.lookup(before, before, chosen.frame, chosen.slot)
+            return hidden, successors, self._logits(hidden, successors)
+
+        first = Packing(self._candidates(before, frames.changed, condition.positions))
+        hidden, successors, logits = predict(first)
+        chance = tiles.scroll_chance(first.put(1 - logits[:, :REPLACE].softmax(1)[:, :1])[..., 0])
+        active = Packing(first.mask | (chance > MIN_SCOUTED)[:, None])
+        if not active.fixed and active.count > first.count:
+            hidden, successors, logits = predict(active)
+        shift = tiles.agreed_shifts(active.put(logits[:, :REPLACE].softmax(1)).view(*before.shape, REPLACE))
+        shifted = tiles.read(scenery, active.frame, active.slot, self.shifts[active.take(shift.flatten(1))][:, None])
+        replaced = later = self._replaced(shifted[:, 0], logits, successors)
         for _ in range(PASSES):
-            after = self.memory.fingerprint(later)
-            stale = (tiles.neighbours(after - before, EARLIER, frame, cell) != 0).any(1)
-            again = Packing(stale.view_as(everywhere.mask))
-            successors = self.memory.lookup(before, after, again.frame, again.slot)
-            chosen = self._replaced(again.take(shifted), self._logits(again.take(hidden), successors), successors)
-            later = again.put(chosen).where(again.mask[..., None], first.flatten(1, 2)).view_as(current)
-        return self.cuts(summarise(scenery), condition.overall, tiles.join(later))
+            after = active.put(self.memory.fingerprint(later)[:, None]).view_as(before)
+            after = after.where(active.mask.view_as(before), before)
+            stale = (tiles.neighbours(after - before, EARLIER, active.frame, active.slot) != 0).any(1, keepdim=True)
+            again = Packing(stale)
+            successors = self.memory.lookup(before, after, again.spread(active.frame), again.spread(active.slot))
+            logits = self._logits(again.spread(hidden), successors)
+            chosen = self._replaced(again.spread(shifted[:, 0]), logits, successors)
+            later = again.put(chosen)[:, 0].where(stale, replaced)
+        later = active.put_into(current.flatten(1, 2), later).view_as(current)
+        later = self.cuts(cells, condition.overall, tiles.join(later))
+        changed = Packing(tiles.changed(scenery, later).flatten(1).amax(1, keepdim=True) > 0, rounded=False)
+        return later, changed.put_into(cells[:, None], summarise(changed.spread(later)))[:, 0]
 
     def loss(self, earlier: Tensor, scenery: Tensor, condition: TileCondition, later: Tensor, known: Tensor) -> Metrics:
         """Return the loss on a sample of tiles that favours changed ones. Only the `known` pixels of `later` count."""
@@ -109,24 +139,40 @@ class SceneryDynamics(nn.Module):
         target, counts = (tiles.read(each, frame, cell, self.shifts[None, :1]) for each in (later, known))
         before, after = (self.memory.fingerprint(tiles.split(each)) for each in (scenery, later))
         successors = self.memory.lookup(before, after, frame, cell)
-        shifted, codes = tiles.read(scenery, frame, cell, self.shifts[None]), successors.codes
-        options = torch.cat([shifted, self.memory.tiles[codes]], 1)
-        (rows, columns), scrolls = self.layout[1:], tiles.scrolling(scenery, later)
+        (rows, columns), codes = self.layout[1:], successors.codes
+        scrolls = tiles.scrolling(scenery, later, tiles.changed(scenery, later))
         scrolls = torch.cat([scrolls[frame, cell // columns], scrolls[frame, rows + cell % columns]], 1)
         # Penalise a shift unless the tile's row or column scrolls. A successor must fit strictly better than a shift.
-        penalties = torch.cat([CELL**2 * (scrolls < MIN_SCROLL), CELL**2 * (codes == 0) + 0.5], 1)
-        errors = ((options != target) & counts).sum(2) + F.pad(penalties, (1, 0))
+        moving = Packing(scrolls.amax(1, keepdim=True) >= MIN_SCROLL, rounded=False)
+        shifted = tiles.read(scenery, moving.spread(frame), moving.spread(cell), self.shifts[None, 1:])
+        by_shift = moving.put(_differences(shifted, moving.spread(target), moving.spread(counts)), CELL**2)[:, 0]
+        unmoved = torch.cat([tiles.read(scenery, frame, cell, self.shifts[None, :1]), self.memory.tiles[codes]], 1)
+        by_stay, by_code = _differences(unmoved, target, counts).tensor_split([1], 1)
+        by_shift, by_code = by_shift + CELL**2 * (scrolls < MIN_SCROLL), by_code + CELL**2 * (codes == 0) + 0.5
+        errors = torch.cat([by_stay, by_shift, by_code], 1)
         if self.training:
             stayed, scrolled = errors[:, 0] == 0, (errors[:, 1:REPLACE] == 0).any(1)
             self.memory.add(successors.contexts, target[:, 0], weights * (stayed | ~scrolled), stayed)
-        logits = self._logits(self._encode(earlier, scenery, condition, frame, cell), successors)
+        logits = self._logits(self._encode(_Frames.of(earlier, scenery), condition, frame, cell), successors)
         loss = logits.logsumexp(1) - logits.where(errors == errors.amin(1, keepdim=True), -1e4).logsumexp(1)
         return {"tile": TILE_WEIGHT * (weights * loss).sum() / len(priority)}
 
+    def _candidates(self, fingerprints: Tensor, changed: Tensor, positions: Tensor) -> Tensor:
+        """Return which tiles [B, R × C] may change. Most never do, and predicting them would take most of the time."""
+        rows, columns = (
+            (positions[..., axis, None] - CELL * (torch.arange(size, device=changed.device) + 0.5)).abs() < SPRITE_REACH
+            for axis, size in enumerate(self.layout[1:])
+        )
+        stirred = (rows.float().mT @ columns.float() + F.max_pool2d(changed, 3, 1, 1)).flatten(1) > 0
+        scouts = torch.arange(stirred.shape[1], device=changed.device) % SCOUT_SPACING == 0
+        return stirred | scouts | (self.memory.leaving_rate(fingerprints.flatten(1)) > MIN_LEAVING_RATE)
+
     def _logits(self, hidden: Tensor, successors: Successors) -> Tensor:
         """Return the logits of staying, of each shift and of each successor."""
-        logits, keys = self.operation(hidden).float(), torch.cat([self.keys(successors.codes), successors.evidence], 2)
-        scores = (keys * self.query(hidden)[:, None]).sum(2) + successors.evidence.sum(2) / 2 - 8
+        logits, query = self.operation(hidden).float(), self.query(hidden).float()
+        by_key, by_evidence = query[:, :KEY], query[:, KEY:]
+        scores = (self.keys(successors.codes) * by_key[:, None]).sum(2) - 8
+        scores = scores + (successors.evidence * (by_evidence + 0.5)[:, None]).sum(2)
         return torch.cat([logits[:, :REPLACE], (logits[:, REPLACE:] + scores).where(successors.codes > 0, -1e4)], 1)
 
     def _replaced(self, pixels: Tensor, logits: Tensor, successors: Successors) -> Tensor:
@@ -134,21 +180,22 @@ class SceneryDynamics(nn.Module):
         chance, way = logits.softmax(1)[:, REPLACE:].sum(1, keepdim=True), logits[:, REPLACE:].argmax(1, keepdim=True)
         return self.memory.tiles[successors.codes.gather(1, way)[:, 0]].where(chance > MIN_CHANCE, pixels)
 
-    def _encode(
-        self, earlier: Tensor, scenery: Tensor, condition: TileCondition, frame: Tensor, cell: Tensor
-    ) -> Tensor:
+    def _encode(self, frames: _Frames, condition: TileCondition, frame: Tensor, cell: Tensor) -> Tensor:
         rows, columns = self.layout[1:]
         row, column = cell // columns, cell % columns
-        padded = F.pad(tiles.brightness(scenery), (MARGIN[1], MARGIN[1], MARGIN[0], MARGIN[0]))
-        windows = padded.unfold(1, CELL + 2 * MARGIN[0], CELL).unfold(2, CELL + 2 * MARGIN[1], CELL)
-        pixels = windows[frame, row, column].flatten(1)
+        pixels = frames.windows[frame, row, column].flatten(1)
         pixels = pixels - 0.8 * pixels.mean(1, keepdim=True)
         offsets = condition.positions[frame] - ((torch.stack([row, column], 1) + 0.5) * CELL)[:, None]
         distance, nearest = offsets.abs().sum(2).min(1)
         offset = offsets.gather(1, nearest[:, None, None].expand(-1, 1, 2))[:, 0].clamp(-40, 40)
         sprite = torch.cat([self.event(condition.events)[frame, nearest], embed.offset(offset.T).T], 1)
-        by_row, by_column = self.scroll(tiles.scrolling(earlier, scenery)).chunk(2, 2)
-        changed = tiles.neighbours(tiles.changed(earlier, scenery), ((0, 0), *SIDES), frame, cell)
+        by_row, by_column = self.scroll(frames.scrolls).chunk(2, 2)
+        changed = tiles.neighbours(frames.changed, ((0, 0), *SIDES), frame, cell)
         hidden = self.pixels(pixels) + 4 * self.places(cell) + self.cause(sprite * (distance < 40)[:, None])
         hidden = hidden + self.frame(condition.overall)[frame] + self.changed(changed)
         return self.trunk(F.silu(hidden + by_row[frame, row] + by_column[frame, rows + column]))
+
+
+def _differences(options: Tensor, target: Tensor, counts: Tensor) -> Tensor:
+    """Return in how many of the pixels that `counts` marks each of the tiles [N, S, CELL²] differs from `target`."""
+    return (options - target).abs_().sign_().mul_(counts.float()).sum(2)

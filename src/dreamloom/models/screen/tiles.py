@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dreamloom.core.devices import constant
 from dreamloom.models.screen.latent import BASE, CELL
+from dreamloom.models.screen.packing import Packing
 
 SIDES = (-1, 0), (0, -1), (0, 1), (1, 0)
 EARLIER = (-1, 0), (0, -1), (-1, -1), (-1, 1)  # the neighbours that come first in reading order
@@ -47,7 +48,8 @@ def join(tiles: Tensor) -> Tensor:
 
 def changed(before: Tensor, after: Tensor) -> Tensor:
     """Return [B, R, C] for two planes, with a one where any pixel differs."""
-    return F.max_pool2d((before != after).float(), CELL)
+    by_row = (before - after).abs_().unflatten(1, (-1, CELL)).amax(2)  # Several times as fast as comparing and pooling.
+    return by_row.unflatten(2, (-1, CELL)).amax(3).sign()
 
 
 def neighbours(grid: Tensor, offsets: tuple[tuple[int, int], ...], frame: Tensor, cell: Tensor) -> Tensor:
@@ -57,15 +59,24 @@ def neighbours(grid: Tensor, offsets: tuple[tuple[int, int], ...], frame: Tensor
     return F.pad(grid, (1, 1, 1, 1)).flatten(1)[frame[:, None], (cell + cell // grid.shape[2] * 2)[:, None] + steps]
 
 
-def scrolling(before: Tensor, after: Tensor) -> Tensor:
-    """Return how much better than standing still each shift explains each row and column of cells, [B, R + C, 24]."""
-    found, both = [], brightness(torch.stack([before, after]))
+def scrolling(before: Tensor, after: Tensor, changes: Tensor) -> Tensor:
+    """Return how much better than standing still each shift explains each row and column of cells, [B, R + C, 24].
+
+    `changes` is the result of `changed` for the two planes.
+    """
+    frames = Packing(changes.flatten(1).amax(1, keepdim=True) > 0, rounded=False)
+    found, both = [], brightness(torch.stack([frames.spread(before), frames.spread(after)]))
     order = constant([SCROLL - step for step in (0, *SCROLL_STEPS)], both).long()
-    for old, new in (both.unflatten(2, (-1, CELL)).mean(3), both.mT.unflatten(2, (-1, CELL)).mean(3)):
+    for old, new in (both.unflatten(2, (-1, CELL)).mean(3), both.unflatten(3, (-1, CELL)).mean(4).mT.contiguous()):
         wrapped = old[..., torch.arange(-SCROLL, old.shape[2] + SCROLL, device=old.device) % old.shape[2]]
         errors = (wrapped.unfold(2, old.shape[2], 1) - new[:, :, None]).abs().mean(3)[..., order]
         found.append(3 * ((errors[..., :1] - errors[..., 1:]) / (errors[..., :1] + errors[..., 1:] + 1e-4)).relu())
-    return torch.cat(found, 1)
+    return frames.put(torch.cat(found, 1).flatten(1))[:, 0].unflatten(1, (-1, len(SCROLL_STEPS)))
+
+
+def scroll_chance(moves: Tensor) -> Tensor:
+    """Return the probability [B] that a frame scrolls, from the probabilities [B, R × C] that its tiles move."""
+    return moves.topk(min(LEADING_TILES, moves.shape[1]), 1).values.mean(1)
 
 
 def agreed_shifts(chances: Tensor) -> Tensor:
@@ -75,18 +86,18 @@ def agreed_shifts(chances: Tensor) -> Tensor:
     """
     stay, shifts = chances[..., 0], chances[..., 1:]
     moves, by_row = shifts.sum(3), shifts.mean(2, keepdim=True)
-    leading = moves.flatten(1).topk(min(LEADING_TILES, moves.shape[1] * moves.shape[2]), 1).values
-    scrolls = leading.mean(1)[:, None, None]
+    scrolls = scroll_chance(moves.flatten(1))[:, None, None]
     overall = by_row.mean(1, keepdim=True)
     across, down = (by_row + overall)[..., : len(SCROLL_STEPS)], 2 * overall.expand_as(by_row)[..., len(SCROLL_STEPS) :]
     shift = 1 + torch.cat([across, down], 3).argmax(3)
-    return (shift * ((scrolls > 0.5) & (2 * moves > scrolls * (stay + moves)))).flatten()
+    return shift * ((scrolls > 0.5) & (2 * moves > scrolls * (stay + moves)))
 
 
 def brightness(planes: Tensor) -> Tensor:
     """Return one number for each colour, from 0 to about 3. The unequal weights keep most colours apart."""
-    high = (planes * (1 / BASE)).floor()
-    return (planes - (BASE - 1.7) * high + (0.6 - 1.7 * BASE) * (high * (1 / BASE)).floor()) / BASE
+    high = (planes * (1 / BASE)).floor_()
+    weighted = torch.add(planes, high, alpha=1.7 - BASE)
+    return weighted.add_(high.mul_(1 / BASE).floor_(), alpha=0.6 - 1.7 * BASE).mul_(1 / BASE)
 
 
 class Successors(NamedTuple):
@@ -122,15 +133,21 @@ class SuccessorTable(nn.Module):
         changes = neighbours(after - before, EARLIER, frame, cell) * self.multipliers[4:8]
         every = sides.sum(1, keepdim=True)
         parts = [cell[:, None], sides, every, sides[:, :2] + changes[:, :2], every + changes.sum(1, keepdim=True)]
-        others = torch.cat(parts, 1).abs() + self.multipliers[8 : 7 + CONTEXTS]
-        contexts = torch.cat([own, (own * 7919 + others) % FINGERPRINTS], 1)
-        entries = self.successors[_row(contexts[:, :LISTS])].long()
-        codes = (entries % TILE_CODES * (entries // TILE_CODES == contexts[:, :LISTS, None])).flatten(1)
+        contexts = self._contexts(own, torch.cat(parts, 1))
+        codes = self._codes(contexts[:, :LISTS]).flatten(1)
         counts = self.counts[_counter(contexts[:, None], codes[..., None])] * (codes[..., None] > 0)
         left, stayed = counts.sum(1, keepdim=True) + 1, self.counts[_counter(contexts, 0)][:, None]
         evidence = [counts / (counts + 0.3), (counts + 1).log() / 3, counts / left, counts / (left + stayed)]
         evidence.append((changes != 0).float()[:, None].expand(-1, LISTS * WAYS, -1))
         return Successors(contexts, codes, torch.cat(evidence, 2))
+
+    def leaving_rate(self, fingerprints: Tensor) -> Tensor:
+        """Return how often each tile [B, R × C] was replaced: anywhere or in its own cell, whichever is more often."""
+        cells = torch.arange(fingerprints.shape[1], device=fingerprints.device).expand_as(fingerprints)
+        contexts = self._contexts(fingerprints.reshape(-1, 1), cells.reshape(-1, 1))
+        codes = self._codes(contexts)
+        left = (self.counts[_counter(contexts[..., None], codes)] * codes.sign()).sum(2)
+        return (left / (left + self.counts[_counter(contexts, 0)] + 1e-9)).amax(1).view_as(fingerprints)
 
     def add(self, contexts: Tensor, after: Tensor, weights: Tensor, stayed: Tensor) -> None:
         """Count N tiles that `stayed` or turned into `after` [N, CELL²]. Those of weight 0 are ignored.
@@ -150,6 +167,16 @@ class SuccessorTable(nn.Module):
         self.successors[row, usage.argmin(2)] = entry.int()
         amounts = (weights * (stored | stayed)).repeat_interleave(CONTEXTS)
         self.counts.mul_(COUNT_DECAY).index_add_(0, _counter(contexts, code[:, None]).flatten(), amounts)
+
+    def _contexts(self, own: Tensor, others: Tensor) -> Tensor:
+        """Return the hashes of N tiles [N, 1] alone, and with each of `others` [N, K]."""
+        others = others.abs() + self.multipliers[8 : 8 + others.shape[1]]
+        return torch.cat([own, (own * 7919 + others) % FINGERPRINTS], 1)
+
+    def _codes(self, contexts: Tensor) -> Tensor:
+        """Return the successors' codes [N, K, WAYS] in the contexts [N, K], with 0 in unused places."""
+        codes = self.successors[_row(contexts)] - contexts[..., None] * TILE_CODES
+        return codes * ((codes >= 0) & (codes < TILE_CODES))
 
 
 def _row(context: Tensor) -> Tensor:
