@@ -36,7 +36,7 @@ class BoxActionCodec(Codec):
 
     def from_units(self, x: Any) -> Any:
         """Invert `in_units`. Also takes tensors, and keeps their gradient."""
-        xp: Any = np if isinstance(x, np.ndarray) else torch
+        xp = _library_of(x)
         ends = self._low, self._high, self.low.ravel(), self.high.ravel()
         low, high, lowest, highest = (xp.asarray(end, dtype=x.dtype, device=x.device) for end in ends)
         x, span = x.clip(lowest, highest), high - low

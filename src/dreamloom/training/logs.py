@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -56,6 +55,8 @@ class MetricsLog:
         if self._on_write:
             self._on_write(task, step, values)
         if self._callback and not self.stop:
+            import torch  # Reports read the logs without it.
+
             with torch.random.fork_rng([]):  # What it draws must not change training.
                 answer = self._callback({"task": task, "step": step, **values})
             self.stop = answer is True or answer is np.True_
