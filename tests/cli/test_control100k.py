@@ -1,5 +1,6 @@
 """The control benchmark: its tasks, its table, and the baseline beside it."""
 
+import contextlib
 import json
 import sys
 
@@ -10,7 +11,7 @@ from helpers import configured_env
 
 from dreamloom import UserError
 from dreamloom.agents.evaluation.episodes import first_returns
-from dreamloom.cli.benchmarks import sb3
+from dreamloom.cli.benchmarks import control100k, sb3, suite
 from dreamloom.cli.benchmarks.control100k import TASKS, _resolve, run_suite
 from dreamloom.cli.benchmarks.sb3 import SingleEnv, run_baseline, sb3_player, train_sb3
 from dreamloom.cli.benchmarks.suite import Entry, read_tasks, run_jobs
@@ -40,9 +41,10 @@ def test_recall_shows_its_cue_once_and_pays_for_it_20_steps_later():
 
 def test_tasks_set_only_the_environment_and_have_one_budget():
     known = {"hopper": ["hopper"], "mujoco": ["hopper", "walker2d"]}
-    assert len(TASKS) == 15 and read_tasks("Hopper, mujoco", known, "--tasks") == ["hopper", "walker2d"]
+    assert len(TASKS) == 16 and read_tasks("Hopper, mujoco", known, "--tasks") == ["hopper", "walker2d"]
     assert all(key.startswith("env.") for task in TASKS.values() for key in task.overrides())
-    envs = [_resolve(TASKS[name].overrides(), False).env for name in ("walker-run", "cup-catch-pixels", "hopper")]
+    names = ("walker-run", "cup-catch-pixels", "hopper")
+    envs = [_resolve({"recipe": "control"}, TASKS[name].overrides(), False, False).env for name in names]
     found = [(env.steps, env.action_repeat, env.pixels) for env in envs]
     assert found == [(50_000, 2, False), (25_000, 4, True), (100_000, 1, False)]
 
@@ -147,3 +149,34 @@ def test_the_baseline_sees_the_same_stacks_in_training_and_in_evaluation(monkeyp
     monkeypatch.setattr(model, "predict", lambda inputs, **how: seen.append(inputs) or predict(inputs, **how))
     assert first_returns(make_env(2), sb3_player(model, True), 9)[0].tolist() == [4, 4]
     assert [each[1, :, 0, 0].tolist() for each in seen] == stacks
+
+
+def test_another_recipe_gets_the_peers_action_repeat(tmp_path, monkeypatch):
+    asked = {}
+    monkeypatch.setattr(suite, "run_benchmark", lambda arguments, configs, *_, **__: asked.update(configs))
+    control100k.run_suite([], "walker-walk-pixels,crafter", "1", tmp_path, 1, False, False, "dreamer")
+    walker, crafter = asked.values()
+    assert (walker.env.action_repeat, walker.env.steps, walker.policy.target) == (2, 50_000, "dreamer")
+    assert (crafter.env.action_repeat, crafter.env.steps) == (1, 100_000)
+    with pytest.raises(UserError, match="cannot learn these tasks"):
+        control100k.run_suite([], "hopper", "1", tmp_path, 1, False, False, "atari")
+
+
+@pytest.mark.slow
+def test_runs_that_share_a_process_score_as_alone_and_outlive_a_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr(suite, "shares_card", lambda config: True)
+    monkeypatch.setitem(control100k.TASKS, "broken", control100k.Task("NoSuchTask-v0"))
+
+    def scores(out, tasks, seeds, jobs):
+        with contextlib.suppress(UserError):
+            control100k.run_suite([], tasks, seeds, out, jobs, False, True, "dreamer-small")
+        return (out / "recall/seed-2/eval/scores.json").read_text(), json.loads((out / "results.json").read_text())
+
+    together, results = scores(tmp_path / "together", "broken,recall", "1,2", 3)
+    alone, _ = scores(tmp_path / "alone", "recall", "2", 1)
+    timeless = [
+        {key: value for key, value in json.loads(each).items() if "seconds" not in key} for each in (together, alone)
+    ]
+    assert timeless[0] == timeless[1]
+    assert [run["seed"] for run in results["runs"]] == [1, 2] and results["tasks"]["recall"]["cpu_minutes"] > 0
+    assert "NoSuchTask" in (tmp_path / "together/broken/seed-1.log").read_text()

@@ -82,7 +82,7 @@ def recipes(name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None
         print(catalog.recipe_path(name).read_text(encoding="utf-8"), end="")
         return
     for recipe, summary in catalog.recipes().items():
-        print(f"{recipe:<12}{summary}")
+        print(f"{recipe:<21}{summary}")
 
 
 @app.command()
@@ -234,8 +234,10 @@ def atari100k(
 def control100k(
     out: Annotated[Path, _out("The folder of all the runs. One that holds some is resumed.")],
     overrides: Overrides = None,
+    recipe: Annotated[str, typer.Option(metavar="RECIPE|FILE.yaml", help="Such as dreamer.")] = "control",
     tasks: Annotated[
-        str | None, typer.Option(help="Tasks such as hopper, or state, pixels, mujoco, sparse, memory. By default all.")
+        str | None,
+        typer.Option(help="Such as hopper or crafter, or the groups state, pixels, mujoco, sparse and memory."),
     ] = None,
     seeds: Seeds = "1,2",
     jobs: Annotated[int, typer.Option(min=1, help="Runs at a time, with one thread each.")] = 1,
@@ -244,10 +246,10 @@ def control100k(
     ] = False,
     smoke: SmokeRuns = False,
 ) -> None:
-    """Train the recipe 'control' on its benchmark's tasks and seeds, and write the table of scores."""
+    """Train a recipe on the control benchmark's tasks and seeds, and write the table of scores."""
     from dreamloom.cli.benchmarks.control100k import run_suite
 
-    print(run_suite(overrides or [], tasks, seeds, out, jobs, baseline, smoke))
+    print(run_suite(overrides or [], tasks, seeds, out, jobs, baseline, smoke, recipe))
 
 
 @app.command()

@@ -73,6 +73,7 @@ class Algorithm:
     needs_rewards: ClassVar[bool] = True  # in recordings, beside their actions
     acts_with_averages: ClassVar[bool] = True  # the policy reads the EMAs of the other models while it collects
     capturable: ClassVar[bool] = False  # its policy and its own losses follow the rules of `core.graphs.Graphed`
+    takes_turns: ClassVar[bool] = False  # it leaves the host idle on a GPU, so several runs can share one process
     validation_metric: ClassVar[str | None] = None  # the key of `round_metrics` whose lowest value marks the best round
 
     def __post_init__(self) -> None:

@@ -33,7 +33,8 @@ class Dreamer(Algorithm):
     return_lambda: Fraction = 0.95
     entropy_weight: Weight = 3e-4
     replayed_value_weight: Weight = 0.3
-    needs_world_model, acts_with_averages, capturable = True, False, True
+    needs_world_model = capturable = takes_turns = True
+    acts_with_averages = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

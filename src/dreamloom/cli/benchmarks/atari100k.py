@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 RESAMPLES = 5000
 STEPS, FRAME_SKIP, EPISODES = 100_000, 4, 100
+TRAITS = ("with_cameras", "with_atari", "with_rewards")
 OFF_PROTOCOL = "Off the Atari 100k protocol: %s."
 
 
@@ -32,14 +33,15 @@ def run_suite(
     """Run `dreamloom atari100k`, and return the table of scores."""
     layer, known = suite.read_overrides(overrides, "--games", "Boxing,Pong"), {game: [game] for game in PUBLISHED}
     names = known if games is None else suite.read_tasks(games, known, "--games", game_name)
-    config = suite.resolve_run(ConfigLayers(upgrade_config(read_request(recipe)), layer, smoke))
+    config = suite.resolve_run(ConfigLayers(upgrade_config(read_request(recipe)), layer, smoke, traits=TRAITS))
     if not config.env.atari_protocol or config.dataset.is_set or config.eval.kind in ("static", "none"):
         raise UserError("The benchmark needs a recipe that plays under env.atari_protocol, such as atari-full.")
     if off_protocol := departures(config):
         logger.warning(OFF_PROTOCOL, "; ".join(off_protocol))
     arguments = {game: [recipe, *overrides, f"env.id={game}", *["--smoke"] * smoke] for game in names}
     summarise = functools.partial(report, config)
-    return suite.run_benchmark(arguments, {"": config}, summarise, seeds, out, jobs, torch.get_num_threads())
+    cores, together = torch.get_num_threads(), suite.shares_card(config)
+    return suite.run_benchmark(arguments, {"": config}, summarise, seeds, out, jobs, cores, together=together)
 
 
 def departures(config: Config) -> list[str]:

@@ -1,4 +1,4 @@
-"""The control benchmark: the recipe `control` on fifteen tasks, beside the peers' published scores."""
+"""The control benchmark: one recipe on tasks from state and from pixels, beside the peers' published scores."""
 
 import dataclasses
 import statistics
@@ -8,14 +8,17 @@ from typing import Any
 
 from dreamloom.cli.benchmarks import sb3, suite
 from dreamloom.cli.benchmarks.suite import Entry, markdown_table
-from dreamloom.config.layers import parse_overrides
+from dreamloom.config.catalog import product_of
+from dreamloom.config.layers import Layer, parse_overrides
 from dreamloom.config.resolve import ConfigLayers, read_request, resolve
 from dreamloom.config.schema import Config
 from dreamloom.core.errors import UserError
 from dreamloom.envs.single import RECALL
 from dreamloom.report.formatting import number
+from dreamloom.training.migrations import upgrade_config
 
 RECIPE, SIMULATOR_STEPS = "control", 100_000
+PEERS_REPEAT = 2  # of actions in DeepMind Control. From pixels, `control` takes 4, which halves its time.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,11 +28,13 @@ class Task:
     id: str
     peers: Mapping[str, int] = dataclasses.field(default_factory=dict)  # published scores at SIMULATOR_STEPS
     action_repeat: int = 1
-    pixels: bool = False
+    pixels: bool = False  # it observes rendered frames
+    camera: bool = False  # its own observation is a frame
 
-    def overrides(self, with_steps: bool = True) -> list[str]:
-        keys = [f"env.id={self.id}", f"env.action_repeat={self.action_repeat}", *["env.pixels=true"] * self.pixels]
-        return keys + [f"env.steps={SIMULATOR_STEPS // self.action_repeat}"] * with_steps
+    def overrides(self, with_steps: bool = True, recipe: str = RECIPE) -> list[str]:
+        repeat = self.action_repeat if recipe == RECIPE else min(self.action_repeat, PEERS_REPEAT)
+        keys = [f"env.id={self.id}", f"env.action_repeat={repeat}", *["env.pixels=true"] * self.pixels]
+        return keys + [f"env.steps={SIMULATOR_STEPS // repeat}"] * with_steps
 
 
 def _state(name: str, *scores: int) -> Task:
@@ -70,32 +75,45 @@ GROUPS = {
     },
     "memory": {"recall": Task(RECALL)},
 }
-TASKS = {name: task for group in GROUPS.values() for name, task in group.items()}
+DEFAULT_TASKS = {name: task for group in GROUPS.values() for name, task in group.items()}
+TASKS = DEFAULT_TASKS | {"crafter": Task("crafter:CrafterReward-v1", camera=True)}
 
 
 def run_suite(
-    overrides: Sequence[str], tasks: str | None, seeds: str, out: Path, jobs: int, baseline: bool, smoke: bool
+    overrides: Sequence[str],
+    tasks: str | None,
+    seeds: str,
+    out: Path,
+    jobs: int,
+    baseline: bool,
+    smoke: bool,
+    recipe: str = RECIPE,
 ) -> str:
     """Run `dreamloom control100k`, and return the table of scores."""
     smoke = suite.read_overrides(overrides, "--tasks", "hopper,sparse").get("smoke") is True or smoke
     known = {name: [name] for name in TASKS} | {group: list(members) for group, members in GROUPS.items()}
-    names = TASKS if tasks is None else suite.read_tasks(tasks, known, "--tasks")
-    settings = {name: [*TASKS[name].overrides(with_steps=not smoke), *overrides] for name in names}
-    configs = {name: _resolve(each, smoke) for name, each in settings.items()}
+    names = DEFAULT_TASKS if tasks is None else suite.read_tasks(tasks, known, "--tasks")
+    request = upgrade_config(read_request(recipe))
+    settings = {name: [*TASKS[name].overrides(not smoke, request["recipe"]), *overrides] for name in names}
+    configs = {name: _resolve(request, each, smoke, TASKS[name].camera) for name, each in settings.items()}
     if baseline:
         sb3.import_sb3()
-    arguments = {name: [RECIPE, *each, *["--smoke"] * smoke] for name, each in settings.items()}
-    return suite.run_benchmark(arguments, configs, _report, seeds, out, jobs, baseline=baseline)
+    arguments = {name: [recipe, *each, *["--smoke"] * smoke] for name, each in settings.items()}
+    together = all(map(suite.shares_card, configs.values()))
+    return suite.run_benchmark(arguments, configs, _report, seeds, out, jobs, baseline=baseline, together=together)
 
 
-def _resolve(overrides: Sequence[str], smoke: bool) -> Config:
+def _resolve(request: Layer, overrides: Sequence[str], smoke: bool, camera: bool) -> Config:
     """Return a task's config, with the recipe's defaults for its kind of observation."""
-    request, layer = read_request(RECIPE), parse_overrides(overrides)
+    layer = parse_overrides(overrides)
     config = resolve(request, layer, smoke)
-    if config.recipe != RECIPE or config.dataset.is_set or config.eval.kind in ("static", "none"):
+    if "recipe" in layer or config.dataset.is_set or config.eval.kind in ("static", "none"):
         raise UserError("The benchmark trains and scores in the environment. Drop recipe, dataset.* and eval.kind.")
-    traits = ["with_cameras" if config.env.pixels else "without_cameras", *["model_free"] * config.agent.model_free]
-    return suite.resolve_run(ConfigLayers(request, layer, smoke, traits=[*traits, "with_rewards"]))
+    if product_of(config.recipe) != "agents" or config.env.atari_protocol:
+        raise UserError(f"The recipe '{config.recipe}' cannot learn these tasks. Use --recipe control or dreamer.")
+    traits = ["with_cameras" if camera or config.env.pixels else "without_cameras"]
+    traits += [*["model_free"] * config.agent.model_free, "with_rewards"]
+    return suite.resolve_run(ConfigLayers(request, layer, smoke, traits=traits))
 
 
 def _report(entries: Sequence[Entry]) -> tuple[dict[str, Any], str]:

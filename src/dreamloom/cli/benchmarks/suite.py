@@ -1,6 +1,7 @@
-"""The harness of the benchmark commands: a folder with a run for each task and seed, each in a process of its own."""
+"""The harness of the benchmark commands: a folder with a run for each task and seed, and the jobs that train them."""
 
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -9,20 +10,25 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 
+import dreamloom
 from dreamloom.config.checks import checked
 from dreamloom.config.layers import Layer, changed_keys, parse_overrides, to_yaml
 from dreamloom.config.registry import ALGORITHMS
 from dreamloom.config.resolve import ConfigLayers
 from dreamloom.config.schema import Config
-from dreamloom.core.errors import UserError, suggest
+from dreamloom.core.devices import choose_device, tf32
+from dreamloom.core.errors import UserError, one_line, suggest
 from dreamloom.core.files import set_aside_path, write_text
+from dreamloom.core.turns import take_turns
 from dreamloom.report.formatting import number
 from dreamloom.report.results import Result, results_of
 from dreamloom.training.checkpoints import Checkpoints
@@ -37,6 +43,7 @@ TRAIN = [sys.executable, "-m", "dreamloom", "train"]
 BASELINE = [sys.executable, "-m", "dreamloom.cli.benchmarks.sb3"]
 USAGE = ("cpu_minutes", "peak_gigabytes")
 USAGE_SECONDS = 10  # between the writes of a run's usage
+COMPILED_SHAPES = 256  # of each function, in a process that trains on many tasks. torch's default is 8.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,11 +134,13 @@ def run_benchmark(
     jobs: int,
     cores: int = 1,
     baseline: bool = False,
+    together: bool = False,
 ) -> str:
     """Train the runs that are not finished, and return the table. A failed run does not hide the others' scores.
 
     `arguments` has those of `dreamloom train` by task. `configs` are by task, or under "" one for all tasks.
     `summarise` gives results.json and table.md. The jobs share `cores` threads, and each has at least one.
+    Each has a process of its own, unless they run `together`.
     """
     if not re.fullmatch(r"[,;\s]*([0-9]{1,9}([,;\s]+|$))+", seeds):
         raise UserError(f"--seeds must be whole numbers such as 1,2,3, but is '{seeds}'.")
@@ -142,7 +151,7 @@ def run_benchmark(
     written = (settings, "results.json", "table.md", *(str(each.log.relative_to(out)) for each in every))
     with writing(out, Output("benchmark", written, lambda folder: any(map(has_signature, folder.glob(settings))))):
         _store_configs({out / name: config for name, config in configs.items()})
-        _train([entry for entry in entries if not entry.finished], arguments, jobs, cores)
+        _train([entry for entry in entries if not entry.finished], arguments, jobs, cores, together)
         if finished := [entry for entry in entries if entry.finished]:
             waiting = [entry.baseline for entry in finished if baseline and not entry.baseline.finished]
             run_jobs({each: [*BASELINE, each.task, str(each.seed), str(out)] for each in waiting}, jobs)
@@ -152,6 +161,12 @@ def run_benchmark(
     if failed := [entry for entry in every if not entry.finished]:
         raise UserError(f"{len(failed)} of {len(every)} runs failed; see {failed[0].log}. The same command resumes.")
     return table
+
+
+def shares_card(config: Config) -> bool:
+    """Whether several such runs are faster in one process, where their CUDA graphs overlap."""
+    graphs = config.training.cuda_graphs is not False and choose_device(config.training.device).type == "cuda"
+    return graphs and ALGORITHMS.find(config).takes_turns
 
 
 def headline(scores: Mapping[str, Any]) -> Result:
@@ -204,15 +219,17 @@ def read_tasks(
     return list(dict.fromkeys(task for name in names for task in by_lower_case[name.lower()]))
 
 
+def log_score(entry: Entry) -> None:
+    logger.info("%s: %s", entry, number(entry.read_result()["score"]))
+
+
 def run_jobs(
-    commands: Mapping[Entry, list[str]], jobs: int, threads: int = 1, record: Callable[[Entry], None] = lambda _: None
+    commands: Mapping[Entry, list[str]], jobs: int, threads: int = 1, record: Callable[[Entry], None] = log_score
 ) -> None:
     """Run `jobs` commands at a time, and call `record` for each that succeeds. A stop signal is passed on to them."""
     waiting = list(commands)
     running: list[Job] = []
-    with ExitStack() as stack:
-        for each in stop_signals():
-            stack.callback(signal.signal, each, signal.signal(each, signal.default_int_handler))
+    with _interruptible() as stack:
         stack.callback(_stop, running)
         while waiting or running:
             while waiting and len(running) < jobs:
@@ -227,7 +244,42 @@ def run_jobs(
                     logger.warning("%s failed: %s", job.entry, last)
                 else:
                     record(job.entry)
-                    logger.info("%s: %s", job.entry, number(job.entry.read_result()["score"]))
+
+
+def run_together(arguments: Mapping[Entry, list[str]], jobs: int, record: Callable[[Entry], None]) -> None:
+    """Train `jobs` runs at a time in this process, and call `record` for each that succeeds."""
+
+    def train(entry: Entry) -> None:
+        recipe, *overrides = (each for each in arguments[entry] if each != "--smoke")
+        usage, began = entry.read_usage(), time.thread_time()
+        logger.info("%s: training in %s", entry, entry.path)
+        entry.path.parent.mkdir(exist_ok=True)
+        torch._dynamo.config.recompile_limit = COMPILED_SHAPES  # Each thread has its own.
+        try:
+            with ExitStack() as stack:
+                stack.callback(lambda: write_usage(entry, usage, time.thread_time() - began))
+                dreamloom.train(recipe, overrides, entry.path, smoke="--smoke" in arguments[entry], progress=False)
+        except Exception as error:
+            write_text(entry.log, traceback.format_exc())
+            logger.warning("%s failed: %s", entry, one_line(error))
+        else:
+            record(entry)
+
+    def write_usage(entry: Entry, earlier: dict[str, float], seconds: float) -> None:
+        memory = max(earlier["peak_gigabytes"], psutil.Process().memory_info().rss / 1e9)  # of all runs
+        usage = {"cpu_minutes": earlier["cpu_minutes"] + seconds / 60, "peak_gigabytes": memory}
+        write_text(entry.usage, json.dumps(usage) + "\n")
+
+    with _interruptible(), tf32(choose_device("auto")):  # No run may restore the precision while another goes on.
+        take_turns([functools.partial(train, entry) for entry in arguments], jobs)
+
+
+def _interruptible() -> ExitStack:
+    """Return a block in which every stop signal raises `KeyboardInterrupt`."""
+    stack = ExitStack()
+    for each in stop_signals():
+        stack.callback(signal.signal, each, signal.signal(each, signal.default_int_handler))
+    return stack
 
 
 def _read_numbers(path: Path, keys: Sequence[str]) -> dict[str, Any]:
@@ -250,7 +302,9 @@ def _store_configs(configs: Mapping[Path, Config]) -> None:
         write_text(folder / SETTINGS, to_yaml(configs[folder]))
 
 
-def _train(entries: Sequence[Entry], arguments: Mapping[str, Sequence[str]], jobs: int, cores: int) -> None:
+def _train(
+    entries: Sequence[Entry], arguments: Mapping[str, Sequence[str]], jobs: int, cores: int, together: bool
+) -> None:
     def record(entry: Entry) -> None:
         """Write the result. Its minutes count training over all resumes, and the evaluation after it."""
         scores = json.loads((entry.path / "eval" / "scores.json").read_bytes())
@@ -259,14 +313,18 @@ def _train(entries: Sequence[Entry], arguments: Mapping[str, Sequence[str]], job
         result |= {"random_score": scores.get("random_return_mean"), "env_steps": scores.get("env_steps")}
         result |= {"episodes": scores.get("episodes"), "minutes": (scores["train_seconds"] + time.time() - saved) / 60}
         entry.write_result(result | entry.read_usage())
+        log_score(entry)
 
-    commands, threads = {}, max(cores // min(jobs, len(entries) or 1), 1)
+    words, threads = {}, max(cores // min(jobs, len(entries) or 1), 1)
     for entry in entries:
         if not entry.path.exists():  # Any usage and baseline are those of a run that is gone.
             for path in filter(Path.exists, (entry.usage, entry.baseline.result)):
                 path.rename(set_aside_path(entry.path.parent, path.name))
-        commands[entry] = [*TRAIN, *arguments[entry.task], f"training.global_seed={entry.seed}", f"--out={entry.path}"]
-    run_jobs(commands, jobs, threads, record)
+        words[entry] = [*arguments[entry.task], f"training.global_seed={entry.seed}"]
+    if together:
+        run_together(words, jobs, record)
+    else:
+        run_jobs({entry: [*TRAIN, *own, f"--out={entry.path}"] for entry, own in words.items()}, jobs, threads, record)
 
 
 def _stop(running: list[Job]) -> None:

@@ -12,6 +12,7 @@ training: {batch_size: 16, precision: fastest}
 
 with_atari:
   agent: {replay_ratio: 25.6}
+  eval: {episodes: 16}
 
 offline:
   training: {epochs: 6}

@@ -33,7 +33,7 @@ eval: {episodes: 10, noop_episodes: 2, heldout_steps: 1000, max_episode_steps: 2
 with_atari:
   env: {steps: 100000, num_envs: 8, action_repeat: 4, atari_protocol: true}
   agent: {replay_ratio: 128, life_ends: true}
-  eval: {episodes: 32}
+  eval: {episodes: 100}
 
 # Overrides when dataset.data_dir is set. An epoch is one round of updates.
 offline:
