@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dreamloom.agents.imagined_env import ImaginedEnv
 from dreamloom.agents.rollout import PolicyActor, burn_in, masked
 from dreamloom.core.devices import to_device
-from dreamloom.core.interfaces import LATENT, Actor, Imagine, Observation, Start, State, replace_rows
+from dreamloom.core.interfaces import LATENT, TEXT, Actor, Imagine, Observation, Start, State, replace_rows
 from dreamloom.core.spec import Spec
 from dreamloom.models.adapters import EncoderInfo, as_world_model
 from dreamloom.nn.pretrained.hub import TextEncoder
@@ -51,8 +51,10 @@ class Agent:
         own_actor = None if self.policy is None else PolicyActor(self.policy, self.spec, self.temperature)
         self.actor = self.planner or own_actor
         self._own_features = self.world_model is not None and self.world_model.info.feature_shape is not None
-        # A policy that reads only the autoencoder's newest latent acts without running the world model.
-        self._observes = self.actor is not None and (self._own_features or self.actor.reads_model_state)
+        # A policy that reads only the observation or the autoencoder's latent acts without running the world model.
+        reads_features = self._own_features and (self.policy is None or self.policy.reads_latents)
+        self._observes = self.actor is not None and (reads_features or self.actor.reads_model_state)
+        self._text_width: int = getattr(self.policy, "text_width", 0)
 
     def with_modules(self, modules: Mapping[str, nn.Module]) -> "Agent":
         """Return the agent with other copies of its modules, such as their EMAs."""
@@ -65,6 +67,8 @@ class Agent:
         if self._observes:
             state |= {MODEL + name: value for name, value in self._initial_model_state(batch).items()}
             state[ACTION] = torch.zeros(batch, self.spec.action.width)
+        elif self._text_width:
+            state[MODEL + "text"] = self.scene.get("text", torch.zeros(1, self._text_width)).expand(batch, -1)
         return {name: to_device(value, self.device) for name, value in state.items()}
 
     def reset(self, state: State, first: Tensor) -> State:
@@ -81,19 +85,22 @@ class Agent:
         return action, self.next_state(actor_state, model_state, action)
 
     def observe(self, observation: Observation, state: State) -> tuple[Observation, State]:
-        """Return the actor's input and the world model's next state, which is empty if the actor does not need it."""
-        observation = self.encode(observation)
-        if not self._observes:
-            return observation, {}
+        """Return the actor's input and the world model's next state, of which it may need only the text."""
         model_state = {name.removeprefix(MODEL): value for name, value in state.items() if name.startswith(MODEL)}
+        observation = observation | self._instruction(model_state)
+        if self._observes or self.policy is None or self.policy.reads_latents:
+            observation = self.encode(observation)
+        if not self._observes:
+            return observation, model_state
         model_state = self.world_model.observe(model_state, observation, state[ACTION])
         return observation | {LATENT: self.world_model.features(model_state)}, model_state
 
     def next_state(self, actor_state: State, model_state: State, action: Tensor) -> State:
-        if not self._observes:
-            return actor_state
-        prefixed = {MODEL + name: value for name, value in model_state.items()}
-        return actor_state | prefixed | {ACTION: self.spec.action.features(action)}
+        state = actor_state | {MODEL + name: value for name, value in model_state.items()}
+        return state | {ACTION: self.spec.action.features(action)} if self._observes else state
+
+    def _instruction(self, model_state: State) -> Observation:
+        return {TEXT: model_state["text"]} if self._text_width else {}
 
     # Encoding and decoding
 
@@ -146,13 +153,21 @@ class Agent:
 
     def evaluate_policy(self, model_state: State, policy_state: Tensor | None = None) -> PolicyOutput:
         """Run the policy on an imagined state. Without `policy_state`, it first burns in on the model's history."""
-        frames, mask = self.world_model.history(model_state)
-        if policy_state is not None:
-            frames, mask = {LATENT: frames[LATENT][:, -1:]}, mask[:, -1:]
-        carry = burn_in(self.policy, Start(self._policy_input(frames), mask))
+        carry = burn_in(self.policy, self.policy_history(model_state, newest=policy_state is not None))
         hidden, state = self.policy(carry.observation, carry.state if policy_state is None else policy_state)
         distribution = masked(self.policy.distribution(hidden), self.allowed(model_state))
         return PolicyOutput(distribution, self.policy.value(hidden), state)
+
+    def policy_history(self, model_state: State, newest: bool = False) -> Start:
+        """Return the recent frames of an imagined state, or only the `newest`, in the form that the policy reads."""
+        frames, mask = self.world_model.history(model_state)
+        if self._own_features and not self.policy.reads_latents:
+            frames, mask = {key: value[:, None] for key, value in self.render(model_state).items()}, mask[:, -1:]
+        else:
+            kept = slice(-1 if newest else 0, None)
+            frames, mask = self._policy_input({LATENT: frames[LATENT][:, kept]}), mask[:, kept]
+        text = {key: value[:, None].expand(*mask.shape, -1) for key, value in self._instruction(model_state).items()}
+        return Start(frames | text, mask)
 
     def _policy_input(self, features: Observation) -> Observation:
         return features if self.policy is None or self.policy.reads_latents else self.decode(features)

@@ -60,7 +60,8 @@ def build_agent(config: Config, spec: Spec, device: torch.device) -> Agent:
         check_latent_size(config, shape)
     encoder_info = EncoderInfo(autoencoder)
     text_encoder = TextEncoder(config.conditioning.text_encoder) if config.conditioning.type == "text" else None
-    dynamics = _build_dynamics(config, spec, shape, encoder_info, text_encoder.width if text_encoder else 0)
+    text_width = text_encoder.width if text_encoder else 0
+    dynamics = _build_dynamics(config, spec, shape, encoder_info, text_width)
     info = ModelInfo() if config.agent.model_free else as_world_model(dynamics, autoencoder, spec).info
     if autoencoder is None and not info.trains_encoder:
         advice = "Set stage_1.target=small, or use the recipe 'video-transformer' or 'control-imagination'"
@@ -69,7 +70,9 @@ def build_agent(config: Config, spec: Spec, device: torch.device) -> Agent:
     if config.policy.target:
         stack = None if info.feature_shape else encoder_info.policy_stack
         offered = {"latent_shape": info.feature_shape or shape, "objects": stack is not None, "policy_stack": stack}
-        modules["policy"] = POLICIES.build(config, spec=spec, **offered, **_image_size(POLICIES, config))
+        modules["policy"] = POLICIES.build(
+            config, spec=spec, text_width=text_width, **offered, **_image_size(POLICIES, config)
+        )
         require_attributes(modules["policy"], "policy", ("reads_latents", "initial_state", "distribution", "value"))
         _check_policy(config, modules["policy"], dynamics, info)
     if config.agent.model_free:
@@ -122,7 +125,7 @@ def _build_dynamics(config: Config, spec: Spec, shape: tuple[int, ...], encoder:
 
 
 def _check_policy(config: Config, policy: Any, dynamics: nn.Module, info: ModelInfo) -> None:
-    if info.feature_shape and not policy.reads_latents:
+    if info.feature_shape and not (policy.reads_latents or getattr(policy, "trained_by", None) == "cloning"):
         raise UserError(f"{config.stage_2.target} gives the policy its features. Set policy.params.input=latent.")
     target, needed = config.policy.target, getattr(policy, "latent_format", None)
     if needed not in (None, getattr(dynamics, "latent_format", None)):

@@ -63,6 +63,9 @@ def train_agent(
     layers: ConfigLayers, folder: RunFolder, progress: Progress, factory: Factory | None, trust_code: bool
 ) -> AgentRun:
     layers, found, source = _open_data(layers, folder, progress, factory, trust_code)
+    if source and not folder.stored:
+        first = layers.peek("agent")
+        layers = layers.for_data(layers.traits, ALGORITHMS.find(first).defaults(first, source.spec, source.transitions))
     config, metadata = layers.resolve(), source.all_metadata() if source else []
     foreign = [name for name in config.agent.params if not ALGORITHMS.takes(config, name)]
     config.agent.params = {name: value for name, value in config.agent.params.items() if name not in foreign}

@@ -76,7 +76,7 @@ class AgentTrainer:
             )
             loop.track("collector", self.collector)
         self.algorithm: Algorithm = ALGORITHMS.build(
-            self.config, self.config, agent, self.replay, collector=self.collector
+            self.config, self.config, agent, self.replay, collector=self.collector, ctx=ctx
         )
         self.learners = {each.name: self._add_learner(each) for each in self.algorithm.objectives()}
         if missing := agent.modules.keys() - {part.name for each in self.learners.values() for part in each.parts}:

@@ -39,10 +39,11 @@ POLICIES = Targets(
         "sprites": "dreamloom.models.screen.policy:SpriteActorCritic",
         "soft_actor_critic": "dreamloom.agents.policies.soft_actor_critic:SoftActorCritic",
         "flow": "dreamloom.agents.policies.flow:FlowPolicy",
+        "visuomotor": "dreamloom.agents.policies.visuomotor:VisuomotorPolicy",
         "diamond": "dreamloom.models.diamond.policy:DiamondActorCritic",
         "dreamer": "dreamloom.models.rssm.policy:DreamerActorCritic",
     },
-    offered=("spec", "latent_shape", "objects", "policy_stack"),
+    offered=("spec", "latent_shape", "objects", "policy_stack", "text_width"),
 )
 ALGORITHMS = Targets(
     "agent",
@@ -54,7 +55,7 @@ ALGORITHMS = Targets(
         "cloning": "dreamloom.agents.algorithms.cloning:Cloning",
         "dreamer": "dreamloom.agents.algorithms.dreamer:Dreamer",
     },
-    offered=("config", "agent", "replay", "collector"),
+    offered=("config", "agent", "replay", "collector", "ctx"),
     bases=("dreamloom:Algorithm",),
     keys=("agent.algorithm", "agent"),
 )

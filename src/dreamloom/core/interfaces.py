@@ -19,6 +19,8 @@ State = dict[str, Tensor]
 """Recurrent state. Tensors have the batch first and fixed shapes, so that rows can be reset, repeated and compiled."""
 LATENT = "@latent"
 """The key under which an observation carries its latent, [B, N, C]."""
+TEXT = "@text"
+"""The key under which an observation carries its instruction's embedding, [B, W], for a policy with a `text_width`."""
 
 
 def real_key(key: str) -> str:

@@ -128,7 +128,10 @@ class ReplayBuffer:
 
     def sample_chunks(self, size: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """Sample rows [B, 1 + steps] from an action on, and the mask of the steps. An episode's last row repeats."""
-        rows = [self.previous_row[self.sample_indices(size)]]
+        return self.chunks_from(self.previous_row[self.sample_indices(size)], steps)
+
+    def chunks_from(self, first: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+        rows = [first]
         for _ in range(steps):
             rows.append(np.maximum(self.next_row[rows[-1]], rows[-1]))
         return np.stack(rows, 1), np.diff(rows, axis=0).T > 0

@@ -99,7 +99,18 @@ def agent_charts(rows: Rows, scores: Mapping[str, Any], horizon: int, clipped: b
     note += " Imagined well above real means that the agent exploits its model." * all(each.y for each in short)
     note += " Rewards are clipped." * clipped
     charts = [Chart("Episode score", x_label, returns), Chart(f"Return in {horizon} steps", x_label, short, note=note)]
-    return _drop_empty(charts)
+    return _drop_empty([*charts, _action_errors(rows)])
+
+
+def _action_errors(rows: Rows) -> Chart:
+    styles: dict[str, Any] = {
+        "training_action_error": ("training", IMAGINED, "line"),
+        "heldout_action_error": ("held out", REAL, "line"),
+        "heldout_action_error_mean_action": ("taking the mean action", BASELINE, "dashed"),
+        "heldout_action_error_last_action": ("repeating the last action", BASELINE, "dotted"),
+    }
+    series = [Series(label, *logged(rows, "round", key), *style) for key, (label, *style) in styles.items()]
+    return Chart("Action error / variance", "policy updates", series, log_y=True)
 
 
 def loss_charts(rows: Rows) -> list[Chart]:

@@ -1,4 +1,4 @@
-"""The warning for an agent that is no better than random play or doing nothing, with the likely causes."""
+"""The warnings for an agent that is no better than a trivial policy, and for a clone that memorises."""
 
 import statistics
 from collections import Counter
@@ -16,6 +16,12 @@ FEW_EPISODES = 20
 RARE_SHARE = 0.05  # of the training episodes
 TREND_EPISODES = 3  # the fewest in each third of training that can show a trend
 SPARSE_ADVICE = "Raise env.steps, or reward progress toward the goal."
+MEMORISING_RATIO = 1.25  # of the held-out action error to the training one
+MEMORISING_ADVICE = [
+    "Record more demonstrations, from more varied starts and scenes.",
+    "Check that the observation shows all that the demonstrator acted on, and that each episode has its instruction.",
+    "Train for fewer updates, or use the round with the lowest held-out error, by eval.checkpoint=best.",
+]
 NO_CAUSE = "None stands out in what the run measured. Train for longer, and check that actions can change the reward."
 
 
@@ -25,10 +31,28 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(scores: Mapping[str, Any], rows: Rows) -> Diagnosis | None:
-    """Return None if no agent was scored, or if the 95% intervals show that it beats both trivial policies.
+    """Return the warning, if any. `rows` are the run's logged metrics, which add to its causes."""
+    return _memorising(scores) or _unbeaten(scores, rows)
 
-    `rows` are the run's logged metrics. Without them, only the evaluation gives causes.
-    """
+
+def _memorising(scores: Mapping[str, Any]) -> Diagnosis | None:
+    """Warn if held-out episodes keep under half of the training ones' gain over the better trivial policy."""
+    if "heldout_action_error" not in scores:
+        return None
+    heldout, training = scores["heldout_action_error"], scores["training_action_error"]
+    trivial = min(scores[f"heldout_action_error_{name}_action"] for name in ("mean", "last"))
+    if heldout <= max(MEMORISING_RATIO * training, (training + trivial) / 2):
+        return None
+    headline = (
+        f"The policy seems to memorise its demonstrations, and may fail in new scenes: its action error is "
+        f"{number(training)} on them and {number(heldout)} on held-out ones, "
+        f"where a trivial policy has {number(trivial)}."
+    )
+    return Diagnosis(headline, MEMORISING_ADVICE)
+
+
+def _unbeaten(scores: Mapping[str, Any], rows: Rows) -> Diagnosis | None:
+    """Return None if no agent was played, or if the 95% intervals show that it beats both trivial policies."""
     if "noop_return_mean" not in scores:
         return None
     results = {result.key: result for result in results_of(scores)}

@@ -16,11 +16,15 @@ class Metric(NamedTuple):
     subject: str = ""  # begins its sentence in the verdict; a metric without one has none
 
 
+ACTION_UNIT = "of the variance"
 # By the prefix of a score's key.
 METRICS = {
     "accuracy": Metric("Held-out accuracy", "%", True, "The agent's accuracy"),
+    "success_rate": Metric("Real success rate", "%", True, "The agent's success rate"),
     "success": Metric("Held-out success", "%", True, "The agent's success rate"),
     "return_mean": Metric("Real score", "", True, "The agent's score"),
+    "heldout_action_error": Metric("Held-out action error", ACTION_UNIT, False, "The error of held-out actions"),
+    "training_action_error": Metric("Training action error", ACTION_UNIT, False, "The error of training actions"),
     "goal_distance": Metric("Distance from the goal", "", False, "The plans' distance from their goals"),
     "psnr": Metric("Prediction PSNR", "dB", True, "The PSNR of predicted frames"),
     "moving_error": Metric("Error of moving pixels", "of 255", False),
@@ -54,6 +58,8 @@ BASELINES = {
     "{}_training_set": REAL_PICTURES,
     "{}_standing_still": "standing still",
     "{}_mean_move": "making the mean move",
+    "{}_mean_action": "taking the mean action",
+    "{}_last_action": "repeating the last action",
     "{}_no_memory": "the same model without memory",
     "{}_majority": "giving the commonest answer",
     "{}_always_firing": "always firing",
@@ -143,7 +149,7 @@ def results_of(scores: Mapping[str, Any]) -> list[Result]:
         for name, own in sets.items()
         for prefix, metric in (IMAGE_METRICS if "datasets" in scores else metrics).items()
         for key in own
-        if f"{key}_".startswith(f"{prefix}_") and not key.endswith(VARIANTS)
+        if f"{key}_".startswith(f"{prefix}_") and not key.endswith(VARIANTS) and (key == prefix or key not in metrics)
     ]
 
 
@@ -163,8 +169,10 @@ def _result(scores: Mapping[str, Any], key: str, metric: Metric, dataset: str) -
 
 def _estimate(scores: Mapping[str, Any], key: str, metric: Metric) -> Estimate:
     value, count = float(scores[key]), scores.get("problems") or scores.get("episodes", 0)
-    if samples := scores.get("blocks", {}).get(key):
+    if samples := scores.get("blocks", {}).get(key) or _by_episode(scores, key):
         return Estimate.of_samples(samples, value)
+    if "success_rate" in key:
+        count = len(scores.get(key.replace("success_rate", "successes"), ())) or count
     if "return_mean" in key:
         if samples := scores.get(key.replace("return_mean", "returns")):
             return Estimate.of_samples(samples, value)
@@ -173,10 +181,18 @@ def _estimate(scores: Mapping[str, Any], key: str, metric: Metric) -> Estimate:
     return Estimate.of_share(value, count) if metric.unit == "%" and 0 <= value <= 1 else Estimate(value)
 
 
+def _by_episode(scores: Mapping[str, Any], key: str) -> list[float] | None:
+    return scores.get(key.replace("action_error", "action_errors")) if "action_error" in key else None
+
+
 def _sample(scores: Mapping[str, Any], key: str) -> str:
     if blocks := scores.get("blocks", {}).get(key):
         return plural(len(blocks), "block") + " of sequences"
-    noun = {"return_mean": "episode", "success": "episode", "accuracy": "problem"}.get(key, "sample")
+    if errors := _by_episode(scores, key):
+        return plural(len(errors), "episode")
+    noun = (
+        "episode" if key in ("return_mean", "success", "success_rate") else {"accuracy": "problem"}.get(key, "sample")
+    )
     return plural(scores[f"{noun}s"], noun.replace("sample", "picture")) if f"{noun}s" in scores else ""
 
 

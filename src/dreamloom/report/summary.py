@@ -1,7 +1,6 @@
 """A run's config, scores, metrics and transcripts, read without importing any code that the config names."""
 
 import contextlib
-import dataclasses
 import functools
 import json
 import logging
@@ -15,7 +14,7 @@ import gymnasium as gym
 
 from dreamloom.config.catalog import product_of
 from dreamloom.config.checks import checked
-from dreamloom.config.layers import flatten
+from dreamloom.config.layers import as_layer, flatten
 from dreamloom.config.schema import Config, EnvConfig
 from dreamloom.config.sharing import left_out, shareable
 from dreamloom.core.errors import UserError
@@ -69,11 +68,11 @@ class Summary:
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
         """The whole config by dotted keys. It may be private, so pages show only `shared_settings`."""
-        return dict(flatten(dataclasses.asdict(self.config)))
+        return dict(flatten(as_layer(self.config)))
 
     @functools.cached_property
     def shared_settings(self) -> dict[str, Any]:
-        return dict(flatten(dataclasses.asdict(shareable(self.config))))
+        return dict(flatten(as_layer(shareable(self.config))))
 
     @property
     def name(self) -> str:
@@ -133,7 +132,12 @@ def is_public(config: Config) -> bool:
     A user's own environment may be a real robot, and text among `env.kwargs` may name a private scene.
     """
     env, private = config.env, [key for key in left_out(shareable(config)) if key.startswith("task.")]
-    if config.dataset.is_set or private or not (config.task.target or "none").isidentifier():
+    if (
+        config.dataset.is_set
+        or config.dataset.demonstrations
+        or private
+        or not (config.task.target or "none").isidentifier()
+    ):
         return False
     if not all(isinstance(value, int | float) for value in env.kwargs.values()):
         return False

@@ -11,10 +11,12 @@ from torch import nn
 
 from dreamloom.agents.agent import Agent
 from dreamloom.agents.algorithms.imitation import Imitation
+from dreamloom.config.layers import Layer
 from dreamloom.config.schema import Config
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import LATENT, Batch, Observation, State
+from dreamloom.core.spec import Spec
 from dreamloom.data.replay import ReplayBuffer, spread
 from dreamloom.training.learner import Loss, Objective
 from dreamloom.training.optim import frozen_copy
@@ -98,6 +100,11 @@ class Algorithm:
     def unused_keys(cls, config: Config) -> list[str]:
         """Return glob patterns of the shared keys that the algorithm does not read, which are then refused."""
         return []
+
+    @classmethod
+    def defaults(cls, config: Config, spec: Spec, steps: int) -> Layer:
+        """Return the settings that suit recordings of so many steps. They replace the recipe's, not the user's."""
+        return {}
 
     @classmethod
     def is_capturable(cls, agent: Agent) -> bool:

@@ -1,27 +1,37 @@
 """Behaviour cloning of action chunks, and its improvement in the world model."""
 
+import functools
+import math
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dreamloom.agents.agent import Agent
-from dreamloom.agents.algorithms.base import Algorithm
+from dreamloom.agents.algorithms.base import Algorithm, Stage
+from dreamloom.agents.context import RunContext
+from dreamloom.agents.evaluation.imitation import ImitationBenchmark, recorded_input
 from dreamloom.agents.imagined_env import penalised
-from dreamloom.agents.policies.flow import FlowPolicy
+from dreamloom.agents.policies.flow import ChunkPolicy
+from dreamloom.config.layers import Layer
 from dreamloom.config.schema import Config
 from dreamloom.config.typed import Count, Fraction, Limit, Natural
 from dreamloom.core.devices import to_device
 from dreamloom.core.errors import UserError
-from dreamloom.core.interfaces import Metrics, State
+from dreamloom.core.interfaces import Metrics, Start, State
+from dreamloom.core.spec import Spec
 from dreamloom.nn.blocks import masked_mean
 from dreamloom.training.learner import Objective
 
+FULL_STEPS = 25_000  # of recordings, from which a round has all of the recipe's updates
+LEAST_UPDATES = {"policy_updates": 140, "world_model_updates": 20}
+CALIBRATION_SAMPLES, CALIBRATION_BATCH, ROUND_SAMPLES = 2048, 128, 512
+
 
 class Examples(NamedTuple):
-    features: Tensor  # [B, F]
+    history: Start
     chunks: Tensor  # [B, chunk, A]
     known: Tensor  # [B, chunk, A]
     returns: Tensor  # [B], of the recorded actions
@@ -36,10 +46,12 @@ class Cloning(Algorithm):
     rewards and that value. The candidates are the policy's own samples, so the model is asked only near the data.
     """
 
+    ctx: RunContext
     improvement_start: Natural | None = None
     improved_share: Fraction = 0.5
     candidates: Annotated[Count, Limit(1024)] = 8
     needs_rewards = False
+    validation_metric: ClassVar[str | None] = "heldout_action_error"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,34 +64,71 @@ class Cloning(Algorithm):
     def check(cls, config: Config, agent: Agent) -> None:
         if not config.dataset.is_set or agent.world_model is None:
             raise UserError("agent.algorithm=cloning imitates recordings. Set dataset.data_dir.")
-        if not isinstance(agent.policy, FlowPolicy):
-            raise UserError("agent.algorithm=cloning needs policy.target=flow. Use the recipe 'clone'.")
+        if not isinstance(agent.policy, ChunkPolicy):
+            raise UserError("agent.algorithm=cloning needs policy.target=visuomotor or flow. Use the recipe 'clone'.")
         info = agent.world_model.info
-        if agent.policy.frames > (kept := 1 if info.feature_shape else info.context):
+        if agent.policy.reads_latents and agent.policy.frames > (kept := 1 if info.feature_shape else info.context):
             raise UserError(f"{config.stage_2.target} keeps {kept} frame(s), so policy.params.frames may be no more.")
+
+    @classmethod
+    def defaults(cls, config: Config, spec: Spec, steps: int) -> Layer:
+        """Shorten the recipe's rounds for few recordings with cameras, on which more updates would only memorise."""
+        share = min(steps / FULL_STEPS, 1) ** 1.5
+        updates = {key: max(round(share * getattr(config.agent, key)), least) for key, least in LEAST_UPDATES.items()}
+        return {"agent": updates} if spec.cameras else {}
+
+    @classmethod
+    def is_capturable(cls, agent: Agent) -> bool:
+        return True  # The loss does not run the world model.
 
     def objectives(self) -> list[Objective]:
         return [*super().objectives(), self._policy_objective(self._sample, self._loss)]
 
+    def stages(self, round: int, env_steps: int) -> list[Stage]:
+        stages = super().stages(round, env_steps)
+        calibrates = round == 0 and hasattr(self.agent.policy, "calibrate")
+        return [*stages[:-1], *[Stage("calibrate", 1, call=self._calibrate_policy)] * calibrates, *stages[-1:]]
+
+    def round_metrics(self) -> dict[str, float]:
+        scores = ImitationBenchmark(self.ctx, self.target, ROUND_SAMPLES).run()
+        return {key: value for key, value in scores.items() if isinstance(value, float)}
+
+    def _calibrate_policy(self) -> None:
+        size = self.agent.spec.fitting(CALIBRATION_BATCH)
+        batches = (self._recorded(size)[1] for _ in range(math.ceil(CALIBRATION_SAMPLES / size)))
+        self.agent.policy.calibrate(
+            ({key: value[:, -1] for key, value in each.history.frames.items()}, each.chunks, each.known)
+            for each in batches
+        )
+        self.target.policy.load_state_dict(self.agent.policy.state_dict())
+
     @torch.no_grad()
-    def _sample(self, size: int) -> Examples:
-        replay, policy, settings = self.replay, self.target.policy, self.config.agent
-        rows, taken = replay.sample_chunks(size, policy.chunk)
-        state, episodes = self._state_at(rows[:, 0]), replay.episodes[rows[:, 0]]
-        features, chunks = self._features(state), replay.actions_between(rows)
+    def _recorded(self, size: int) -> tuple[np.ndarray, Examples]:
+        """Sample rows [B, 1 + chunk] and their examples, without returns."""
+        replay = self.replay
+        rows, taken = replay.sample_chunks(size, self.agent.policy.chunk)
+        episodes = replay.episodes[rows[:, 0]]
         known, rewarded = (
             to_device(torch.from_numpy(each), replay.device)
             for each in (taken[..., None] & self._known[episodes, None], self._rewarded[episodes])
         )
+        history, chunks = recorded_input(self.target, replay, rows[:, 0]), replay.actions_between(rows)
+        return rows, Examples(history, chunks, known, torch.zeros_like(chunks[:, 0, 0]), rewarded)
+
+    @torch.no_grad()
+    def _sample(self, size: int) -> Examples:
+        replay, policy, model = self.replay, self.target.policy, self.target.world_model
+        rows, examples = self._recorded(size)
         if not self._rewarded.any():
-            return Examples(features, chunks, known, torch.zeros_like(features[:, 0]), rewarded)
-        rewards, discount = replay.discounted_rewards(rows, settings.gamma)
-        returns = rewards + discount * policy.value(self._features(self._state_at(rows[:, -1])))
+            return examples
+        rewards, discount = replay.discounted_rewards(rows, self.config.agent.gamma)
+        returns = rewards + discount * policy.value(policy.features(recorded_input(self.target, replay, rows[:, -1])))
         if self.improved_share and self.improvement_start is not None and self.position.round >= self.improvement_start:
             count = max(round(self.improved_share * size), 1)
-            chunks[:count] = self._best_chunks({name: value[:count] for name, value in state.items()}, features[:count])
-            known[:count] = known[:count, :1].clone()
-        return Examples(features, chunks, known, returns, rewarded)
+            state = model.start(replay.batch_at(rows[:count, 0], model.info.context))
+            examples.chunks[:count] = self._best_chunks(state, policy.features(examples.history)[:count])
+            examples.known[:count] = examples.known[:count, :1].clone()
+        return examples._replace(returns=returns)
 
     def _best_chunks(self, state: State, features: Tensor) -> Tensor:
         """Imagine each state's candidates with the same noise, so that they differ only by their actions."""
@@ -101,20 +150,18 @@ class Cloning(Algorithm):
             prediction, state = step(state, each)
             total, discount = total + discount * prediction.reward, discount * settings.gamma
             discount = discount * (1 - prediction.termination)
-        best = (total + discount * policy.value(self._features(state))).view(-1, count).argmax(1)
+        best = (
+            (total + discount * policy.value(policy.features(self.target.policy_history(state))))
+            .view(-1, count)
+            .argmax(1)
+        )
         return chunks.unflatten(0, (-1, count)).take_along_dim(best[:, None, None, None], 1)[:, 0]
 
     def _loss(self, examples: Examples) -> tuple[Tensor, Metrics]:
         policy = self.agent.policy
-        terms = policy.losses(examples.features, examples.chunks, examples.known)
+        features = policy.features(examples.history)
+        terms = policy.losses(features, examples.chunks, examples.known)
         policy.returns.update(examples.returns)
-        error = (policy.value(examples.features) - examples.returns) / policy.returns.std
+        error = (policy.value(features) - examples.returns) / policy.returns.std
         terms["value"] = masked_mean(error.square(), examples.rewarded)
-        return terms["flow"] + terms["regression"] + terms["value"], terms
-
-    def _state_at(self, rows: np.ndarray) -> State:
-        model = self.target.world_model
-        return model.start(self.replay.batch_at(rows, model.info.context))
-
-    def _features(self, state: State) -> Tensor:
-        return self.target.policy.features(self.target.world_model.history(state))
+        return functools.reduce(torch.add, terms.values()), terms

@@ -14,6 +14,7 @@ from dreamloom.agents.agent import Agent
 from dreamloom.agents.collector import Collector
 from dreamloom.agents.context import RunContext
 from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, agent_player
+from dreamloom.agents.evaluation.imitation import ImitationBenchmark
 from dreamloom.agents.evaluation.prediction import GoalBenchmark, Measure, PredictionBenchmark
 from dreamloom.agents.imagined_env import open_loop
 from dreamloom.agents.simulator import Simulator
@@ -92,6 +93,8 @@ class Evaluator:
             benchmarks.append(PredictionBenchmark(lambda: self.episodes, agent, *horizons, self._measures(), changes))
             if navigates(ctx.config):
                 benchmarks.append(GoalBenchmark(lambda: self.episodes, Simulator(ctx, agent), settings.goals))
+        if getattr(agent.policy, "trained_by", None) == "cloning" and not ctx.exported:
+            benchmarks.append(ImitationBenchmark(ctx, agent))
         scores = evaluate(benchmarks, settings.kind, self.seed)
         return scores | ({"split": self.split} if decodes and settings.kind != "dynamic" else {})
 

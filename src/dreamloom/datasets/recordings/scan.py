@@ -109,6 +109,10 @@ class DatasetScan:
         account.merge(self._account)
         return account
 
+    @property
+    def transitions(self) -> int:
+        return sum(episode.frames - 1 for episode in self.summaries)
+
     def all_metadata(self) -> list[dict[str, Any]]:
         return [episode.metadata for episode in self.summaries]
 

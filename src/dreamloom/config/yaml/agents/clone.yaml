@@ -1,11 +1,9 @@
-# Clone a policy from recorded actions, and improve it in a world model where there are rewards.
+# Clone a policy from recorded actions, and train a world model of the same recordings.
 recipe: video
 
 agent:
   algorithm: cloning
-  policy_updates: 300
   gamma: 0.95
-  improvement_start: 6
 
 policy:
   target: flow
@@ -16,9 +14,20 @@ policy:
     optimizer: {type: gmuon, lr: 4.0e-3, weight_decay: 0.1}
     scheduler: {type: linear, warmup_epochs: 0.2, decay_end_epoch: null, base_lr: 4.0e-3, final_lr: 4.0e-4}
 
+# Overrides when the recordings have a camera. With under 25,000 steps, a round has fewer updates than these.
+with_cameras:
+  agent: {policy_updates: 2000}
+  policy:
+    target: visuomotor
+    training:
+      ema_decay: 0.99
+      optimizer: {lr: 6.0e-3, ns_coefficients_preset: THREE_STEPS}
+      scheduler: {base_lr: 6.0e-3, final_lr: 2.0e-4}
+  training: {precision: fastest}
+
 # Overrides when the recordings have no camera.
 without_cameras:
-  agent: {world_model_updates: 1000, policy_updates: 400}
+  agent: {world_model_updates: 1000, policy_updates: 400, improvement_start: 6}
   stage_1: {target: small}
   stage_2:
     target: mlp
