@@ -38,7 +38,7 @@ SCREEN = AGENT | {
 PLANNER = {"planner": {"samples": 4, "elites": 2, "horizon": 2, "iterations": 1}}
 NAMES = (
     *("atari", "objects", "pixels", "control", "joint", "joint pixels", "dreamer", "dreamer mixed"),
-    *("warp", "video", "navigation", "rae", "generate", "memory"),
+    *("warp", "clone", "video", "navigation", "rae", "generate", "memory"),
 )
 
 # The number of CUDA graphs in a run, and the settings with which each is replayed. Some have graphs by default.
@@ -48,6 +48,7 @@ GRAPHED = {
     "dreamer mixed": (2, {}),
     "joint": (3, UPDATES | {"env.steps": 80}),
     "joint pixels": (3, UPDATES | {"env.steps": 80}),
+    "clone": (1, {"agent.policy_updates": 5}),
     "objects": (2, UPDATES | ASKED),
     "control": (2, UPDATES | ASKED),
     "video": (1, {"agent.world_model_updates": 5} | ASKED),
@@ -86,6 +87,9 @@ def tiny_run(name, folder, tiny, language_model):
             return "dreamer", settings | ({"env.id": "toys:EveryKind-v0"} if name == "dreamer mixed" else {})
         case "warp":
             return "video", warp_settings(write_robots(folder, episodes=4, length=7), encoder) | {"training.epochs": 1}
+        case "clone":
+            settings = {"training.epochs": 1, "agent.policy_updates": 2, "policy.params.width": 16}
+            return name, warp_settings(write_robots(folder, episodes=4, length=7), encoder) | settings
         case "video":
             return "video-transformer", recording_settings(
                 str(write_robots(folder, episodes=4, length=7)), encoder

@@ -117,6 +117,22 @@ class TestPieces:
         )
 
 
+def test_a_deep_generator_compiles_one_block_of_each_kind(tiny, tmp_path, monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda f, **_: compile(f, backend=backend))
+    settings = {"stage_2.params.depth": [8, 2], "eval.kind": "none", "training.sample_every": 0}
+    train_images(tmp_path / "plain", tiny, settings)
+    train_images(tmp_path / "compiled", tiny, settings | {"training.compile": True})
+    plain, compiled = (metrics(tmp_path / name, "generator")[-1]["loss"] for name in ("plain", "compiled"))
+    rotating = [graph for graph in graphs if "roll" in graph.code]
+    assert compiled == pytest.approx(plain) and len(rotating) == 2
+
+
 def test_bfloat16_and_a_compiled_loss_follow_float32(tiny, tmp_path, monkeypatch):
     compile = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, **_: compile(f, backend="eager", fullgraph=True))

@@ -1,6 +1,7 @@
 """Every config key with its type and default. docs/config.md says what each one means."""
 
 import contextlib
+import importlib.util
 from collections.abc import Iterator, Mapping
 from dataclasses import FrozenInstanceError, dataclass, field, fields
 from typing import Annotated, Any, Literal
@@ -133,7 +134,8 @@ class TrainingConfig(UpdateConfig):
 
     def compiles(self, device: str) -> bool:
         """Whether losses are compiled on this type of device. Asking for CUDA graphs implies it."""
-        return True in (self.compile, self.cuda_graphs) or (self.compile == "auto" and device == "cuda")
+        automatic = self.compile == "auto" and device == "cuda" and importlib.util.find_spec("triton") is not None
+        return True in (self.compile, self.cuda_graphs) or automatic
 
 
 @dataclass

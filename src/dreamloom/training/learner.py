@@ -44,6 +44,14 @@ class Part(NamedTuple):
     average: nn.Module | None = None
 
 
+def compiled(module: nn.Module, loss: Loss, dynamic: bool | None = None) -> Loss:
+    """Compile a loss or, in place, only the module's `repeated_blocks`, which then share their compiled code."""
+    blocks = getattr(module, "repeated_blocks", ())
+    for block in blocks:
+        block.compile(dynamic=dynamic)
+    return loss if blocks else torch.compile(loss, dynamic=dynamic)
+
+
 class _LossModule(nn.Module):
     """Exposes the loss as `forward`, the method that accelerate wraps for mixed precision and DDP."""
 
@@ -157,7 +165,7 @@ class Learner(Optimised):
         self._graphed = Graphed(lambda batch: self._apply([batch]), device) if graphed else None
         loss = objective.loss
         if objective.compilable and shared.compiles(device.type):
-            loss = torch.compile(loss, dynamic=False if graphed else None)
+            loss = compiled(objective.module, loss, dynamic=False if graphed else None)
         emas = [Ema(p.module.to(device), p.config.ema_decay, p.config.ema_warmup, p.average) for p in parts]
         for ema in emas:
             ema.module.to(device)

@@ -93,7 +93,7 @@ class VisuomotorPolicy(ChunkPolicy):
         text_width: int,
         chunk: Length = 16,
         executed: Length = 4,
-        frames: Length = 1,
+        frames: Length = 2,
         width: Length = 192,
         depth: Parts = 3,
         steps: Length = 4,

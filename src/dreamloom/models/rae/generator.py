@@ -79,6 +79,11 @@ class FlowGenerator(nn.Module):
             if tap and tap > trunk_depth:
                 raise UserError(f"{key} is {tap}, but the trunk has {trunk_depth} block(s). Lower it.")
 
+    @property
+    def repeated_blocks(self) -> list[nn.Module]:
+        """The blocks to compile one by one, if there are so many that compiling the whole loss would take minutes."""
+        return [*self.trunk, *self.head] if len(self.trunk) >= 8 else []
+
     def run_trunk(self, patches: Tensor, time_tokens: Tensor, condition: Condition) -> Outputs:
         """Return the patches' states after the trunk and after the early output's block, and REPA's estimate.
 

@@ -23,7 +23,7 @@ with_cameras:
       ema_decay: 0.99
       optimizer: {lr: 6.0e-3, ns_coefficients_preset: THREE_STEPS}
       scheduler: {base_lr: 6.0e-3, final_lr: 2.0e-4}
-  training: {precision: fastest}
+  training: {precision: fastest, cuda_graphs: auto}
 
 # Overrides when the recordings have no camera.
 without_cameras:

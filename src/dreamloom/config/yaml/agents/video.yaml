@@ -13,6 +13,7 @@ training:
   batch_size: 18
   ema_decay: 0.99
   clip_grad: 1.0
+  compile: auto
   log_interval: 50
   optimizer: {type: gmuon, weight_decay: 0.1}
   scheduler: {type: linear, warmup_epochs: 0.2, decay_end_epoch: null, base_lr: 4.0e-3, final_lr: 1.0e-4}

@@ -34,6 +34,7 @@ training:
   virtual_epoch_steps: 100
   batch_size: 64
   num_workers: 0
+  compile: auto
   ema_decay: 0.99
   clip_grad: 1.0
   sample_every: 500

@@ -1,5 +1,6 @@
 smoke: true
 training:
+  compile: false
   epochs: 3
   virtual_epoch_steps: 8
   batch_size: 8
