@@ -6,11 +6,15 @@ LOWEST ?= .venv-lowest
 # Without cached bytecode, each process that a test starts would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint pytest lowest system-packages
+.PHONY: demo docs test quick lint pytest lowest system-packages
 
 # Run it again to resume; delete runs/demo to start afresh.
 demo: .venv/.installed
 	$(BIN)/dreamloom train atari --out runs/demo $(ARGS)
+
+# Writes the config reference, docs/config.md, from the source.
+docs: .venv/.installed-dev
+	$(BIN)/python docs/make_reference.py
 
 test:
 	$(MAKE) --jobs 2 --no-print-directory lint pytest

@@ -70,6 +70,12 @@ class KvWeaver(BaseWeaver):
     The latents are the queries' keys and values in every layer, and the last query's state predicts the next token.
     That query is added to the embedding of the context's last token, so an untrained weaver nearly repeats its
     prediction. The context is read once, by the frozen model, so the prompt needs no backward pass.
+
+    Args:
+        latents: The latents of each insertion.
+        rank: The rank of the LoRA adapter.
+        alpha: LoRA's α. The adapter is scaled by α / rank.
+        modules: The layers to adapt, by default all linear ones.
     """
 
     mid_reply = True
@@ -99,7 +105,14 @@ class Weaver(BaseWeaver):
     """MemGen's weaver. Appends K learned queries to the context, and projects their last hidden states to embeddings.
 
     Parameters are of order 1 and multiplied by the model's embedding scale, so one learning rate suits any model.
-    The adapter is on the reasoner, or on the separate model `model_name`.
+
+    Args:
+        latents: The latents of each insertion.
+        rank: The rank of the LoRA adapter.
+        alpha: LoRA's α. The adapter is scaled by α / rank.
+        modules: The layers to adapt, by default query and value.
+        model_name: A second frozen model to carry the adapter, of any family, in place of the reasoner. Setting it
+            selects this weaver. Both models must be available when the run is opened, and the shorter context applies.
     """
 
     mid_reply = True
@@ -128,7 +141,11 @@ class Weaver(BaseWeaver):
 
 
 class SoftPrompt(BaseWeaver):
-    """Inserts the same K learned latents after every prompt."""
+    """Inserts the same K learned latents after every prompt.
+
+    Args:
+        latents: The constant embeddings after every prompt.
+    """
 
     def __init__(self, reasoner: LanguageModel, latents: Length = 8) -> None:
         super().__init__()
@@ -140,7 +157,13 @@ class SoftPrompt(BaseWeaver):
 
 
 class PlainLora(BaseWeaver):
-    """Fine-tunes the reasoner with a LoRA adapter, and inserts no latents."""
+    """Fine-tunes the reasoner with a LoRA adapter, and inserts no latents.
+
+    Args:
+        rank: The rank of the LoRA adapter.
+        alpha: LoRA's α. The adapter is scaled by α / rank.
+        modules: The layers to adapt, by default query and value.
+    """
 
     reasoner_adapter = WEAVER
 
@@ -152,7 +175,13 @@ class PlainLora(BaseWeaver):
 
 
 class Trigger(nn.Module):
-    """Decides whether to insert latents. Its input is the text alone, so one pass scores all of a reply's decisions."""
+    """Decides whether to insert latents. Its input is the text alone, so one pass scores all of a reply's decisions.
+
+    Args:
+        rank: The rank of the LoRA adapter.
+        alpha: LoRA's α. The adapter is scaled by α / rank.
+        modules: The layers to adapt, by default query and value.
+    """
 
     def __init__(
         self, reasoner: LanguageModel, rank: Count = 16, alpha: Positive = 32.0, modules: list[str] | None = None

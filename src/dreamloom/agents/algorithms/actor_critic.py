@@ -66,7 +66,14 @@ def clip_bootstrap_values(trajectory: Trajectory, largest_reward: Tensor, gamma:
 
 @dataclass(eq=False)
 class OnPolicy(Algorithm):
-    """The base of algorithms that train an actor-critic on the policy's own rollouts."""
+    """The base of algorithms that train an actor-critic on the policy's own rollouts.
+
+    Args:
+        return_lambda: The λ of the λ-returns.
+        value_weight: The weight of the critic's loss.
+        entropy_weight: The weight of the entropy bonus.
+        normalize_returns: Standardises the advantages and the value error.
+    """
 
     return_lambda: Fraction = 0.95
     value_weight: Weight = 1.0
@@ -111,7 +118,12 @@ class OnPolicy(Algorithm):
 
 @dataclass(eq=False)
 class Imagination(OnPolicy):
-    """Rolls the policy out in the world model's EMA from replayed states, and trains it on the λ-returns."""
+    """Rolls the policy out in the world model's EMA from replayed states, and trains it on the λ-returns.
+
+    Args:
+        continuous_gradient: The actor's gradient for continuous actions on latents. `dynamics` backpropagates through
+            the world model. All other cases use REINFORCE.
+    """
 
     continuous_gradient: Literal["dynamics", "reinforce"] = "dynamics"
     needs_world_model = True

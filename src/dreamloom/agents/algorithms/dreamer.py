@@ -27,7 +27,14 @@ MAX_ROUNDS = 400  # Each indexes the whole store, so a long run has longer round
 
 @dataclass(eq=False)
 class Dreamer(Algorithm):
-    """Plays and updates in turn, so that each real step is replayed `replay_ratio` times."""
+    """Plays and updates in turn, so that each real step is replayed `replay_ratio` times.
+
+    Args:
+        replay_ratio: The replayed frames for each real step. It replaces `world_model_updates` and `policy_updates`.
+        return_lambda: The λ of the λ-returns.
+        entropy_weight: The weight of the entropy bonus.
+        replayed_value_weight: The weight of the critic's loss on replayed states, which also trains the world model.
+    """
 
     replay_ratio: Annotated[Positive, Limit(2**16)] = 256.0
     return_lambda: Fraction = 0.95

@@ -34,6 +34,14 @@ class Ppo(Pooled):
 
     Replayed steps keep the critic right where the model is not. Since an older policy took them, the actor learns
     only from those that did better than expected, as in self-imitation (Oh et al., 2018).
+
+    Args:
+        return_lambda: The λ of the λ-returns.
+        value_weight: The weight of the critic's loss.
+        entropy_weight: The weight of the entropy bonus.
+        replayed_share: The share of a pool that is replayed steps.
+        termination_penalty: Subtracted from a terminal reward, so that the policy learns to survive before it can
+            score.
     """
 
     return_lambda: Fraction = 0.95

@@ -112,6 +112,9 @@ class Pooled(Algorithm, ABC):
     """The base of algorithms that update the policy on a pool of encoded transitions.
 
     The pool is part of a checkpoint for as long as it has batches left.
+
+    Args:
+        pool_size: The most transitions in a pool, from which the policy's updates sample.
     """
 
     pool_size: Samples = 16384

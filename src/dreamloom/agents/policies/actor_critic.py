@@ -17,7 +17,20 @@ from dreamloom.nn.heads import ActionHead
 
 
 class ActorCritic(nn.Module):
-    """An encoder and a core, shared by an actor and a critic whose last layers start at zero."""
+    """An encoder and a core, shared by an actor and a critic whose last layers start at zero.
+
+    Args:
+        input: Whether the policy reads the latent, or pixels through a residual convolutional encoder.
+        core: `feedforward` reads a stack of frames, and `lstm` adds a memory on top of that stack.
+        frames: The frames in that stack.
+        width: The width of the actor and of the critic.
+        depth: The hidden layers of each.
+        conv_channels: The widths of the encoder of pixels.
+        head: The distribution of continuous actions. `normal` is clipped. `delta` has no noise, and needs
+            `agent.continuous_gradient=dynamics`.
+        scale: `state` uses `NormalParamExtractor`, and `independent` uses `AddStateIndependentNormalScale`.
+        scale_mapping: The scale mapping of that class in `dreamloom.nn`, by default its own.
+    """
 
     def __init__(
         self,

@@ -80,6 +80,14 @@ class FlowPolicy(ChunkPolicy):
 
     The flow generates the standardised residual of a linear regression on the features. That keeps its precision where
     an action mostly repeats the observation, as a target position does.
+
+    Args:
+        chunk: The actions that are generated at a time.
+        executed: How many of them are taken.
+        frames: The latents that the policy reads, at most the world model's context.
+        width: The width of the trunk and of the critic.
+        depth: The hidden layers of each.
+        steps: The denoising steps.
     """
 
     reads_latents = True

@@ -36,7 +36,14 @@ class Critics(nn.Module):
 
 
 class SoftActorCritic(nn.Module):
-    """An actor, twin action-value critics and the entropy's temperature. Values are in units of `reward_scale`."""
+    """An actor, twin action-value critics and the entropy's temperature. Values are in units of `reward_scale`.
+
+    Args:
+        width: The width of the critics.
+        depth: The hidden layers of the actor and of each critic.
+        actor_width: The width of the actor.
+        actor_decay: The EMA decay of the actor that is evaluated and exported. `training.ema_decay` is the critics'.
+    """
 
     reads_latents, trained_by = True, "off_policy"
 

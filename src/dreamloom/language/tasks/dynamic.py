@@ -29,7 +29,18 @@ _CALLS_A_SERVICE = re.compile(r"OpenRouter|\bopenai\b|Jury\b")
 
 
 class Search(Questions):
-    """Questions to answer after searching the user's documents, whose passages SQLite ranks by BM25."""
+    """Questions to answer after searching the user's documents, whose passages SQLite ranks by BM25.
+
+    Args:
+        documents: A file or a folder of `.txt`, `.md` and `.rst` files, or of tables.
+        results: The passages that a search returns.
+        passage_words: The most words of a passage.
+        text_column: The column of the documents in a table.
+        prompt_column: The questions, as for the task `table`.
+        answer_column: The answers.
+        scorer: The scorer, as for the task `table`.
+        heldout: The held-out questions, as for the task `table`.
+    """
 
     instruction = 'Reply "search: WORDS" to look something up, or "answer: TEXT" once you know the answer.'
 
@@ -99,7 +110,15 @@ def _passages(text: str, size: int) -> Iterator[str]:
 
 
 class GymDialogue(DynamicTask):
-    """`make_env(split, simulator)` builds the environment. `simulator` is a run whose world model to train in."""
+    """A Gymnasium environment with discrete actions, as a dialogue. `make_env(split, simulator)` builds it.
+
+    Args:
+        describe: `module:function`, which turns an observation into text. By default up to 64 numbers are written.
+        actions: A word for each action.
+        instruction: A text that explains the task.
+        success_return: The return that counts as a success. By default `info["is_success"]` or a positive return does.
+        simulator: A run in whose world model the agent trains. It is evaluated in `env.id` if that is set.
+    """
 
     def __init__(
         self,
@@ -186,7 +205,12 @@ def _as_numbers(observation: Any) -> str:
 
 
 class TextArena(DynamicTask):
-    """A game without textarena's wrappers, which would repeat the whole history in each observation."""
+    """A game without textarena's wrappers, which would repeat the whole history in each observation.
+
+    Args:
+        name: An offline game for one player, such as `GuessTheNumber-v0`.
+        options: The arguments of its constructor.
+    """
 
     def __init__(self, name: str, options: dict[str, Any] | None = None) -> None:
         library = import_extra("textarena", "textarena", "The task textarena")

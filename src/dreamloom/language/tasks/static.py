@@ -55,6 +55,23 @@ class BuiltinTask(StaticTask):
 
 
 class Table(BuiltinTask):
+    """Questions and answers from a table, a folder of tables named by split, or a Hugging Face data set.
+
+    Args:
+        prompt_column: The questions. By default `question` or `prompt`, and a table with both must choose.
+        answer_column: The answers.
+        solution_column: A worked solution to train on, instead of the bare answer.
+        choices_column: A column with a list of options, or a list of columns. A table with a column `choices` or
+            `options` must set it, and `[]` leaves the options out.
+        instruction: A text that is put before each question.
+        scorer: `exact`, `numeric`, `choice`, or `auto` to choose by the answer's form. `my_module:my_function` takes
+            the reply and the answer, which is JSON text for a list or a mapping, and returns 0 to 1.
+        heldout: A split's name or a file. By default the split `test` or `validation`, named by a file or in a column
+            `split`, or else the fraction `dataset.heldout`, chosen by a hash of the question.
+        answer_form: How an answer names the right option: by its letter or label, its text, or its index from 0. It is
+            detected unless an answer could name two options.
+    """
+
     def __init__(
         self,
         dataset: DatasetConfig,
@@ -105,7 +122,14 @@ class Gsm8k(BuiltinTask):
 
 
 class ReasoningGym(BuiltinTask):
-    """A reasoning-gym task, without the library's scorers: some `eval` the reply, and most need an exact format."""
+    """A reasoning-gym task, without the library's scorers: some `eval` the reply, and most need an exact format.
+
+    Args:
+        name: The task's name in reasoning-gym.
+        options: The arguments of its generator.
+        size: The problems to generate.
+        scorer: The scorer, as for the task `table`.
+    """
 
     def __init__(
         self,

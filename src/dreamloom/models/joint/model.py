@@ -19,9 +19,23 @@ MEMORY_NOISE, MEMORY_COST = 0.2, 0.003  # the std of the noise on the memory's c
 class JointWorldModel(WorldModel, nn.Module):
     """A residual MLP predicts the next latent, and its losses train the encoder, as in TD-MPC2 and DreamerV3.
 
-    The latent is a Markov state, so `imagine` reads and writes no other entry of the state. `code_noise` is added
-    to the input, so that the dynamics learn to pull a rollout back toward real codes. `target_gradient` is the share of
-    the prediction loss's gradient that reaches the next frame's code.
+    The latent is a Markov state, so `imagine` reads and writes no other entry of the state.
+
+    Args:
+        width: The width of the residual MLP.
+        blocks: Its residual blocks.
+        code: The size of each camera's or grid's code.
+        channels: The width of the convolutions.
+        memory: The frames that the memory reads. 0 turns it off.
+        memory_size: The size of the memory's code.
+        steps: The transitions in a training sequence.
+        reconstruction_weight: The weight of the reconstruction loss.
+        reward_weight: The weight of the reward loss.
+        temperature: Multiplies the noise of imagined steps. 1 gives the learned spread.
+        code_noise: The noise on the input codes, from which the dynamics learn to pull a rollout back toward real ones.
+        target_gradient: The share of the prediction loss's gradient that reaches the next frame's code.
+        sprites: The objects that are located in each camera. 0 turns that off.
+        shift: The most pixels by which training moves a frame before it is encoded, so that frames are not memorised.
     """
 
     trains_encoder = reads_image_size = True

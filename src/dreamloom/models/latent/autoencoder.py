@@ -59,7 +59,15 @@ class SpriteCamera(nn.Module):
 
 
 class SmallAutoencoder(nn.Module):
-    """Encodes cameras as sprites, standardises vectors and one-hot encodes discrete values. Only cameras train."""
+    """Encodes cameras as sprites, standardises vectors and one-hot encodes discrete values. Only cameras train.
+
+    Args:
+        sprites: The sprites of each camera.
+        code: The size of a sprite's appearance code.
+        sprite_size: A sprite's side, as a fraction of the image's longer side.
+        noise: The noise on the latent in training.
+        smoothness: The weight of the penalty on the change between consecutive latents.
+    """
 
     def __init__(
         self,

@@ -23,6 +23,16 @@ class MlpWorldModel(nn.Module):
 
     The flow generates the standardised change of the latent. The outcome head reads the trunk and the flow's
     estimate of that change, so the reward is consistent with the sampled frame.
+
+    Args:
+        context: The frames of context.
+        width: The width of the trunk.
+        depth: The depth of the trunk.
+        head_width: The width of the denoising head.
+        head_depth: The depth of the denoising head.
+        context_noise: The mean noise on the context in training, in standard deviations of the one-step change.
+        outcome_weight: The weight of the reward and termination losses.
+        ensemble: The size of the ensemble whose disagreement is the model's uncertainty: 0, or at least 2.
     """
 
     def __init__(

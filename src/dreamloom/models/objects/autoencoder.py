@@ -21,7 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 class ObjectAutoencoder(nn.Module):
-    """Encodes one flat-colour camera at full size as object slots. `fit` uses no gradients and takes about a second."""
+    """Encodes one flat-colour camera at full size as object slots. `fit` uses no gradients and takes about a second.
+
+    Args:
+        slots: The most objects that are tracked.
+    """
 
     latent_format, traceable, policy_stack = "objects", False, ObjectStack
     stored_pictures = "backgrounds and sprites cut from frames"

@@ -28,8 +28,14 @@ class ObjectWorldModel(nn.Module):
     """Predicts whether each object vanishes, moves or is placed anew. The scenery is copied unchanged.
 
     A move is categorical over whole pixels, since regression averages a bounce with a miss and its errors add up.
-    Moves are sampled at `temperature`. At 1, model error adds noise that hinders policy learning. Near 0, the policy
-    exploits pixel-exact predictions that fail in the real game.
+
+    Args:
+        context: The frames of context.
+        width: The width of the MLP trunk.
+        depth: Its hidden layers.
+        context_noise: The mean noise on the context in training. For positions, the unit is 4 pixels.
+        temperature: The sampling temperature of the moves. At 1, model error adds noise that hinders policy learning.
+            Near 0, the policy exploits pixel-exact predictions that fail in the real game.
     """
 
     latent_format = "objects"

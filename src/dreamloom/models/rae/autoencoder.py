@@ -104,7 +104,29 @@ class View(nn.Module):
 
 
 class RepresentationAutoencoder(nn.Module):
-    """Encodes each camera as a grid of tokens. Other fields are concatenated into further tokens, padded with zeros."""
+    """Encodes each camera as a grid of tokens. Other fields are concatenated into further tokens, padded with zeros.
+
+    Args:
+        encoder_name: A DINOv2, DINOv3, SigLIP, SigLIP2, MAE or ViT: its Hugging Face name, a folder, or RAEv2's name.
+        layers: The blocks to average, counted from 0 or from the end as -1. By default `layer_share` chooses them.
+        layer_share: The fraction of the blocks to average, starting at the first.
+        resolution: A side, or [height, width]. By default `training.image_size` at the data's median aspect ratio.
+        decoder_patch_size: A token's side in output pixels, by default the encoder's. The input is rescaled to match.
+        decoder_width: The decoder's width. RAEv2's `decoder_config_path` may stand for this and the next three.
+        decoder_depth: The decoder's blocks.
+        decoder_heads: The decoder's attention heads.
+        decoder_mlp_width: The width of the decoder's MLPs, by default 4 × `decoder_width`.
+        noise_tau: In training, tokens get noise with σ ~ U(0, `noise_tau`).
+        pooled_variance: Standardises by each channel's variance over all positions, so a static background counts less.
+        pretrained_decoder_path: The state dict of one of RAEv2's decoders.
+        normalization_stat_path: RAEv2's file of the latents' `mean` and `var`, each [C, H, W].
+        convention: `raev2` computes tokens as RAEv2's weights need them: with ImageNet's input statistics, resizing
+            without antialiasing, antialiased DINOv2 positions, SigLIP's learned final norm, and ε = 1e-5 for DINO. A
+            pretrained decoder without a statistics file then gets tokens that are not standardised.
+        decoder_overlap: The fraction of a patch that each token also paints beyond its borders, which removes seams.
+            The image recipes give a new decoder 0.25, and a loaded one keeps its own.
+        encoder_dir: A folder of DINOv3's original files, which replace the download of a `dinov3` encoder.
+    """
 
     calibrated: Tensor
 

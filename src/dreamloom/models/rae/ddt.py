@@ -139,6 +139,15 @@ class DecoupledTransformer(FlowGenerator):
     """A trunk and a head, as in `FlowTransformer`, with RAEv2's layers and default sizes. Pairs are [trunk, head].
 
     It has no absolute positions, projects the trunk's output to the head's width, and modulates its early output.
+
+    Args:
+        hidden_size: The widths of the trunk and the head.
+        depth: The blocks of the trunk and the head.
+        num_heads: The attention heads of the trunk and the head.
+        mlp_ratio: The width of the MLPs, relative to `hidden_size`.
+        patch_size: The side of the square of latent tokens in one token of the network. A pair must have equal entries.
+        base_model_depth: The block whose prediction is the weak model of internal guidance.
+        base_model_coeff: The weight of that prediction's loss.
     """
 
     def __init__(

@@ -45,7 +45,15 @@ class TextTokens(nn.Module):
 
 
 class FlowTransformer(FlowGenerator):
-    """A DiT whose head embeds x_t again and is modulated per token by the trunk. Pairs are [trunk, head]."""
+    """A DiT whose head embeds x_t again and is modulated per token by the trunk. Pairs are [trunk, head].
+
+    Args:
+        hidden_size: The widths of the trunk and the head. A head narrower than a token puts a floor under the loss.
+        depth: The blocks of the trunk and the head.
+        num_heads: The attention heads of the trunk and the head.
+        mlp_ratio: The width of the MLPs, relative to `hidden_size`.
+        base_model_depth: The block whose prediction is the weak model of internal guidance.
+    """
 
     positions: Tensor
 

@@ -93,7 +93,15 @@ class FrozenVae(Frozen):
 
 
 class PretrainedVae(nn.Module):
-    """Encodes the one image of `spec`, whose size the image recipes take from `resolution`."""
+    """Encodes the one image of `spec`, whose size the image recipes take from `resolution`.
+
+    Args:
+        vae_type: An `AutoencoderKL` of diffusers with safetensors weights: a Hugging Face name, a folder, or RAEv2's
+            `sdvae-ema`, `sdvae-mse`, `sdxl-vae`, `flux`, `sd3.5`, `vavae`, `e2e-vavae`, `e2e-flux`, `e2e-sd3.5` or
+            `e2e-sdvae-mse`.
+        resolution: A side, or [height, width]. By default it follows `training.image_size`.
+        sample_mode: Latents are the posterior's mean.
+    """
 
     calibrated: Tensor
     encoder = None  # It has no ViT to serve as the feature network.

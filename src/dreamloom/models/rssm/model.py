@@ -23,7 +23,16 @@ Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 class Rssm(WorldModel, nn.Module):
     """The state is a GRU's output h and 32 one-hot categorical latents z. The features are both together.
 
-    `size` names all widths at once, and the next four arguments each replace one of them.
+    Args:
+        size: The rough number of parameters of the model and the policy. It sets the defaults of the next four.
+        width: The width of the hidden layers.
+        recurrent: The width of the GRU.
+        classes: The classes of each latent.
+        channels: The channels of the first convolution.
+        length: The frames in a training sequence.
+        change_weight: The most extra weight that a pixel gets for having changed since the last frame.
+        representation_weight: The weight of the KL term that pulls the posterior toward the prior.
+        free_nats: The divergence below which neither KL term has a gradient.
     """
 
     trains_encoder = reads_image_size = True

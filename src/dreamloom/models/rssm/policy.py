@@ -18,7 +18,12 @@ UNIMIX, MIN_STD = 0.01, 0.1
 
 
 class DreamerActorCritic(nn.Module):
-    """Two MLPs on the world model's features. The critic predicts a distribution over exponentially spaced bins."""
+    """Two MLPs on the world model's features. The critic predicts a distribution over exponentially spaced bins.
+
+    Args:
+        width: The width of the actor and of the critic, by default a third of the features.
+        depth: The hidden layers of each.
+    """
 
     reads_latents, trained_by = True, "dreamer"
 

@@ -24,7 +24,11 @@ CODEBOOK_FRAMES = 800  # the most frames that one fit searches for new prototype
 
 
 class ScreenAutoencoder(nn.Module):
-    """Separates one flat-colour camera into sprites and scenery. `fit` counts which regions move, without gradients."""
+    """Separates one flat-colour camera into sprites and scenery. `fit` counts which regions move, without gradients.
+
+    Args:
+        slots: The most sprites in a frame. Any others stay in the scenery.
+    """
 
     latent_format, traceable = "screen", False
     stored_pictures = "sprites cut from frames"

@@ -25,8 +25,15 @@ FRAME_COST = 5  # A frame without sprites takes as long to compute as this many 
 class ScreenWorldModel(nn.Module, WorldModel):
     """Simulates sprites and the scenery's cells, which is fast. Started from full latents, it simulates pixels too.
 
-    Moves are sampled at `temperature`. At 1, model error adds noise that hinders policy learning. Near 0, the policy
-    exploits pixel-exact predictions that fail in the real game.
+    Args:
+        context: The frames of context.
+        width: The width of the sprites' network.
+        depth: Its hidden layers.
+        context_noise: The standard deviation of the noise on its input features in training.
+        temperature: The sampling temperature of the moves. At 1, model error adds noise that hinders policy learning.
+            Near 0, the policy exploits pixel-exact predictions that fail in the real game.
+        steps: The transitions of a training sequence that follow the context.
+        crowd: Where the mean frame has more sprites than this, batches and pools shrink to take about the same time.
     """
 
     latent_format = "screen"

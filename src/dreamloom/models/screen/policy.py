@@ -44,7 +44,13 @@ class SpriteEncoder(nn.Module):
 
 
 class SpriteActorCritic(nn.Module):
-    """One MLP outputs the value and the action head's input. It has no state, since tracks hold the recent past."""
+    """One MLP outputs the value and the action head's input. It has no state, since tracks hold the recent past.
+
+    Args:
+        width: The width of the trunk that the actor and the critic share.
+        depth: Its hidden layers.
+        sprite_width: The width of the network that reads each sprite.
+    """
 
     reads_latents, latent_format = True, "screen"
 

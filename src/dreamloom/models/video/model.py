@@ -25,6 +25,16 @@ class VideoTransformer(nn.Module):
     The trunk attends over all cameras of the last `context` frames, and modulates the head for each token.
     The trunk's input is never a flow sample, so its keys and values can be cached and a sequence trains all its steps.
     M counts tokens here: one for each cell of a camera, and one for each other field.
+
+    Args:
+        context: The frames that a block attends to. In navigation, `dataset.params.context_size` sets it.
+        steps: The transitions in a training sequence, at least `context`.
+        hidden_size: The widths of the trunk and the head.
+        depth: The blocks of the trunk and the head.
+        num_heads: The attention heads of the trunk and the head.
+        mlp_ratio: The width of the MLPs, relative to `hidden_size`.
+        context_noise: The mean noise on the context in training, in standard deviations of the one-step change.
+        outcome_weight: The weight of the reward and termination losses.
     """
 
     def __init__(

@@ -40,6 +40,14 @@ class WarpWorldModel(WorldModel, nn.Module):
     The latent gives rewards, the policy's features and a sketch of each camera, which is accurate only in scenes like
     the training ones. The renderer also reads the error of the anchor's sketch. In the fraction `foreign_share` of its
     training it gets another sequence's sketches, so it learns to warp the anchor's pixels where that error is large.
+
+    Args:
+        horizon: The steps that a training sequence predicts from its last real frame.
+        code: The size of the code that the cameras share.
+        width: The width of the dynamics.
+        channels: The width of the renderer's finest features.
+        rendered_share: The share of each batch on which the renderer trains.
+        foreign_share: The share of those sequences that get another sequence's sketches, as if their scene were new.
     """
 
     trains_encoder = True
