@@ -42,7 +42,6 @@ NOT_RUN = {
     "the Hub": r"hf://",
     "hours, or a large simulator": r"^python benchmarks/|=dm_control/",
     "Inception's weights": r"inception_weights",
-    "a synopsis": r" \[--",
 }
 SAVED_AS = {
     "class Puck": "my_package",

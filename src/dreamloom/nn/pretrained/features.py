@@ -47,7 +47,7 @@ class WeightsFile(Frozen):
 
     def get(self, name: str, device: torch.device) -> Tensor:
         if not isinstance(self.tensors.get(name), Tensor):
-            raise UserError(f"{self.source} has no weight '{name}'. docs/images.md names the right files.")
+            raise UserError(f"{self.source} has no weight '{name}'. docs/config.md names the right files.")
         self.tensors[name] = self.tensors[name].to(device, torch.float32)
         return self.tensors[name]
 
