@@ -44,6 +44,11 @@ class Cloning(Algorithm):
 
     From round `agent.improvement_start`, part of each batch imitates the best of several chunks instead, by imagined
     rewards and that value. The candidates are the policy's own samples, so the model is asked only near the data.
+
+    Args:
+        improvement_start: The first round in which the policy improves in the world model. With null it only imitates.
+        improved_share: The share of each batch that then imitates the best candidate, in place of the recording.
+        candidates: The chunks that are imagined from each of those states.
     """
 
     ctx: RunContext

@@ -48,7 +48,16 @@ class Improvement(NamedTuple):
 
 @dataclass(eq=False)
 class OffPolicy(Pooled):
-    """Each round encodes a pool of stored transitions with the world model's EMA, and updates the policy on it."""
+    """Each round encodes a pool of stored transitions with the world model's EMA, and updates the policy on it.
+
+    Args:
+        return_steps: The n of the critics' n-step targets.
+        expansion_steps: The imagined steps in the value of a state, for continuous actions.
+        pessimism: The share of the twin critics' difference that is subtracted from their mean. 0.5 is their minimum.
+        action_spread: The target entropy is that of a uniform choice within this share of each action's range, or among
+            the best class and this share of the others.
+        exploration_bonus: The standard deviation of the novelty bonus at the start, relative to the rewards' scale.
+    """
 
     return_steps: Length = 3
     expansion_steps: Annotated[Natural, Limit(64)] = 0

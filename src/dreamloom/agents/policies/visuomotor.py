@@ -83,6 +83,17 @@ class VisuomotorPolicy(ChunkPolicy):
 
     The flow generates the standardised difference from a least-squares fit of the next action to the other fields.
     That keeps its precision where an action mostly repeats the observation, as a target position does.
+
+    Args:
+        chunk: The actions that are generated at a time.
+        executed: How many of them are taken.
+        frames: The observations that the policy reads.
+        width: The width of the denoiser and of the critic.
+        depth: The denoiser's residual blocks.
+        steps: The denoising steps.
+        channels: The width of each camera's convolutions.
+        keypoints: The points that are located in each camera.
+        augmentation: Scales the random tints, contrast and offsets of training. 0 turns all augmentation off.
     """
 
     reads_latents = False

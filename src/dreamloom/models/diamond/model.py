@@ -36,6 +36,24 @@ class DiamondWorldModel(WorldModel, nn.Module):
 
     The state holds those observations as `PixelLayout` flattens them, the actions between them, their mask, and the
     memory of the outcome model. The default sizes are those of the released agents.
+
+    Args:
+        context: The frames and actions that the denoiser reads.
+        channels: The width of each level of the U-Net.
+        depth: The blocks of each level.
+        condition: The width of the embedded noise level and actions.
+        patch: The side, in pixels, of a cell of the first level.
+        copies: Lets the denoiser copy or move pixels of the last frame, and adds losses on that motion and on contrast.
+        offset_noise: The noise that all pixels of a channel share.
+        log_sigma_mean: The mean of ln σ in training.
+        sigmas: The sampler's first and last noise level.
+        start_noise: The standard deviation of the noise from which the sampler starts.
+        denoised_steps: The frames of a training sequence that are denoised, each from the estimates of those before.
+        outcome_channels: The width of each level of the network for rewards and endings.
+        outcome_patch: The side, in pixels, of a cell of that network's first level.
+        outcome_width: The width of its LSTM.
+        outcome_steps: The transitions of a sequence on which it trains.
+        reward_signs: Predicts only a reward's sign, as DIAMOND does. The recipes set it for Atari.
     """
 
     trains_encoder = reads_image_size = True

@@ -31,6 +31,13 @@ class PooledBlock(nn.Module):
 
 
 class DiamondActorCritic(nn.Module):
+    """DIAMOND's actor-critic, an LSTM on the features of a convolutional encoder.
+
+    Args:
+        channels: The width of each pooled block.
+        width: The width of the LSTM.
+    """
+
     reads_latents = reads_image_size = True
     latent_format = "diamond"
 
