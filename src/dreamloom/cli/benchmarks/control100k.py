@@ -47,7 +47,7 @@ def _pixels(name: str, *scores: int) -> Task:
 
 
 def _mujoco(name: str, *scores: int) -> Task:
-    return Task(f"{name}-v5", dict(zip(("DHMBPO", "MBPO", "CrossQ"), scores, strict=True)))
+    return Task(f"{name}-v5", dict(zip(("DHMBPO", "MBPO"), scores, strict=True)))
 
 
 GROUPS = {
@@ -64,9 +64,9 @@ GROUPS = {
         "cup-catch-pixels": _pixels("ball_in_cup-catch", 877, 194, 359),
     },
     "mujoco": {
-        "hopper": _mujoco("Hopper", 3399, 3315, 2764),
-        "walker2d": _mujoco("Walker2d", 6457, 3476, 3914),
-        "halfcheetah": _mujoco("HalfCheetah", 9878, 9563, 8112),
+        "hopper": _mujoco("Hopper", 3399, 3315),
+        "walker2d": _mujoco("Walker2d", 6457, 3476),
+        "halfcheetah": _mujoco("HalfCheetah", 9878, 9563),
     },
     "sparse": {
         "mountaincar": Task("MountainCar-v0"),
