@@ -85,7 +85,7 @@ def test_finished_runs_are_tabulated_even_if_another_fails(tmp_path, monkeypatch
         run(tmp_path, tasks="hopper", seeds="1,2,3")
     assert (tmp_path / "table.md").read_text(encoding="utf-8").splitlines()[2] == (
         "| hopper | 0.00300 | 1: 0.00200; 2: 0.00400 | 17.0 | 1,000 | 2.0 | 1.00 | SAC −5.00 | 2: −5.00 | 70 "
-        "| DHMBPO 3,399; MBPO 3,315; CrossQ 2,764 |"
+        "| DHMBPO 3,399; MBPO 3,315 |"
     )
     with pytest.raises(UserError, match=r"cannot change env\.steps"):
         run(tmp_path, ["env.steps=9000"], tasks="recall,hopper")
