@@ -212,7 +212,7 @@ class EpisodeStore:
                 chunk = self.log.chunks[index]
                 try:
                     parts += read_rows(file, chunk, name, [row - self._starts[index] for row in group])
-                except zlib_ng.error:
+                except zlib_ng.error:  # type: ignore[misc]  # Its stub declares an instance.
                     raise self._refusal(f"{self.log.data} is damaged in episode {chunk['episode']}") from None
         return np.stack([parts[position] for position in inverse.ravel()]).reshape(*rows.shape, *parts[0].shape)
 

@@ -53,7 +53,7 @@ class ImitationBenchmark:
         scores: Scores = {}
         for name, replay in self._splits.items():
             fields = np.array([replay.known_actions(number) for number in range(len(replay.store))])
-            acted = replay.transition_rows[fields.any(1)[replay.episodes[replay.transition_rows]]]
+            acted = replay.transition_rows[fields[replay.episodes[replay.transition_rows]].any(1)]
             if not len(acted):
                 break
             starts = replay.previous_row[spread(acted, self.count)]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -121,7 +122,7 @@ class VisuomotorPolicy(ChunkPolicy):
         self.residuals = RunningMoments((size,), 0.0)
         self.regression = nn.Buffer(torch.zeros(plain, spec.action.width))
         self.instruction = zeroed(nn.Linear(text_width, instruction, bias=False)) if text_width else None
-        self.encoders = nn.ModuleList(
+        self.encoders: Any = nn.ModuleList(
             Keypoints(spec.observations[key], channels, keypoints, instruction, augmentation) for key in spec.cameras
         )
         self.inputs, self.trunk = nn.Linear(self.stack.size, width), nn.Sequential(nn.SiLU(), nn.Linear(width, width))

@@ -58,6 +58,7 @@ class FlowGenerator(nn.Module):
     early_weight = 1.0
     min_t = 0.0  # Velocities are (x_t − x) / max(t, min_t), as targets and in sampling.
     patch = 1  # the side of the square of latent tokens that one token of the network covers
+    head: nn.ModuleList
 
     def __init__(
         self,

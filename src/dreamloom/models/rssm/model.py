@@ -140,7 +140,8 @@ class Rssm(WorldModel, nn.Module):
             embeddings.unflatten(0, shape),
             streams.first,
         )
-        return *compiled(self._losses)(streams, frames, targets, h, z, posterior), {"h": h, "z": z}
+        loss, metrics = compiled(self._losses)(streams, frames, targets, h, z, posterior)
+        return loss, metrics, {"h": h, "z": z}
 
     def _losses(
         self, streams: Streams, frames: Observation, targets: Targets, h: Tensor, z: Tensor, posterior: Tensor

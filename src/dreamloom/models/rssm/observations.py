@@ -76,7 +76,8 @@ class Observations(nn.Module):
             errors["categories"] = entries * self.categories.errors(categories, targets.categories)
         if codes:
             each = zip(self.grids, codes, targets.grids, strict=True)
-            errors["grids"] = sum(grid.summary_size * grid.errors(code, inputs) for grid, code, inputs in each)
+            parts = [grid.summary_size * grid.errors(code, inputs) for grid, code, inputs in each]
+            errors["grids"] = torch.stack(parts).sum(0)
         return errors
 
     def decode(self, features: Tensor, cameras: bool = True) -> Observation:
