@@ -38,7 +38,7 @@ COMMANDS = dict(commands())
 NOT_RUN = {
     "another program": r"^(make|pip|pytest|ssh|hf) ",
     "several processes": r"^(torchrun|accelerate) |^dreamloom ((atari|control)100k|sweep) ",
-    "a GPU": r"-gpu |=cuda|train (diamond|dreamer) ",
+    "a GPU": r"-gpu |gpu\.sh|=cuda|train (diamond|dreamer) ",
     "the Hub": r"hf://",
     "hours, or a large simulator": r"^python benchmarks/|=dm_control/",
     "Inception's weights": r"inception_weights",

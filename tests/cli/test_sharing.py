@@ -144,7 +144,7 @@ def test_a_fixed_cameras_room_is_not_exported_and_comes_from_the_users_picture(t
     command = ["score", str(tmp_path / "out"), "random", "--episodes", "2", "--start", str(tmp_path / "room.npz")]
     assert "1. random" in CliRunner().invoke(app, command).output
     np.savez(tmp_path / "room.npz", side=room)
-    for name, cause in (("room.npz", "lacks front, and holds side"), ("none.png", "No such file")):
+    for name, cause in (("room.npz", "lacks 'front'.* It has 'side'"), ("none.png", "No such file")):
         with pytest.raises(UserError, match=cause):
             dreamloom.load(tmp_path / "out", {"eval.start": tmp_path / name}).make_env().reset()
 

@@ -25,8 +25,8 @@ class Robot(Slider):
         Robot.open -= 1
 
 
-gym.register("Robot-v0", Robot, max_episode_steps=15)
-ONE = {"env.id": "Robot-v0", "env.num_envs": 1, "eval.episodes": 3}
+gym.register("CountedRobot-v0", Robot, max_episode_steps=15)
+ONE = {"env.id": "CountedRobot-v0", "env.num_envs": 1, "eval.episodes": 3}
 
 
 @pytest.fixture(autouse=True)
@@ -44,16 +44,16 @@ def test_every_command_opens_one_copy(tmp_path):
     cli("eval", run, "eval.episodes=17", check=True)
     cli("export", run, "--out", tmp_path / "export", "--no-onnx", check=True)
     dreamloom.load(tmp_path / "export", ["eval.start=real"]).make_env().reset()
-    cli("data", "record", "Robot-v0", "--policy", run, "--episodes", 2, "--out", tmp_path / "data", check=True)
+    cli("data", "record", "CountedRobot-v0", "--policy", run, "--episodes", 2, "--out", tmp_path / "data", check=True)
 
 
 def test_hardware_takes_no_random_action_plays_no_baseline_and_replays_nothing(tmp_path, monkeypatch):
-    robot = {"env.id": "Robot-v0", "env.hardware": True, "eval.episodes": 3}
+    robot = {"env.id": "CountedRobot-v0", "env.hardware": True, "eval.episodes": 3}
     with pytest.raises(UserError, match="no random actions"):
         train_joint(tmp_path / "new", robot)
     with pytest.raises(UserError, match=r"Drop env\.num_envs"):
         train_joint(tmp_path / "new", robot | {"env.num_envs": 2})
-    refused = cli("data", "record", "Robot-v0", "env.hardware=true", "--out", tmp_path / "data")
+    refused = cli("data", "record", "CountedRobot-v0", "env.hardware=true", "--out", tmp_path / "data")
     assert "no random actions" in refused.stderr
     first = str(train_joint(tmp_path / "simulated", {"eval.kind": "none"}).path)
     with pytest.raises(UserError, match="no random actions"):  # The policy alone cannot read the new model's latents.
@@ -67,6 +67,15 @@ def test_hardware_takes_no_random_action_plays_no_baseline_and_replays_nothing(t
     assert Robot.steps == 80 + 3 * 15
     assert (scores["split"], [key for key in scores if "random" in key or "noop" in key]) == ("training", [])
     cli(
-        "data", "record", "Robot-v0", "--policy", tmp_path / "run", "--episodes", 2, "--out", tmp_path / "d", check=True
+        "data",
+        "record",
+        "CountedRobot-v0",
+        "--policy",
+        tmp_path / "run",
+        "--episodes",
+        2,
+        "--out",
+        tmp_path / "d",
+        check=True,
     )
     assert dreamloom.data.store.EpisodeStore(tmp_path / "d").origin["env"]["hardware"]

@@ -38,7 +38,8 @@ def watched(self):
     weight = next((each for each in self.objective.module.parameters() if each.ndim == 2), None)
     if weight is not None:
         held = weight.to_local() if hasattr(weight, "to_local") else weight
-        facts[name, self.objective.name] = [held.numel() / weight.numel(), held.sum().item(), self._sums[-2].item()]
+        loss = self._sums[self._names.index("loss")].item()
+        facts[name, self.objective.name] = [held.numel() / weight.numel(), held.sum().item(), loss]
 
 Learner.update = watched
 dreamloom.core.graphs.WARMUP_CALLS = -1  # The update is the one that would be recorded, but is always called.

@@ -132,9 +132,9 @@ class _Given:
         others = [each for each, value in self._values.items() if each not in self._declared and _is_numeric(value)]
         kinds = {each: self._array(each)[0] for each in others}
         fitting = [each for each, x in kinds.items() if (x.size == size if size else sum(n > 4 for n in x.shape) > 1)]
-        sole = self._has_one_field and len(others) == 1
-        if sole or (lone and len(fitting) == 1 and not (_words(name) and _words(fitting[0]))):
-            return self._array((fitting or others)[0])
+        chosen = others if self._has_one_field and len(others) == 1 else fitting * lone
+        if len(chosen) == 1 and not (_words(name) and _words(chosen[0])):
+            return self._array(chosen[0])
         kind = f"{size} value(s)" if size else "a camera"
         has = ", ".join(f"'{each}'" for each in self._values)
         raise UserError(f"The observation lacks '{name}' ({kind}). It has {has or 'nothing'}. Rename or add it.")
