@@ -200,8 +200,8 @@ def test_a_copy_is_no_second_seed_and_an_unfinished_seed_cuts_no_curve(tmp_path)
 def test_scores_name_their_horizon_and_sketches_get_no_verdict():
     scores = {"psnr": 30, "psnr_repeat_last": 20, "horizons": [1, 2, 4], "cameras": {"wrist": {}}}
     scores |= {"reconstruction_psnr": 15, "reconstruction_psnr_mean_frame": 18}
-    assert results_of(scores)[0].scope == "1 to 2 steps ahead, camera wrist" and "mean picture" in said(scores)
-    assert "mean picture" not in said(scores | {"sketches": True})
+    assert results_of(scores)[0].scope == "1 to 2 steps ahead, camera wrist" and "mean of the data" in said(scores)
+    assert "mean of the data" not in said(scores | {"sketches": True})
 
 
 def test_two_episodes_of_a_baseline_do_not_hide_a_large_difference():

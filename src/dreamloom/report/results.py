@@ -54,7 +54,7 @@ BASELINES = {
     "human_{}": HUMAN,
     "{}_repeat_last": "repeating the last frame",
     "{}_shuffled_actions": "the model with shuffled actions",
-    "{}_mean_frame": "the mean picture",
+    "{}_mean_frame": "the mean of the data",
     "{}_training_set": REAL_PICTURES,
     "{}_standing_still": "standing still",
     "{}_mean_move": "making the mean move",
