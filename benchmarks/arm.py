@@ -63,7 +63,7 @@ SCENE = """
 def write_video(path: Path, frames: list[np.ndarray]) -> None:
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", rate=FPS, options={"crf": "16"})
-        stream.height, stream.width = frames[0].shape[:2]
+        stream.cctx.height, stream.cctx.width = frames[0].shape[:2]
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode())

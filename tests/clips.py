@@ -38,10 +38,10 @@ def write_video(path, frames, fps=10, times=None, codec="libx264", rotation=0, m
     with av.open(str(path), "w", options=options) as container:
         settings = {"libx264": {"crf": "10", "g": "40"}, "libsvtav1": {"preset": "12"}}.get(codec, {})
         stream = container.add_stream(codec, rate=fps, options=settings)
-        stream.height, stream.width = frames[0].shape[:2]
+        stream.cctx.height, stream.cctx.width = frames[0].shape[:2]
         if times is not None:
-            stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+            stream.time_base = stream.cctx.time_base = Fraction(1, 1000)
+        stream.cctx.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         if rotation or mirrored:
             stream.set_display_rotation(rotation, hflip=mirrored)
         for index, picture in enumerate(frames):

@@ -22,7 +22,7 @@ def encoded(path, codec, **options):
     path.parent.mkdir(exist_ok=True)
     with av.open(str(path), "w") as file:
         stream = file.add_stream(codec, rate=25, options=options or SETTINGS[codec].copy())
-        stream.height, stream.width = 64, 96
+        stream.cctx.height, stream.cctx.width = 64, 96
         for number in range(30):
             file.mux(stream.encode(av.VideoFrame.from_ndarray(numbered(number, (64, 96)), "rgb24")))
         file.mux(stream.encode())
@@ -45,6 +45,14 @@ def copied(source, path, first=0, hidden=0):
 
 def shown(path):
     return numbers_of(imported(path.parent, "dataset.strict=true").episode(0)["observation/video"])
+
+
+def test_a_tag_in_another_encoding_and_a_pattern_in_the_name_do_no_harm(tmp_path):
+    content = encoded(tmp_path / "plain.mp4", "libx264").read_bytes()
+    assert b"Lavf" in content
+    (path := tmp_path / "data" / "take %d.mp4").parent.mkdir()
+    path.write_bytes(content.replace(b"Lavf", "Café".encode("latin-1")))
+    assert list(shown(path)) == list(range(30))
 
 
 @pytest.mark.parametrize("first", [None, 5], ids=["at an open GOP", "between keyframes"])
@@ -102,7 +110,7 @@ def test_colours_follow_the_videos_matrix_and_range(tmp_path, full_range):
     (tmp_path / "data").mkdir()
     with av.open(str(tmp_path / "data/a.mkv"), "w") as file:
         stream = file.add_stream("ffv1", rate=10, width=32, height=32, pix_fmt="yuv444p")
-        stream.codec_context.colorspace, stream.codec_context.color_range = 1, 1 + full_range
+        stream.cctx.colorspace, stream.cctx.color_range = 1, 1 + full_range
         for _ in range(2):
             file.mux(stream.encode(av.VideoFrame.from_ndarray(np.tile(levels[:, None, None], (32, 32)), "yuv444p")))
     np.testing.assert_allclose(imported(tmp_path / "data").episode(0)["observation/video"][0, 9, 9], colour, atol=2)

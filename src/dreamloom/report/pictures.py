@@ -94,11 +94,11 @@ def _write_frames(path: Path, frames: Iterator[Sequence[Row]], rate: float) -> N
         if path.suffix.lower() == ".gif":
             first.save(partial, save_all=True, append_images=sheets, duration=round(1000 / rate), loop=0)
             return
-        with av.open(str(partial.absolute()), "w") as container:
+        with av.open(partial, "w") as container:
             fps = Fraction(rate).limit_denominator(1001)
             stream = container.add_stream("libx264", rate=fps, options={"crf": "20", "preset": "fast"})
-            stream.pix_fmt = "yuv420p"
-            stream.width, stream.height = first.size
+            stream.cctx.pix_fmt = "yuv420p"
+            stream.cctx.width, stream.cctx.height = first.size
             for sheet in itertools.chain([first], sheets):
                 container.mux(stream.encode(av.VideoFrame.from_image(sheet)))
             container.mux(stream.encode())

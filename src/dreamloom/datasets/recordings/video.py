@@ -102,9 +102,9 @@ class _Decoder:
     def __init__(self, timeline: Timeline) -> None:
         self.timeline, self.number, self._is_corrupt = timeline, -1, False
         self._stream, self._scaler = _open(timeline.path), VideoReformatter()
-        self._stream.thread_type = "AUTO"
+        self._stream.cctx.thread_type = "AUTO"
         if not timeline.trimmed:  # The frames that it lacks would count as damage.
-            self._stream.codec_context.options = {"err_detect": "crccheck+bitstream+buffer+explode"}
+            self._stream.cctx.options = {"err_detect": "crccheck+bitstream+buffer+explode"}
         self._frames = _decode(self._stream, timeline.stamped)
 
     def __del__(self) -> None:
@@ -159,8 +159,8 @@ def _open(path: Path) -> Any:
     if not path.is_file():
         raise Unreadable(path, "there is no such file")
     check_fetched(path)
-    stream: Any = av.open(str(path.absolute()), options=_OPTIONS, metadata_errors="replace").streams.best("video")
-    if stream is None or stream.codec_context is None:
+    stream: Any = av.open(path, options=_OPTIONS).streams.best("video")
+    if stream is None or stream.cctx is None:
         raise Unreadable(path, "it holds no video that can be decoded")
     return stream
 
@@ -181,7 +181,7 @@ def _logged_errors() -> Iterator[list[tuple[int, str, str]]]:
 def _probe(path: Path) -> Timeline:
     """Read the packets and the first frame. A video whose packets may not be its frames is decoded whole."""
     with _logged_errors() as errors, (stream := _open(path)).container as container:
-        if not stream.width:
+        if not stream.cctx.width:
             raise Unreadable(path, f"its frames are damaged, or have a side above the limit of {LONGEST_SIDE}")
         is_avi = container.format.name == "avi"  # It has decoding times, not presentation times.
         packets: list[tuple[Any, ...]] = []  # the time, whether it is a keyframe, whether it is hidden, the checksum
@@ -195,7 +195,7 @@ def _probe(path: Path) -> Timeline:
     every = [stamp for stamp, *_ in packets]
     stamps, checksums = ([packet[index] for packet in packets if not packet[2]] for index in (0, 3))
     with (stream := _open(path)).container:
-        frames, codec = _decode(stream, False), stream.codec_context.codec.canonical_name
+        frames, codec = _decode(stream, False), stream.cctx.codec.canonical_name
         if (first := next(frames, None)) is None:
             raise Unreadable(path, "it has no frame that can be decoded")
         trimmed = not (_are_times(every) and packets[0][1] and every[0] == min(every))
