@@ -112,7 +112,7 @@ def main() -> None:
     parser.add_argument("part", choices=["simulate", "play", "updates"])
     parser.add_argument("games", nargs="*", help=" or ".join(GAMES))
     parser.add_argument("--recipes", nargs="+", default=["diamond-small", "video"])
-    parser.add_argument("--video-epochs", type=int, default=36)
+    parser.add_argument("--video-epochs", type=int, default=10)
     parser.add_argument("--updates", type=int, default=40)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, default=Path("runs/diamond"))

@@ -20,6 +20,7 @@ from dreamloom.config.resolve import ConfigLayers
 from dreamloom.core.interfaces import real_key
 from dreamloom.core.spec import Field, Spec
 from dreamloom.models.diamond.latent import PixelLayout
+from dreamloom.models.diamond.layers import AdaptiveNorm
 from dreamloom.models.diamond.model import DiamondWorldModel
 from dreamloom.models.diamond.outcomes import Signs
 
@@ -59,6 +60,11 @@ def test_a_copied_pixel_keeps_its_value_at_every_step():
     for _ in range(5):
         state = model.imagine(state, torch.eye(1, 2))[1]
     assert torch.equal(model.decode(state)["view"], frame)
+
+
+def test_one_row_is_normalised_as_in_a_batch():
+    norm, x, condition = AdaptiveNorm(64, 3), torch.randn(2, 5, 4, 64), torch.randn(2, 3)
+    torch.testing.assert_close(norm(x[:1], condition[:1]), norm(x, condition)[:1])
 
 
 def test_signs_are_learned_and_sampled_as_classes():

@@ -35,6 +35,10 @@ class AdaptiveNorm(nn.Module):
         self.norm, self.linear = Norm(channels, affine=False), nn.Linear(condition, 2 * channels)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        if x.is_cpu and not torch.compiler.is_compiling() and len(x) == 1:  # One row's norm can scale and shift it.
+            scale, shift = self.linear(condition).view(2, -1)
+            x = F.group_norm(x.movedim(3, 1), self.norm.num_groups, 1 + scale, shift).movedim(1, 3)
+            return F.silu(x, inplace=True)
         scale, shift = self.linear(condition)[:, None, None].chunk(2, 3)
         return F.silu(torch.addcmul(shift, self.norm(x), 1 + scale))
 
