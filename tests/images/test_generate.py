@@ -266,6 +266,8 @@ class TestData:
 
     def test_latents_are_encoded_once_for_each_encoder_size_and_content(self, tiny, tmp_path, monkeypatch):
         data, counts, encode = shutil.copytree(tiny["dataset.data_dir"], tmp_path / "data"), [], Tokenizer.__call__
+        for path in data.rglob("*.png"):  # The split follows the bytes, which compression makes vary between machines.
+            Image.open(path).copy().save(path, compress_level=0)
         monkeypatch.setattr(
             Tokenizer,
             "__call__",
@@ -279,16 +281,14 @@ class TestData:
             return sum(counts)
 
         assert [encoded("first"), encoded("again", {"training.global_seed": 1})] == [30, 0]
-        encoded("uncached", {"dataset.cache_gb": 0})
-        trained, *batches = counts  # The split follows the files' bytes, which depend on Pillow's compression.
-        assert 24 <= trained < 30 and batches == [8] * 6
+        assert encoded("uncached", {"dataset.cache_gb": 0}) == 27 + 6 * 8
         torch.testing.assert_close(*(learned(tmp_path / name) for name in ("first", "uncached")), atol=1e-3, rtol=0)
         assert encoded("size", {"training.image_size": 22}) == encoded("layers", {"stage_1.params.layers": [0]}) == 30
         assert encoded("encoder", {"stage_1.params.encoder_name": write_encoder(tmp_path / "weights", seed=1)}) == 30
         write(data / "red" / "0.png", png(square("blue", 0)))
         assert encoded("edited") == 30
         write(data / "red" / "new.png", png(square("red", 0)))
-        with pytest.raises(UserError, match=f"{trained} to train on, and there are"):
+        with pytest.raises(UserError, match="27 to train on, and there are 28"):
             encoded("first")
 
     def test_fine_tuning_keeps_each_class_s_row_and_scores_no_image_that_was_trained_on(self, run, tiny, tmp_path):
