@@ -112,7 +112,7 @@ def main() -> None:
     parser.add_argument("part", choices=["simulate", "play", "updates"])
     parser.add_argument("games", nargs="*", help=" or ".join(GAMES))
     parser.add_argument("--recipes", nargs="+", default=["diamond-small", "video"])
-    parser.add_argument("--video-epochs", type=int, default=10)
+    parser.add_argument("--video-epochs", type=int)
     parser.add_argument("--updates", type=int, default=40)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, default=Path("runs/diamond"))
@@ -125,8 +125,8 @@ def main() -> None:
         else:
             for game in args.games or GAMES:
                 for recipe in args.recipes:
-                    own = [f"training.epochs={args.video_epochs}"] if recipe == "video" else args.set
-                    simulate(game, recipe, own, args.out)
+                    epochs = [] if args.video_epochs is None else [f"training.epochs={args.video_epochs}"]
+                    simulate(game, recipe, epochs if recipe == "video" else args.set, args.out)
 
 
 if __name__ == "__main__":
