@@ -12,7 +12,8 @@ from toys import EVERY_KIND, MIXED_ACTION
 
 import dreamloom
 from dreamloom.core.interfaces import WorldModel
-from dreamloom.models.codecs import KNEE
+from dreamloom.core.spec import Field
+from dreamloom.models.codecs import KNEE, VectorsCodec
 from dreamloom.models.joint.camera import shifted
 from dreamloom.models.joint.model import JointWorldModel
 
@@ -25,6 +26,12 @@ def mixed(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cue(tmp_path_factory):
     return train_joint(tmp_path_factory.mktemp("cue"), {"env.id": "toys:Cue-v0"})
+
+
+def test_vectors_are_compressed_by_asinh_and_stay_finite():
+    codec, values = VectorsCodec({"x": Field("vector", (1,))}, 0), torch.tensor([[-1e9], [-2], [0], [1e-3], [50]])
+    torch.testing.assert_close(codec.encode(values), KNEE * (values / KNEE).asinh())
+    assert codec.encode(torch.tensor([[3e38], [-3e38]])).isfinite().all()
 
 
 def test_every_kind_of_field_is_simulated_inside_its_space(mixed):

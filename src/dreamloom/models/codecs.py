@@ -33,7 +33,9 @@ class VectorsCodec(nn.Module):
         return torch.cat([*(without_padding(observation, key) for key in self.fields), *extra], -1)
 
     def encode(self, values: Tensor) -> Tensor:
-        return KNEE * (self.moments(values) / KNEE).asinh()
+        x = self.moments(values) / KNEE
+        size = x.abs().clamp(max=1e18)  # Its square stays finite.
+        return KNEE * x.sign() * (size + (size.square() + 1).sqrt()).log()  # On a CPU, `asinh` takes ten times as long.
 
     def decode(self, latent: Tensor) -> tuple[Observation, Tensor]:
         """Return the fields and the `extra` values."""
