@@ -41,7 +41,7 @@ def test_recall_shows_its_cue_once_and_pays_for_it_20_steps_later():
 
 def test_tasks_set_only_the_environment_and_have_one_budget():
     known = {"hopper": ["hopper"], "mujoco": ["hopper", "walker2d"]}
-    assert len(TASKS) == 16 and read_tasks("Hopper, mujoco", known, "--tasks") == ["hopper", "walker2d"]
+    assert len(TASKS) == 28 and read_tasks("Hopper, mujoco", known, "--tasks") == ["hopper", "walker2d"]
     assert all(key.startswith("env.") for task in TASKS.values() for key in task.overrides())
     names = ("walker-run", "cup-catch-pixels", "hopper")
     envs = [_resolve({"recipe": "control"}, TASKS[name].overrides(), False, False).env for name in names]

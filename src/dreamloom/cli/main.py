@@ -237,7 +237,7 @@ def control100k(
     recipe: Annotated[str, typer.Option(metavar="RECIPE|FILE.yaml", help="Such as dreamer.")] = "control",
     tasks: Annotated[
         str | None,
-        typer.Option(help="Such as hopper or crafter, or the groups state, pixels, mujoco, sparse and memory."),
+        typer.Option(help="Such as hopper or crafter, or a group: state, more-state, pixels, mujoco, sparse, memory."),
     ] = None,
     seeds: Seeds = "1,2",
     jobs: Annotated[int, typer.Option(min=1, help="Runs at a time, with one thread each.")] = 1,
