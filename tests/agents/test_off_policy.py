@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 import torch
+import toys
 from helpers import TINY_JOINT, final_scores, metrics, train_joint
 
 import dreamloom
 from dreamloom import UserError
 from dreamloom.agents.algorithms.off_policy import novelty, remaining_share
 from dreamloom.agents.algorithms.transitions import NEXT, Segments
+from dreamloom.agents.policies.soft_actor_critic import Critics
 
 LEARNING = {
     "env.steps": 1000,
@@ -66,6 +68,40 @@ def test_a_streak_of_rewards_is_one_success():
     steps, never = np.arange(1000), np.zeros(1000, bool)
     assert remaining_share(1.0 * (steps < 50), never) == pytest.approx(0.5 ** (1 / 4 + 50 / 1000))
     assert remaining_share(1.0 * (steps % 20 == 0), never) == 0
+
+
+def test_bfloat16_does_not_round_large_values():
+    critics = Critics(3, 8, 2, 1)
+    torch.nn.init.constant_(critics.biases[-1], 20.03)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(critics(torch.randn(4, 3)), torch.full((2, 4, 1), 200.3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("halving", "spread"), [(1000, 0.15), (1, 0.075)])
+def test_the_entropy_follows_the_spread_which_narrows_to_a_quarter(tmp_path, halving, spread):
+    settings = {"agent.policy_updates": 300, "policy.training.optimizer.lr": 0.01, "training.log_interval": 100}
+    run = train_joint(tmp_path, LEARNING | settings | {"agent.spread_halving_steps": halving})
+    assert metrics(run.path, "policy")[-1]["entropy_bits"] == pytest.approx(np.log2(2 * spread), abs=0.3)
+
+
+class Slippery(toys.Slider):
+    """One step, which pays 1 but costs 99 once in a hundred times."""
+
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        return self.x.copy(), 1.0 if self.steps % 100 else -99.0, True, False, {}
+
+
+@pytest.mark.slow
+def test_the_critics_count_a_rare_large_loss_in_full(tmp_path):
+    settings = {"training.log_interval": 100, "training.batch_size": 256, "agent.exploration_bonus": 0}
+    run = train_joint(tmp_path, LEARNING | settings, env=Slippery)
+    paid = np.mean([row["return"] for row in metrics(run.path, "episode")])
+    values = [row["value"] for row in metrics(run.path, "policy")]
+    assert paid == pytest.approx(0.2) and np.mean(values) == pytest.approx(paid, abs=0.35)  # A delta of 3 gives 0.8.
 
 
 @pytest.fixture(scope="module")

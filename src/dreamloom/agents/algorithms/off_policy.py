@@ -24,7 +24,7 @@ from dreamloom.agents.algorithms.transitions import (
 from dreamloom.agents.imagined_env import penalised
 from dreamloom.agents.policies.soft_actor_critic import SoftActorCritic
 from dreamloom.config.schema import Config
-from dreamloom.config.typed import Length, Limit, Natural, Share, Weight
+from dreamloom.config.typed import LargeCount, Length, Limit, Natural, Positive, Share, Weight
 from dreamloom.config.updates import update_config
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Metrics, State
@@ -35,6 +35,7 @@ MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-4, 10.0
 REFERENCES, REFERENCE_GROUPS = 1024, 2
 SUCCESSES, VARIED_REWARDS = 4, 1000  # Either count halves the bonus.
 MAX_HALVINGS = 6
+MAX_NARROWING = 4  # The action spread ends at this many times less than it began.
 
 
 class Improvement(NamedTuple):
@@ -56,6 +57,11 @@ class OffPolicy(Pooled):
         pessimism: The share of the twin critics' difference that is subtracted from their mean. 0.5 is their minimum.
         action_spread: The target entropy is that of a uniform choice within this share of each action's range, or among
             the best class and this share of the others.
+        spread_halving_steps: With continuous actions, the spread after n stored steps is `action_spread` / (1 + n /
+            this), and at least a quarter of `action_spread`. The critics value the noisy policy, so lasting noise hides
+            every strategy that needs precision.
+        huber_delta: The critics' error beyond which their loss is linear, relative to the rewards' scale. With a small
+            one they overlook rare, large losses, such as a fall.
         exploration_bonus: The standard deviation of the novelty bonus at the start, relative to the rewards' scale.
     """
 
@@ -63,8 +69,15 @@ class OffPolicy(Pooled):
     expansion_steps: Annotated[Natural, Limit(64)] = 0
     pessimism: Weight = 0.25
     action_spread: Share = 0.3  # sets the target entropy
+    spread_halving_steps: LargeCount | None = None
+    huber_delta: Positive = 3.0
     exploration_bonus: Weight = 0.0
     capturable = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # A tensor, since a CUDA graph would keep a Python number.
+        self._spread = torch.tensor(self.action_spread, device=self.agent.device)
 
     @classmethod
     def check(cls, config: Config, agent: Agent) -> None:
@@ -92,6 +105,8 @@ class OffPolicy(Pooled):
             self._batches_left = updates * update_config(self.config, "policy").grad_accum_steps
             self._pool = self._make_pool(min(self.pool_size, 2 * size * self._batches_left))
         self._batches_left -= 1
+        narrowing = 1 + len(self.replay.transition_rows) / (self.spread_halving_steps or math.inf)
+        self._spread.fill_(self.action_spread / min(narrowing, MAX_NARROWING))
         rows = torch.randint(len(self._pool["reward"]), (size,), device=self.agent.device)
         return {name: value.index_select(0, rows) for name, value in self._pool.items()}
 
@@ -128,7 +143,7 @@ class OffPolicy(Pooled):
         weight = F.pad((batch["discount"] > 0).float(), (0, len(value) - size), value=1.0)
         weight = weight / weight.sum()
         metrics = {
-            "critic": F.huber_loss(q, target.expand_as(q), delta=3.0),
+            "critic": F.huber_loss(q, target.expand_as(q), delta=self.huber_delta),
             "actor": -(objective * weight).sum(),
         }
         surplus = ((entropy - wanted).detach() * weight).sum()
@@ -142,7 +157,7 @@ class OffPolicy(Pooled):
     def _continuous_actor(self, state: State) -> Improvement:
         """Expand the value by `expansion_steps` differentiable imagined steps, as in SVG (Amos et al., 2021).
 
-        The target entropy is that of a uniform distribution over `action_spread` of each action's range.
+        The target entropy is that of a uniform distribution over the current spread of each action's range.
         """
         policy, target, model = self.agent.policy, self.target.policy, self.target.world_model
         value: Any = 0.0
@@ -160,7 +175,7 @@ class OffPolicy(Pooled):
                 weight = weight * self.config.agent.gamma * (1 - prediction.termination)
         value = value + weight * self._lower_bound(target.q(hidden, action))
         objective = value + self._temperature() * sum(entropies)
-        return Improvement(value, objective, entropies[0], policy.action.width * math.log(2 * self.action_spread))
+        return Improvement(value, objective, entropies[0], policy.action.width * (2 * self._spread).log())
 
     def _discrete_actor(self, state: State) -> Improvement:
         """Fit the actor to softmax(Q / α) by cross-entropy, whose gradient does not vanish for an unlikely action.

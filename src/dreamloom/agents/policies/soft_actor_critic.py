@@ -30,9 +30,11 @@ class Critics(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.expand(CRITICS, -1, -1)
-        for index, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            x = torch.baddbmm(bias, normalised(x).relu_() if index else x, weight)
-        return VALUE_GAIN * x.float()
+        *hidden, (last_weight, last_bias) = zip(self.weights, self.biases, strict=True)
+        for weight, bias in hidden:
+            x = normalised(torch.baddbmm(bias, x, weight)).relu_()
+        with torch.autocast(x.device.type, enabled=False):  # bfloat16 would round a value by about a step's reward.
+            return VALUE_GAIN * torch.baddbmm(last_bias, x.float(), last_weight)
 
 
 class SoftActorCritic(nn.Module):

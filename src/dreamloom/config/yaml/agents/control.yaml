@@ -17,7 +17,9 @@ agent:
   catch_up: 6
   horizon: 5
   gamma: 0.99
-  expansion_steps: 2
+  expansion_steps: 1
+  spread_halving_steps: 20000
+  huber_delta: 100.0
   exploration_bonus: 0.1
 
 # For a stage_2.target that reads latents. The joint model has an encoder of its own.
@@ -36,14 +38,16 @@ stage_2:
 
 policy:
   target: soft_actor_critic
+  params: {width: 256}
   training:
-    batch_size: 128
+    batch_size: 256
     ema_decay: 0.96
     lr_halving_steps: 20000
     optimizer: {lr: 2.0e-3, weight_decay: 0.01}
 
 training:
   image_size: 64
+  precision: fastest
   cuda_graphs: auto
   log_interval: 256
   optimizer: {betas: [0.9, 0.99]}
@@ -63,6 +67,8 @@ with_cameras:
     catch_up: 10
     pool_size: 6144
     pessimism: 0.5
+    spread_halving_steps: null
+    huber_delta: 3.0
     expansion_steps: 0 # The actor would exploit the errors of imagined codes.
   stage_2:
     params:
@@ -81,10 +87,10 @@ with_cameras:
       optimizer: {lr: 4.0e-3}
       lr_halving_steps: 8000
   policy:
-    params: {width: 256, actor_width: 256}
+    params: {actor_width: 256}
     training:
-      batch_size: 256
       optimizer: {lr: 1.0e-3}
+  training: {precision: auto}
   eval: {episodes: 10, noop_episodes: 10, heldout_steps: 1000}
 
 # Recorded episodes need a model that measures its uncertainty, and a model-free agent needs an on-policy actor-critic.
