@@ -1,5 +1,5 @@
 smoke: true
-env: {steps: 1000}
+env: {steps: 1000, num_envs: 4}
 agent:
   warmup_steps: 400
   round_steps: 300
@@ -9,6 +9,6 @@ agent:
   world_model_updates: 5
   policy_updates: 2
 training: {log_interval: 10, batch_size: 128}
-eval: {episodes: 2, noop_episodes: 1, heldout_steps: 100, windows: 12}
+eval: {episodes: 2, noop_episodes: 1, heldout_steps: 100, windows: 4, max_episode_steps: 200}
 offline:
   training: {epochs: 2}
