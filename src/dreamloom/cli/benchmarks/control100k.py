@@ -74,23 +74,24 @@ GROUPS = {
         "minigrid-doorkey": Task("minigrid:MiniGrid-DoorKey-6x6-v0"),
     },
     "memory": {"recall": Task(RECALL)},
+    "more-state": {
+        "acrobot-swingup": _state("acrobot-swingup", 179),
+        "cartpole-swingup-sparse": _state("cartpole-swingup_sparse", 0),
+        "cup-catch": _state("ball_in_cup-catch", 981),
+        "finger-spin": _state("finger-spin", 948),
+        "finger-turn-hard": _state("finger-turn_hard", 484),
+        "fish-swim": _state("fish-swim", 205),
+        "hopper-hop": _state("hopper-hop", 14),
+        "hopper-stand": _state("hopper-stand", 28),
+        "pendulum-swingup": _state("pendulum-swingup", 724),
+        "quadruped-walk": _state("quadruped-walk", 487),
+        "reacher-easy": _state("reacher-easy", 937),
+        "reacher-hard": _state("reacher-hard", 414),
+    },
 }
-DEFAULT_TASKS = {name: task for group in GROUPS.values() for name, task in group.items()}
-GROUPS["more-state"] = {
-    "acrobot-swingup": _state("acrobot-swingup", 179),
-    "cartpole-swingup-sparse": _state("cartpole-swingup_sparse", 0),
-    "cup-catch": _state("ball_in_cup-catch", 981),
-    "finger-spin": _state("finger-spin", 948),
-    "finger-turn-hard": _state("finger-turn_hard", 484),
-    "fish-swim": _state("fish-swim", 205),
-    "hopper-hop": _state("hopper-hop", 14),
-    "hopper-stand": _state("hopper-stand", 28),
-    "pendulum-swingup": _state("pendulum-swingup", 724),
-    "quadruped-walk": _state("quadruped-walk", 487),
-    "reacher-easy": _state("reacher-easy", 937),
-    "reacher-hard": _state("reacher-hard", 414),
-}
-TASKS = DEFAULT_TASKS | GROUPS["more-state"] | {"crafter": Task("crafter:CrafterReward-v1", camera=True)}
+DEFAULT_TASKS = [name for group, tasks in GROUPS.items() if group != "more-state" for name in tasks]
+TASKS = {name: task for group in GROUPS.values() for name, task in group.items()}
+TASKS["crafter"] = Task("crafter:CrafterReward-v1", camera=True)
 
 
 def run_suite(
