@@ -56,8 +56,9 @@ def test_the_trial_of_the_evaluation_changes_no_weight(tmp_path, monkeypatch, ti
         monkeypatch.setattr(progress, constant, value)
     monkeypatch.setattr(progress.Pace, "QUIET_SECONDS", 0)
     monkeypatch.setattr(progress.Progress, "due", True)
-    monkeypatch.setattr(progress.Progress, "show", lambda _, status, seconds, *left: shown.append(left))
+    monkeypatch.setattr(progress.Progress, "show", lambda _, status, seconds, *left: shown.append((status, *left)))
     dreamloom.train(recipe, settings, tmp_path / "shown", progress=False)
-    assert shown[-1][0] > 0 and not shown[-1][1]
-    assert any(partial for _, partial in shown) == (name != "warp")  # It has only one kind of stage.
+    assert shown[-1][1] > 0 and not shown[-1][2]
+    assert not any(status.startswith("encoding") and left == [0, False] for status, *left in shown)
+    assert any(partial for *_, partial in shown) == (name != "warp")  # It has only one kind of stage.
     torch.testing.assert_close(*(learned(tmp_path / each) for each in ("quiet", "shown")), rtol=0, atol=0)

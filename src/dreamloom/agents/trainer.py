@@ -191,7 +191,8 @@ class AgentTrainer:
         pass_turn()
 
     def _encode(self) -> None:
-        show, encoded = Pace(self.progress, "encoding frames", self.loop.seconds), False
+        later = self._work_left(self._last_round())
+        show, encoded = Pace(self.progress, "encoding frames", self.loop.seconds, self._time_left, later), False
 
         def tick(done: int, total: int) -> None:
             nonlocal encoded
