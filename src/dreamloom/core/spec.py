@@ -196,10 +196,10 @@ class Spec:
                     meaning[f"the range of '{key}' is"] = "black to white" if usual else _ranges(low, high)
         return meaning
 
-    def fitting(self, count: int) -> int:
-        """Return `count`, lowered if that many observations would hold more than 32 million values."""
+    def fitting(self, count: int, limit: int = 2**25) -> int:
+        """Return `count`, lowered if that many observations would hold more than `limit` values."""
         values = sum(math.prod(field.shape) for field in self.observations.values())
-        return max(min(count, 2**25 // values), 1)
+        return max(min(count, limit // values), 1)
 
     def to_json(self) -> dict[str, Any]:
         def stored(items: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from dreamloom.nn.image_metrics import psnr
 from dreamloom.training.run import Scores
 
 BATCH = 16
+BATCH_VALUES = 2**23  # Comparing takes several float32 copies of a batch's frames.
 BLOCKS = 8
 MOVED = 0.1  # the change in any channel, of the full range, from which a pixel counts as moving
 CHANGED = 8  # of 255: the difference in any channel from which a pixel has changed, or is drawn wrong
@@ -83,7 +84,7 @@ class PredictionBenchmark:
     def _score(self, replay: ReplayBuffer, ends: np.ndarray, steps: list[int]) -> dict[tuple[str, str], list[Tensor]]:
         """Return the scores [B, S] by name and field, for the sequences that have the field."""
         found: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
-        batch = max(replay.spec.fitting(BATCH * len(steps)) // len(steps), 1)
+        batch = max(replay.spec.fitting(BATCH * len(steps), BATCH_VALUES) // len(steps), 1)
         others = replay.sample_others(ends, steps[-1])
         for part in np.array_split(np.arange(len(ends)), -(-len(ends) // batch)):
             rows, other_rows = (replay.rows(each[part], steps[-1] + 1)[0] for each in (ends, others))
@@ -92,9 +93,9 @@ class PredictionBenchmark:
             if self.changes and steps[0] == 1:
                 reproduced = part % -(-len(ends) // REPRODUCED_SEQUENCES) == 0
                 self._count_changes(replay, rows, real, {name: each for name, each, _ in predictions}, reproduced)
+            floats = {key: self._masked_floats(replay, key, real) for key in replay.spec.observations}
             for pattern, prediction, counted in predictions:
-                for key in replay.spec.observations:
-                    truth, mask = self._masked_floats(replay, key, real)
+                for key, (truth, mask) in floats.items():
                     start = truth[:, :1]
                     truth, mask = (x[:, -1:] if "reconstruction" in pattern else x[:, 1:] for x in (truth, mask))
                     predicted = self._means[key] if prediction is None else self._floats(replay, key, prediction[key])
