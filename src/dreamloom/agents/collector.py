@@ -210,4 +210,7 @@ class Collector:
 
 
 def _checksum(*tensors: Tensor) -> int:
-    return zlib_ng.crc32(b"".join(tensor.numpy().tobytes() for tensor in tensors))
+    checksum = 0
+    for tensor in tensors:
+        checksum = zlib_ng.crc32(tensor.contiguous().numpy().data, checksum)
+    return checksum

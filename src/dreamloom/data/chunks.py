@@ -9,6 +9,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from zlib_ng import zlib_ng
 
+from dreamloom.core.threads import map_slices
+
 Chunk = dict[str, Any]
 LEVEL = 6  # At this level zlib-ng packs game screens about three times as fast as zlib, in the same format.
 
@@ -25,7 +27,7 @@ def pack(arrays: Mapping[str, np.ndarray]) -> tuple[Chunk, list[Any]]:
         if array.ndim <= 2 or (array.dtype != np.uint8 and array.ndim != 4):
             payload.append(array.tobytes())
         elif _compresses_well(array[0]):  # Each frame is compressed alone, for random access.
-            payload += [zlib_ng.compress(frame.tobytes(), LEVEL) for frame in array]
+            payload += _compressed(np.ascontiguousarray(array))
             entries[name]["ends"] = list(itertools.accumulate(map(len, payload[-len(array) :])))
         else:
             payload.append(np.ascontiguousarray(array).ravel().view(np.uint8))
@@ -85,6 +87,11 @@ def is_intact(file: BinaryIO, chunk: Chunk, frames: bool = True) -> bool:
 def _is_plain(array: Mapping[str, Any]) -> bool:
     """Whether the array is stored as one piece, and not frame by frame."""
     return "ends" not in array and "checks" not in array
+
+
+def _compressed(frames: np.ndarray) -> list[bytes]:
+    parts = map_slices(lambda rows: [zlib_ng.compress(frame.data, LEVEL) for frame in frames[rows]], len(frames))
+    return list(itertools.chain(*parts))
 
 
 def _compresses_well(frame: np.ndarray) -> bool:

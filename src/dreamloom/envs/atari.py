@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from dreamloom.config.schema import EnvConfig
+from dreamloom.core.threads import map_slices
 
 # ALE ends the process when asked for these, since they have no single-player mode.
 _MULTIPLAYER_ONLY = {"combat", "joust", "maze_craze", "warlords"}
@@ -123,9 +124,12 @@ class AtariGame(VectorEnv):
         self.running = np.ones(num_envs, bool)  # A copy set to False is not stepped, and repeats its last frame.
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        def reset_copies(rows: slice) -> None:
+            for row in range(self.num_envs)[rows]:
+                self._store_step(row, *self._copies[row].reset(seed=None if seed is None else seed + row))
+
         self.running[:] = True
-        for row, copy in enumerate(self._copies):
-            self._store_step(row, *copy.reset(seed=None if seed is None else seed + row))
+        map_slices(reset_copies, self.num_envs)
         return self._frames.copy(), self._info()
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:

@@ -13,6 +13,7 @@ from dreamloom.core.devices import to_device
 from dreamloom.core.errors import UserError
 from dreamloom.core.interfaces import Observation, without_padding
 from dreamloom.core.spec import Spec
+from dreamloom.core.threads import map_slices
 from dreamloom.models.flat_screens import ADVICE, Arrays, frame_bytes, only_camera, require_flat
 from dreamloom.models.screen.latent import BASE, MAX_SPRITES, SHAPE_DIGITS, ScreenLatent, ScreenLayout
 from dreamloom.models.screen.prototypes import Codebook, draw_sprites
@@ -86,7 +87,8 @@ class ScreenAutoencoder(nn.Module):
             np.zeros((*sprites, SHAPE_DIGITS), np.uint8),
             *(np.zeros(shape, np.float32) for shape in ((len(frames), *self.screen[1:]), planes, planes)),
         )
-        separate(frames, self.statistics.get(), separated)
+        counts = self.statistics.get()
+        map_slices(lambda rows: separate(frames[rows], counts, Separation(*(x[rows] for x in separated))), len(frames))
         return separated
 
 
