@@ -21,7 +21,7 @@ from dreamloom.nn.image_metrics import psnr
 from dreamloom.training.run import Scores
 
 BATCH = 16
-BATCH_VALUES = 2**23  # Comparing takes several float32 copies of a batch's frames.
+COMPARED_VALUES = 2**21  # at a time, since a comparison makes several float32 copies of them
 BLOCKS = 8
 MOVED = 0.1  # the change in any channel, of the full range, from which a pixel counts as moving
 CHANGED = 8  # of 255: the difference in any channel from which a pixel has changed, or is drawn wrong
@@ -30,6 +30,8 @@ RECONSTRUCTION = "reconstruction_{}"
 
 Measure = Callable[[Tensor, Tensor], Tensor]
 """A score [B] for pictures and their targets, [B, C, H, W] in [0, 1]."""
+Predicted = tuple[str, Observation | None, list[bool]]
+"""The pattern of a score's name, the prediction (None for the mean frame), and the rows that count."""
 
 
 @dataclass
@@ -84,7 +86,7 @@ class PredictionBenchmark:
     def _score(self, replay: ReplayBuffer, ends: np.ndarray, steps: list[int]) -> dict[tuple[str, str], list[Tensor]]:
         """Return the scores [B, S] by name and field, for the sequences that have the field."""
         found: dict[tuple[str, str], list[Tensor]] = defaultdict(list)
-        batch = max(replay.spec.fitting(BATCH * len(steps), BATCH_VALUES) // len(steps), 1)
+        batch = max(replay.spec.fitting(BATCH * len(steps)) // len(steps), 1)
         others = replay.sample_others(ends, steps[-1])
         for part in np.array_split(np.arange(len(ends)), -(-len(ends) // batch)):
             rows, other_rows = (replay.rows(each[part], steps[-1] + 1)[0] for each in (ends, others))
@@ -93,36 +95,42 @@ class PredictionBenchmark:
             if self.changes and steps[0] == 1:
                 reproduced = part % -(-len(ends) // REPRODUCED_SEQUENCES) == 0
                 self._count_changes(replay, rows, real, {name: each for name, each, _ in predictions}, reproduced)
-            floats = {key: self._masked_floats(replay, key, real) for key in replay.spec.observations}
-            for pattern, prediction, counted in predictions:
-                for key, (truth, mask) in floats.items():
-                    start = truth[:, :1]
-                    truth, mask = (x[:, -1:] if "reconstruction" in pattern else x[:, 1:] for x in (truth, mask))
-                    predicted = self._means[key] if prediction is None else self._floats(replay, key, prediction[key])
-                    has = mask.flatten(1).any(1) & torch.as_tensor(counted, device=mask.device)
-                    if has.any():
-                        compared = (predicted.expand_as(truth)[has], truth[has], mask[has])
-                        for metric, values in self._compare(replay, key, *compared):
-                            found[pattern.format(metric), key].append(values.cpu().double())
-                        if self.measures and key in replay.spec.cameras and "reconstruction" not in pattern:
-                            error = _moving_error(*compared, start[has])
-                            found[pattern.format("moving_error"), key].append(error.cpu().double())
+            size = max(replay.spec.fitting(len(part) * len(steps), COMPARED_VALUES) // len(steps), 1)
+            for first in range(0, len(part), size):
+                for name, key, values in self._compare_rows(replay, real, predictions, slice(first, first + size)):
+                    found[name, key].append(values.cpu().double())
         return found
+
+    def _compare_rows(
+        self, replay: ReplayBuffer, real: Observation, predictions: list[Predicted], rows: slice
+    ) -> Iterator[tuple[str, str, Tensor]]:
+        """Yield the name, the field and the values [B, S] of each score, for some rows of a batch."""
+        for key in replay.spec.observations:
+            frames, masks = self._masked_floats(replay, key, {name: value[rows] for name, value in real.items()})
+            for pattern, prediction, counted in predictions:
+                truth, mask = (x[:, -1:] if "reconstruction" in pattern else x[:, 1:] for x in (frames, masks))
+                predicted = self._means[key] if prediction is None else self._floats(replay, key, prediction[key][rows])
+                has = mask.flatten(1).any(1) & torch.as_tensor(counted[rows], device=mask.device)
+                if has.any():
+                    compared = (predicted.expand_as(truth)[has], truth[has], mask[has])
+                    for metric, values in self._compare(replay, key, *compared):
+                        yield pattern.format(metric), key, values
+                    if self.measures and key in replay.spec.cameras and "reconstruction" not in pattern:
+                        yield pattern.format("moving_error"), key, _moving_error(*compared, frames[has, :1])
 
     def _predictions(
         self, replay: ReplayBuffer, rows: np.ndarray, others: np.ndarray, real: Observation, steps: list[int]
-    ) -> Iterator[tuple[str, Observation | None, Any]]:
-        """Yield the pattern of a score's name, the prediction (None for the mean frame), and the rows that count."""
-        agent, model = self.agent, self.agent.world_model
+    ) -> Iterator[Predicted]:
+        agent, model, every = self.agent, self.agent.world_model, [True] * len(rows)
         if steps[0] == 1:
             rebuilt = agent.reconstruct({key: value[:, -1] for key, value in real.items()})
-            yield RECONSTRUCTION, {key: value[:, None] for key, value in rebuilt.items()}, True
-            yield RECONSTRUCTION + "_mean_frame", None, True
+            yield RECONSTRUCTION, {key: value[:, None] for key, value in rebuilt.items()}, every
+            yield RECONSTRUCTION + "_mean_frame", None, every
         if model is None:
             return
         state = model.start(replay.batch_at(rows[:, 0], model.info.context))
-        yield "{}", agent.decode(open_loop(model, state, replay.actions_between(rows), steps)), True
-        yield "{}_repeat_last", {key: value[:, :1] for key, value in real.items()}, True
+        yield "{}", agent.decode(open_loop(model, state, replay.actions_between(rows), steps)), every
+        yield "{}_repeat_last", {key: value[:, :1] for key, value in real.items()}, every
         acted = [bool(replay.known_actions(each).any()) for each in replay.episodes[rows[:, 0]]]
         if any(acted):
             shuffled = open_loop(model, state, replay.actions_between(others), steps)
@@ -130,7 +138,7 @@ class PredictionBenchmark:
         if isinstance(replay, NavigationReplayBuffer) and steps[0] == 1 and steps[-1] <= replay.longest:
             jumps = [open_loop(model, state, replay.actions_between(rows[:, [0, step]])) for step in steps]
             joined = {key: torch.cat([each[key] for each in jumps], 1) for key in jumps[0]}
-            yield "{}_one_jump", agent.decode(joined), True
+            yield "{}_one_jump", agent.decode(joined), every
 
     def _count_changes(
         self, replay: ReplayBuffer, rows: np.ndarray, real: Observation, predictions: dict[str, Any], chosen: np.ndarray

@@ -22,6 +22,7 @@ from dreamloom.models.screen.segmenter import CODES, RegionCounts, Separation, s
 logger = logging.getLogger(__name__)
 
 CODEBOOK_FRAMES = 800  # the most frames that one fit searches for new prototypes
+DRAWN_FRAMES = 16  # at a time, since drawing a frame takes ten times its size in copies
 
 
 class ScreenAutoencoder(nn.Module):
@@ -61,6 +62,9 @@ class ScreenAutoencoder(nn.Module):
         return self._encode(observation, full=False)
 
     def decode(self, latents: Tensor) -> Observation:
+        return {self.key: torch.cat([self._draw(part) for part in latents.split(DRAWN_FRAMES)]).to(latents.device)}
+
+    def _draw(self, latents: Tensor) -> Tensor:
         sprites, _, scenery, sheet = self.screen.split(latents.detach().float().nan_to_num().int().cpu())
         if scenery is None or sheet is None:
             raise UserError("These latents are compact, and have no pixels to draw. Use those of `encode`.")
@@ -71,7 +75,7 @@ class ScreenAutoencoder(nn.Module):
         frames = _rgb_of_codes().take(canvas[:, :height, :width], 0)[..., : 3 if channels >= 3 else 1]
         if missing := channels - frames.shape[3]:
             frames = np.pad(frames, ((0, 0), (0, 0), (0, 0), (0, missing)), constant_values=255)
-        return {self.key: torch.from_numpy(frames).to(latents.device)}
+        return torch.from_numpy(frames)
 
     def _encode(self, observation: Observation, full: bool) -> Tensor:
         frames = without_padding(observation, self.key)
