@@ -191,18 +191,19 @@ class AgentTrainer:
         pass_turn()
 
     def _encode(self) -> None:
-        later = self._work_left(self._last_round())
-        show, encoded = Pace(self.progress, "encoding frames", self.loop.seconds, self._time_left, later), False
+        show: Pace | None = None  # Most stages have nothing to encode.
 
         def tick(done: int, total: int) -> None:
-            nonlocal encoded
-            encoded = True
+            nonlocal show
+            if show is None:
+                later = self._work_left(self._last_round())
+                show = Pace(self.progress, "encoding frames", self.loop.seconds, self._time_left, later)
             show(done, total)
             if self.loop.dist.size == 1:  # `tick` is a collective call, and the other ranks wait while rank 0 encodes.
                 self.loop.tick()
 
         self.latents.update(self.algorithm.target, self.replay, tick)
-        if encoded:
+        if show is not None:
             self.loop.end_stage("encoding", self._clock())
 
     def _sync_store(self) -> None:

@@ -95,7 +95,7 @@ class PredictionBenchmark:
             if self.changes and steps[0] == 1:
                 reproduced = part % -(-len(ends) // REPRODUCED_SEQUENCES) == 0
                 self._count_changes(replay, rows, real, {name: each for name, each, _ in predictions}, reproduced)
-            size = max(replay.spec.fitting(len(part) * len(steps), COMPARED_VALUES) // len(steps), 1)
+            size = replay.spec.fitting(len(part), COMPARED_VALUES // len(steps))
             for first in range(0, len(part), size):
                 for name, key, values in self._compare_rows(replay, real, predictions, slice(first, first + size)):
                     found[name, key].append(values.cpu().double())
