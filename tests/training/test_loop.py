@@ -2,6 +2,7 @@ import json
 import math
 import os
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -53,6 +54,23 @@ def test_updates_equal_plain_adamw_with_clipping(tmp_path):
         torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.3)
         optimizer.step()
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_a_save_that_outlasts_the_interval_still_leaves_the_interval_for_training(tmp_path, monkeypatch):
+    clock, saved_at = [0], []
+
+    def slow_save(self, state, *_):
+        saved_at.append(state["line"]["updates"])
+        clock[0] += 100
+
+    def timed_error(model, batch):
+        clock[0] += 1
+        return error(model, batch)
+
+    monkeypatch.setattr("dreamloom.training.loop.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(Checkpoints, "save", slow_save)
+    fit(tmp_path, 10, timed_error, batch_size=2, checkpoint_seconds=3)
+    assert saved_at == [3, 6, 9]
 
 
 def test_accumulation_equals_one_large_batch(tmp_path):

@@ -116,8 +116,8 @@ class Loop:
             raise Interrupted if flags[0] else Stopped
 
     def save(self, keep_as: str | None = None) -> None:
-        self._last_save = time.monotonic()
         self._write(lambda state: self.checkpoints.save(state, keep_as, self.config.keep_checkpoints))
+        self._last_save = time.monotonic()  # From the end, or a slow disk would leave no time to train.
 
     def keep_best(self, metric: str, value: float, sign: int) -> None:
         """Save the best checkpoint if rank 0's sign × value is the highest so far. Call it where `tick` may be."""
