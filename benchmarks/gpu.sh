@@ -31,8 +31,9 @@ speed() {
     "$python" benchmarks/diamond.py updates "${diamond[@]}"
 }
 
-control() {
-  "$python" -m dreamloom control100k "${smoke[@]}" --recipe dreamer --tasks $tasks --seeds 1 --jobs 4 --out "$out/control"
+control() {  # The four runs share one host thread, so their environments step in processes of their own.
+  "$python" -m dreamloom control100k "${smoke[@]}" env.parallel=true \
+    --recipe dreamer --tasks $tasks --seeds 1 --jobs 4 --out "$out/control"
 }
 
 pusht() {

@@ -8,7 +8,7 @@ stage_2:
   training:
     optimizer: {lr: 8.0e-4}
 
-training: {batch_size: 16, precision: fastest}
+training: {batch_size: 16, precision: fastest, checkpoint_seconds: 45}
 
 with_atari:
   agent: {replay_ratio: 25.6}

@@ -25,6 +25,7 @@ training:
   compile: auto
   cuda_graphs: auto
   log_interval: 200
+  checkpoint_seconds: 300 # A checkpoint has 16 bytes for each parameter, and the GPU waits while it is written.
   optimizer: {lr: 3.0e-4, betas: [0.9, 0.999]}
 
 eval: {episodes: 10, noop_episodes: 2, heldout_steps: 1000, max_episode_steps: 27000, eval_interval: null}
