@@ -13,6 +13,7 @@ from test_resume import crash
 import dreamloom
 from dreamloom import NonFiniteError, UserError
 from dreamloom.agents.algorithms.dreamer import Dreamer
+from dreamloom.agents.evaluation.prediction import reconstruct
 from dreamloom.cli.export import export
 from dreamloom.cli.record import record
 from dreamloom.core.turns import take_turns
@@ -54,6 +55,18 @@ def test_each_step_is_replayed_at_the_ratio(dot):
     state, frames = last_state(dot.path), 4 * 6
     assert state["world_model"]["updates"] == state["policy"]["updates"] == (80 - 40) * 6 // frames
     assert {"frames", "dynamics", "critic", "actor", "policy_grad_norm"} <= metrics(dot.path, "world_model")[-1].keys()
+
+
+def test_a_reconstruction_is_drawn_from_the_state_that_has_seen_the_frames_before(dot):
+    replay, model = dot.ctx.stored_replay(dot.agent), dot.agent.world_model
+    (row,) = np.flatnonzero(replay.episode_step == 3)[:1]
+    rows = replay.rows(np.array([row]), 4)[0][0]
+    frames, actions, state = replay.observations(rows), replay.arrivals(rows)[0], model.initial_state(1, {})
+    for t in range(4):
+        seen = {key: value[[t]] for key, value in frames.items()}
+        state = model.observe(state, seen, actions[[t]] * (t > 0))
+    (drawn,), (alone,) = reconstruct(dot.agent, replay, rows[-1:], seen).values(), dot.agent.reconstruct(seen).values()
+    assert torch.equal(drawn, *model.decode(state).values()) and not torch.equal(drawn, alone)
 
 
 def test_every_kind_of_field_and_action_is_simulated_inside_its_space(mixed):

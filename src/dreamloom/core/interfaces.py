@@ -141,6 +141,7 @@ class ModelInfo:
     sketches: bool = False  # `autoencoder` decodes only rough guides for `decode`, so their PSNR gets no verdict
     starts_at_zero: bool = False  # `initial_state` is all zeros, so an ONNX policy packs it into its one `state`
     capturable: bool = False  # its methods follow the rules of `core.graphs.Graphed`, so CUDA graphs are the default
+    filters: bool = False  # its state closes in on the observations over several frames, so reconstructions burn in
     large: bool = False  # bfloat16 speeds up its `imagine` even for one row, so the simulator uses that
     burn_in: int | None = None  # frames at the start of each of `loss`'s sequences that only give context
     autoencoder: Any = None  # with `trains_encoder`, the submodule that has `encode` and `decode`, if any

@@ -15,7 +15,7 @@ from dreamloom.agents.collector import Collector
 from dreamloom.agents.context import RunContext
 from dreamloom.agents.evaluation.episodes import EpisodeBenchmark, agent_player
 from dreamloom.agents.evaluation.imitation import ImitationBenchmark
-from dreamloom.agents.evaluation.prediction import GoalBenchmark, Measure, PredictionBenchmark
+from dreamloom.agents.evaluation.prediction import GoalBenchmark, Measure, PredictionBenchmark, reconstruct
 from dreamloom.agents.imagined_env import open_loop
 from dreamloom.agents.simulator import Simulator
 from dreamloom.config.schema import Config, navigates
@@ -156,8 +156,9 @@ class Evaluator:
     @torch.no_grad()
     def _draw_reconstructions(self, path: Path) -> Path:
         replay, rows = self.episodes, []
-        real = replay.observations(spread(replay.transition_rows, CLIPS))
-        rebuilt = real | self.agent.reconstruct(real)
+        shown = spread(replay.transition_rows, CLIPS)
+        real = replay.observations(shown)
+        rebuilt = real | reconstruct(self.agent, replay, shown, real)
         for key in replay.spec.cameras:
             for kind, observation in (("real", real), ("decoded", rebuilt)):
                 label = kind if len(replay.spec.cameras) == 1 else f"{key}: {kind}"

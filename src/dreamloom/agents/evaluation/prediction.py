@@ -123,7 +123,7 @@ class PredictionBenchmark:
     ) -> Iterator[Predicted]:
         agent, model, every = self.agent, self.agent.world_model, [True] * len(rows)
         if steps[0] == 1:
-            rebuilt = agent.reconstruct({key: value[:, -1] for key, value in real.items()})
+            rebuilt = reconstruct(agent, replay, rows[:, -1], {key: value[:, -1] for key, value in real.items()})
             yield RECONSTRUCTION, {key: value[:, None] for key, value in rebuilt.items()}, every
             yield RECONSTRUCTION + "_mean_frame", None, every
         if model is None:
@@ -150,7 +150,8 @@ class PredictionBenchmark:
                 self._changes[name.format("predicted")].append(_count(predictions[name][key], frames, frames[:, :-1]))
         if chosen.any():
             first = replay.observations(replay.first_rows[replay.episodes[rows[chosen, :1]]])
-            rebuilt = self.agent.reconstruct({key: value[chosen, 1:].flatten(0, 1) for key, value in real.items()})
+            later = {key: value[chosen, 1:].flatten(0, 1) for key, value in real.items()}
+            rebuilt = reconstruct(self.agent, replay, rows[chosen, 1:].flatten(), later)
             for key, frames in cameras.items():
                 drawn = rebuilt[key].unflatten(0, (chosen.sum(), -1))
                 for name, earlier in (("previous", frames[chosen, :-1]), ("first", without_padding(first, key))):
@@ -232,6 +233,14 @@ class GoalBenchmark:
             errors = (pose - replay.poses[rows[:, -1]])[:, :2]
             scores[f"goal_distance{name}"] = np.linalg.norm(errors, axis=1).mean().item()
         return scores
+
+
+def reconstruct(agent: Agent, replay: ReplayBuffer, rows: np.ndarray, observations: Observation) -> Observation:
+    """Encode and decode the `observations` of these rows, after the frames before them if the model needs those."""
+    model = agent.world_model
+    if model is not None and model.info.filters:
+        return agent.render(model.start(replay.batch_at(rows, model.info.context)))
+    return agent.reconstruct(observations)
 
 
 def _count(drawn: Tensor, frames: Tensor, earlier: Tensor) -> Tensor:

@@ -68,6 +68,7 @@ class Rssm(WorldModel, nn.Module):
             noise_shape=(GROUPS,),
             starts_at_zero=True,
             capturable=True,
+            filters=True,
         )
 
     def initial_state(self, batch: int, scene: State) -> State:
