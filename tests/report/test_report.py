@@ -206,3 +206,10 @@ def test_scores_name_their_horizon_and_sketches_get_no_verdict():
 
 def test_two_episodes_of_a_baseline_do_not_hide_a_large_difference():
     assert "better than doing nothing" in said(played(-212 + 100 * np.sin(np.arange(32)), noop=[-1100, -1386]))
+
+
+@pytest.mark.parametrize(("rounds", "steps", "means"), [(3, [1, 2, 3], [1, 0, 1]), (80, range(2, 81, 2), [0.5] * 40)])
+def test_many_rounds_are_averaged_in_the_chart_of_short_returns(rounds, steps, means):
+    rows = {"round": [{"step": step, "real_return": step % 2} for step in range(1, rounds + 1)]}
+    (line,) = agent_charts(rows, {}, 5)[0].series
+    assert (line.x, line.y) == (list(steps), means)

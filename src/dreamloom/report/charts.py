@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from dreamloom.report.results import HUMAN, results_of
 from dreamloom.training.logs import METRICS, parse_row
 
@@ -30,6 +32,7 @@ LANGUAGE_CHARTS = (
     ("Reward in the trigger's GRPO", "trigger", "reward"),
     ("The trigger's insertions a reply", "trigger", "insertions"),
 )
+MAX_ROUNDS = 40  # points in a curve of rounds. Those of many short rounds would be mostly noise.
 DAMAGED = ""  # the task of damaged lines, each with its line number as the step
 
 Rows = Mapping[str, list[dict[str, Any]]]
@@ -92,14 +95,20 @@ def agent_charts(rows: Rows, scores: Mapping[str, Any], horizon: int, clipped: b
             if name != HUMAN:  # A human's score can be so far above the curves that it flattens them.
                 returns.append(Series(name, [], [baseline.value], BASELINE, "dashed" if "random" in name else "dotted"))
     short = [
-        Series("real", *logged(rows, "round", "real_return")),
-        Series("imagined", *logged(rows, "round", "imagined_return"), IMAGINED),
+        Series("real", *_averaged(*logged(rows, "round", "real_return"))),
+        Series("imagined", *_averaged(*logged(rows, "round", "imagined_return")), IMAGINED),
     ]
     note = f"The sum of rewards over {horizon} steps, or until a termination. It is not an episode's score."
     note += " Imagined well above real means that the agent exploits its model." * all(each.y for each in short)
     note += " Rewards are clipped." * clipped
     charts = [Chart("Episode score", x_label, returns), Chart(f"Return in {horizon} steps", x_label, short, note=note)]
     return _drop_empty([*charts, _action_errors(rows)])
+
+
+def _averaged(x: list[float], y: list[float]) -> tuple[list[float], list[float]]:
+    """Return the means of up to `MAX_ROUNDS` groups of neighbouring points, each at its group's last x."""
+    groups = np.array_split(np.arange(len(x)), MAX_ROUNDS)[: len(x)]
+    return [x[group[-1]] for group in groups], [np.take(y, group).mean().item() for group in groups]
 
 
 def _action_errors(rows: Rows) -> Chart:
