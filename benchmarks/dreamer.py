@@ -4,8 +4,8 @@
     python benchmarks/dreamer.py compare crafter doom --minutes 40
 
 `speed` times the start, one update and a whole run, and then several runs that share the card. Run it twice: the
-second start has torch's compile cache. `compare` trains both recipes for the same CPU time where the camera moves.
-It needs crafter and vizdoom, and a new --out. Further KEY=VALUE overrides go after --set.
+second start has torch's compile cache. `compare` trains both recipes where the camera moves, for the same CPU time or
+100,000 steps. It needs crafter and vizdoom, and a new --out. Further KEY=VALUE overrides go after --set.
 """
 
 import argparse
