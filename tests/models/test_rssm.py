@@ -53,7 +53,8 @@ def test_classes_are_sampled_at_their_rates():
 
 
 def test_nothing_before_an_episodes_first_frame_reaches_its_states():
-    model, first = Rssm(CAMERA, 16, "1m"), torch.tensor([[False], [False], [True], [False]])
+    model = Rssm(CAMERA, 16, "1m").eval()  # In training, every frame moves the mean frame.
+    first = torch.tensor([[False], [False], [True], [False]])
 
     def states(seed):
         torch.manual_seed(seed)
@@ -75,6 +76,18 @@ def test_changed_pixels_weigh_more_the_fewer_they_are(side, weight):
     torch.nn.init.constant_(cameras.decoder[-1].bias, -0.5)  # It draws black.
     errors = cameras.errors(torch.zeros(2, 4), {"a": frames}, cameras.read({"a": frames}), 1, 10)
     assert errors.tolist() == pytest.approx([0, weight * side**2])
+
+
+def test_a_small_object_is_embedded_alike_on_any_still_background():
+    def embeddings(background):
+        torch.manual_seed(0)
+        cameras, frames = Cameras({"a": Field("image", (16, 16, 1))}, 64, 4, 4, 4), background.repeat(8, 1, 1, 1)
+        frames[range(8), range(8), 3] += 50
+        return cameras.embed(cameras.read({"a": frames}), update=True)
+
+    plain, textured = embeddings(torch.zeros(16, 16, 1)), embeddings(torch.arange(256.0).view(16, 16, 1) % 200)
+    torch.testing.assert_close(plain, textured, atol=1e-3, rtol=0)
+    assert torch.pdist(plain).min() > 0.05
 
 
 @pytest.mark.parametrize(("shape", "size"), [((64, 64), [64, 64]), ((210, 160), [64, 48]), ((5, 300), [16, 64])])

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from dreamloom.core.interfaces import Observation, real_key, without_padding
 from dreamloom.core.spec import Field
+from dreamloom.models.codecs import RATE
 from dreamloom.models.rssm.layers import activation
+from dreamloom.nn.blocks import RunningMoments, snapshot
 from dreamloom.nn.pixels import Conv, depth_to_space, resized
 
 PATCH, MOST_CELLS = 4, 6  # the side of a patch in pixels, and the longer side of the smallest feature map
@@ -42,6 +44,7 @@ class Cameras(nn.Module):
         self.size = [count * (PATCH << levels) for count in cells]
         widths, values = [channels * min(2**level, 4) for level in range(levels + 1)], PATCH**2 * sum(self.colours)
         pairs, flat = list(itertools.pairwise(widths)), math.prod(cells) * widths[-1]
+        self.moments = RunningMoments((*(side // PATCH for side in self.size), values), RATE)
         self.encoder = nn.Sequential(
             nn.Linear(values, channels),
             activation(channels),
@@ -60,6 +63,16 @@ class Cameras(nn.Module):
     def read(self, observation: Observation) -> Tensor:
         """Return the patches [B, H / 4, W / 4, 16·C] of a batch of frames, in [−0.5, 0.5]."""
         return self._patches([without_padding(observation, key) for key in self.fields]).div(255).sub_(0.5)
+
+    def embed(self, patches: Tensor, update: bool) -> Tensor:
+        """Encode the patches' difference from the mean frame. `update` first adds them to that mean.
+
+        A still background would swamp small objects, and leave the latent empty for thousands of updates.
+        """
+        if update:
+            self.moments.update(patches)
+        scale = snapshot(self.moments.variance).mean().sqrt().clamp(min=1 / 255)
+        return self.encoder((patches - snapshot(self.moments.mean)) / scale)
 
     def errors(self, features: Tensor, observation: Observation, patches: Tensor, lag: int, gain: float) -> Tensor:
         """Return each frame's summed squared error. Entry i + `lag` of the batch is the frame after entry i.

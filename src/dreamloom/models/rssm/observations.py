@@ -54,7 +54,7 @@ class Observations(nn.Module):
         grids = [grid.inputs(grid.read(observation), update) for grid in self.grids]
         plain = [each for each in (vectors, categories) if each is not None]
         plain += [grid.encode(inputs) for grid, inputs in zip(self.grids, grids, strict=True)]
-        parts = [self.cameras.encoder(patches)] if self.cameras else []
+        parts = [self.cameras.embed(patches, update)] if self.cameras and patches is not None else []
         parts += [self.encoder(torch.cat(plain, 1))] if plain else []
         return sum(parts[1:], parts[0]), Targets(patches, vectors, categories, grids)
 
