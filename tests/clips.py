@@ -36,7 +36,8 @@ def write_video(path, frames, fps=10, times=None, codec="libx264", rotation=0, m
     frames = [each if np.ndim(each) else numbered(each) for each in frames]
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=options) as container:
-        settings = {"libx264": {"crf": "10", "g": "40"}, "libsvtav1": {"preset": "12"}}.get(codec, {})
+        x264 = {"crf": "10", "g": "40", "x264-params": "mbtree=0"}  # Otherwise tiny videos differ from run to run.
+        settings = {"libx264": x264, "libsvtav1": {"preset": "12"}}.get(codec, {})
         stream = container.add_stream(codec, rate=fps, options=settings)
         stream.cctx.height, stream.cctx.width = frames[0].shape[:2]
         if times is not None:
